@@ -1,0 +1,81 @@
+"""trtserve: from an ONNX model to a served engine.
+
+The names in `__all__` are the public interface. Every submodule is private.
+"""
+
+import importlib
+import os
+from typing import TYPE_CHECKING, Any
+
+from trtserve.core.version import VERSION as __version__
+
+# ONNX Runtime reads this once, when it is imported.
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+
+if TYPE_CHECKING:
+    from trtserve.builder import Builder
+    from trtserve.core.config import BuilderConfig
+    from trtserve.core.errors import (
+        EngineError,
+        ExecutionError,
+        InputError,
+        ModelError,
+        ServerError,
+        TrtserveError,
+        UnavailableError,
+    )
+    from trtserve.core.info import EngineInfo
+    from trtserve.core.tensors import TensorSpec
+    from trtserve.core.timing import LayerTime, Profile
+    from trtserve.graph.network import Network, Tensor
+    from trtserve.runtime import Engine, ExecutionContext
+    from trtserve.transport.client import AsyncClient, Client, InferResult
+
+__all__ = [
+    "AsyncClient",
+    "Builder",
+    "BuilderConfig",
+    "Client",
+    "Engine",
+    "EngineError",
+    "EngineInfo",
+    "ExecutionContext",
+    "ExecutionError",
+    "InferResult",
+    "InputError",
+    "LayerTime",
+    "ModelError",
+    "Network",
+    "Profile",
+    "ServerError",
+    "Tensor",
+    "TensorSpec",
+    "TrtserveError",
+    "UnavailableError",
+    "__version__",
+]
+
+# Imported on first use, so that a client needs no ONNX Runtime and a server no graph tooling.
+_HOMES = {
+    "builder": ("Builder",),
+    "core.config": ("BuilderConfig",),
+    "core.errors": tuple(name for name in __all__ if name.endswith("Error")),
+    "core.info": ("EngineInfo",),
+    "core.tensors": ("TensorSpec",),
+    "core.timing": ("LayerTime", "Profile"),
+    "graph.network": ("Network", "Tensor"),
+    "runtime": ("Engine", "ExecutionContext"),
+    "transport.client": ("AsyncClient", "Client", "InferResult"),
+}
+
+
+def __getattr__(name: str) -> Any:
+    for home, names in _HOMES.items():
+        if name in names:
+            globals()[name] = getattr(importlib.import_module(f"trtserve.{home}"), name)
+            return globals()[name]
+    raise AttributeError(f"module 'trtserve' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

@@ -1,0 +1,1 @@
+"""Types that every layer shares: tensors, shapes, configuration and errors."""

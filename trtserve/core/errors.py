@@ -1,0 +1,36 @@
+"""Expected failures. Each message names the cause and the remedy."""
+
+
+class TrtserveError(Exception):
+    """The base of every expected failure."""
+
+
+class ModelError(TrtserveError):
+    """A model cannot be imported or built."""
+
+
+class EngineError(TrtserveError):
+    """An engine file is damaged, foreign, or made for another machine."""
+
+
+class InputError(TrtserveError):
+    """An option, a file or a tensor is not what was expected."""
+
+
+class UnavailableError(TrtserveError):
+    """A backend, a device or a port cannot be had."""
+
+
+class ExecutionError(TrtserveError):
+    """The backend failed while it ran the model."""
+
+
+class ServerError(TrtserveError):
+    """A call to a server failed. `status` is the name of the gRPC status code, such as "NOT_FOUND"."""
+
+    def __init__(self, status: str, message: str) -> None:
+        super().__init__(status, message)
+        self.status = status
+
+    def __str__(self) -> str:
+        return str(self.args[1])

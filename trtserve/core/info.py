@@ -1,0 +1,49 @@
+"""What an engine says about itself. This is the body of the manifest, so fields are only ever added."""
+
+from dataclasses import dataclass
+
+from trtserve.core.shapes import ShapeRange
+from trtserve.core.tensors import TensorSpec
+
+_REAL_NUMBER_PREFIXES = ("fp", "bf")
+
+
+@dataclass(frozen=True)
+class Batching:
+    """Whether a server may merge requests. If not, `reason` says why and `node` names the node at fault, if any."""
+
+    mergeable: bool
+    reason: str
+    node: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineInfo:
+    """The description that `trtserve inspect` prints."""
+
+    backend: str
+    built_for: dict[str, str]
+    trtserve_version: str
+    source_name: str
+    source_sha256: str
+    weight_bytes: int
+    build_ms: float
+    inputs: tuple[TensorSpec, ...]
+    outputs: tuple[TensorSpec, ...]
+    shape_ranges: dict[str, ShapeRange]  # By input name; an input of unknown rank has none.
+    batching: Batching
+    precisions: dict[str, str]
+    preprocess: str | None
+    notes: tuple[str, ...]
+
+    @property
+    def precision(self) -> str:
+        """The number formats that the engine computes in, such as "fp32" or "fp32+int8"."""
+        used = set(self.precisions.values())
+        numeric = {name for name in used if name.startswith(_REAL_NUMBER_PREFIXES) or name == "int8"}
+        return "+".join(sorted(numeric or used)) or "fp32"
+
+    @property
+    def max_batch(self) -> int:
+        """The most rows that a merged run may hold; 0 where requests are not merged."""
+        return min(limits.max[0] for limits in self.shape_ranges.values()) if self.batching.mergeable else 0

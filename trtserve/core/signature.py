@@ -1,0 +1,121 @@
+"""Check a request against an engine's inputs. Local runs and the server share these rules and messages."""
+
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from trtserve.core import dtypes
+from trtserve.core.errors import InputError
+from trtserve.core.info import EngineInfo
+from trtserve.core.shapes import OPEN, Shape
+from trtserve.core.tensors import Array, Arrays
+from trtserve.core.text import quoted
+
+
+class Signature:
+    def __init__(self, info: EngineInfo) -> None:
+        self.dtypes = {spec.name: dtypes.BY_NAME[spec.dtype] for spec in info.inputs}
+        self._ranges = info.shape_ranges
+        self._specs = {spec.name: spec for spec in info.inputs}
+        self._mergeable = info.batching.mergeable
+        places: dict[str, list[tuple[str, int]]] = {}
+        for spec in info.inputs:
+            for axis, label in enumerate(spec.dim_names):
+                if label:
+                    places.setdefault(label, []).append((spec.name, axis))
+        self._shared_axes = {label: group for label, group in places.items() if len(group) > 1}
+
+    def check_names(self, names: Collection[str]) -> None:
+        expected = self.dtypes
+        if unknown := [name for name in names if name not in expected]:
+            raise InputError(f"there is no input {quoted(unknown)}: the model's inputs are {quoted(expected)}")
+        if missing := [name for name in expected if name not in names]:
+            raise InputError(f"input {quoted(missing)} is missing: the model's inputs are {quoted(expected)}")
+
+    def check_shape(self, name: str, shape: Sequence[int]) -> None:
+        limits = self._ranges.get(name)
+        if limits is None:
+            if min(shape, default=0) < 0:
+                raise InputError(f"input {name!r} has shape {list(shape)}, expected no negative size")
+        elif not limits.admits(shape):
+            raise InputError(f"input {name!r} has shape {list(shape)}, expected {limits}{self._remedy(name, shape)}")
+
+    def _remedy(self, name: str, shape: Sequence[int]) -> str:
+        limits, declared = self._ranges[name], self._specs[name].shape
+        if shape and declared and declared[0] == OPEN and limits.admits([limits.max[0], *shape[1:]]) and shape[0] > 0:
+            return f": send a batch in that range, or rebuild with --max-batch {max(shape[0], limits.max[0])}"
+        return ""
+
+    def checked(self, inputs: Mapping[str, Any]) -> dict[str, Array]:
+        """The inputs as arrays that a backend can take. Numbers are never converted to another type."""
+        if not isinstance(inputs, Mapping):
+            raise InputError(f"inputs must be a dict of arrays, keyed by {quoted(self.dtypes)}")
+        if inputs.keys() != self.dtypes.keys():
+            self.check_names(inputs)
+        arrays = {}
+        for name, dtype in self.dtypes.items():
+            array = as_text(name, inputs[name]) if dtype is dtypes.STRING else as_array(name, inputs[name])
+            if array.dtype != dtype.numpy:
+                raise InputError(
+                    f"input {name!r} has type {array.dtype}, expected {dtype.name}: "
+                    f"convert it with .astype({dtype.name!r})"
+                )
+            self.check_shape(name, array.shape)
+            arrays[name] = array
+        self.check_batch(arrays)
+        return arrays
+
+    def check_batch(self, arrays: Arrays) -> None:
+        """A batch of one would broadcast against a larger one, and answer a question that nobody asked."""
+        if self._mergeable and self._shared_axes and (problem := self.disagreement(arrays, first_axis_only=True)):
+            raise InputError(problem)
+
+    def disagreement(self, arrays: Arrays, *, first_axis_only: bool = False) -> str | None:
+        """Describe two axes that the model names alike and that differ in size.
+
+        Exporters reuse names loosely, so this alone is no reason to refuse a request.
+        """
+        for label, group in self._shared_axes.items():
+            first, first_axis = group[0]
+            for name, axis in group[1:]:
+                if first_axis_only and (axis or first_axis):
+                    continue
+                expected, found = arrays[first].shape[first_axis], arrays[name].shape[axis]
+                if expected != found:
+                    return (
+                        f"input {name!r} has size {found} on axis {axis} ({label!r}), "
+                        f"expected {expected} as in input {first!r}"
+                    )
+        return None
+
+    def merge_key(self, arrays: Arrays) -> tuple[Shape, ...] | None:
+        """Requests with equal keys may be merged. None for one outside what the row analysis assumed."""
+        if not self._mergeable or (self._shared_axes and self.disagreement(arrays)):
+            return None
+        shapes = [arrays[name].shape for name in self.dtypes]
+        for shape in shapes:
+            if shape[0] != shapes[0][0] or 0 in shape:
+                return None
+        return tuple([shape[1:] for shape in shapes])
+
+
+def as_array(name: str, value: Any, dtype: type | None = None) -> Array:
+    try:
+        return np.asarray(value, dtype=dtype)
+    except ValueError as error:
+        raise InputError(f"input {name!r} is not an array: {error}") from None
+
+
+def as_text(name: str, value: Any) -> Array:
+    """An object array of str. Given anything else, ONNX Runtime cuts at a NUL or runs on the text `b'...'`."""
+    array = as_array(name, value, object)
+    text = np.empty(array.size, dtype=object)
+    for index, item in enumerate(array.flat):
+        if not isinstance(item, str | bytes):
+            raise InputError(f"input {name!r} holds a {type(item).__name__} at index {index}, expected strings")
+        try:
+            text[index] = (item if isinstance(item, bytes) else item.encode()).decode()
+        except UnicodeError:
+            raise InputError(f"input {name!r} is not UTF-8 at index {index}, expected UTF-8 text") from None
+    return text.reshape(array.shape)

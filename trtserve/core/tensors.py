@@ -1,0 +1,29 @@
+"""The description of an input or an output."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from numpy.typing import NDArray
+
+from trtserve.core.shapes import OPEN, Shape
+
+Array = NDArray[Any]
+Arrays = Mapping[str, Array]
+
+
+@dataclass(frozen=True)
+class TensorSpec:
+    """An input or an output. `shape` has -1 where the size varies, and is None where even the rank is unknown."""
+
+    name: str
+    dtype: str
+    shape: Shape | None
+    dim_names: tuple[str, ...] = ()  # The model's name for each axis; empty strings where it has none.
+
+    def spelled(self) -> tuple[int | str, ...]:
+        """The shape with a name in place of each -1, for messages."""
+        if self.shape is None:
+            return ("SHAPE",)
+        names = self.dim_names or ("",) * len(self.shape)
+        return tuple(size if size != OPEN else name or "N" for size, name in zip(self.shape, names, strict=True))

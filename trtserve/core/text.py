@@ -1,0 +1,30 @@
+"""Small helpers for messages."""
+
+from collections.abc import Collection, Iterable
+from itertools import islice
+
+
+def printable(text: str) -> str:
+    """Spell out control characters, so that a name from a model cannot drive a terminal or forge a log line."""
+    if text.isprintable():
+        return text
+    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
+
+
+def quoted(names: Collection[str], limit: int = 12) -> str:
+    shown = ", ".join(repr(name) for name in islice(names, limit)) or "none"
+    return shown if len(names) <= limit else f"{shown} and {len(names) - limit} more"
+
+
+def unique_name(wanted: str, taken: set[str]) -> str:
+    """`wanted`, or the first free `wanted_N`. The result is added to `taken`."""
+    name, number = wanted, 0
+    while name in taken:
+        number += 1
+        name = f"{wanted}_{number}"
+    taken.add(name)
+    return name
+
+
+def listed(lines: Iterable[str]) -> str:
+    return "".join(f"\n  - {line}" for line in lines)

@@ -1,0 +1,40 @@
+"""Measured times."""
+
+from dataclasses import dataclass
+
+from trtserve.core.shapes import Shape
+from trtserve.core.tensors import Array
+
+OPTIMISED_AWAY = "(optimised away)"
+
+
+@dataclass(frozen=True)
+class LayerTime:
+    """One layer as it ran: the ONNX nodes that it stands for (none for a reformat), and its time per run."""
+
+    name: str
+    nodes: tuple[str, ...]
+    ms: float
+
+
+@dataclass(frozen=True)
+class Trace:
+    """Runs under the profiler: the last one's outputs, and each layer's mean time."""
+
+    outputs: dict[str, Array]
+    layers: tuple[LayerTime, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Profile:
+    """Where an engine's time goes. `mean_ms` is measured with the profiler off, and `layers` with it on."""
+
+    backend: str
+    precision: str
+    shapes: dict[str, Shape]
+    runs: int
+    build_ms: float
+    load_ms: float
+    first_run_ms: float
+    mean_ms: float
+    layers: tuple[LayerTime, ...]

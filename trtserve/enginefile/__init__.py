@@ -1,0 +1,1 @@
+"""The engine file: its container and its manifest."""

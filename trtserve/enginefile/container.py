@@ -1,0 +1,151 @@
+"""The container: an uncompressed ZIP64 whose members start on page boundaries. See docs/engine-file.md."""
+
+import hashlib
+import mmap
+import os
+import struct
+import weakref
+import zipfile
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from trtserve.core import formats
+from trtserve.core.blob import Blob, Files, MemoryBlob
+from trtserve.core.errors import EngineError
+from trtserve.core.files import atomic_write, open_to_read
+from trtserve.core.info import EngineInfo
+from trtserve.core.sizes import format_size
+from trtserve.enginefile import manifest as manifests
+from trtserve.enginefile.manifest import Manifest, Member
+
+PAGE = 4096
+MAX_MANIFEST_BYTES = 64 << 20
+_MANIFEST_HASH = "manifest.sha256"
+_LOCAL_HEADER = 30
+_ZIP64_EXTRA = 20
+_PADDING_TAG = 0xD935  # The extra field that Android's tools use for the same purpose.
+_CHUNK = 16 << 20
+_COPY_AGAIN = "copy it again, or build it again from its ONNX model"
+
+
+@dataclass(frozen=True)
+class EngineFile:
+    info: EngineInfo
+    options: dict[str, Any]
+    payload: Files
+    source: Files  # Empty when the source was left out. A member may belong to both.
+    format_version: int = manifests.FORMAT_VERSION
+
+    def verify(self) -> None:
+        for blob in {**self.payload, **self.source}.values():
+            blob.read()
+
+
+def write(path: Path, engine: EngineFile) -> None:
+    blobs = {**engine.payload, **engine.source}
+    manifest = Manifest(
+        engine=engine.info,
+        options=engine.options,
+        members={name: Member(blob.size, blob.sha256) for name, blob in blobs.items()},
+        payload=tuple(engine.payload),
+        source=tuple(engine.source),
+    )
+    described = MemoryBlob(manifests.encode(manifest))
+    members = {formats.MANIFEST: described, _MANIFEST_HASH: MemoryBlob(described.sha256.encode()), **blobs}
+    with atomic_write(path) as file, zipfile.ZipFile(file, "w") as archive:
+        for name, blob in members.items():
+            entry = zipfile.ZipInfo(name)
+            entry.external_attr = 0o644 << 16
+            padding = -(file.tell() + _LOCAL_HEADER + len(name.encode()) + _ZIP64_EXTRA + 6) % PAGE
+            entry.extra = struct.pack("<HHH", _PADDING_TAG, 2 + padding, PAGE) + bytes(padding)
+            content = blob.read()
+            with archive.open(entry, "w", force_zip64=True) as member:
+                for start in range(0, blob.size, _CHUNK):
+                    member.write(content[start : start + _CHUNK])
+            entry.extra = b""  # The central directory needs no padding.
+
+
+def read(path: Path) -> EngineFile:
+    """Read the manifest. Other members are read, and their hashes checked, only when they are asked for."""
+    opened = _OpenFile(path)
+    head = opened.file.read(formats.HEAD_BYTES)
+    if not formats.is_engine(head):
+        raise EngineError(_explain_foreign(path, head))
+    try:
+        with zipfile.ZipFile(opened.file) as archive:
+            if archive.getinfo(formats.MANIFEST).file_size > MAX_MANIFEST_BYTES:
+                raise EngineError(f"{path} has a manifest over {format_size(MAX_MANIFEST_BYTES)}: {_COPY_AGAIN}")
+            text = archive.read(formats.MANIFEST)
+            manifest = manifests.decode(text, str(path))
+            with archive.open(_MANIFEST_HASH) as recorded:
+                if recorded.read(64) != hashlib.sha256(text).hexdigest().encode():
+                    raise EngineError(f"{path} is damaged: its manifest does not match its SHA-256; {_COPY_AGAIN}")
+            blobs = {name: _locate(opened, archive.getinfo(name), held) for name, held in manifest.members.items()}
+    except (zipfile.BadZipFile, KeyError, OSError, EOFError, RuntimeError, ValueError, struct.error) as error:
+        if not zipfile.is_zipfile(opened.file):
+            size = os.fstat(opened.file.fileno()).st_size
+            raise EngineError(f"{path} is an engine that is cut short at {size:,} bytes: {_COPY_AGAIN}") from None
+        raise EngineError(f"{path} is damaged ({error}): {_COPY_AGAIN}") from None
+    payload, source = ({name: blobs[name] for name in names} for names in (manifest.payload, manifest.source))
+    return EngineFile(manifest.engine, manifest.options, payload, source, manifest.format_version)
+
+
+def holds_engine(path: Path) -> bool:
+    """Whether to treat a file as an engine. The suffix counts too, so that a faulty engine is explained as one."""
+    if path.suffix.lower() in (".engine", ".plan", ".trt"):
+        return True
+    if not path.is_file():
+        return False
+    with open_to_read(path, EngineError) as file:
+        return formats.is_engine(file.read(formats.HEAD_BYTES))
+
+
+def _explain_foreign(path: Path, head: bytes) -> str:
+    if formats.is_onnx(head):
+        return (
+            f"{path} is an ONNX model, not an engine: give it the suffix .onnx, "
+            "and make an engine with `trtserve build model.onnx -o model.engine`"
+        )
+    return f"{path} is {formats.identify(path, head) or 'not a trtserve engine: make one with `trtserve build`'}"
+
+
+class _OpenFile:
+    """Stays open while any member may be needed, so that the file can be moved or replaced meanwhile."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.file: BinaryIO = open_to_read(path, EngineError)
+        weakref.finalize(self, self.file.close)
+
+
+@dataclass(frozen=True)
+class _StoredBlob:
+    owner: _OpenFile
+    name: str
+    offset: int
+    size: int
+    sha256: str
+
+    def read(self) -> memoryview:
+        try:
+            mapping = mmap.mmap(self.owner.file.fileno(), 0, access=mmap.ACCESS_READ)
+        except ValueError:  # Emptied since it was opened.
+            content = memoryview(b"")
+        else:
+            content = memoryview(mapping)[self.offset : self.offset + self.size]
+        if hashlib.sha256(content).hexdigest() != self.sha256:
+            raise EngineError(
+                f"{self.owner.path} is damaged, or was overwritten while in use: "
+                f"{self.name!r} does not match its SHA-256; {_COPY_AGAIN}"
+            )
+        return content
+
+
+def _locate(opened: _OpenFile, entry: zipfile.ZipInfo, member: Member) -> Blob:
+    if entry.compress_type != zipfile.ZIP_STORED:
+        raise EngineError(f"{opened.path} was repacked with compression, which engines do not use: {_COPY_AGAIN}")
+    opened.file.seek(entry.header_offset + _LOCAL_HEADER - 4)
+    name_length, extra_length = struct.unpack("<HH", opened.file.read(4))
+    offset = entry.header_offset + _LOCAL_HEADER + name_length + extra_length
+    return _StoredBlob(opened, entry.filename, offset, member.size, member.sha256)

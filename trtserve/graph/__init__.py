@@ -1,0 +1,1 @@
+"""The Network and the passes over it."""

@@ -1,0 +1,91 @@
+"""Sizes that are not known until a run: products of symbols, such as 12 * batch * length."""
+
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import reduce
+
+
+@dataclass(frozen=True)
+class Term:
+    coefficient: int
+    symbols: tuple[str, ...]
+
+    def __str__(self) -> str:
+        return "*".join(self.symbols if self.coefficient == 1 else (str(self.coefficient), *self.symbols))
+
+
+Dim = int | Term
+Dims = tuple[Dim, ...]
+
+# Every other symbol is generated in lower case, so a search for this letter finds the batch in any expression.
+_BATCH_SYMBOL = "B"
+BATCH = Term(1, (_BATCH_SYMBOL,))
+_LONGEST_EXPRESSION = 200
+
+
+def symbol(name: str) -> Term:
+    return Term(1, (name,))
+
+
+def opaque(operation: str, *operands: Dim) -> Term:
+    """A result that is no product. It equals only itself, and remembers whether the batch went into it."""
+    text = f"{operation.lower()}({','.join(map(str, operands))})"
+    if len(text) > _LONGEST_EXPRESSION:  # A deep network would otherwise double the text at each layer.
+        text = f"expression({hash(text)},{_BATCH_SYMBOL if _BATCH_SYMBOL in text else ''})"
+    return symbol(text)
+
+
+def _term(dim: Dim) -> Term:
+    return dim if isinstance(dim, Term) else Term(dim, ())
+
+
+def _dim(coefficient: int, symbols: Iterable[str]) -> Dim:
+    ordered = tuple(sorted(symbols))
+    return Term(coefficient, ordered) if ordered and coefficient else coefficient
+
+
+def multiply(left: Dim, right: Dim) -> Dim:
+    a, b = _term(left), _term(right)
+    return _dim(a.coefficient * b.coefficient, a.symbols + b.symbols)
+
+
+def product(dims: Iterable[Dim]) -> Dim:
+    one: Dim = 1
+    return reduce(multiply, dims, one)
+
+
+def add(left: Dim, right: Dim) -> Dim:
+    if left == 0 or right == 0:
+        return right if left == 0 else left
+    a, b = _term(left), _term(right)
+    return _dim(a.coefficient + b.coefficient, a.symbols) if a.symbols == b.symbols else opaque("add", left, right)
+
+
+def divide_exactly(left: Dim, right: Dim) -> Dim | None:
+    """The quotient, if it is whole for every value of the symbols."""
+    a, b = _term(left), _term(right)
+    if b.coefficient == 0 or a.coefficient % b.coefficient or Counter(b.symbols) - Counter(a.symbols):
+        return None
+    return _dim(a.coefficient // b.coefficient, (Counter(a.symbols) - Counter(b.symbols)).elements())
+
+
+def surely_differ(left: Dim, right: Dim) -> bool:
+    a, b = _term(left), _term(right)
+    return a.symbols == b.symbols and a.coefficient != b.coefficient
+
+
+def is_size(dim: Dim) -> bool:
+    """Whether this can never be negative. An opaque result, such as a difference, can."""
+    term = _term(dim)
+    return term.coefficient >= 0 and not any("(" in name for name in term.symbols)
+
+
+def mentions_batch(dim: Dim) -> bool:
+    return isinstance(dim, Term) and any(_BATCH_SYMBOL in name for name in dim.symbols)
+
+
+def per_row(dim: Dim) -> Dim | None:
+    """`k`, if the size is `k` times the batch and `k` does not depend on the batch."""
+    rest = divide_exactly(dim, BATCH) if mentions_batch(dim) else None
+    return None if rest is None or mentions_batch(rest) else rest

@@ -1,0 +1,64 @@
+"""Record the graph as it goes to a backend, so that the backend's kernels can be traced to the user's nodes."""
+
+from collections.abc import Hashable
+from dataclasses import dataclass
+
+import onnx_ir as ir
+
+from trtserve.core.lineage import Lineage, Step
+from trtserve.graph.facts import MAX_TRACKED_ELEMENTS, operator_of
+from trtserve.graph.prepare import Prepared
+from trtserve.graph.walk import values_read_by
+
+
+def record(prepared: Prepared) -> Lineage:
+    graph, origins = prepared.model.graph, prepared.origins()
+    twins = _Twins({}, {})
+    for name, value in graph.initializers.items():
+        twins.register(name, _tensor_key(value.const_value))
+    constant, steps = set(graph.initializers), []
+    for node in graph:
+        inputs = tuple(value.name or "" for value in values_read_by(node))
+        outputs = tuple(value.name or "" for value in node.outputs)
+        foldable = node.op_type in ("Shape", "Size") or constant.issuperset(inputs)
+        if foldable:
+            constant.update(outputs)
+        step = Step(node.name or "", node.op_type, origins[node], inputs, outputs, foldable)
+        steps.append(step)
+        if step.passes_through:
+            twins.same_as[outputs[0]] = twins.first(inputs[0])
+            continue
+        attributes = tuple(sorted((name, _attribute_key(each)) for name, each in node.attributes.items()))
+        for index, output in enumerate(outputs):
+            key = (operator_of(node), attributes, tuple(map(twins.first, inputs)), index)
+            twins.register(output, attributes[0][1] if node.op_type == "Constant" and attributes else key)
+    return Lineage(tuple(node.name or "" for node in prepared.source), tuple(steps), twins.same_as)
+
+
+@dataclass
+class _Twins:
+    """Tensors that are computed alike. A backend may keep only one of them."""
+
+    same_as: dict[str, str]
+    _by_key: dict[Hashable, str]
+
+    def first(self, name: str) -> str:
+        return self.same_as.get(name, name)
+
+    def register(self, name: str, key: Hashable) -> None:
+        if name and (first := self._by_key.setdefault(key, name)) != name:
+            self.same_as[name] = first
+
+
+def _tensor_key(tensor: ir.TensorProtocol | None) -> Hashable:
+    if tensor is None or tensor.size > MAX_TRACKED_ELEMENTS or tensor.dtype == ir.DataType.STRING:
+        return id(tensor)
+    return tensor.dtype, tuple(tensor.shape.numpy()), tensor.tobytes()
+
+
+def _attribute_key(attribute: ir.Attr) -> Hashable:
+    if attribute.type == ir.AttributeType.TENSOR:
+        return _tensor_key(attribute.as_tensor())
+    if attribute.type in (ir.AttributeType.GRAPH, ir.AttributeType.GRAPHS):
+        return id(attribute)
+    return repr(attribute.value)

@@ -1,0 +1,88 @@
+"""From the user's graph to the one that will run."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import onnx_ir as ir
+from onnx_ir.passes.common import InlinePass, RemoveUnusedOpsetsPass
+
+from trtserve.core.errors import ModelError
+from trtserve.core.shapes import OPEN, Shape
+from trtserve.graph import opsets
+from trtserve.graph.fold_if import fold_ifs
+from trtserve.graph.naming import name_nodes
+from trtserve.graph.walk import values_read_by
+from trtserve.graph.weights import hoist
+
+
+@dataclass
+class Prepared:
+    """A working copy of a network, with functions inlined, known branches folded and dead nodes gone."""
+
+    model: ir.Model
+    source: ir.Graph
+    notes: list[str]
+
+    def pin(self, shapes: Mapping[str, Shape]) -> None:
+        """Write fixed sizes into the inputs, so that the backend can optimise for them. -1 leaves an axis as it is."""
+        for value in self.model.graph.inputs:
+            if (shape := shapes.get(value.name or "")) is not None:
+                declared = [None] * len(shape) if value.shape is None else list(value.shape)
+                value.shape = ir.Shape([old if new == OPEN else new for old, new in zip(declared, shape, strict=True)])
+        self.simplify()
+
+    def simplify(self) -> None:
+        self.notes += fold_ifs(self.model)
+        _remove_dead_nodes(self.model.graph)
+        name_nodes(list(self.model.graph))
+
+    def origins(self) -> dict[ir.Node, str]:
+        """The user's node that each node stands for.
+
+        Every pass puts its new nodes just before the one that takes over the user's tensor name.
+        """
+        producers = {value.name: node.name or "" for node in self.source for value in node.outputs if value.name}
+        origins, origin = {}, ""
+        for node in reversed(self.model.graph):
+            origin = next((producers[value.name] for value in node.outputs if value.name in producers), origin)
+            origins[node] = origin
+        return origins
+
+
+def prepare(source: ir.Model, supported_opsets: range) -> Prepared:
+    """`source` must be hoisted. It is left unchanged."""
+    model = source.clone()
+    if model.functions:
+        try:
+            InlinePass()(model)
+        except (ir.passes.PassError, ValueError, RecursionError) as error:
+            raise ModelError(f"cannot inline the model's functions ({error}): export it without functions") from None
+        hoist(model)
+    _remove_dead_nodes(model.graph)
+    RemoveUnusedOpsetsPass()(model)
+    _forget_recorded_shapes(model)
+    model, note = opsets.convert(model, supported_opsets)
+    _forget_recorded_shapes(model)
+    prepared = Prepared(model, source.graph, [note] if note else [])
+    prepared.simplify()
+    return prepared
+
+
+def _forget_recorded_shapes(model: ir.Model) -> None:
+    """They go stale when someone edits an input's batch size, and a backend would fold them into constants."""
+    for node in model.graph.all_nodes():
+        for value in node.outputs:
+            if node.graph is model.graph or not value.is_graph_output():
+                value.shape = None
+
+
+def _remove_dead_nodes(graph: ir.Graph) -> None:
+    # The library's pass also drops unused outputs, which changes what BatchNormalization computes.
+    needed = set(graph.outputs)
+    for node in reversed(graph):
+        if needed.isdisjoint(node.outputs):
+            graph.remove(node)
+        else:
+            needed.update(values_read_by(node))
+    for name in [name for name, value in graph.initializers.items() if value not in needed]:
+        del graph.initializers[name]

@@ -1,0 +1,130 @@
+"""Output shapes for the operators where ONNX's own inference loses symbols or misses a conflict."""
+
+import math
+from collections.abc import Callable
+
+from trtserve.graph import dims
+from trtserve.graph.dims import Dim, Dims
+from trtserve.graph.facts import Conflict, Site, Unknown
+
+_TO_THE_END = 2**31 - 1
+
+
+def _show(shape: Dims | list[Dim]) -> str:
+    return f"[{', '.join(str(dim) if isinstance(dim, int) else '?' for dim in shape)}]"
+
+
+def _reshape(site: Site) -> Dims:
+    target = site.sizes(1, "shape") or []
+    source = site.fact(0).shape
+    if source is None:
+        return tuple(site.new_symbol() if dim in (0, -1) else dim for dim in target)
+    copies_zero = not site.attribute("allowzero", 0)
+    shape = [source[axis] if dim == 0 and copies_zero else dim for axis, dim in enumerate(target)]
+    total = dims.product(source)
+    if -1 in shape:
+        rest = dims.product(dim for dim in shape if dim != -1)
+        quotient = dims.divide_exactly(total, rest)
+        if quotient is not None or not (isinstance(total, int) and isinstance(rest, int)):
+            shape[shape.index(-1)] = _inexact_quotient(total, rest) if quotient is None else quotient
+            return tuple(shape)
+    elif not dims.surely_differ(total, dims.product(shape)):
+        return tuple(shape)
+    fixed = f", which fixes the first dimension at {target[0]}" if target and isinstance(target[0], int) else ""
+    if not target or not source or target[0] in (0, -1, source[0]):
+        fixed = ""
+    raise Conflict(f"it reshapes {_show(source)} to {_show(target)}{fixed}")
+
+
+def _inexact_quotient(total: Dim, rest: Dim) -> Dim:
+    total_per_row, rest_per_row = dims.per_row(total), dims.per_row(rest)
+    if total_per_row is not None and rest_per_row is not None:
+        return dims.opaque("div", total_per_row, rest_per_row)
+    return dims.opaque("div", total, rest)
+
+
+def _flatten(site: Site) -> Dims:
+    axis = site.axis(1)
+    return dims.product(site.shape()[:axis]), dims.product(site.shape()[axis:])
+
+
+def _expand(site: Site) -> Dims:
+    source, target = site.shape(), tuple(site.elements(1).flat)
+    rank = max(len(source), len(target))
+    shape: list[Dim] = []
+    for have, want in zip((1,) * (rank - len(source)) + source, (1,) * (rank - len(target)) + target, strict=True):
+        if have in (1, want) or want == 1:
+            shape.append(have if want == 1 else want)
+        elif isinstance(have, int) and isinstance(want, int):
+            raise Conflict(f"it expands {_show(source)} to {_show(target)}")
+        else:
+            shape.append(dims.opaque("broadcast", have, want))
+    return tuple(shape)
+
+
+def _slice(site: Site) -> Dims:
+    shape = list(site.shape())
+    for axis, (start, end, step) in site.slices().items():
+        size = shape[axis]
+        if start == 0 and step == 1 and (end == size or (isinstance(end, int) and end >= _TO_THE_END)):
+            continue
+        if isinstance(size, int) and isinstance(start, int) and isinstance(end, int) and isinstance(step, int):
+            shape[axis] = len(range(size)[max(start, -size) : end : step])
+        else:
+            shape[axis] = dims.opaque("slice", size, start, end, step)
+    return tuple(shape)
+
+
+def _pad(site: Site) -> Dims:
+    pads = site.pads()
+    return tuple(dims.add(size, dims.add(*pads.get(axis, (0, 0)))) for axis, size in enumerate(site.shape()))
+
+
+def _tile(site: Site) -> Dims:
+    return tuple(dims.multiply(*pair) for pair in zip(site.shape(), site.elements(1).flat, strict=True))
+
+
+def _resize(site: Site) -> Dims:
+    shape = list(site.shape())
+    axes = site.attribute("axes") or range(len(shape))
+    if site.has(3) and site.shape(3) != (0,):
+        stretches = site.attribute("keep_aspect_ratio_policy", "stretch") == "stretch"
+        for axis, size in zip(axes, site.elements(3).flat, strict=True):
+            shape[axis] = size if stretches else site.new_symbol()
+        return tuple(shape)
+    scales = site.attribute("scales")
+    if scales is None:
+        constant = site.fact(2 if site.has(2) else 1).constant
+        if constant is None:
+            raise Unknown
+        scales = constant.numpy().tolist()
+    for axis, scale in zip(axes, scales, strict=True):
+        # A fraction is left open: the runtime rounds it in single precision.
+        whole = math.isfinite(scale) and scale == int(scale)
+        shape[axis] = dims.multiply(shape[axis], int(scale)) if whole else dims.opaque(f"scale{scale}", shape[axis])
+    return tuple(shape)
+
+
+def _gemm(site: Site) -> Dims:
+    rows, inner = site.shape(0)[:: -1 if site.attribute("transA", 0) else 1]
+    other_inner, columns = site.shape(1)[:: -1 if site.attribute("transB", 0) else 1]
+    if dims.surely_differ(inner, other_inner):
+        raise Conflict(f"it multiplies {_show((rows, inner))} by {_show((other_inner, columns))}")
+    return rows, columns
+
+
+SHAPE_RULES: dict[str, Callable[[Site], Dims]] = {
+    "ConstantOfShape": lambda site: tuple(site.elements(0).flat),
+    "Expand": _expand,
+    "Flatten": _flatten,
+    "Gemm": _gemm,
+    "Pad": _pad,
+    "Reshape": _reshape,
+    "Resize": _resize,
+    "Slice": _slice,
+    "Tile": _tile,
+    "Upsample": _resize,
+}
+
+# Operators of ONNX Runtime's own, unknown to ONNX, whose output is like their first input.
+LIKE_FIRST_INPUT = frozenset(f"com.microsoft.{name}" for name in ("BiasGelu", "FastGelu", "Gelu", "QuickGelu"))

@@ -1,0 +1,1 @@
+"""Backends compile a prepared graph and run the result."""

@@ -1,0 +1,89 @@
+"""Run a CPU payload."""
+
+import threading
+from typing import TYPE_CHECKING
+
+import onnxruntime as ort
+
+from trtserve.backends.base import LoadOptions, Runner
+from trtserve.backends.cpu.session import (
+    INVALID_ARGUMENT,
+    ORT_ERRORS,
+    Session,
+    open_payload,
+    plain_message,
+    session_options,
+)
+from trtserve.backends.cpu.values import from_value, to_value
+from trtserve.core import dtypes
+from trtserve.core.blob import Files
+from trtserve.core.errors import ExecutionError, InputError, ModelError
+from trtserve.core.info import EngineInfo
+from trtserve.core.tensors import Array, Arrays
+from trtserve.core.timing import Trace
+
+if TYPE_CHECKING:
+    from trtserve.backends.cpu.profiler import Profiler
+
+
+class CpuExecutable:
+    """One session serves every context: its runs may overlap, and they share the weights."""
+
+    def __init__(self, payload: Files, info: EngineInfo, options: LoadOptions) -> None:
+        self._payload, self._options = payload, options
+        self._input_types = {spec.name: dtypes.BY_NAME[spec.dtype] for spec in info.inputs}
+        self._output_names = [spec.name for spec in info.outputs]
+        self._echoed = [name for name in self._output_names if name in self._input_types]
+        self._native_inputs = all(dtype.native for dtype in self._input_types.values())
+        self._native_outputs = all(dtypes.BY_NAME[spec.dtype].native for spec in info.outputs)
+        self._profiler: Profiler | None = None
+        self._profiler_lock = threading.Lock()
+        if not self._native_outputs and dtypes.STRING in self._input_types.values():
+            raise ModelError(
+                "ONNX Runtime cannot take strings and return bfloat16, 8-bit floats or packed integers in one run: "
+                "cast those outputs to float32 in the model"
+            )
+        try:
+            self._session = open_payload(payload, session_options(options.threads, shares_cores=options.shares_cores))
+        except ORT_ERRORS as error:
+            raise ModelError(
+                f"the CPU backend (ONNX Runtime {ort.__version__}) cannot load this model: {plain_message(error)}. "
+                "Export it with other types or another opset, or upgrade onnxruntime"
+            ) from None
+
+    def create_runner(self) -> Runner:
+        return self
+
+    def run(self, inputs: Arrays) -> dict[str, Array]:
+        return self._run_on(self._session, inputs)
+
+    def trace(self, inputs: Arrays, runs: int) -> Trace:
+        # One at a time: each trace holds a second copy of the weights, and would disturb the other's times.
+        with self._profiler_lock:
+            if self._profiler is None:
+                from trtserve.backends.cpu.profiler import Profiler
+
+                self._profiler = Profiler(self._payload, self._options)
+            return self._profiler.trace(lambda session: self._run_on(session, inputs), runs)
+
+    def _run_on(self, session: Session, inputs: Arrays) -> dict[str, Array]:
+        try:
+            if not self._native_outputs:
+                feed = {name: to_value(inputs[name], dtype) for name, dtype in self._input_types.items()}
+                arrays = list(map(from_value, session.run_with_ort_values(self._output_names, feed)))
+            elif self._native_inputs:
+                arrays = session.run(self._output_names, inputs)
+            else:
+                feed = {
+                    name: inputs[name] if dtype.native else to_value(inputs[name], dtype)
+                    for name, dtype in self._input_types.items()
+                }
+                arrays = session.run(self._output_names, feed)
+        except INVALID_ARGUMENT as error:
+            raise InputError(f"the model refused its inputs: {plain_message(error)}") from None
+        except ORT_ERRORS as error:
+            raise ExecutionError(f"the model failed on these inputs: {plain_message(error)}") from None
+        outputs = dict(zip(self._output_names, arrays, strict=True))
+        for name in self._echoed:  # Older ONNX Runtimes return the caller's own buffer.
+            outputs[name] = outputs[name].copy()
+        return outputs

@@ -1,0 +1,118 @@
+"""Measure each kernel. Imported only when someone asks, so it costs nothing otherwise.
+
+ONNX Runtime's profiler belongs to a session and can be ended once. So the optimised graph is saved once, and each
+trace opens a short-lived session on it, which skips the optimiser and runs the kernels that the real session runs.
+"""
+
+import json
+import shutil
+import tempfile
+import weakref
+from collections.abc import Callable
+from pathlib import Path
+
+import onnx
+import onnxruntime as ort
+
+from trtserve.backends.base import LoadOptions
+from trtserve.backends.cpu import payload
+from trtserve.backends.cpu.attribution import Kernel, attribute
+from trtserve.backends.cpu.session import (
+    ORT_ERRORS,
+    Session,
+    SessionOptions,
+    open_payload,
+    open_session,
+    plain_message,
+    session_options,
+)
+from trtserve.core.blob import Files
+from trtserve.core.errors import ExecutionError
+from trtserve.core.tensors import Array
+from trtserve.core.timing import LayerTime, Trace
+
+_EVENT_SUFFIX = "_kernel_time"
+_SET_UP_ERRORS = (OSError, *ORT_ERRORS)
+_WARM_UP_RUNS = 2  # The first run allocates, and the second plans its memory from the first.
+_MAX_EVENTS = 200_000  # Keeps the log quick to parse. ONNX Runtime itself stops recording at a million.
+
+
+class Profiler:
+    def __init__(self, files: Files, options: LoadOptions) -> None:
+        self._options = options
+        try:
+            self._folder = Path(tempfile.mkdtemp(prefix="trtserve-profile-"))
+            weakref.finalize(self, shutil.rmtree, self._folder, ignore_errors=True)
+            self._graph = self._folder / "optimised.onnx"
+            saving = self._session_options()
+            saving.optimized_model_filepath = str(self._graph)
+            saving.add_session_config_entry("session.optimized_model_external_initializers_file_name", "weights.bin")
+            open_payload(files, saving)
+            self._kernels = _number_kernels(self._graph)
+        except _SET_UP_ERRORS as error:
+            raise _cannot_profile(error) from None
+        self._rows = attribute(payload.LINEAGE_JSON.validate_json(bytes(files[payload.LINEAGE].read())), self._kernels)
+
+    def trace(self, run: Callable[[Session], dict[str, Array]], runs: int) -> Trace:
+        runs = max(1, min(runs, _MAX_EVENTS // max(1, len(self._kernels))))
+        options = self._session_options()
+        options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+        options.enable_profiling = True
+        options.profile_file_prefix = str(self._folder / "events")
+        try:
+            session = open_session(str(self._graph), options)
+        except ORT_ERRORS as error:
+            raise _cannot_profile(error) from None
+        try:
+            for _ in range(_WARM_UP_RUNS + runs):
+                outputs = run(session)
+        finally:
+            log = Path(session.end_profiling())
+            events = log.read_text(errors="replace")
+            log.unlink()
+        kernel_ms = self._mean_ms(events)
+        layers = (LayerTime(row.name, row.nodes, sum((kernel_ms[k] for k in row.kernels), 0.0)) for row in self._rows)
+        return Trace(outputs, tuple(layers))
+
+    def _session_options(self) -> SessionOptions:
+        return session_options(self._options.threads, shares_cores=self._options.shares_cores)
+
+    def _mean_ms(self, events: str) -> list[float]:
+        durations: dict[str, list[int]] = {f"k{index}{_EVENT_SUFFIX}": [] for index in range(len(self._kernels))}
+        for event in json.loads(events):
+            if event["name"] in durations:
+                durations[event["name"]].append(event["dur"])
+        measured = [times[_WARM_UP_RUNS:] for times in durations.values()]
+        if not all(measured):
+            raise ExecutionError("the model runs more kernels than the profiler can record: use a shorter input")
+        return [sum(times) / len(times) / 1000 for times in measured]
+
+
+def _cannot_profile(error: Exception) -> ExecutionError:
+    return ExecutionError(
+        f"cannot set up profiling: {plain_message(error)}. It needs room for the model in the folder for "
+        "temporary files, which TMPDIR sets"
+    )
+
+
+def _number_kernels(path: Path) -> list[Kernel]:
+    """Rename the kernels k0, k1, ...: ONNX Runtime's names may repeat, and it writes them into JSON unescaped."""
+    model = onnx.load(path, load_external_data=False)
+    kernels = []
+    for index, node in enumerate(model.graph.node):
+        activation = next((each.s.decode() for each in node.attribute if each.name == "activation"), "")
+        inputs = (*node.input, *_rename_nested(node))
+        kernels.append(Kernel(node.name, node.op_type, inputs, tuple(node.output), activation))
+        node.name = f"k{index}"
+    path.write_bytes(model.SerializeToString())
+    return kernels
+
+
+def _rename_nested(node: onnx.NodeProto) -> list[str]:
+    """Their time is part of the If or Loop that holds them. Return what they read."""
+    read: list[str] = []
+    for setting in node.attribute:
+        for index, inner in enumerate(setting.g.node):
+            inner.name = f"nested{index}"
+            read += [*inner.input, *_rename_nested(inner)]
+    return read

@@ -1,0 +1,66 @@
+"""Open ONNX Runtime sessions, and turn its errors into plain words."""
+
+import os
+import re
+from typing import Any
+
+import numpy as np
+import onnxruntime as ort
+from onnxruntime.capi import onnxruntime_pybind11_state as bindings
+
+from trtserve.backends.cpu import payload
+from trtserve.backends.cpu.values import raw_value
+from trtserve.core.blob import Files
+from trtserve.core.machine import usable_cores
+
+Session = Any
+SessionOptions = Any
+ORT_ERRORS: tuple[type[Exception], ...] = (
+    *(kind for kind in vars(bindings).values() if isinstance(kind, type) and issubclass(kind, Exception)),
+    RuntimeError,
+    UnicodeDecodeError,
+)
+INVALID_ARGUMENT: type[Exception] = bindings.InvalidArgument
+_FATAL_ONLY = 4  # Errors reach the caller as exceptions, so logging them would say everything twice.
+
+
+def session_options(threads: int | None, *, shares_cores: bool = False) -> SessionOptions:
+    options = ort.SessionOptions()
+    options.log_severity_level = _FATAL_ONLY
+    # ONNX Runtime counts physical cores, which is best, but it knows nothing of affinity or a container's quota.
+    confined = usable_cores() < (os.cpu_count() or 1)
+    options.intra_op_num_threads = threads or (usable_cores() if confined else 0)
+    if shares_cores:
+        options.add_session_config_entry("session.force_spinning_stop", "1")
+    return options
+
+
+def open_session(model: bytes | str, options: SessionOptions) -> Session:
+    return ort.InferenceSession(model, options, providers=["CPUExecutionProvider"], enable_fallback=False)
+
+
+def open_payload(files: Files, options: SessionOptions) -> Session:
+    """ONNX Runtime copies the weights, so the engine file's pages are let go once the session is open."""
+    index = payload.WEIGHTS_JSON.validate_json(bytes(files[payload.WEIGHT_INDEX].read()))
+    members = {name: files[name].read() for name in {weight.member for weight in index}}
+    values = [
+        raw_value(np.frombuffer(members[each.member], np.uint8, each.size, each.offset), each.onnx_type, each.shape)
+        for each in index
+    ]
+    if index:
+        options.add_external_initializers([weight.name for weight in index], values)
+    # Every weight is handed over above. A payload that names any other file must not find it.
+    options.add_session_config_entry("session.model_external_initializers_file_folder_path", os.devnull)
+    return open_session(bytes(files[payload.MODEL].read()), options)
+
+
+def plain_message(error: Exception) -> str:
+    """ONNX Runtime's message without its status codes, source paths and C++ signatures."""
+    text = " ".join(str(error).split())
+    text = re.sub(r"\[ONNXRuntimeError\] : \d+ : \w+ : ", "", text)
+    text = re.sub(r"\S+\.(?:cc|h|cpp):\d+ (?:.*?\w\(.*?\)(?: const)?(?: \[with .*?\])? |\w+ )", "", text)
+    return re.sub(
+        r"Non-zero status code returned while running (\w+) node\. Name:'(.*?)' Status Message: ",
+        r"node '\2' (\1) failed: ",
+        text,
+    ).rstrip(".")

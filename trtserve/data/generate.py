@@ -1,0 +1,72 @@
+"""Made-up inputs, for timing."""
+
+import math
+from collections.abc import Mapping
+
+import numpy as np
+
+from trtserve.core import dtypes
+from trtserve.core.errors import InputError
+from trtserve.core.info import EngineInfo
+from trtserve.core.shapes import OPEN, Shape, ShapesLike, format_shapes, parse_shapes
+from trtserve.core.signature import Signature
+from trtserve.core.sizes import format_size
+from trtserve.core.tensors import Array
+from trtserve.core.text import quoted
+
+MAX_GENERATED_BYTES = 4 << 30
+
+
+def generate_inputs(
+    info: EngineInfo, shapes: ShapesLike | None, max_bytes: int = MAX_GENERATED_BYTES
+) -> dict[str, Array]:
+    """Seeded floats from 0 to 1. Integers are all 1, which is valid as an index, a mask and a divisor."""
+    signature = Signature(info)
+    chosen = _complete(info, {} if shapes is None else parse_shapes(shapes))
+    signature.check_names(chosen)
+    for name, shape in chosen.items():
+        signature.check_shape(name, shape)
+    size = sum(math.prod(chosen[name]) * dtype.numpy.itemsize for name, dtype in signature.dtypes.items())
+    if size > max_bytes:
+        raise InputError(
+            f"inputs of shapes {format_shapes(chosen)} take {format_size(size)}, "
+            f"over the limit of {format_size(max_bytes)}: use smaller shapes"
+        )
+    random = np.random.default_rng(0)
+    return {name: _fill(chosen[name], dtype, random) for name, dtype in signature.dtypes.items()}
+
+
+def _fill(shape: Shape, dtype: dtypes.DType, random: np.random.Generator) -> Array:
+    if "float" in dtype.name:
+        return np.asarray(random.random(shape, dtype=np.float32)).astype(dtype.numpy)
+    return np.full(shape, "text" if dtype is dtypes.STRING else 1, dtype=dtype.numpy)
+
+
+def _complete(info: EngineInfo, given: Mapping[str, Shape]) -> dict[str, Shape]:
+    """Fill in the other inputs from axes of the same name, then from the engine's usual shapes. Never assume 1."""
+    by_dim_name = {
+        label: size
+        for spec in info.inputs
+        for label, size in zip(spec.dim_names, given.get(spec.name, ()), strict=False)
+        if label
+    }
+    shapes, wanted = dict(given), {}
+    if any(name not in {spec.name for spec in info.inputs} for name in given):
+        return shapes
+    for spec in info.inputs:
+        if spec.name in given:
+            continue
+        if spec.name not in info.shape_ranges:
+            wanted[spec.name] = spec.spelled()
+            continue
+        usual = info.shape_ranges[spec.name].opt
+        shapes[spec.name] = tuple(by_dim_name.get(*axis) for axis in zip(spec.dim_names, usual, strict=True))
+        if OPEN in shapes[spec.name]:
+            pairs = zip(shapes[spec.name], spec.spelled(), strict=True)
+            wanted[spec.name] = tuple(label if size == OPEN else size for size, label in pairs)
+    if wanted:
+        raise InputError(
+            f"input {quoted(wanted)} has dimensions with no value: "
+            f"give them as --shapes {format_shapes(wanted)}, with a number for each name"
+        )
+    return shapes

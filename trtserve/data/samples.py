@@ -1,0 +1,130 @@
+"""Read DATA: an .npy file, an .npz file keyed by input name, an image, or a folder of these."""
+
+import zipfile
+import zlib
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import numpy as np
+
+from trtserve.core import dtypes, formats
+from trtserve.core.errors import InputError
+from trtserve.core.files import atomic_write, open_to_read
+from trtserve.core.info import EngineInfo
+from trtserve.core.tensors import Array, Arrays, TensorSpec
+from trtserve.core.text import quoted
+from trtserve.data.recipe import Recipe
+
+_IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".webp", ".tif", ".tiff", ".ppm", ".pgm", ".gif")
+_SUFFIXES = (".npy", ".npz", *_IMAGE_SUFFIXES)
+Note = Callable[[str], None]
+
+
+def read_batch(path: Path, info: EngineInfo, note: Note) -> dict[str, Array]:
+    """Everything in `path` as one request. A folder's files are stacked in the order of their names."""
+    parts = [(file, _read_file(file, info, note)) for file in _files(path)]
+    first_file, first = parts[0]
+    if len(parts) == 1:
+        return first
+    for file, part in parts:
+        for name, array in part.items():
+            if array.ndim == 0 or array.shape[1:] != first[name].shape[1:] or first[name].ndim == 0:
+                raise InputError(
+                    f"input {name!r} is {list(array.shape)} in {file} and {list(first[name].shape)} in {first_file}, "
+                    "which do not stack: run the files one at a time"
+                )
+    return {name: np.concatenate([part[name] for _, part in parts]) for name in first}
+
+
+def _files(path: Path) -> list[Path]:
+    if not path.is_dir():
+        return [path]
+    files = sorted(
+        each for each in path.iterdir() if each.suffix.lower() in _SUFFIXES and not each.name.startswith(".")
+    )
+    if not files:
+        raise InputError(f"{path} holds no .npy, .npz or image file: name a folder that does")
+    return files
+
+
+def _read_file(path: Path, info: EngineInfo, note: Note) -> dict[str, Array]:
+    specs = {spec.name: spec for spec in info.inputs}
+    arrays = dict(_raw_arrays(path, info))
+    if len(specs) == 1 and list(arrays) in ([""], ["arr_0"]):  # One array, saved without a name.
+        arrays = dict(zip(specs, arrays.values(), strict=True))
+    if arrays.keys() != specs.keys():
+        found = "one unnamed array" if "" in arrays else quoted(arrays)
+        raise InputError(
+            f"{path} holds {found}, and the model's inputs are {quoted(specs)}: "
+            "save them under those names with numpy.savez"
+        )
+    return {name: _fitted(array, specs[name], path, note) for name, array in arrays.items()}
+
+
+def _raw_arrays(path: Path, info: EngineInfo) -> Iterator[tuple[str, Array]]:
+    with open_to_read(path, InputError) as file:
+        head = file.read(formats.HEAD_BYTES)
+        file.seek(0)
+        if head.startswith((b"\x93NUMPY", b"PK")) and path.suffix.lower() not in (".pt", ".pth"):
+            try:
+                loaded = np.load(file, allow_pickle=False)
+                named = [("", loaded)] if isinstance(loaded, np.ndarray) else list(loaded.items())
+                if not all(isinstance(array, np.ndarray) for _, array in named):
+                    raise ValueError("it holds files that are not arrays")
+            except (ValueError, EOFError, MemoryError, zipfile.BadZipFile, zlib.error) as error:
+                pickled = "allow_pickle" in str(error)
+                problem = "it holds Python objects, which are unsafe to load" if pickled else error
+                raise InputError(f"cannot read {path}: {problem}. Save it again as arrays of numbers or str") from None
+            yield from named
+        elif not head or head.startswith(b"version https://git-lfs"):
+            raise InputError(f"{path} is {formats.identify(path, head)}")
+        elif path.suffix.lower() not in _IMAGE_SUFFIXES:
+            raise InputError(f"{path} is not an .npy file, an .npz file or an image: save it with numpy.save")
+        elif info.preprocess is None:
+            raise InputError(
+                f"{path} is an image, and the engine has no recipe for images: "
+                "build it with --preprocess, as in `--preprocess imagenet`"
+            )
+        else:
+            yield "", Recipe.parse(info.preprocess).apply(file.read(), info.inputs[0], str(path))
+
+
+def _fitted(array: Array, spec: TensorSpec, path: Path, note: Note) -> Array:
+    if spec.shape is not None and array.ndim == len(spec.shape) - 1:
+        array = array[np.newaxis]
+    dtype = dtypes.BY_NAME[spec.dtype]
+    if array.dtype == dtype.numpy or (dtype is dtypes.STRING and array.dtype.kind in "US"):
+        return array
+    if array.dtype.kind == "V" and not dtype.native and array.itemsize == dtype.numpy.itemsize:
+        return array.view(dtype.numpy)  # How NumPy saves a type that it does not know.
+    if array.dtype.newbyteorder() == dtype.numpy:
+        return array.astype(dtype.numpy)
+    problem = f"input {spec.name!r} is {array.dtype} in {path}, expected {dtype.name}"
+    if array.dtype.kind not in "biuf" or dtype is dtypes.STRING:
+        raise InputError(f"{problem}: save it with that type")
+    with np.errstate(all="ignore"):
+        converted = array.astype(dtype.numpy)
+        if "float" in dtype.name:
+            survives = np.array_equal(np.isfinite(converted.astype(np.float64)), np.isfinite(array))
+        else:
+            survives = np.array_equal(converted, array) and np.array_equal(converted.astype(array.dtype), array)
+    if not survives:
+        raise InputError(f"{problem}, and it holds values that {dtype.name} cannot: save it with that type")
+    note(f"input {spec.name!r} was converted from {array.dtype} to {dtype.name}, by value")
+    return converted
+
+
+def save_arrays(path: Path, arrays: Arrays, note: Note) -> None:
+    """Write an .npz file that loads without pickle. `numpy.savez` cannot take a name such as "file"."""
+    with atomic_write(path) as file, zipfile.ZipFile(file, "w") as archive:
+        for name, array in arrays.items():
+            dtype = dtypes.dtype_of(array.dtype)
+            if dtype is dtypes.STRING:
+                if any(item.endswith("\0") for item in array.flat):
+                    note(f"output {name!r} has strings that end in NUL characters, which an .npz file drops")
+                array = array.astype(str)
+            elif not dtype.native:
+                array = array.astype(np.float32 if "float" in dtype.name else np.int8)
+                note(f"output {name!r} is saved as {array.dtype}, exactly, because an .npz file has no {dtype.name}")
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                np.lib.format.write_array(member, array, allow_pickle=False)

@@ -1,0 +1,133 @@
+"""Engine and ExecutionContext."""
+
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from trtserve.backends.base import LoadOptions
+from trtserve.backends.selection import backend_for
+from trtserve.core.errors import ExecutionError, InputError
+from trtserve.core.files import StrPath
+from trtserve.core.info import EngineInfo
+from trtserve.core.shapes import ShapesLike
+from trtserve.core.signature import Signature
+from trtserve.core.tensors import Array, Arrays, TensorSpec
+from trtserve.core.timing import Profile, Trace
+from trtserve.data.generate import generate_inputs
+from trtserve.enginefile import container
+from trtserve.enginefile.container import EngineFile
+
+MAX_PROFILE_RUNS = 1000
+_DEFAULT_PROFILE_RUNS = 100
+_DEFAULT_PROFILE_SECONDS = 1.0
+
+
+class Engine:
+    """A built model, loaded and ready to run. It never changes, so threads may share it.
+
+    Get one from `Builder.build` or `Engine.load`.
+    """
+
+    def __init__(self, file: EngineFile, options: LoadOptions, origin: str) -> None:
+        started = time.perf_counter()
+        backend = backend_for(file.info, origin, has_source=bool(file.source))
+        self._file = file
+        self._signature = Signature(file.info)
+        self._executable = backend.load(file.payload, file.info, options)
+        self._load_ms = (time.perf_counter() - started) * 1000
+        self._first_run_ms: float | None = None
+
+    @classmethod
+    def load(cls, path: StrPath, *, threads: int | None = None) -> "Engine":
+        """Open an engine file. `threads` limits the threads of one run on the CPU backend."""
+        if threads is not None and threads < 1:
+            raise InputError(f"threads must be 1 or more, not {threads}")
+        return cls(container.read(Path(path)), LoadOptions(threads), str(path))
+
+    def save(self, path: StrPath) -> None:
+        """Write the engine file. It appears whole or not at all."""
+        container.write(Path(path), self._file)
+
+    @property
+    def info(self) -> EngineInfo:
+        return self._file.info
+
+    @property
+    def inputs(self) -> tuple[TensorSpec, ...]:
+        return self.info.inputs
+
+    @property
+    def outputs(self) -> tuple[TensorSpec, ...]:
+        return self.info.outputs
+
+    def create_context(self) -> "ExecutionContext":
+        return ExecutionContext(self)
+
+    def __repr__(self) -> str:
+        return f"Engine({self.info.source_name!r}, {self.info.backend}, {self.info.precision})"
+
+
+class ExecutionContext:
+    """Runs an engine. Use one context for each thread."""
+
+    def __init__(self, engine: Engine) -> None:
+        self.engine = engine
+        self._runner = engine._executable.create_runner()
+
+    def run(self, inputs: Mapping[str, Any]) -> dict[str, Array]:
+        """One inference, from arrays by input name to arrays by output name, which the caller owns."""
+        return self._execute(self.engine._signature.checked(inputs))
+
+    def profile(
+        self, inputs: Mapping[str, Any] | None = None, *, shapes: ShapesLike | None = None, runs: int | None = None
+    ) -> Profile:
+        """Measure the time of each layer, on `inputs` or on generated ones of `shapes` (by default the usual shapes).
+
+        Without `runs`, it takes as many as fit in a second, from 3 to 100.
+        """
+        engine = self.engine
+        if inputs is not None and shapes is not None:
+            raise InputError("give either inputs or shapes, not both")
+        if runs is not None and not 1 <= runs <= MAX_PROFILE_RUNS:
+            raise InputError(f"runs must be from 1 to {MAX_PROFILE_RUNS}, not {runs}")
+        arrays = engine._signature.checked(generate_inputs(engine.info, shapes) if inputs is None else inputs)
+        self._execute(arrays)
+        warm_ms = self._mean_ms(arrays, 1)
+        runs = runs or max(3, min(_DEFAULT_PROFILE_RUNS, int(_DEFAULT_PROFILE_SECONDS * 1000 / warm_ms)))
+        return Profile(
+            backend=engine.info.backend,
+            precision=engine.info.precision,
+            shapes={name: array.shape for name, array in arrays.items()},
+            runs=runs,
+            build_ms=engine.info.build_ms,
+            load_ms=engine._load_ms,
+            first_run_ms=engine._first_run_ms or warm_ms,
+            mean_ms=self._mean_ms(arrays, runs),
+            layers=self._runner.trace(arrays, runs).layers,
+        )
+
+    def _execute(self, arrays: Arrays) -> dict[str, Array]:
+        """Run inputs that the signature has already passed."""
+        try:
+            if self.engine._first_run_ms is not None:
+                return self._runner.run(arrays)
+            started = time.perf_counter()
+            outputs = self._runner.run(arrays)
+            self.engine._first_run_ms = (time.perf_counter() - started) * 1000
+            return outputs
+        except (ExecutionError, InputError) as error:
+            if mismatch := self.engine._signature.disagreement(arrays):
+                raise InputError(f"{mismatch}; {error}") from None
+            raise
+
+    def _trace(self, arrays: Arrays) -> Trace:
+        # A plain run first, so that a failure is reported under the user's node names.
+        self._execute(arrays)
+        return self._runner.trace(arrays, 1)
+
+    def _mean_ms(self, arrays: Arrays, runs: int) -> float:
+        started = time.perf_counter()
+        for _ in range(runs):
+            self._runner.run(arrays)
+        return (time.perf_counter() - started) * 1000 / runs

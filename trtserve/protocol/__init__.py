@@ -1,0 +1,1 @@
+"""The gRPC messages, and tensors as they travel in them."""

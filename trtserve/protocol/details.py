@@ -1,0 +1,69 @@
+"""Engine details, profiles and layer times, to and from their messages."""
+
+import json
+from collections.abc import Iterable
+from dataclasses import asdict
+
+from trtserve.core.info import Batching, EngineInfo
+from trtserve.core.shapes import ShapeRange
+from trtserve.core.tensors import TensorSpec
+from trtserve.core.timing import LayerTime, Profile
+from trtserve.protocol.messages import Message, v1
+
+_PLAIN_INFO = ("backend", "trtserve_version", "source_name", "source_sha256", "weight_bytes", "build_ms")
+_PLAIN_PROFILE = ("backend", "precision", "runs", "build_ms", "load_ms", "first_run_ms", "mean_ms")
+
+
+def info_to_message(info: EngineInfo) -> Message:
+    fields = asdict(info)
+    for spec in (*fields["inputs"], *fields["outputs"]):
+        spec["shape"] = None if spec["shape"] is None else v1.Shape(dims=spec["shape"])
+    return v1.GetEngineResponse(precision=info.precision, **fields)
+
+
+def info_from_message(message: Message) -> EngineInfo:
+    def specs(tensors: Iterable[Message]) -> tuple[TensorSpec, ...]:
+        return tuple(
+            TensorSpec(t.name, t.dtype, tuple(t.shape.dims) if t.HasField("shape") else None, tuple(t.dim_names))
+            for t in tensors
+        )
+
+    batching = message.batching
+    return EngineInfo(
+        **{name: getattr(message, name) for name in _PLAIN_INFO},
+        built_for=dict(message.built_for),
+        inputs=specs(message.inputs),
+        outputs=specs(message.outputs),
+        shape_ranges={
+            name: ShapeRange(tuple(limits.min), tuple(limits.opt), tuple(limits.max))
+            for name, limits in message.shape_ranges.items()
+        },
+        batching=Batching(batching.mergeable, batching.reason, batching.node if batching.HasField("node") else None),
+        precisions=dict(message.precisions),
+        preprocess=message.preprocess if message.HasField("preprocess") else None,
+        notes=tuple(message.notes),
+    )
+
+
+def profile_to_message(profile: Profile) -> Message:
+    return v1.ProfileResponse(
+        **{name: getattr(profile, name) for name in _PLAIN_PROFILE},
+        shapes={name: v1.Shape(dims=shape) for name, shape in profile.shapes.items()},
+        layers=[v1.Layer(name=layer.name, nodes=layer.nodes, mean_ms=layer.ms) for layer in profile.layers],
+    )
+
+
+def profile_from_message(message: Message) -> Profile:
+    return Profile(
+        **{name: getattr(message, name) for name in _PLAIN_PROFILE},
+        shapes={name: tuple(message.shapes[name].dims) for name in sorted(message.shapes)},
+        layers=tuple(LayerTime(layer.name, tuple(layer.nodes), layer.mean_ms) for layer in message.layers),
+    )
+
+
+def layers_to_json(layers: Iterable[LayerTime]) -> str:
+    return json.dumps([asdict(layer) for layer in layers], separators=(",", ":"))
+
+
+def layers_from_json(text: str) -> tuple[LayerTime, ...]:
+    return tuple(LayerTime(row["name"], tuple(row["nodes"]), row["ms"]) for row in json.loads(text))

@@ -1,0 +1,42 @@
+"""Message classes, from a descriptor pool of our own.
+
+tritonclient registers the same `inference.*` names in the default pool, so the two could not share a process if
+these were generated modules. A descriptor set is also not tied to one version of protobuf.
+"""
+
+from importlib import resources
+from typing import Any
+
+from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
+
+Message = Any
+
+INFERENCE_SERVICE = "inference.GRPCInferenceService"
+ENGINE_SERVICE = "trtserve.v1.EngineService"
+
+POOL = descriptor_pool.DescriptorPool()
+_compiled = resources.files("trtserve.protocol").joinpath("descriptors.binpb").read_bytes()
+for _file in descriptor_pb2.FileDescriptorSet.FromString(_compiled).file:
+    POOL.AddSerializedFile(_file.SerializeToString())
+
+
+class _Package:
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        message = message_factory.GetMessageClass(POOL.FindMessageTypeByName(f"{self._name}.{name}"))
+        setattr(self, name, message)
+        return message
+
+
+inference = _Package("inference")
+v1 = _Package("trtserve.v1")
+
+
+def message_types(service: str, method: str) -> tuple[Any, Any]:
+    """A method's request and response classes."""
+    found = POOL.FindServiceByName(service).methods_by_name[method]
+    return message_factory.GetMessageClass(found.input_type), message_factory.GetMessageClass(found.output_type)

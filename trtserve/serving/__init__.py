@@ -1,0 +1,1 @@
+"""Models, batching and request handlers. Nothing here knows a socket."""

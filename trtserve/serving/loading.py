@@ -1,0 +1,39 @@
+"""From paths to engines."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from trtserve.backends.base import LoadOptions
+from trtserve.core import formats
+from trtserve.core.config import BuilderConfig
+from trtserve.core.errors import InputError
+from trtserve.enginefile import container
+from trtserve.runtime import Engine
+
+
+def open_engine(path: Path, options: LoadOptions, config: BuilderConfig | None = None) -> Engine:
+    """Load an engine file, or build an ONNX file in memory. Only the latter imports the graph tooling."""
+    if container.holds_engine(path):
+        return Engine(container.read(path), options, str(path))
+    from trtserve.builder import build_engine
+    from trtserve.graph.network import Network
+
+    return build_engine(Network.from_onnx(path), config or BuilderConfig(), options)
+
+
+def name_models(paths: Sequence[Path]) -> dict[str, Path]:
+    """Each file is served under its stem. A folder stands for the engine and ONNX files directly in it."""
+    named: dict[str, Path] = {}
+    for file in (file for path in paths for file in _files(path)):
+        if (other := named.setdefault(file.stem, file)) != file:
+            raise InputError(f"{other} and {file} would both be served as {file.stem!r}: rename one, or name only one")
+    return named
+
+
+def _files(path: Path) -> list[Path]:
+    if not path.is_dir() or formats.identify_folder(path):
+        return [path]
+    files = sorted(f for f in path.iterdir() if f.suffix.lower() in (".engine", ".onnx") and not f.name.startswith("."))
+    if not files:
+        raise InputError(f"{path} holds no .engine or .onnx file (subfolders are not searched): name the model files")
+    return files

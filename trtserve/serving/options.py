@@ -1,0 +1,15 @@
+"""A server's settings. This file imports nothing heavy, so that `--help` can show the defaults."""
+
+from dataclasses import dataclass
+
+DEFAULT_MAX_REQUEST_BYTES = 256 << 20
+LARGEST_REQUEST_BYTES = 2047 << 20  # gRPC and protobuf both stop just under 2 GiB.
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServingOptions:
+    contexts: int = 2
+    threads: int | None = None
+    batching: bool = True
+    max_request_bytes: int = DEFAULT_MAX_REQUEST_BYTES
+    strict_readiness: bool = True

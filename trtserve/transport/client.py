@@ -1,0 +1,163 @@
+"""Clients for a trtserve server. `infer` and `is_ready` work with any KServe v2 server."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import grpc
+
+from trtserve.core.errors import ServerError
+from trtserve.core.info import EngineInfo
+from trtserve.core.shapes import ShapesLike
+from trtserve.core.timing import Profile
+from trtserve.protocol import details
+from trtserve.protocol.messages import ENGINE_SERVICE, INFERENCE_SERVICE, Message, inference, message_types, v1
+from trtserve.transport import client_messages as messages
+from trtserve.transport.client_messages import InferResult
+
+__all__ = ["AsyncClient", "Client", "InferResult"]
+
+_SERVICES = {
+    **dict.fromkeys(("ServerReady", "ModelReady", "ModelInfer"), INFERENCE_SERVICE),
+    **dict.fromkeys(("GetEngine", "Profile"), ENGINE_SERVICE),
+}
+_NOT_THERE = ("UNAVAILABLE", "DEADLINE_EXCEEDED", "NOT_FOUND")
+
+
+def _stubs(channel: Any) -> dict[str, Any]:
+    stubs = {}
+    for method, service in _SERVICES.items():
+        request, response = message_types(service, method)
+        stubs[method] = channel.unary_unary(f"/{service}/{method}", request.SerializeToString, response.FromString)
+    return stubs
+
+
+def _readiness_call(model: str | None) -> tuple[str, Message]:
+    if model is None:
+        return "ServerReady", inference.ServerReadyRequest()
+    return "ModelReady", inference.ModelReadyRequest(name=model)
+
+
+class Client:
+    """A connection that threads may share. A failed call raises `ServerError`; a `timeout` is in seconds."""
+
+    def __init__(self, address: str = "localhost:8001") -> None:
+        self.address, options = messages.channel_settings(address)
+        self._channel = grpc.insecure_channel(self.address, options)
+        self._stubs = _stubs(self._channel)
+
+    def infer(
+        self,
+        model: str,
+        inputs: Mapping[str, Any],
+        *,
+        outputs: Sequence[str] | None = None,
+        layer_times: bool = False,
+        timeout: float | None = None,
+    ) -> InferResult:
+        """One inference. `outputs` picks some of them; `layer_times` measures each layer on this request."""
+        request = messages.infer_request(model, inputs, outputs, layer_times)
+        return messages.infer_result(self._call("ModelInfer", request, timeout))
+
+    def is_ready(self, model: str | None = None, *, timeout: float | None = 5) -> bool:
+        """Whether the server, or one of its models, is ready. False if the server cannot be reached."""
+        try:
+            return bool(self._call(*_readiness_call(model), timeout).ready)
+        except ServerError as error:
+            if error.status in _NOT_THERE:
+                return False
+            raise
+
+    def engine_info(self, model: str, *, timeout: float | None = None) -> EngineInfo:
+        return details.info_from_message(self._call("GetEngine", v1.GetEngineRequest(name=model), timeout))
+
+    def profile(
+        self,
+        model: str,
+        inputs: Mapping[str, Any] | None = None,
+        *,
+        shapes: ShapesLike | None = None,
+        runs: int | None = None,
+        timeout: float | None = None,
+    ) -> Profile:
+        """As `ExecutionContext.profile`, measured on the server."""
+        request = messages.profile_request(model, inputs, shapes, runs)
+        return details.profile_from_message(self._call("Profile", request, timeout))
+
+    def close(self) -> None:
+        self._channel.close()
+
+    def __enter__(self) -> "Client":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _call(self, method: str, request: Message, timeout: float | None) -> Message:
+        try:
+            return self._stubs[method](request, timeout=timeout)
+        except grpc.RpcError as error:
+            raise messages.server_error(error, self.address) from None
+
+
+class AsyncClient:
+    """`Client` for asyncio. It belongs to the event loop that makes its first call."""
+
+    def __init__(self, address: str = "localhost:8001") -> None:
+        self.address, self._options = messages.channel_settings(address)
+        self._channel: grpc.aio.Channel | None = None
+        self._stubs: dict[str, Any] = {}
+
+    async def infer(
+        self,
+        model: str,
+        inputs: Mapping[str, Any],
+        *,
+        outputs: Sequence[str] | None = None,
+        layer_times: bool = False,
+        timeout: float | None = None,
+    ) -> InferResult:
+        request = messages.infer_request(model, inputs, outputs, layer_times)
+        return messages.infer_result(await self._call("ModelInfer", request, timeout))
+
+    async def is_ready(self, model: str | None = None, *, timeout: float | None = 5) -> bool:
+        try:
+            return bool((await self._call(*_readiness_call(model), timeout)).ready)
+        except ServerError as error:
+            if error.status in _NOT_THERE:
+                return False
+            raise
+
+    async def engine_info(self, model: str, *, timeout: float | None = None) -> EngineInfo:
+        return details.info_from_message(await self._call("GetEngine", v1.GetEngineRequest(name=model), timeout))
+
+    async def profile(
+        self,
+        model: str,
+        inputs: Mapping[str, Any] | None = None,
+        *,
+        shapes: ShapesLike | None = None,
+        runs: int | None = None,
+        timeout: float | None = None,
+    ) -> Profile:
+        request = messages.profile_request(model, inputs, shapes, runs)
+        return details.profile_from_message(await self._call("Profile", request, timeout))
+
+    async def close(self) -> None:
+        if self._channel is not None:
+            await self._channel.close(None)
+            self._channel = None
+
+    async def __aenter__(self) -> "AsyncClient":
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self.close()
+
+    async def _call(self, method: str, request: Message, timeout: float | None) -> Message:
+        if self._channel is None:
+            self._channel = grpc.aio.insecure_channel(self.address, self._options)
+            self._stubs = _stubs(self._channel)
+        try:
+            return await self._stubs[method](request, timeout=timeout)
+        except grpc.RpcError as error:
+            raise messages.server_error(error, self.address) from None

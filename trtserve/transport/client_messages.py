@@ -1,0 +1,101 @@
+"""What the two clients share: building requests, reading responses, and explaining failures."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import grpc
+import numpy as np
+
+from trtserve.core import dtypes
+from trtserve.core.errors import InputError, ServerError
+from trtserve.core.shapes import ShapesLike, format_shape, parse_shapes
+from trtserve.core.signature import as_array, as_text
+from trtserve.core.tensors import Array
+from trtserve.core.timing import LayerTime
+from trtserve.protocol import codec, details
+from trtserve.protocol.messages import Message, inference, v1
+
+SCHEME = "grpc://"
+_DEFAULT_PORT = 8001
+
+
+class InferResult(dict[str, Array]):
+    """Arrays by output name, and what the server measured. The times are None from a server that is not trtserve."""
+
+    queue_us: int | None = None
+    compute_us: int | None = None
+    layer_times: tuple[LayerTime, ...] | None = None
+
+
+def channel_settings(address: str) -> tuple[str, list[tuple[str, int]]]:
+    target = address.removeprefix(SCHEME).removeprefix("http://").rstrip("/")
+    host, colon, port = target.rpartition(":")
+    if not colon or target.endswith("]"):
+        host, port = target, str(_DEFAULT_PORT)
+    if not host or "/" in host or not (port.isascii() and port.isdigit() and len(port) < 6 and 0 < int(port) < 65536):
+        raise InputError(f"{address!r} is not a server's address: write it as host:port, as in localhost:8001")
+    options = [("grpc.max_send_message_length", -1), ("grpc.max_receive_message_length", -1)]
+    if host in ("localhost", "[::1]") or host.startswith("127."):
+        options.append(("grpc.enable_http_proxy", 0))  # A proxy's loopback is not ours.
+    return f"{host}:{port}", options
+
+
+def infer_request(model: str, inputs: Mapping[str, Any], outputs: Sequence[str] | None, layer_times: bool) -> Message:
+    request = inference.ModelInferRequest(model_name=model, outputs=[{"name": name} for name in outputs or ()])
+    if layer_times:
+        request.parameters["layer_times"].bool_param = True
+    _add_inputs(request, inputs)
+    return request
+
+
+def profile_request(
+    model: str, inputs: Mapping[str, Any] | None, shapes: ShapesLike | None, runs: int | None
+) -> Message:
+    if runs is not None and not 0 < runs < 2**32:
+        raise InputError(f"runs must be 1 or more, not {runs}")
+    parsed = {} if shapes is None else parse_shapes(shapes)
+    spelled = ",".join(f"'{name}':{format_shape(shape)}" for name, shape in parsed.items())
+    request = v1.ProfileRequest(name=model, shapes=spelled, runs=runs)
+    _add_inputs(request, inputs or {})
+    return request
+
+
+def _add_inputs(request: Message, inputs: Mapping[str, Any]) -> None:
+    if not isinstance(inputs, Mapping):
+        raise InputError("inputs must be a dict of arrays, keyed by input name")
+    for name, value in inputs.items():
+        array = as_array(name, value)
+        dtype = dtypes.dtype_of(array.dtype)
+        array = as_text(name, value) if dtype is dtypes.STRING else array.astype(dtype.numpy, copy=False)
+        request.inputs.add(name=name, datatype=dtype.wire, shape=array.shape)
+        request.raw_input_contents.append(codec.to_raw(array))
+
+
+def infer_result(response: Message) -> InferResult:
+    result, raws = InferResult(), response.raw_output_contents
+    for index, tensor in enumerate(response.outputs):
+        try:
+            described = tensor.name, dtypes.BY_WIRE[tensor.datatype], tuple(tensor.shape)
+            array = codec.from_raw(*described, raws[index]) if raws else codec.from_typed(*described, tensor.contents)
+        except (KeyError, IndexError, InputError):
+            raise ServerError(
+                "INTERNAL", f"the server's output {tensor.name!r} does not match its type and shape"
+            ) from None
+        result[tensor.name] = np.require(array, requirements="W")
+    parameters = response.parameters
+    if "compute_us" in parameters:
+        result.queue_us, result.compute_us = parameters["queue_us"].int64_param, parameters["compute_us"].int64_param
+    if "layer_times" in parameters:
+        result.layer_times = details.layers_from_json(parameters["layer_times"].string_param)
+    return result
+
+
+def server_error(error: grpc.RpcError, address: str) -> ServerError:
+    status, message = error.code().name, error.details() or error.code().name
+    if status == "UNAVAILABLE" and ("connect" in message or "resolv" in message):
+        message = (
+            f"cannot reach a server at {address}: check the address, and that `trtserve serve` runs there ({message})"
+        )
+    elif status == "RESOURCE_EXHAUSTED" and "larger than max" in message:
+        message = f"{message}: send less, or start the server with a larger --max-request-size"
+    return ServerError(status, message)

@@ -1,0 +1,126 @@
+"""Race trtserve against other servers with NVIDIA's perf_analyzer, in alternating rounds, on loopback.
+
+    python scripts/race.py --peers ../shared/peers --models DIR
+
+`--peers` is the folder with `peers.py`, which installs and runs the other servers and perf_analyzer. DIR holds
+tiny.onnx, image.onnx and mobilenetv2-7.onnx. Nothing else should run on the machine meanwhile.
+"""
+
+import argparse
+import json
+import shlex
+import socket
+import statistics
+import subprocess
+import sys
+import tempfile
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+CASES = {"tiny@1": ("tiny", 1), "tiny@16": ("tiny", 16), "image@4": ("image", 4), "mobilenet@4": ("mobilenetv2-7", 4)}
+PEERS = ("kserve", "mlserver", "triton-python")
+# Each peer also runs in the layout that suits a heavy model on few cores, and its better result counts.
+HEAVY_CASE, HEAVY_LAYOUT = "mobilenet@4", ("--threads", "1", "--instances", "2")
+
+
+def free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+@contextmanager
+def running(command: list[str]) -> Iterator[None]:
+    with tempfile.TemporaryFile() as log, subprocess.Popen(command, stdout=log, stderr=log) as server:
+        try:
+            yield
+        except subprocess.CalledProcessError:
+            log.seek(0)
+            print(shlex.join(command), log.read()[-2000:].decode(errors="replace"), sep="\n", file=sys.stderr)
+            raise
+        finally:
+            server.terminate()
+            try:
+                server.wait(20)
+            except subprocess.TimeoutExpired:
+                server.kill()
+
+
+def race(args: argparse.Namespace, models: Path) -> dict[tuple[str, str], list[dict[str, float]]]:
+    """The result of each round, by case and entrant."""
+
+    def peers(command: str, *words: object) -> list[str]:
+        return [sys.executable, str(args.peers / "peers.py"), command, *map(str, words)]
+
+    subprocess.run(peers("setup", args.work), check=True)
+    entrants = {
+        "trtserve": [sys.executable, "-m", "trtserve", "serve", str(models), *shlex.split(args.serve), "--grpc-port"]
+    }
+    for peer in args.against:
+        entrants[peer] = peers("serve", peer, args.work, models, "--port")
+        if HEAVY_CASE in args.cases:
+            entrants[f"{peer} 1x2"] = peers("serve", peer, args.work, models, *HEAVY_LAYOUT, "--port")
+    results, ports = defaultdict(list), {}
+    with ExitStack() as stack:
+        for name, command in entrants.items():
+            ports[name] = free_port()
+            stack.enter_context(running([*command, str(ports[name])]))
+            subprocess.run(
+                peers("check", args.work, models, "--port", ports[name]), check=True, stdout=subprocess.DEVNULL
+            )
+        for number in range(args.rounds):
+            for case in args.cases:
+                model, concurrency = CASES[case]
+                names = [name for name in entrants if case == HEAVY_CASE or not name.endswith("1x2")]
+                for name in names[:: -1 if number % 2 else 1]:
+                    load = [
+                        "--port",
+                        ports[name],
+                        "--model",
+                        model,
+                        "--concurrency",
+                        concurrency,
+                        "--seconds",
+                        args.seconds,
+                    ]
+                    results[case, name].append(json.loads(subprocess.check_output(peers("load", args.work, *load))))
+                    print(f"round {number + 1}, {case}, {name}: {results[case, name][-1]}", file=sys.stderr)
+    return results
+
+
+def report(results: dict[tuple[str, str], list[dict[str, float]]]) -> None:
+    print("| Case | Server | Requests/s | p50 ms | p99 ms | trtserve's ratio: median (lowest to highest) |")
+    print("|---|---|---|---|---|---|")
+    for (case, name), rounds in results.items():
+        rate, p50, p99 = (statistics.median(each[key] for each in rounds) for key in ("throughput", "p50_us", "p99_us"))
+        ratios = [
+            ours["throughput"] / theirs["throughput"]
+            for ours, theirs in zip(results[case, "trtserve"], rounds, strict=True)
+        ]
+        spread = (
+            "" if name == "trtserve" else f"{statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
+        )
+        print(f"| {case} | {name} | {rate:,.0f} | {p50 / 1000:.2f} | {p99 / 1000:.2f} | {spread} |")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--peers", type=Path, required=True)
+    parser.add_argument("--models", type=Path, required=True)
+    parser.add_argument("--work", type=Path, default=Path(".cache/peers"), help="where the peers are installed")
+    parser.add_argument("--against", nargs="*", choices=PEERS, default=PEERS)
+    parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--seconds", type=float, default=5, help="of each measurement")
+    parser.add_argument("--serve", default="", help="more options for `trtserve serve`")
+    args = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder:
+        for model in {CASES[case][0] for case in args.cases}:
+            (Path(folder) / f"{model}.onnx").symlink_to((args.models / f"{model}.onnx").resolve(strict=True))
+        report(race(args, Path(folder)))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,3 @@
+from trtserve.cli.main import main
+
+main()

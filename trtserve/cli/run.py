@@ -1,0 +1,41 @@
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from trtserve.cli.options import DATA_HELP, Json, Target
+
+
+def run(
+    engine: Target,
+    input: Annotated[Path | None, typer.Option("--input", "-i", metavar="DATA", help=DATA_HELP)] = None,
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", metavar="FILE.npz", help="Save the outputs, keyed by name.")
+    ] = None,
+    json: Json = False,
+) -> None:
+    """Run one inference."""
+    from trtserve.cli.target import open_target
+    from trtserve.core.config import BuilderConfig
+    from trtserve.core.errors import InputError
+    from trtserve.core.files import check_writable
+    from trtserve.core.text import quoted
+    from trtserve.data.samples import read_batch, save_arrays
+    from trtserve.report import terminal
+    from trtserve.report.outputs import outputs_document, show_outputs
+
+    if output is not None:
+        if output.suffix.lower() != ".npz":
+            raise InputError(f"the outputs are saved as an .npz file, so {output} needs that suffix")
+        check_writable(output)
+    with open_target(engine, BuilderConfig()) as target:
+        if input is None and target.info.inputs:
+            raise InputError(f"give --input DATA for {quoted([spec.name for spec in target.info.inputs])}")
+        outputs = target.run({} if input is None else read_batch(input, target.info, terminal.note))
+    if output is not None:
+        save_arrays(output, outputs, terminal.note)
+    saved_to = None if output is None else str(output)
+    if json:
+        terminal.show_json(outputs_document(target.info, outputs, saved_to))
+    else:
+        show_outputs(target.info, outputs, saved_to)

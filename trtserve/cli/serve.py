@@ -1,0 +1,50 @@
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from trtserve.core.errors import InputError
+from trtserve.core.sizes import format_size, parse_size
+from trtserve.serving.options import DEFAULT_MAX_REQUEST_BYTES, LARGEST_REQUEST_BYTES, ServingOptions
+
+
+def serve(
+    paths: Annotated[
+        list[Path], typer.Argument(metavar="PATH...", help="Engine files, ONNX files, or folders of them.")
+    ],
+    host: Annotated[str, typer.Option(metavar="ADDRESS", help="The address to listen on.")] = "127.0.0.1",
+    grpc_port: Annotated[int, typer.Option(min=0, max=65535, metavar="PORT", help="0 takes a free port.")] = 8001,
+    contexts: Annotated[
+        int, typer.Option(min=1, max=256, metavar="N", help="Runs of one model that may overlap.")
+    ] = ServingOptions.contexts,
+    threads: Annotated[
+        int | None,
+        typer.Option(min=1, max=1024, metavar="N", help="CPU threads for one run. By default, one per core."),
+    ] = None,
+    batching: Annotated[bool, typer.Option(help="Merge waiting requests, where rows are independent.")] = True,
+    max_request_size: Annotated[
+        str, typer.Option(metavar="SIZE", help="The most tensor data in one request.")
+    ] = format_size(DEFAULT_MAX_REQUEST_BYTES).replace(" ", ""),
+    strict_readiness: Annotated[bool, typer.Option(help="Be ready only once every model has loaded.")] = True,
+    exit_timeout: Annotated[
+        float,
+        typer.Option(min=0, max=86400, metavar="SECONDS", help="How long a shutdown waits for accepted requests."),
+    ] = 30,
+) -> None:
+    """Serve models over gRPC (KServe v2), each under its file's stem."""
+    limit = parse_size(max_request_size)
+    if not 0 < limit <= LARGEST_REQUEST_BYTES:
+        raise InputError(
+            f"--max-request-size must be from 1 byte to {LARGEST_REQUEST_BYTES >> 20}MiB, which is gRPC's limit"
+        )
+    options = ServingOptions(
+        contexts=contexts,
+        threads=threads,
+        batching=batching,
+        max_request_bytes=limit,
+        strict_readiness=strict_readiness,
+    )
+
+    from trtserve.transport.process import serve_until_signal
+
+    serve_until_signal(paths, options, host=host, port=grpc_port, grace_seconds=exit_timeout)

@@ -1,0 +1,51 @@
+"""What `build` and `inspect` print."""
+
+from collections import Counter
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from trtserve.core.sizes import format_size
+from trtserve.core.tensors import TensorSpec
+from trtserve.enginefile.container import EngineFile
+from trtserve.report import terminal
+
+
+def engine_document(path: Path, file: EngineFile) -> dict[str, Any]:
+    return {
+        "path": str(path),
+        "file_bytes": path.stat().st_size,
+        "format_version": file.format_version,
+        "has_source": bool(file.source),
+        "precision": file.info.precision,
+        "max_batch": file.info.max_batch,
+        **asdict(file.info),
+    }
+
+
+def show_engine(path: Path, file: EngineFile) -> None:
+    info = file.info
+    built_for = ", ".join(f"{key} {value}" for key, value in info.built_for.items())
+    counts = ", ".join(f"{count} {name}" for name, count in Counter(info.precisions.values()).most_common())
+    merged = f"requests can be merged, up to {info.max_batch} rows" if info.batching.mergeable else None
+    rows = [
+        ("Engine", f"{path} ({format_size(path.stat().st_size)}, format {file.format_version})"),
+        ("Backend", f"{info.backend} (built with {built_for}, trtserve {info.trtserve_version})"),
+        ("Precision", f"{info.precision} (nodes: {counts or 'none'})"),
+        ("Source", f"{info.source_name} ({'stored in the engine' if file.source else 'not stored'})"),
+        ("SHA-256", info.source_sha256),
+        ("Weights", format_size(info.weight_bytes)),
+        *(
+            ("Input", f"{spec.name}  {spec.dtype} {info.shape_ranges.get(spec.name, 'of any shape')}")
+            for spec in info.inputs
+        ),
+        *(("Output", f"{spec.name}  {spec.dtype} {_shape(spec)}") for spec in info.outputs),
+        ("Batching", merged or f"requests are not merged: {info.batching.reason}"),
+        *([("Images", info.preprocess)] if info.preprocess else []),
+        *(("Note", note) for note in info.notes),
+    ]
+    terminal.show(terminal.facts(rows))
+
+
+def _shape(spec: TensorSpec) -> str:
+    return "of unknown shape" if spec.shape is None else f"[{', '.join(map(str, spec.spelled()))}]"

@@ -1,0 +1,48 @@
+"""What `profile` prints."""
+
+from collections.abc import Sequence
+from dataclasses import asdict
+from typing import Any
+
+from rich.table import Table
+
+from trtserve.core.shapes import format_shapes
+from trtserve.core.text import quoted
+from trtserve.core.timing import OPTIMISED_AWAY, LayerTime, Profile
+from trtserve.report import terminal
+
+_BAR_WIDTH = 12
+
+
+def profile_document(profile: Profile, *, generated_inputs: bool) -> dict[str, Any]:
+    layers = [{"name": layer.name, "nodes": layer.nodes, "mean_ms": layer.ms} for layer in profile.layers]
+    return asdict(profile) | {"generated_inputs": generated_inputs, "layers": layers}
+
+
+def layer_table(layers: Sequence[LayerTime]) -> Table:
+    total, longest = sum(layer.ms for layer in layers), max((layer.ms for layer in layers), default=0)
+    block = "█" if terminal.can_draw_blocks() else "#"
+
+    def row(layer: LayerTime) -> tuple[str, ...]:
+        if layer.name == OPTIMISED_AWAY:
+            return "-", "-", "", f"{layer.name} {quoted(layer.nodes, limit=5)}"
+        share, length = (layer.ms / total, round(_BAR_WIDTH * layer.ms / longest)) if total else (0, 0)
+        return f"{layer.ms:.3f}", f"{share:.1%}", (block * length).ljust(_BAR_WIDTH), layer.name
+
+    return terminal.table(("ms", "Share", "", "Layer"), map(row, layers), numeric=2)
+
+
+def show_profile(profile: Profile, *, generated_inputs: bool) -> None:
+    layers_ms = sum(layer.ms for layer in profile.layers)
+    summary = [
+        ("Backend", f"{profile.backend}, {profile.precision}"),
+        ("Inputs", f"{format_shapes(profile.shapes) or 'none'}{' (generated)' if generated_inputs else ''}"),
+        ("Build", f"{profile.build_ms:.0f} ms"),
+        ("Load", f"{profile.load_ms:.0f} ms"),
+        ("First run", f"{profile.first_run_ms:.3f} ms"),
+        (
+            "Mean run",
+            f"{profile.mean_ms:.3f} ms over {profile.runs} runs; the layers, under the profiler, {layers_ms:.3f} ms",
+        ),
+    ]
+    terminal.show(layer_table(profile.layers), "", terminal.facts(summary))

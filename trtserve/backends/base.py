@@ -22,7 +22,7 @@ class Availability:
 @dataclass(frozen=True)
 class LoadOptions:
     threads: int | None = None  # For one run; None for every core.
-    shares_cores: bool = False  # Other work runs between and beside the runs, as in a server.
+    served_contexts: int = 0  # In a server, how many runs may overlap. Its own work goes on between and beside them.
 
 
 class Runner(Protocol):

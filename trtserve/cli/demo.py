@@ -13,20 +13,18 @@ def demo(digit: Annotated[int, typer.Option(min=0, max=9, help="Which of the bun
     """Build a digit classifier, serve it, and call it over gRPC."""
     import tempfile
 
-    from trtserve.transport.lifecycle import run_loop
-
     with tempfile.TemporaryDirectory(prefix="trtserve-demo-") as folder:
-        run_loop(_demonstrate(Path(folder) / "digits.engine", digit))
+        _demonstrate(Path(folder) / "digits.engine", digit)
 
 
-async def _demonstrate(path: Path, digit: int) -> None:
+def _demonstrate(path: Path, digit: int) -> None:
     import numpy as np
 
-    from trtserve import AsyncClient, Builder, Network
+    from trtserve import Builder, Client, Network
     from trtserve.report import terminal
     from trtserve.report.profile import layer_table
     from trtserve.serving.options import ServingOptions
-    from trtserve.transport.lifecycle import serving
+    from trtserve.transport.server import Server
 
     engine = Builder().build(Network.from_onnx(ASSETS / "digits.onnx"))
     engine.save(path)
@@ -35,11 +33,12 @@ async def _demonstrate(path: Path, digit: int) -> None:
     )
     pixels = np.load(ASSETS / "digits.npy")[digit]
     inputs = {"image": pixels[np.newaxis, np.newaxis].astype(np.float32) / 255}
-    async with serving([path], ServingOptions(), host="127.0.0.1", port=0, grace_seconds=5) as address:
-        terminal.show(f"2. Serving it over gRPC on {address}", "3. Sending a handwritten digit from MNIST")
+    with Server([path], ServingOptions(), host="127.0.0.1", port=0) as server:
+        server.load()
+        terminal.show(f"2. Serving it over gRPC on {server.address}", "3. Sending a handwritten digit from MNIST")
         terminal.show("", _drawn(pixels, blocks=terminal.can_draw_blocks()), "")
-        async with AsyncClient(address) as client:
-            result = await client.infer("digits", inputs, layer_times=True)
+        with Client(server.address) as client:
+            result = client.infer("digits", inputs, layer_times=True)
     chances = result["probabilities"][0]
     terminal.show(
         f"4. The answer is {chances.argmax()}, with probability {chances.max():.1%}",

@@ -2,7 +2,7 @@ from typing import Any
 
 from trtserve.cli.options import Json
 
-_LIBRARIES = ("onnxruntime", "onnx", "onnx-ir", "numpy", "grpcio", "protobuf", "uvloop", "pillow")
+_LIBRARIES = ("onnxruntime", "onnx", "onnx-ir", "numpy", "grpcio", "protobuf", "pillow")
 
 
 def doctor(json: Json = False) -> None:

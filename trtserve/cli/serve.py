@@ -29,7 +29,7 @@ def serve(
     exit_timeout: Annotated[
         float,
         typer.Option(min=0, max=86400, metavar="SECONDS", help="How long a shutdown waits for accepted requests."),
-    ] = 30,
+    ] = ServingOptions.exit_timeout,
 ) -> None:
     """Serve models over gRPC (KServe v2), each under its file's stem."""
     limit = parse_size(max_request_size)
@@ -43,8 +43,9 @@ def serve(
         batching=batching,
         max_request_bytes=limit,
         strict_readiness=strict_readiness,
+        exit_timeout=exit_timeout,
     )
 
     from trtserve.transport.process import serve_until_signal
 
-    serve_until_signal(paths, options, host=host, port=grpc_port, grace_seconds=exit_timeout)
+    serve_until_signal(paths, options, host=host, port=grpc_port)

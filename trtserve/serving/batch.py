@@ -1,58 +1,55 @@
 """Run several requests as one, and give each its own rows back."""
 
-import asyncio
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from time import perf_counter_ns
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from trtserve.core.errors import ExecutionError
 from trtserve.core.tensors import Array, Arrays
 from trtserve.runtime import ExecutionContext
-
-
-class Outcome(NamedTuple):
-    value: Any
-    started_ns: int
-    compute_ns: int
+from trtserve.serving.calls import Call
 
 
 @dataclass(slots=True)
 class Job:
-    future: "asyncio.Future[Outcome]"
+    """Work for a context. `done` gets its value or its error, with the start and the length of its run."""
+
+    call: Call
+    done: Callable[[Any, int, int], None]
     inputs: Arrays
     rows: int = 1
     key: Hashable = None  # Jobs with equal keys, other than None, may be merged.
     work: Callable[[ExecutionContext], Any] | None = None  # In place of a plain run.
 
 
-@dataclass(slots=True)
-class Run:
-    """One execution: for each job, a value or else the error that they all get."""
+def execute(context: ExecutionContext, jobs: Sequence[Job], on_run: Callable[[Hashable, int, int], None]) -> None:
+    """Complete every job. If a merged run fails, each runs alone, so that a faulty request harms no other.
 
-    jobs: Sequence[Job]
-    values: Sequence[Any]
-    error: Exception | None
-    started_ns: int
-    compute_ns: int
-
-
-def execute(context: ExecutionContext, jobs: Sequence[Job]) -> list[Run]:
-    """If a merged run fails, each job runs alone, so that one faulty request does not fail its neighbours."""
-    started = perf_counter_ns()
+    `on_run` is told the key, the rows and the nanoseconds of each plain run that succeeds.
+    """
+    first, started = jobs[0], perf_counter_ns()
+    values: Sequence[Any] = ()
     try:
         if len(jobs) > 1:
-            values: Sequence[Any] = _run_merged(context, jobs)
+            values = _run_merged(context, jobs)
         else:
-            job = jobs[0]
-            values = (job.work(context) if job.work else context._execute(job.inputs),)
+            values = (first.work(context) if first.work else context._execute(first.inputs),)
     except Exception as error:
-        if len(jobs) > 1:
-            return [run for job in jobs for run in execute(context, (job,))]
-        return [Run(jobs, (), error, started, 0)]
-    return [Run(jobs, values, None, started, perf_counter_ns() - started)]
+        if len(jobs) == 1:
+            first.done(error, started, 0)
+            return
+    if not values:
+        for job in jobs:
+            execute(context, (job,), on_run)
+        return
+    compute_ns = perf_counter_ns() - started
+    if first.work is None:
+        on_run(first.key, sum([job.rows for job in jobs]), compute_ns)
+    for job, value in zip(jobs, values, strict=True):
+        job.done(value, started, compute_ns)
 
 
 def _run_merged(context: ExecutionContext, jobs: Sequence[Job]) -> list[dict[str, Array]]:

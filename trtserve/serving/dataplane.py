@@ -1,136 +1,129 @@
-"""The services' handlers. They take and return messages, so that any front end can carry them."""
+"""The services' handlers. They take and give messages, so that any front end can carry them."""
 
-import asyncio
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import Callable
 
 from trtserve.core.errors import ServerError
 from trtserve.core.version import VERSION
 from trtserve.protocol import details
-from trtserve.protocol.messages import ENGINE_SERVICE, INFERENCE_SERVICE, Message, inference
+from trtserve.protocol.messages import ENGINE_SERVICE, INFERENCE_SERVICE, POOL, Message, inference, message_types
 from trtserve.serving import metadata
+from trtserve.serving.calls import Call, Done, Outcome, Route
+from trtserve.serving.health import Health
 from trtserve.serving.model import MODEL_VERSION
 from trtserve.serving.repository import Repository
 from trtserve.serving.status import refusal
-
-Handler = Callable[[Message], Awaitable[Message]]
-Send = Callable[[Message], Awaitable[None]]
+from trtserve.serving.streams import OpenStreams
 
 _EXTENSIONS = ("model_configuration", "statistics", "layer_times")
-_STREAM_WINDOW = 64  # Requests of one stream that may be in progress; the next is not read until one is answered.
 
 
 class DataPlane:
     def __init__(self, repository: Repository) -> None:
         self.repository = repository
-        self._draining = False
-        self._stream_readers: set[asyncio.Task[None]] = set()
+        self.streams = OpenStreams()
+        self._health = Health((INFERENCE_SERVICE, ENGINE_SERVICE), self.streams)
 
     @property
     def ready(self) -> bool:
-        return self.repository.ready and not self._draining
+        return self.repository.ready and not self.streams.draining
+
+    def publish_readiness(self) -> None:
+        self._health.publish(serving=self.ready)
 
     def drain(self) -> None:
-        """Read no more from streams. What was already accepted is still answered."""
-        self._draining = True
-        for reader in self._stream_readers:
-            reader.cancel()
+        """Be no longer ready, and read no more from streams. What was already accepted is still answered."""
+        self._health.publish(serving=False)
+        self.streams.drain()
 
-    def unary_handlers(self) -> dict[str, dict[str, Handler]]:
-        """By service and method. A handler may raise anything; `refusal` makes a status of it."""
-        return {
-            INFERENCE_SERVICE: {
-                "ServerLive": self.server_live,
-                "ServerReady": self.server_ready,
-                "ServerMetadata": self.server_metadata,
-                "ModelReady": self.model_ready,
-                "ModelMetadata": self.model_metadata,
-                "ModelConfig": self.model_config,
-                "ModelStatistics": self.model_statistics,
-                "ModelInfer": self.model_infer,
-            },
-            ENGINE_SERVICE: {"GetEngine": self.get_engine, "Profile": self.profile},
+    def routes(self) -> dict[str, Route]:
+        """By gRPC path."""
+        handlers: dict[str, Callable[[Message, Call], None]] = {
+            "ServerLive": _at_once(self._server_live),
+            "ServerReady": _at_once(self._server_ready),
+            "ServerMetadata": _at_once(self._server_metadata),
+            "ModelReady": _at_once(self._model_ready),
+            "ModelMetadata": _at_once(self._model_metadata),
+            "ModelConfig": _at_once(self._model_config),
+            "ModelStatistics": _at_once(self._model_statistics),
+            "ModelInfer": self._model_infer,
+            "ModelStreamInfer": self._model_stream_infer,
+            "GetEngine": _at_once(self._get_engine),
+            "Profile": self._profile,
+        }
+        return self._health.routes() | {
+            f"/{service}/{method.name}": Route(
+                message_types(service, method.name)[0], handlers[method.name], method.client_streaming
+            )
+            for service in (INFERENCE_SERVICE, ENGINE_SERVICE)
+            for method in POOL.FindServiceByName(service).methods
         }
 
-    async def server_live(self, request: Message) -> Message:
+    def _server_live(self, request: Message) -> Message:
         return inference.ServerLiveResponse(live=True)
 
-    async def server_ready(self, request: Message) -> Message:
+    def _server_ready(self, request: Message) -> Message:
         return inference.ServerReadyResponse(ready=self.ready)
 
-    async def server_metadata(self, request: Message) -> Message:
+    def _server_metadata(self, request: Message) -> Message:
         return inference.ServerMetadataResponse(name="trtserve", version=VERSION, extensions=_EXTENSIONS)
 
-    async def model_ready(self, request: Message) -> Message:
+    def _model_ready(self, request: Message) -> Message:
         try:
             self.repository.get(request.name, request.version)
         except ServerError:
             return inference.ModelReadyResponse(ready=False)
-        return inference.ModelReadyResponse(ready=not self._draining)
+        return inference.ModelReadyResponse(ready=not self.streams.draining)
 
-    async def model_metadata(self, request: Message) -> Message:
+    def _model_metadata(self, request: Message) -> Message:
         return metadata.model_metadata(self.repository.get(request.name, request.version))
 
-    async def model_config(self, request: Message) -> Message:
+    def _model_config(self, request: Message) -> Message:
         model = self.repository.get(request.name, request.version)
         return inference.ModelConfigResponse(config=metadata.model_config(model))
 
-    async def model_statistics(self, request: Message) -> Message:
-        try:
-            models = (
-                [self.repository.get(request.name, request.version)]
-                if request.name
-                else self.repository.loaded.values()
-            )
-        except ServerError as error:  # Triton's status for this one call.
-            raise ServerError("INVALID_ARGUMENT", str(error)) from None
+    def _model_statistics(self, request: Message) -> Message:
+        models = list(self.repository.loaded.values())
+        if request.name:
+            try:
+                models = [self.repository.get(request.name, request.version)]
+            except ServerError as error:  # Triton's status for this one call.
+                raise ServerError("INVALID_ARGUMENT", str(error)) from None
         return inference.ModelStatisticsResponse(
             model_stats=[model.statistics.to_message(model.name, MODEL_VERSION) for model in models]
         )
 
-    def model_infer(self, request: Message) -> Awaitable[Message]:
-        return self.repository.get(request.model_name, request.model_version).infer(request)
-
-    async def get_engine(self, request: Message) -> Message:
+    def _get_engine(self, request: Message) -> Message:
         return details.info_to_message(self.repository.get(request.name, request.version).info)
 
-    async def profile(self, request: Message) -> Message:
-        return await self.repository.get(request.name, request.version).profile(request)
+    def _profile(self, request: Message, call: Call) -> None:
+        self.repository.get(request.name, request.version).profile(request, call)
 
-    async def model_stream_infer(self, requests: AsyncIterator[Message], send: Send) -> None:
-        """Requests run side by side, so that they can be merged, and are answered in order."""
-        answers: asyncio.Queue[asyncio.Task[Message] | None] = asyncio.Queue()
-        window = asyncio.Semaphore(_STREAM_WINDOW - 1)
+    def _model_infer(self, request: Message, call: Call) -> None:
+        self.repository.get(request.model_name, request.model_version).infer(request, call, call.finish)
 
-        async def read() -> None:
-            async for request in requests:
-                answers.put_nowait(asyncio.create_task(self._stream_answer(request)))
-                await window.acquire()
+    def _model_stream_infer(self, _: None, call: Call) -> None:
+        def answer(request: Message, send: Done) -> None:
+            request_id = request.id
 
-        reader = asyncio.create_task(read())
-        reader.add_done_callback(lambda _: answers.put_nowait(None))
-        self._stream_readers.add(reader)
-        if self._draining:
-            reader.cancel()
-        try:
-            while (answer := await answers.get()) is not None:
-                await send(await answer)
-                window.release()
-            if reader.cancelled():
-                raise ServerError("UNAVAILABLE", "the server is shutting down: send the unanswered requests again")
-            reader.result()
-        finally:
-            self._stream_readers.discard(reader)
-            reader.cancel()
-            while not answers.empty():
-                if (answer := answers.get_nowait()) is not None:
-                    answer.cancel()
+            def done(outcome: Outcome) -> None:
+                send(_stream_reply(request_id, outcome))
 
-    async def _stream_answer(self, request: Message) -> Message:
-        try:
-            response = await self.model_infer(request)
-        except Exception as error:
-            return inference.ModelStreamInferResponse(
-                error_message=str(refusal(error)), infer_response={"id": request.id}
-            )
-        response.parameters["triton_final_response"].bool_param = True
-        return inference.ModelStreamInferResponse(infer_response=response)
+            try:
+                self.repository.get(request.model_name, request.model_version).infer(request, call, done)
+            except Exception as error:
+                done(error)
+
+        self.streams.open(call, answer)
+
+
+def _at_once(query: Callable[[Message], Message]) -> Callable[[Message, Call], None]:
+    return lambda request, call: call.finish(query(request))
+
+
+def _stream_reply(request_id: str, outcome: Outcome) -> Message:
+    if isinstance(outcome, Exception):
+        return inference.ModelStreamInferResponse(
+            error_message=str(refusal(outcome)), infer_response={"id": request_id}
+        )
+    outcome.parameters["triton_final_response"].bool_param = True
+    return inference.ModelStreamInferResponse(infer_response=outcome)

@@ -1,16 +1,18 @@
 """One served model: from a request message to a response message."""
 
-import asyncio
+from functools import partial
 from time import perf_counter_ns
 
 from trtserve.core import dtypes
 from trtserve.core.errors import InputError
+from trtserve.core.tensors import Arrays
 from trtserve.core.timing import Trace
 from trtserve.data.generate import generate_inputs
 from trtserve.protocol import codec, details
 from trtserve.protocol.messages import Message, inference
-from trtserve.runtime import Engine
-from trtserve.serving.batch import Job, Outcome
+from trtserve.runtime import Engine, ExecutionContext
+from trtserve.serving.batch import Job
+from trtserve.serving.calls import Call, Done, Outcome
 from trtserve.serving.decoding import decode_inputs, requested_outputs, wants_layer_times
 from trtserve.serving.options import ServingOptions
 from trtserve.serving.scheduler import Scheduler
@@ -29,7 +31,6 @@ class ServedModel:
         self._signature = engine._signature
         self._max_request_bytes = options.max_request_bytes
         self._output_types = {spec.name: dtypes.BY_NAME[spec.dtype].wire for spec in engine.outputs}
-        self._new_future = asyncio.get_running_loop().create_future
         self._scheduler = Scheduler(engine, self.contexts, self.info.max_batch if self.merges else 0, self.statistics)
 
     @property
@@ -42,58 +43,75 @@ class ServedModel:
     def close(self) -> None:
         self._scheduler.close()
 
-    async def infer(self, request: Message) -> Message:
+    def infer(self, request: Message, call: Call, done: Done) -> None:
+        """Raise if the request is faulty. Otherwise `done` gets the outcome, now or later, on any thread."""
         received = perf_counter_ns()
         try:
             inputs = decode_inputs(request, self._signature, self._max_request_bytes)
-            wanted = requested_outputs(request, self._output_types)
-            job = Job(self._new_future(), inputs, key=self._signature.merge_key(inputs))
-            if job.key is not None:
-                job.rows = len(next(iter(inputs.values())))
-            if traced := wants_layer_times(request):
-                job.key, job.work = None, lambda context: context._trace(inputs)
-            queued = perf_counter_ns()
-            self._scheduler.submit(job)
-            outputs, started, compute_ns = await job.future
+            names = requested_outputs(request, self._output_types)
+            traced = wants_layer_times(request)
         except Exception:
             self.statistics.record_failure(perf_counter_ns() - received)
             raise
-        answered = perf_counter_ns()
-        response = inference.ModelInferResponse(model_name=self.name, model_version=MODEL_VERSION, id=request.id)
-        parameters = response.parameters
-        if traced:
-            trace: Trace = outputs
-            # Only the layers count as compute. The profiler's own work counts as waiting.
-            outputs, finished = trace.outputs, started + compute_ns
-            compute_ns = round(sum(layer.ms for layer in trace.layers) * 1e6)
-            started = finished - compute_ns
-            parameters["layer_times"].string_param = details.layers_to_json(trace.layers)
-            self.statistics.record_run(job.rows, compute_ns)
-        for name in wanted:
-            array = outputs[name]
-            response.outputs.add(name=name, datatype=self._output_types[name], shape=array.shape)
-            response.raw_output_contents.append(codec.to_raw(array))
-        parameters["queue_us"].int64_param = (started - queued) // 1000
-        parameters["compute_us"].int64_param = -(-compute_ns // 1000)
-        done = perf_counter_ns()
-        self.statistics.record_success(
-            done - received, started - queued, queued - received, compute_ns, done - answered
+        key = self._signature.merge_key(inputs)
+        rows = 1 if key is None else len(next(iter(inputs.values())))
+        job = Job(
+            call, partial(self._complete, done, request.id, names, rows, received, perf_counter_ns()), inputs, rows, key
         )
-        return response
+        if traced:
+            job.key, job.work = None, partial(ExecutionContext._trace, arrays=inputs)
+        self._scheduler.submit(job)
 
-    async def profile(self, request: Message) -> Message:
+    def _complete(
+        self,
+        done: Done,
+        request_id: str,
+        names: list[str],
+        rows: int,
+        received: int,
+        queued: int,
+        value: Arrays | Trace | Exception,
+        started: int,
+        compute_ns: int,
+    ) -> None:
+        answered, queue_ns = perf_counter_ns(), started - queued
+        response = inference.ModelInferResponse(model_name=self.name, model_version=MODEL_VERSION, id=request_id)
+        parameters = response.parameters
+        if isinstance(value, Trace):
+            # Only the layers count as compute. The profiler's own work counts as waiting.
+            layers_ns = round(sum(layer.ms for layer in value.layers) * 1e6)
+            queue_ns, compute_ns = queue_ns + compute_ns - layers_ns, layers_ns
+            parameters["layer_times"].string_param = details.layers_to_json(value.layers)
+            self.statistics.record_run(rows, compute_ns)
+            value = value.outputs
+        if isinstance(value, Exception):
+            self._fail(done, value, received)
+            return
+        try:
+            for name in names:
+                array = value[name]
+                response.outputs.add(name=name, datatype=self._output_types[name], shape=array.shape)
+                response.raw_output_contents.append(codec.to_raw(array))
+        except Exception as error:  # Such as no memory for the copy. The context's thread must live on.
+            self._fail(done, error, received)
+            return
+        parameters["queue_us"].int64_param = queue_ns // 1000
+        parameters["compute_us"].int64_param = -(-compute_ns // 1000)
+        now = perf_counter_ns()
+        self.statistics.record_success(now - received, queue_ns, queued - received, compute_ns, now - answered)
+        done(response)
+
+    def _fail(self, done: Done, error: Exception, received: int) -> None:
+        self.statistics.record_failure(perf_counter_ns() - received)
+        done(error)
+
+    def profile(self, request: Message, call: Call) -> None:
         if request.inputs and request.shapes:
             raise InputError("give either inputs or shapes, not both")
         given = decode_inputs(request, self._signature, self._max_request_bytes) if request.inputs else None
-        future: asyncio.Future[Outcome] = self._new_future()
-        self._scheduler.submit(
-            Job(
-                future,
-                {},
-                work=lambda context: context.profile(
-                    given or generate_inputs(self.info, request.shapes or None, self._max_request_bytes),
-                    runs=request.runs or None,
-                ),
-            )
-        )
-        return details.profile_to_message((await future).value)
+
+        def measure(context: ExecutionContext) -> Outcome:
+            inputs = given or generate_inputs(self.info, request.shapes or None, self._max_request_bytes)
+            return details.profile_to_message(context.profile(inputs, runs=request.runs or None))
+
+        self._scheduler.submit(Job(call, lambda outcome, *times: call.finish(outcome), {}, work=measure))

@@ -13,3 +13,4 @@ class ServingOptions:
     batching: bool = True
     max_request_bytes: int = DEFAULT_MAX_REQUEST_BYTES
     strict_readiness: bool = True
+    exit_timeout: float = 30

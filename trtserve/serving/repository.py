@@ -1,6 +1,5 @@
 """The models that a server was given, and the state of each."""
 
-import asyncio
 import logging
 from collections.abc import Mapping
 from pathlib import Path
@@ -22,23 +21,23 @@ class Repository:
         self.options = options
         self.loaded: dict[str, ServedModel] = {}
         self.failed: dict[str, str] = {}
-        self._paths = paths
+        self.paths = paths
 
     @property
     def ready(self) -> bool:
-        return len(self.loaded) == len(self._paths) or (not self.options.strict_readiness and bool(self.loaded))
+        return len(self.loaded) == len(self.paths) or (not self.options.strict_readiness and bool(self.loaded))
 
-    async def load(self, name: str) -> None:
+    def load(self, name: str) -> None:
         """A failure is recorded, not raised: one bad model does not stop the others."""
-        options = LoadOptions(self.options.threads, shares_cores=True)
+        options = LoadOptions(self.options.threads, served_contexts=self.options.contexts)
         try:
-            engine = await asyncio.to_thread(open_engine, self._paths[name], options)
+            engine = open_engine(self.paths[name], options)
         except TrtserveError as error:
             self.failed[name] = str(error)
             return
         except Exception as error:
             log.exception("loading %r failed unexpectedly", name)
-            self.failed[name] = f"{self._paths[name]}: {type(error).__name__}: {error}"
+            self.failed[name] = f"{self.paths[name]}: {type(error).__name__}: {error}"
             return
         model = self.loaded[name] = ServedModel(name, engine, self.options)
         info = engine.info
@@ -57,8 +56,8 @@ class Repository:
         model = self.loaded.get(name)
         if model is not None and (not version or version == MODEL_VERSION):
             return model
-        if name not in self._paths:
-            raise ServerError("NOT_FOUND", f"there is no model {name!r}: this server has {quoted(self._paths)}")
+        if name not in self.paths:
+            raise ServerError("NOT_FOUND", f"there is no model {name!r}: this server has {quoted(self.paths)}")
         if version and not (version.isascii() and version.removeprefix("-").isdigit()):
             raise ServerError("INVALID_ARGUMENT", f"the version {version!r} of model {name!r} is not a number")
         if version and version != "-1" and version.lstrip("0") != MODEL_VERSION:  # To Triton, -1 means the newest.

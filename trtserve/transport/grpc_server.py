@@ -1,115 +1,195 @@
-"""The gRPC front end, on grpcio."""
+"""The gRPC front end: one thread on grpcio's completion queue.
 
-import asyncio
-import errno
-import socket
-from collections.abc import AsyncIterator, Awaitable, Callable
+grpcio's own two servers sit on this same layer, and spend more time passing each call between threads or tasks than
+a small model takes (see docs/performance.md). The layer is not public, so this file is its only user, and
+pyproject.toml admits only the grpcio releases that the tests have passed on.
+"""
+
+import logging
+import threading
+from collections import deque
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import grpc
-from google.protobuf.message import DecodeError
+from google.protobuf.message import DecodeError, EncodeError
+from grpc._cython import cygrpc  # type: ignore[attr-defined]
 
-from trtserve.core.errors import InputError, UnavailableError
-from trtserve.protocol.messages import INFERENCE_SERVICE, Message, inference, message_types
-from trtserve.serving.dataplane import DataPlane, Handler
+from trtserve.core.errors import InputError, ServerError, UnavailableError
+from trtserve.protocol.messages import Message
+from trtserve.serving.calls import Outcome, Route
 from trtserve.serving.status import refusal
-from trtserve.transport.standard_services import StandardServices
+from trtserve.transport.ports import check_port
 
-_HEADER_ALLOWANCE = 1 << 20  # Names and shapes come on top of the limit on tensors.
+log = logging.getLogger("trtserve")
+
+_NO_FLAGS = 0
+_OK = grpc.StatusCode.OK.value[0]
+_TIMEOUT = cygrpc.CompletionType.queue_timeout
+_HEADER_ALLOWANCE = (1 << 20) - 1  # Names and shapes come on top of the limit on tensors.
+_ACCEPTORS = 32  # Calls that the core can hand over without waiting for this thread.
+_EVENTS_BEFORE_DEFERRED = 64
+_CANCEL_SECONDS = 1.0
+_Work = Callable[[], None]
 
 
 class GrpcServer:
-    def __init__(self, plane: DataPlane, host: str, port: int) -> None:
+    def __init__(self, routes: Mapping[str, Route], host: str, port: int, max_request_bytes: int) -> None:
         """Bind the port, or refuse. Port 0 takes a free one."""
-        self._plane = plane
-        self._server = grpc.aio.server(
-            options=[
-                ("grpc.so_reuseport", 0),  # Otherwise two servers share a port in silence.
-                ("grpc.max_receive_message_length", plane.repository.options.max_request_bytes + _HEADER_ALLOWANCE - 1),
-                ("grpc.max_send_message_length", -1),
-            ]
-        )
-        services = plane.unary_handlers()
-        for service, handlers in services.items():
-            methods = {name: _unary(handler, message_types(service, name)[0]) for name, handler in handlers.items()}
-            if service == INFERENCE_SERVICE:
-                methods["ModelStreamInfer"] = grpc.stream_stream_rpc_method_handler(self._stream_infer)
-            self._server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(service, methods)])
-        self._standard = StandardServices(self._server, list(services))
         host = host.strip("[]")
-        _check_port(host, port)
+        check_port(host, port)
+        self._routes = {path.encode(): route for path, route in routes.items()}
+        self._deferred: deque[_Work] = deque()
+        self._stopped = threading.Event()
+        self._accepting = threading.Lock()  # Asking for a call after the shutdown has begun is an error.
+        self._stopping = False
+        self._queue = cygrpc.CompletionQueue()
+        options = {
+            "grpc.so_reuseport": 0,  # Otherwise two servers share a port in silence.
+            "grpc.max_receive_message_length": max_request_bytes + _HEADER_ALLOWANCE,
+            "grpc.max_send_message_length": -1,
+            "grpc.enable_channelz": 0,
+        }
+        self._server = cygrpc.Server(tuple(options.items()), False)
+        self._server.register_completion_queue(self._queue)
         host = f"[{host}]" if ":" in host else host
+        if not (bound := self._server.add_http2_port(f"{host}:{port}".encode())):
+            raise UnavailableError(f"cannot listen on {host}:{port}: choose another --grpc-port")
+        self.address = f"{host}:{bound}"
+
+    def start(self) -> None:
+        self._server.start()
+        for _ in range(_ACCEPTORS):
+            self._server.request_call(self._queue, self._queue, self._on_call)
+        threading.Thread(target=self._dispatch, name="trtserve-dispatch", daemon=True).start()
+
+    def stop(self, grace_seconds: float) -> bool:
+        """Accept nothing more, and wait for the calls in progress. False if some had to be cut off."""
+        with self._accepting:
+            self._stopping = True
+            self._server.shutdown(self._queue, lambda event: self._stopped.set())
+        if self._stopped.wait(grace_seconds):
+            return True
+        self._server.cancel_all_calls()
+        self._stopped.wait(_CANCEL_SECONDS)
+        return False
+
+    def _dispatch(self) -> None:
+        poll, deferred, postponed = self._queue.poll, self._deferred, 0
+        while not self._stopped.is_set():
+            try:
+                if not deferred:
+                    event = poll()
+                elif postponed == _EVENTS_BEFORE_DEFERRED or (event := poll(0)).completion_type == _TIMEOUT:
+                    postponed = 0
+                    for _ in range(len(deferred)):
+                        deferred.popleft()()
+                    continue
+                else:
+                    postponed += 1
+                event.tag(event)
+            except Exception:
+                log.exception("a call failed unexpectedly")
+            event = None  # It holds the call, and the core counts a call as open for as long as anything does.
+
+    def _on_call(self, event: Any) -> None:
+        if not event.success:
+            return
+        route = self._routes.get(event.call_details.method)
+        call = _Call(event.call, route, self._deferred.append)
+        if route is None:
+            method = event.call_details.method.decode(errors="replace")
+            call.finish(ServerError("UNIMPLEMENTED", f"this server has no method {method!r}"))
+        elif route.client_streams:
+            call.handle(None)
+        else:
+            call.read(call.handle_request)
+        with self._accepting:
+            if not self._stopping:
+                self._server.request_call(self._queue, self._queue, self._on_call)
+
+
+class _Call:
+    __slots__ = ("_core", "_route", "_sent_headers", "_watched", "cancelled", "defer")
+
+    def __init__(self, core: Any, route: Any, defer: Callable[[_Work], None]) -> None:
+        self._core, self._route, self.defer = core, route, defer
+        self.cancelled = self._watched = self._sent_headers = False
+
+    def handle_request(self, request: Outcome | None) -> None:
+        if request is None or isinstance(request, Exception):
+            self.finish(request or InputError("the call has no request message, expected one"))
+        else:
+            self.handle(request)
+
+    def handle(self, request: Message | None) -> None:
         try:
-            self.address = f"{host}:{self._server.add_insecure_port(f'{host}:{port}')}"
-        except RuntimeError:
-            raise UnavailableError(f"cannot listen on {host}:{port}: choose another --grpc-port") from None
-
-    async def start(self) -> None:
-        await self.publish_readiness()
-        await self._server.start()
-
-    async def publish_readiness(self) -> None:
-        await self._standard.set_serving(self._plane.ready)
-
-    async def stop(self, grace_seconds: float) -> None:
-        """Accept nothing more, and wait for the calls in progress."""
-        self._plane.drain()
-        await self.publish_readiness()
-        stopping = asyncio.create_task(self._server.stop(grace_seconds))
-        await self._standard.end_streams()
-        await stopping
-
-    async def _stream_infer(self, contents: AsyncIterator[bytes], context: Any) -> None:
-        requests = (_parse(inference.ModelInferRequest, content) async for content in contents)
-        try:
-            await self._plane.model_stream_infer(requests, lambda reply: context.write(reply.SerializeToString()))
+            self._route.handler(request, self)
         except Exception as error:
-            if not context.done():
-                await _abort(context, error)
+            self.finish(error)
 
+    def watch(self, on_close: _Work | None = None) -> None:
+        def closed(event: Any) -> None:
+            self.cancelled = event.batch_operations[0].cancelled()
+            if on_close is not None:
+                on_close()
 
-def _unary(handler: Handler, request_type: Any) -> "grpc.RpcMethodHandler[Any, Any]":
-    async def handle(content: bytes, context: Any) -> Any:
+        if not self._watched:
+            self._watched = True
+            self._start([cygrpc.ReceiveCloseOnServerOperation(_NO_FLAGS)], closed)
+
+    def read(self, then: Callable[[Outcome | None], None]) -> None:
+        self._start([cygrpc.ReceiveMessageOperation(_NO_FLAGS)], lambda event: then(self._parse(event)))
+
+    def write(self, message: Message, then: _Work) -> None:
+        content = _serialise(message)
+        if isinstance(content, Exception):
+            self.finish(content)
+        else:
+            self._start([*self._headers(), cygrpc.SendMessageOperation(content, _NO_FLAGS)], lambda event: then())
+
+    def finish(self, outcome: Outcome | None = None) -> None:
+        operations, code, details = self._headers(), _OK, b""
+        if outcome is not None and not isinstance(outcome, Exception):
+            outcome = _serialise(outcome)
+        if isinstance(outcome, Exception):
+            refused = refusal(outcome)
+            code, details = grpc.StatusCode[refused.status].value[0], str(refused).encode()
+        elif outcome is not None:
+            operations.append(cygrpc.SendMessageOperation(outcome, _NO_FLAGS))
+        operations.append(cygrpc.SendStatusFromServerOperation(None, code, details, _NO_FLAGS))
+        if not self._watched:
+            operations.append(cygrpc.ReceiveCloseOnServerOperation(_NO_FLAGS))
+        self._start(operations, _ignore)
+        self._core = None
+
+    def _headers(self) -> list[Any]:
+        if self._sent_headers:
+            return []
+        self._sent_headers = True
+        return [cygrpc.SendInitialMetadataOperation(None, _NO_FLAGS)]
+
+    def _start(self, operations: list[Any], then: Callable[[Any], None]) -> None:
+        if (core := self._core) is not None:
+            core.start_server_batch(operations, then)
+
+    def _parse(self, event: Any) -> Outcome | None:
+        content, request_type = event.batch_operations[0].message(), self._route.request_type
         try:
-            return (await handler(_parse(request_type, content))).SerializeToString()
-        except Exception as error:
-            await _abort(context, error)
-
-    behaviour: Callable[[bytes, Any], Awaitable[Any]] = handle
-    return grpc.unary_unary_rpc_method_handler(behaviour)
+            return None if content is None else request_type.FromString(content)
+        except DecodeError:
+            return InputError(f"the request is not a valid {request_type.DESCRIPTOR.full_name} message")
 
 
-def _parse(request_type: Any, content: bytes) -> Message:
+def _serialise(message: Message) -> bytes | Exception:
     try:
-        return request_type.FromString(content)
-    except DecodeError:
-        raise InputError(f"the request is not a valid {request_type.DESCRIPTOR.full_name} message") from None
+        content: bytes = message.SerializeToString()
+        if len(content) < 2**31:
+            return content
+    except (EncodeError, MemoryError):
+        pass
+    return ServerError("RESOURCE_EXHAUSTED", "the response is over gRPC's limit of 2 GiB: send a smaller batch")
 
 
-async def _abort(context: Any, error: Exception) -> None:
-    refused = refusal(error)
-    await context.abort(grpc.StatusCode[refused.status], str(refused))
-
-
-def _check_port(host: str, port: int) -> None:
-    """gRPC gives no reason when it cannot bind, and is content with one of a name's several addresses."""
-    try:
-        addresses = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
-    except (OSError, UnicodeError) as error:
-        raise InputError(
-            f"cannot resolve the host {host!r} ({error}): give --host an address of this machine"
-        ) from None
-    failures = []
-    for family, kind, _, _, address in addresses:
-        try:
-            with socket.socket(family, kind) as probe:
-                probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-                probe.bind(address)
-        except OSError as error:
-            if error.errno == errno.EADDRINUSE:
-                raise UnavailableError(
-                    f"port {port} on {host} is already in use: stop what holds it, or choose another with --grpc-port"
-                ) from None
-            failures.append(error.strerror)
-    if len(failures) == len(addresses):
-        raise UnavailableError(f"cannot listen on {host}:{port} ({failures[0]}): change --host or --grpc-port")
+def _ignore(event: Any) -> None:
+    pass

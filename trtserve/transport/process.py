@@ -1,17 +1,24 @@
 """A server as a whole process: its log and its signals."""
 
-import asyncio
 import logging
+import os
 import signal
+import time
 from collections.abc import Sequence
 from pathlib import Path
+from typing import NoReturn
 
 from trtserve.core.text import printable
 from trtserve.serving.options import ServingOptions
-from trtserve.transport.lifecycle import run_loop, serving
+from trtserve.transport.server import Server
 
 log = logging.getLogger("trtserve")
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
+_SIGNAL_POLL_SECONDS = 0.1  # A signal may reach another thread, and Python then handles it when this one next wakes.
+
+
+class _Stop(BaseException):
+    """Not an Exception, so that it also interrupts the loading of a model."""
 
 
 class _OneLine(logging.Formatter):
@@ -19,34 +26,28 @@ class _OneLine(logging.Formatter):
         return printable(super().formatMessage(record))
 
 
-def serve_until_signal(
-    paths: Sequence[Path], options: ServingOptions, *, host: str, port: int, grace_seconds: float
-) -> None:
+def serve_until_signal(paths: Sequence[Path], options: ServingOptions, *, host: str, port: int) -> None:
     handler = logging.StreamHandler()
     handler.setFormatter(_OneLine("%(asctime)s %(levelname)s %(message)s", "%Y-%m-%d %H:%M:%S"))
     log.addHandler(handler)
     log.setLevel(logging.INFO)
     log.propagate = False
-
-    async def serve_forever() -> None:
-        async with serving(paths, options, host=host, port=port, grace_seconds=grace_seconds):
-            await asyncio.Event().wait()
-
-    async def main() -> None:
-        loop, server = asyncio.get_running_loop(), asyncio.create_task(serve_forever())
-
-        def stop() -> None:
-            log.info("stopping: finishing the accepted requests; a second signal ends the process at once")
+    with Server(paths, options, host=host, port=port) as server:
+        try:
             for number in _STOP_SIGNALS:
-                loop.remove_signal_handler(number)
-                signal.signal(number, signal.SIG_DFL)
-            server.cancel()
+                signal.signal(number, _stop)
+            server.load()
+            while True:
+                time.sleep(_SIGNAL_POLL_SECONDS)
+        except _Stop:
+            log.info("stopping: finishing the accepted requests; a second signal ends the process at once")
+    if server.cut_off_calls:
+        log.error("stopped, cutting off the calls that outlasted --exit-timeout")
+        os._exit(1)  # A run may still be going on, and tearing the interpreter down under it would crash.
+    log.info("stopped")
 
-        for number in _STOP_SIGNALS:
-            loop.add_signal_handler(number, stop)
-        await asyncio.wait([server])
-        if not server.cancelled():
-            server.result()
-        log.info("stopped")
 
-    run_loop(main())
+def _stop(*received: object) -> NoReturn:
+    for number in _STOP_SIGNALS:
+        signal.signal(number, signal.SIG_DFL)
+    raise _Stop

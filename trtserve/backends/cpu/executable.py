@@ -19,15 +19,23 @@ from trtserve.core import dtypes
 from trtserve.core.blob import Files
 from trtserve.core.errors import ExecutionError, InputError, ModelError
 from trtserve.core.info import EngineInfo
+from trtserve.core.machine import usable_cores
 from trtserve.core.tensors import Array, Arrays
 from trtserve.core.timing import Trace
 
 if TYPE_CHECKING:
     from trtserve.backends.cpu.profiler import Profiler
 
+_MAX_DUPLICATED_BYTES = 256 << 20
+_LONE_RUNS = 2  # Under load a run often starts in another context's short pause, so one lone run proves nothing.
+
 
 class CpuExecutable:
-    """One session serves every context: its runs may overlap, and they share the weights."""
+    """One session serves every context: its runs may overlap, and they share the weights.
+
+    A server gets a second one with a share of the cores, for runs that overlap. A lone run is quickest on every
+    core, but overlapping runs get more done when they do not compete for them.
+    """
 
     def __init__(self, payload: Files, info: EngineInfo, options: LoadOptions) -> None:
         self._payload, self._options = payload, options
@@ -36,6 +44,9 @@ class CpuExecutable:
         self._echoed = [name for name in self._output_names if name in self._input_types]
         self._native_inputs = all(dtype.native for dtype in self._input_types.values())
         self._native_outputs = all(dtypes.BY_NAME[spec.dtype].native for spec in info.outputs)
+        self._crowded_session: Session | None = None
+        self._runs_in_progress: list[None] = []  # A counter that needs no lock.
+        self._lone_runs = _LONE_RUNS
         self._profiler: Profiler | None = None
         self._profiler_lock = threading.Lock()
         if not self._native_outputs and dtypes.STRING in self._input_types.values():
@@ -44,7 +55,10 @@ class CpuExecutable:
                 "cast those outputs to float32 in the model"
             )
         try:
-            self._session = open_payload(payload, session_options(options.threads, shares_cores=options.shares_cores))
+            served = bool(options.served_contexts)
+            self._session = open_payload(payload, session_options(options.threads, shares_cores=served))
+            if share := _share_of_cores(info, options):
+                self._crowded_session = open_payload(payload, session_options(share, shares_cores=True))
         except ORT_ERRORS as error:
             raise ModelError(
                 f"the CPU backend (ONNX Runtime {ort.__version__}) cannot load this model: {plain_message(error)}. "
@@ -55,7 +69,14 @@ class CpuExecutable:
         return self
 
     def run(self, inputs: Arrays) -> dict[str, Array]:
-        return self._run_on(self._session, inputs)
+        if self._crowded_session is None:
+            return self._run_on(self._session, inputs)
+        self._runs_in_progress.append(None)
+        self._lone_runs = 0 if len(self._runs_in_progress) > 1 else self._lone_runs + 1
+        try:
+            return self._run_on(self._session if self._lone_runs > _LONE_RUNS else self._crowded_session, inputs)
+        finally:
+            self._runs_in_progress.pop()
 
     def trace(self, inputs: Arrays, runs: int) -> Trace:
         # One at a time: each trace holds a second copy of the weights, and would disturb the other's times.
@@ -87,3 +108,11 @@ class CpuExecutable:
         for name in self._echoed:  # Older ONNX Runtimes return the caller's own buffer.
             outputs[name] = outputs[name].copy()
         return outputs
+
+
+def _share_of_cores(info: EngineInfo, options: LoadOptions) -> int | None:
+    """The threads of the second session, where one is worth a second copy of the weights."""
+    cores = usable_cores()
+    if options.threads or options.served_contexts < 2 or cores < 2 or info.weight_bytes > _MAX_DUPLICATED_BYTES:
+        return None
+    return max(1, cores // options.served_contexts)

@@ -32,7 +32,7 @@ from trtserve.core.tensors import Array
 from trtserve.core.timing import LayerTime, Trace
 
 _EVENT_SUFFIX = "_kernel_time"
-_SET_UP_ERRORS = (OSError, *ORT_ERRORS)
+_SET_UP_ERRORS: tuple[type[Exception], ...] = (OSError, *ORT_ERRORS)
 _WARM_UP_RUNS = 2  # The first run allocates, and the second plans its memory from the first.
 _MAX_EVENTS = 200_000  # Keeps the log quick to parse. ONNX Runtime itself stops recording at a million.
 
@@ -75,7 +75,7 @@ class Profiler:
         return Trace(outputs, tuple(layers))
 
     def _session_options(self) -> SessionOptions:
-        return session_options(self._options.threads, shares_cores=self._options.shares_cores)
+        return session_options(self._options.threads, shares_cores=bool(self._options.served_contexts))
 
     def _mean_ms(self, events: str) -> list[float]:
         durations: dict[str, list[int]] = {f"k{index}{_EVENT_SUFFIX}": [] for index in range(len(self._kernels))}

@@ -1,0 +1,27 @@
+"""gRPC's reflection service, for tools such as grpcurl."""
+
+from collections.abc import Iterable
+
+from grpc_health.v1 import health_pb2
+from grpc_reflection.v1alpha import reflection, reflection_pb2
+
+from trtserve.protocol.messages import POOL, Message
+from trtserve.serving.calls import Call, Done, Route
+from trtserve.serving.streams import OpenStreams
+
+_VERSIONS = ("v1", "v1alpha")  # The same on the wire.
+
+
+def reflection_routes(paths: Iterable[str], streams: OpenStreams) -> dict[str, Route]:
+    for module in (health_pb2, reflection_pb2):
+        POOL.AddSerializedFile(module.DESCRIPTOR.serialized_pb)
+    servicer = reflection.ReflectionServicer({reflection.SERVICE_NAME, *(path.split("/")[1] for path in paths)}, POOL)
+
+    def answer(request: Message, send: Done) -> None:
+        send(next(servicer.ServerReflectionInfo([request], None)))
+
+    def handler(_: None, call: Call) -> None:
+        streams.open(call, answer)
+
+    route = Route(reflection_pb2.ServerReflectionRequest, handler, client_streams=True)
+    return {f"/grpc.reflection.{version}.ServerReflection/ServerReflectionInfo": route for version in _VERSIONS}

@@ -1,0 +1,57 @@
+"""A server from start to stop."""
+
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+
+from trtserve.core.errors import ModelError
+from trtserve.core.text import listed
+from trtserve.serving.dataplane import DataPlane
+from trtserve.serving.loading import name_models
+from trtserve.serving.options import ServingOptions
+from trtserve.serving.repository import Repository
+from trtserve.transport.grpc_server import GrpcServer
+from trtserve.transport.reflection import reflection_routes
+
+log = logging.getLogger("trtserve")
+
+
+class Server:
+    """Entering it listens, so the server is live while `load` works. Leaving it finishes the accepted requests."""
+
+    def __init__(self, paths: Sequence[Path], options: ServingOptions, *, host: str, port: int) -> None:
+        self.repository = Repository(name_models(paths), options)
+        self._plane = DataPlane(self.repository)
+        routes = self._plane.routes()
+        routes |= reflection_routes(routes, self._plane.streams)
+        self._front_end = GrpcServer(routes, host, port, options.max_request_bytes)
+        self.cut_off_calls = False
+        self.address = self._front_end.address
+
+    def __enter__(self) -> "Server":
+        self._front_end.start()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._plane.drain()
+        self.cut_off_calls = not self._front_end.stop(self.repository.options.exit_timeout)
+        self.repository.close()
+
+    def load(self) -> None:
+        """Raise only if no model at all can be loaded."""
+        repository = self.repository
+        for name in repository.paths:
+            repository.load(name)
+            self._plane.publish_readiness()
+        failures = list(repository.failed.values())
+        if not repository.loaded:
+            raise ModelError(failures[0] if len(failures) == 1 else f"no model could be loaded:{listed(failures)}")
+        for name, reason in repository.failed.items():
+            log.error("%r failed to load: %s", name, reason)
+        if repository.ready:
+            log.info("ready: serving gRPC on %s", self.address)
+        else:
+            log.warning(
+                "serving gRPC on %s, but not ready while a model has failed; --no-strict-readiness relaxes that",
+                self.address,
+            )

@@ -71,7 +71,7 @@ def build_engine(network: Network, config: BuilderConfig, options: LoadOptions) 
 
     source = network._model.clone()
     weights.hoist(source)
-    prepared = prepare(source, backend.opsets())
+    prepared = prepare(source, backend.newest_opset())
     plan = plan_shapes(prepared, config)
     if recipe is not None:
         _check_recipe(recipe, plan.inputs)

@@ -142,7 +142,7 @@ def _sizes_at(node: ir.Node, facts: Inference) -> frozenset[int]:
 
 def _check_stated(spans: Spans, find_obstacle: _Finder) -> None:
     checked = []
-    for bound in ("opt", "min", "max"):
+    for bound in ("max", "min", "opt"):
         shapes = _at(spans, bound)
         if shapes not in checked and (obstacle := find_obstacle(shapes)):
             spelled = {

@@ -49,7 +49,7 @@ class Prepared:
         return origins
 
 
-def prepare(source: ir.Model, supported_opsets: range) -> Prepared:
+def prepare(source: ir.Model, newest_opset: int) -> Prepared:
     """`source` must be hoisted. It is left unchanged."""
     model = source.clone()
     if model.functions:
@@ -61,7 +61,7 @@ def prepare(source: ir.Model, supported_opsets: range) -> Prepared:
     _remove_dead_nodes(model.graph)
     RemoveUnusedOpsetsPass()(model)
     _forget_recorded_shapes(model)
-    model, note = opsets.convert(model, supported_opsets)
+    model, note = opsets.convert(model, newest_opset)
     _forget_recorded_shapes(model)
     prepared = Prepared(model, source.graph, [note] if note else [])
     prepared.simplify()

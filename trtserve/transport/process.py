@@ -31,8 +31,17 @@ def serve_until_signal(paths: Sequence[Path], options: ServingOptions, *, host: 
     handler.setFormatter(_OneLine("%(asctime)s %(levelname)s %(message)s", "%Y-%m-%d %H:%M:%S"))
     log.addHandler(handler)
     log.setLevel(logging.INFO)
-    log.propagate = False
-    with Server(paths, options, host=host, port=port) as server:
+    earlier = {number: signal.getsignal(number) for number in _STOP_SIGNALS}
+    try:
+        _serve(Server(paths, options, host=host, port=port))
+    finally:
+        log.removeHandler(handler)
+        for number, action in earlier.items():
+            signal.signal(number, action)
+
+
+def _serve(server: Server) -> None:
+    with server:
         try:
             for number in _STOP_SIGNALS:
                 signal.signal(number, _stop)

@@ -89,7 +89,7 @@ class _Attribution:
                 step = self._producers.get(self._meanings.get(name, ""))
                 if step is None:
                     unplaced[name] = index
-                elif not step.passes_through or index in self._unchanged:
+                elif not step.passes_through:
                     self._join(self._owners.setdefault(step.name, index), index)
 
     def _blocked_result(self, kernel: Kernel) -> tuple[str, ...]:

@@ -27,10 +27,10 @@ class CpuBackend:
 
         return {"onnxruntime": onnxruntime.__version__}
 
-    def opsets(self) -> range:
-        from trtserve.backends.cpu.compiler import supported_opsets
+    def newest_opset(self) -> int:
+        from trtserve.backends.cpu.compiler import newest_opset
 
-        return supported_opsets()
+        return newest_opset()
 
     def compile(self, prepared: "Prepared", weights: "WeightFile") -> Files:
         from trtserve.backends.cpu.compiler import compile_model

@@ -15,10 +15,10 @@ from trtserve.core.errors import ModelError
 from trtserve.core.text import listed, quoted
 from trtserve.graph import lineage
 from trtserve.graph.facts import operator_of
+from trtserve.graph.legacy_opsets import FIRST_MODERN_OPSET
 from trtserve.graph.prepare import Prepared
 from trtserve.graph.weights import WEIGHTS_FILE, WeightFile, large_weights, without_weights
 
-_OLDEST_OPSET = 7
 # Later IR versions add only element types and metadata, and older ONNX Runtimes refuse the number alone.
 _IR_VERSION = 10
 
@@ -42,24 +42,25 @@ def compile_model(prepared: Prepared, weights: WeightFile) -> Files:
 
 
 @cache
-def supported_opsets() -> range:
+def newest_opset() -> int:
     """ONNX Runtime does not tell which opset is its newest, so try them."""
     value = [helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, [1]) for name in "xy"]
     graph = helper.make_graph([helper.make_node("Relu", ["x"], ["y"])], "probe", value[:1], value[1:])
-    for opset in range(onnx.defs.onnx_opset_version(), _OLDEST_OPSET, -1):
+    for opset in range(onnx.defs.onnx_opset_version(), FIRST_MODERN_OPSET, -1):
         model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", opset)], ir_version=_IR_VERSION)
         try:
             open_session(model.SerializeToString(), session_options(threads=1))
         except ORT_ERRORS:
             continue
-        return range(_OLDEST_OPSET, opset + 1)
-    return range(_OLDEST_OPSET, _OLDEST_OPSET + 1)
+        return opset
+    return FIRST_MODERN_OPSET
 
 
 @cache
-def _operators_with_schemas() -> frozenset[tuple[str, str]]:
+def _known_operators() -> frozenset[tuple[str, str]]:
     schemas = ort.capi.onnxruntime_pybind11_state.get_all_operator_schema()
-    return frozenset((schema.domain, schema.name) for schema in schemas)
+    # It knows some TensorRT plugins by name, but cannot run them.
+    return frozenset((schema.domain, schema.name) for schema in schemas if not schema.name.endswith("_TRT"))
 
 
 def _refuse_unknown_operators(prepared: Prepared) -> None:
@@ -67,7 +68,7 @@ def _refuse_unknown_operators(prepared: Prepared) -> None:
     unknown: dict[str, list[str]] = defaultdict(list)
     for top, origin in reversed(prepared.origins().items()):
         for node in ir.traversal.RecursiveGraphIterator(ir.GraphView([], [], nodes=[top])):
-            if (node.domain, node.op_type) not in _operators_with_schemas():
+            if (node.domain, node.op_type) not in _known_operators():
                 unknown[operator_of(node)].append(origin)
     if unknown:
         lines = (f"{operator!r} in node {quoted(nodes, limit=5)}" for operator, nodes in unknown.items())

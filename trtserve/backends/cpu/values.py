@@ -20,7 +20,8 @@ def raw_value(content: Array, onnx_type: int, shape: Sequence[int]) -> OrtValue:
     count = math.prod(shape)
     if content.size < count:  # Packed. The bridge takes the shape from the array, so it needs a byte per element.
         content = np.concatenate([content, np.zeros(count - content.size, np.uint8)])
-    carrier = content.view(f"u{content.size // count if count else 1}").reshape(shape)
+    width = content.size // count if count else dtypes.BY_ONNX[onnx_type].numpy.itemsize
+    carrier = content.view(f"u{width}").reshape(shape)
     return ort.OrtValue.ortvalue_from_numpy_with_onnx_type(carrier, onnx_type)
 
 

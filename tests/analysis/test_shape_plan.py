@@ -1,0 +1,136 @@
+import numpy as np
+import pytest
+
+from tests.support import RELU, build, floats, model, run, save
+from trtserve import Engine, InputError, ModelError
+from trtserve.core import machine
+
+PAIR = "(float[N,L] a, float[N,L] b) => (float[N,L] y) { y = Add(a, b) }"
+
+
+def ranges(engine):
+    return {name: str(limits) for name, limits in engine.info.shape_ranges.items()}
+
+
+@pytest.fixture
+def image_model(tmp_path):
+    source = model("(float[N,3,H,W] x) => (float[N,3,H,W] y) { y = Relu(x) }")
+    source.graph.input[0].name = source.graph.node[0].input[0] = "serving/in:0"
+    return save(tmp_path / "m.onnx", source)
+
+
+@pytest.mark.parametrize("shapes", ["serving/in:0:1x3x8x8", "'serving/in:0':1x3x8x8", "serving/in:0:[1,3,8,8]"])
+def test_field_case_5_spellings(cli, image_model, shapes):
+    built = cli("build", image_model, "-o", "m.engine", "--shapes", shapes, "--json").json
+    assert built["inputs"][0]["shape"] == built["outputs"][0]["shape"] == [1, 3, 8, 8]
+
+
+def test_field_case_5_an_unknown_name_lists_the_real_inputs(cli, image_model):
+    assert "'serving/in:0'" in cli("build", image_model, "-o", "m.engine", "--shapes", "input:1x3x8x8").refusal
+
+
+def test_field_case_5_without_shapes_nothing_becomes_1(cli, image_model):
+    assert cli("build", image_model, "-o", "m.engine", "--json").json["inputs"][0]["shape"] == [-1, 3, -1, -1]
+    assert Engine.load("m.engine").create_context().run({"serving/in:0": floats(2, 3, 5, 7)})["y"].shape == (2, 3, 5, 7)
+    assert "--shapes serving/in:0:1x3xHxW" in cli("profile", "m.engine").refusal
+
+
+BAKED_IN = {
+    "reshape": model("(float[N,4] x) => (float[N,4] y) { fault = Reshape(x, s)  y = Relu(fault) }", s=[1, 4]),
+    "flatten, then dense": model(
+        "(float[N,4] x) => (float[N,2] y) { a = Reshape(x, s)  fault = Gemm(a, w)  y = Relu(fault) }",
+        s=[1, -1],
+        w=floats(4, 2),
+    ),
+    "class token": model(
+        "(float[N,4] x) => (float[N,5] y) { fault = Concat<axis=1>(c, x)  y = Relu(fault) }", c=floats(1, 1)
+    ),
+}
+
+
+@pytest.mark.parametrize("kind", BAKED_IN)
+@pytest.mark.parametrize(
+    "options", [("--min-shapes", "x:1x4", "--opt-shapes", "x:1x4", "--max-shapes", "x:8x4"), ("--max-batch", "8")]
+)
+def test_field_case_6_a_range_that_the_graph_cannot_run_is_refused(cli, tmp_path, kind, options):
+    message = cli("build", save(tmp_path / "m.onnx", BAKED_IN[kind]), "-o", "m.engine", *options).refusal
+    assert "node 'fault'" in message
+    assert (
+        kind != "reshape"
+        or "(Reshape) fails: it reshapes [8, 4] to [1, 4], which fixes the first dimension at 1" in message
+    )
+    assert not (tmp_path / "m.engine").exists()
+
+
+@pytest.mark.parametrize("kind", BAKED_IN)
+def test_field_case_6_by_default_the_batch_is_what_the_graph_fixes(kind):
+    engine = build(BAKED_IN[kind])
+    assert engine.inputs[0].shape == (1, 4)
+    assert (engine.info.batching.mergeable, engine.info.batching.node) == (False, "fault")
+    assert any("fixes the batch at 1" in note for note in engine.info.notes)
+
+
+def test_a_batch_fixed_at_another_size():
+    assert build(model("(float[N,4] x) => (float[6,4] y) { y = Reshape(x, s) }", s=[6, 4])).inputs[0].shape == (6, 4)
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        model("(float[N,4] x) => (float[M,8] y) { y = Reshape(x, s) }", s=[-1, 8]),
+        model("(float[N,4] x) => (float[3,4] y) { y = Add(x, w) }", w=floats(3, 4)),
+        model("(float[N,4] x) => (float[4] y) { y = ReduceMax<axes=[0], keepdims=0>(x) }"),
+    ],
+)
+def test_a_first_axis_that_is_no_batch_stays_open(source):
+    assert ranges(build(source)) == {"x": "[any, 4]"}
+
+
+def test_the_default_batch(monkeypatch):
+    engine = build(RELU)
+    assert (ranges(engine), engine.info.shape_ranges["x"].opt) == ({"x": "[1..32, 4]"}, (1, 4))
+    with pytest.raises(InputError, match=r"\[33, 4\], expected \[1..32, 4\].*--max-batch 33"):
+        run(engine, x=floats(33, 4))
+    monkeypatch.setattr(machine, "is_jetson", lambda: True)
+    assert build(RELU).info.max_batch == 8
+
+
+@pytest.mark.parametrize(
+    ("config", "expected"),
+    [
+        ({}, "[1..32, any]"),
+        ({"max_batch": 4}, "[1..4, any]"),
+        ({"shapes": "a:2x8"}, "[2, 8]"),
+        ({"shapes": {"a": (2, 8)}, "max_batch": 4}, "[1..4, 8]"),
+        ({"max_shapes": "a:4x8"}, "[1..4, 1..8]"),
+        ({"min_shapes": "a:2x3"}, "[2..32, 3..]"),
+        ({"min_shapes": "a:1x2", "opt_shapes": "a:2x4", "max_shapes": "a:4x8"}, "[1..4, 2..8]"),
+    ],
+)
+def test_options_reach_inputs_whose_axes_are_named_alike(config, expected):
+    assert ranges(build(PAIR, **config)) == {"a": expected, "b": expected}
+
+
+@pytest.mark.parametrize(
+    ("source", "config", "words"),
+    [
+        (RELU, {"shapes": "x:1x5"}, "declares Nx4"),
+        (RELU, {"shapes": "x:4"}, "declares Nx4"),
+        (RELU, {"min_shapes": "x:4x4", "max_shapes": "x:2x4"}, "out of order"),
+        (RELU, {"max_shapes": "x:2x4", "max_batch": 8}, "disagrees"),
+        ("(float[1,4] x) => (float[1,4] y) { y = Relu(x) }", {"max_batch": 8}, "dynamic batch axis"),
+    ],
+)
+def test_options_that_do_not_fit(source, config, words):
+    with pytest.raises(InputError, match=words):
+        build(source, **config)
+
+
+def test_other_axes_are_checked_too():
+    text = """(float[N,L,2] x) => (float[N,L,2] y) {
+        length = Shape<start=1, end=2>(x)  p = Slice(table, zero, length)  y = Add(x, p)
+    }"""
+    source = model(text, table=floats(16, 2), zero=np.array([0]))
+    assert build(source, max_shapes="x:4x16x2").info.batching.mergeable
+    with pytest.raises(ModelError, match=r"shapes x:4x17x2: node 'y'"):
+        build(source, max_shapes="x:4x17x2")

@@ -1,0 +1,124 @@
+"""What every backend must do, through the public interface."""
+
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+import numpy as np
+import pytest
+
+from tests import support
+from tests.support import RELU, f32, floats, heavy_model, model, run
+from trtserve import ExecutionError, InputError
+from trtserve.core import dtypes
+
+
+@pytest.fixture(params=["cpu"])
+def build(request):
+    return partial(support.build, backend=request.param)
+
+
+def test_outputs_belong_to_the_caller(build):
+    source = model("(float[2] x) => (float[2] y, float[2] x, float[2] w) { y = Identity(x) }", w=f32([5, 6]))
+    context, x = build(source).create_context(), f32([1, 2])
+    first = context.run({"x": x})
+    context.run({"x": f32([3, 4])})
+    assert first["y"].tolist() == [1, 2]
+    for array in first.values():
+        array[:] = 0
+    assert x.tolist() == [1, 2]
+    assert context.run({"x": x})["w"].tolist() == [5, 6]
+
+
+@pytest.mark.parametrize(
+    "name", [name for name, dtype in dtypes.BY_NAME.items() if dtype.onnx <= 20 and name != "string"]
+)
+@pytest.mark.parametrize("shape", [(), (0, 2), (3,)])
+def test_element_types_scalars_and_empty_tensors(build, name, shape):
+    source = model("(float[] x) => (float[] y) { y = Identity(x) }", opset=21, ir=10)
+    for value in (source.graph.input[0], source.graph.output[0]):
+        value.type.tensor_type.elem_type = dtypes.BY_NAME[name].onnx
+    x = np.arange(1, 1 + np.prod(shape)).reshape(shape).astype(dtypes.BY_NAME[name].numpy)
+    y = run(build(source), x=x)["y"]
+    assert (y.dtype, y.shape, y.tobytes()) == (x.dtype, x.shape, x.tobytes())
+
+
+def test_packed_integers_as_inputs_outputs_and_weights(build):
+    int4 = dtypes.BY_NAME["int4"].numpy
+    table = np.random.default_rng(0).integers(-8, 8, 4097).astype(int4)
+    text = """(int4[3] x) => (float[3] y, int4[3] z, float[4097] t) {
+        y = DequantizeLinear(x, scale)  n = Neg(y)  z = QuantizeLinear(n, scale, zero)
+        t = DequantizeLinear(table, scale)
+    }"""
+    source = model(text, opset=21, ir=10, scale=f32(1), zero=np.zeros((), int4), table=table)
+    outputs = run(build(source), x=np.array([-7, 2, 5]).astype(int4))
+    assert (outputs["y"].tolist(), outputs["z"].astype(int).tolist()) == ([-7, 2, 5], [7, -2, -5])
+    np.testing.assert_array_equal(outputs["t"], table.astype(np.float32))
+
+
+@pytest.mark.parametrize("given", [["", "é", "a\0b"], [b"", "é".encode(), b"a\0b"], np.array(["", "é", "a\0b"])])
+def test_strings_arrive_as_text(build, given):
+    assert run(build("(string[3] x) => (string[3] y) { y = Identity(x) }"), x=given)["y"].tolist() == ["", "é", "a\0b"]
+
+
+def test_data_dependent_shapes(build):
+    engine = build("(float[N] x) => (int64[1,K] y) { y = NonZero(x) }")
+    assert [run(engine, x=f32(x))["y"].tolist() for x in ([0, 0], [0, 3, 4])] == [[[]], [[1, 2]]]
+
+
+def test_strided_and_read_only_inputs(build):
+    x = floats(4, 6).T[::2]
+    x.flags.writeable = False
+    np.testing.assert_array_equal(run(build(RELU), x=x)["y"], np.maximum(x, 0))
+
+
+@pytest.mark.parametrize(
+    ("inputs", "words"),
+    [
+        ({}, "input 'x' is missing"),
+        ({"x": floats(1, 4), "z": floats(1)}, "no input 'z'"),
+        ({"x": np.zeros((1, 4))}, "'x' has type float64, expected float32"),
+        ({"x": floats(1, 4).astype(">f4")}, "expected float32"),
+        ({"x": floats(4)}, r"'x' has shape \[4\], expected \[1..32, 4\]"),
+        ({"x": [[1], [1, 2]]}, "'x' is not an array"),
+        (floats(1, 4), "dict of arrays"),
+    ],
+)
+def test_faulty_inputs(build, inputs, words):
+    with pytest.raises(InputError, match=words):
+        build(RELU).create_context().run(inputs)
+
+
+def test_inputs_that_disagree_are_named(build):
+    engine = build("(float[N,L] a, float[N,L] b) => (float[N,L] y) { y = Add(a, b) }")
+    with pytest.raises(InputError, match=r"'b' has size 1 on axis 0 \('N'\), expected 2"):
+        run(engine, a=floats(2, 3), b=floats(1, 3))
+    with pytest.raises(InputError, match=r"'b' has size 4 on axis 1 \('L'\), expected 3"):
+        run(engine, a=floats(2, 3), b=floats(2, 4))
+
+
+def test_a_failed_run_names_the_node_and_the_context_lives_on(build):
+    context = build("(float[4] x, int64[2] s) => (float[] y) { y = Reshape(x, s) }").create_context()
+    with pytest.raises((ExecutionError, InputError), match=r"node 'y' \(Reshape\)") as failure:
+        context.run({"x": floats(4), "s": np.array([3, 3])})
+    assert ".h:" not in str(failure.value)
+    assert context.run({"x": floats(4), "s": np.array([2, 2])})["y"].shape == (2, 2)
+
+
+def test_contexts_in_threads_do_not_cross_answers(build):
+    engine = build(RELU)
+
+    def work(seed):
+        context, x = engine.create_context(), floats(1 + seed, 4, seed=seed)
+        return all(np.array_equal(context.run({"x": x})["y"], np.maximum(x, 0)) for _ in range(200))
+
+    with ThreadPoolExecutor(4) as pool:
+        assert all(pool.map(work, range(4)))
+
+
+def test_a_heavy_node_dominates_the_profile(build):
+    profile = build(heavy_model()).create_context().profile(runs=5)
+    slowest = max(profile.layers, key=lambda layer: layer.ms)
+    assert "heavy" in slowest.nodes
+    assert slowest.ms > sum(layer.ms for layer in profile.layers) / 2
+    assert min(profile.mean_ms, profile.first_run_ms, profile.load_ms, profile.build_ms) > 0
+    assert (profile.runs, profile.shapes) == (5, {"x": (1, 512)})

@@ -1,0 +1,125 @@
+import gc
+import subprocess
+import sys
+import tempfile
+
+import numpy as np
+import pytest
+
+from tests.support import RELU, build, counting_model, floats, model
+from trtserve import Network
+
+
+def rows(source, **options):
+    """The nodes of each row, having checked that every node is in exactly one."""
+    layers = build(source).create_context().profile(runs=1, **options).layers
+    assert sorted(node for layer in layers for node in layer.nodes) == sorted(Network.from_onnx(source).node_names)
+    assert len({layer.name for layer in layers}) == len(layers)
+    for layer in layers:
+        if layer.name == "(optimised away)":
+            assert layer.ms == 0
+        else:
+            assert layer.name == " + ".join(layer.nodes) or (layer.name.startswith("(reformat") and not layer.nodes)
+    return [layer.name if layer.name != "(optimised away)" else set(layer.nodes) for layer in layers if layer.nodes]
+
+
+def conv_weights():
+    return {"w1": floats(32, 32, 3, 3), "w2": floats(32, 32, 3, 3, seed=1), "s": np.ones(32, np.float32)}
+
+
+def test_a_residual_block():
+    source = model(
+        """(float[1,32,8,8] x) => (float[1,32,8,8] y) {
+            conv1 = Conv<pads=[1,1,1,1]>(x, w1)  bn1 = BatchNormalization(conv1, s, s, s, s)  relu = Relu(bn1)
+            conv2 = Conv<pads=[1,1,1,1]>(relu, w2)  bn2 = BatchNormalization(conv2, s, s, s, s)
+            add = Add(bn2, relu)  last = Relu(add)
+            y = Softmax(last)
+        }""",
+        **conv_weights(),
+    )
+    assert rows(source) == ["conv1 + bn1 + relu", "conv2 + bn2 + add + last", "y"]
+
+
+def test_nodes_that_vanish():
+    source = model(
+        """(float[N,4] x) => (float[N,4] y) {
+            same = Identity(x)  unused = Abs(x)  cast = Cast<to=1>(same)
+            a = Sigmoid(cast)  dropout = Dropout(a)
+            constant = Constant<value_float=2.0>()  folded = Sqrt(constant)
+            b = Pow(dropout, folded)  y = Identity(b)
+        }"""
+    )
+    assert rows(source) == ["a", "b", {"same", "unused", "cast", "dropout", "constant", "folded", "y"}]
+
+
+def test_of_two_equal_nodes_one_is_optimised_away():
+    found = rows(
+        model("(float[4] x) => (float[4] y) { a = Exp(x)  b = Exp(x)  c = Sin(a)  d = Cos(b)  y = Div(c, d) }")
+    )
+    assert found[-1] in ({"a"}, {"b"})
+    assert all(" + " not in row for row in found[:-1])
+
+
+def test_a_fused_pattern():
+    source = model(
+        """(float[2,8] x) => (float[2,8] y) {
+            a = Sin(x)  div = Div(a, root)  erf = Erf(div)  add = Add(erf, one)  mul = Mul(a, add)
+            gelu = Mul(mul, half)  y = Cos(gelu)
+        }""",
+        root=np.float32(2**0.5),
+        one=np.float32(1),
+        half=np.float32(0.5),
+    )
+    assert rows(source) == ["a", "div + erf + add + mul + gelu", "y"]
+
+
+def test_one_node_that_becomes_several_kernels():
+    source = model(
+        "(float[4] x) => (float[4] y) { a = Sin(x)  call = local.Two(a)  soft = Mish(call)  y = Cos(soft) }",
+        opset=18,
+        functions='<domain: "local", opset_import: ["": 18]> Two (p) => (q) { r = Exp(p)  q = Tanh(r) }',
+    )
+    assert rows(source) == ["a", "call", "soft", "y"]
+
+
+def test_inserted_casts_are_reformats():
+    source = model("(float16[4] x) => (float16[4] y) { a = Sin(x)  y = Cos(a) }")
+    assert rows(source) == ["a", "y"]
+    assert build(source).info.precision == "fp16"
+
+
+def test_a_loops_row_holds_its_body():
+    context = build(counting_model()).create_context()
+    short, long = (context.profile({"steps": np.int64(steps)}, runs=1).layers for steps in (1, 3000))
+    assert [layer.nodes for layer in long] == [("total",)]
+    assert long[0].ms > short[0].ms
+
+
+@pytest.mark.parametrize("name", ['quote " and \\', "line\nbreak", "ReorderOutput", "k0", "日本語"])
+def test_any_node_name(name):
+    source = model("(float[4] x) => (float[4] y) { a = Sin(x)  y = Cos(a) }")
+    source.graph.node[1].name = name
+    assert rows(source) == ["a", name]
+
+
+def test_profiling_leaves_no_file_behind(tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    monkeypatch.chdir(tmp_path)
+    engine = build(RELU)
+    engine.create_context().profile()
+    assert list(tmp_path.iterdir())
+    del engine
+    gc.collect()
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_plain_run_loads_neither_the_profiler_nor_graph_tooling(tmp_path):
+    build(RELU).save(tmp_path / "m.engine")
+    program = f"""
+import os, sys, numpy, trtserve
+trtserve.Engine.load({str(tmp_path / "m.engine")!r}).create_context().run({{"x": numpy.zeros((1, 4), "f")}})
+print(os.environ["ORT_DISABLE_TELEMETRY"], {{"onnx", "onnx_ir", "trtserve.backends.cpu.profiler"}} & set(sys.modules))
+"""
+    assert (
+        subprocess.check_output(["env", "-u", "ORT_DISABLE_TELEMETRY", sys.executable, "-c", program]) == b"1 set()\n"
+    )

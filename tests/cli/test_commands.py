@@ -1,0 +1,111 @@
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+import trtserve
+from tests.support import RELU, floats, heavy_model, model, save, serving
+
+
+@pytest.fixture(params=["engine", "onnx", "grpc"])
+def target(request, cli, tmp_path):
+    source = save(tmp_path / "m.onnx", heavy_model())
+    if request.param == "grpc":
+        with serving(source) as server:
+            yield f"grpc://{server.address}/m"
+    else:
+        assert cli("build", source, "-o", "m.engine").status == 0
+        yield f"m.{request.param}"
+
+
+def test_build_and_inspect_print_the_same(cli, tmp_path):
+    built = cli("build", save(tmp_path / "m.onnx", RELU), "-o", "m.engine", "--json").json
+    assert built == cli("inspect", "m.engine", "--json").json
+    assert {"backend", "source_sha256", "weight_bytes", "inputs", "outputs", "precisions"} <= built.keys()
+    assert {"name": "x", "dtype": "float32", "shape": [-1, 4]}.items() <= built["inputs"][0].items()
+    assert "x  float32 [1..32, 4]" in cli("inspect", "m.engine").out
+
+
+def test_run(cli, target):
+    x = floats(2, 512)
+    np.save("x.npy", x)
+    finished = cli("run", target, "--input", "x.npy", "--output", "y.npz")
+    assert "[2, 512]" in finished.out
+    assert "cpu backend in fp32" in finished.out
+    np.testing.assert_allclose(np.load("y.npz")["y"], -np.maximum(x, 0) @ floats(512, 512), atol=1e-3)
+    np.save("x.npy", floats(2, 5))
+    assert "expected [1..32, 512]" in cli("run", target, "--input", "x.npy", "--output", "z.npz").refusal
+    assert "give --input" in cli("run", target).refusal
+
+
+def test_profile(cli, target):
+    report = cli("profile", target, "--shapes", "x:2x512", "--runs", 3, "--json").json
+    assert all(report[key] > 0 for key in ("build_ms", "load_ms", "first_run_ms", "mean_ms"))
+    assert max(report["layers"], key=lambda layer: layer["mean_ms"])["nodes"] == ["heavy"]
+    assert (report["shapes"], report["generated_inputs"]) == ({"x": [2, 512]}, True)
+    assert "heavy" in cli("profile", target, "--runs", 1).out
+    assert "'x'" in cli("profile", target, "--shapes", "input:1x512").refusal
+
+
+@pytest.mark.parametrize(
+    ("text", "given", "dtype"),
+    [
+        ("(string[2] x) => (string[2] file) { file = Identity(x) }", ["é", ""], "string"),
+        ("(float[2] x) => (bfloat16[2] file) { file = Cast<to=16>(x) }", np.float32([1.5, 2]), "bfloat16"),
+    ],
+)
+def test_outputs_of_any_name_and_type_load_without_pickle(cli, tmp_path, text, given, dtype):
+    np.savez("in.npz", x=given)
+    report = cli("run", save(tmp_path / "m.onnx", text), "-i", "in.npz", "-o", "out.npz", "--json").json
+    assert report["outputs"][0]["dtype"] == dtype
+    assert np.load("out.npz")["file"].tolist() == list(given)
+
+
+def test_names_from_a_model_stay_text(cli, tmp_path):
+    source = model(RELU)
+    source.graph.node[0].name = source.graph.input[0].name = source.graph.node[0].input[0] = "[/bold]\x1b[2J:smile:"
+    cli("build", save(tmp_path / "m.onnx", source), "-o", "m.engine")
+    for printed in (cli("inspect", "m.engine").out, cli("profile", "m.engine").out, cli("run", "m.engine").refusal):
+        assert r"[/bold]\x1b[2J:smile:" in printed
+
+
+@pytest.mark.parametrize(
+    ("output", "words"), [("m.onnx", "would replace"), ("absent/m.engine", "does not exist"), (".", "folder")]
+)
+def test_a_faulty_destination(cli, tmp_path, output, words):
+    before = save(tmp_path / "m.onnx", RELU).read_bytes()
+    assert words in cli("build", "m.onnx", "-o", output).refusal
+    assert (tmp_path / "m.onnx").read_bytes() == before
+
+
+@pytest.mark.parametrize("address", ["grpc://127.0.0.1:1", "http://127.0.0.1:1/m"])
+def test_a_target_without_a_model(cli, address):
+    assert "grpc://host:port/model" in cli("profile", address).refusal
+
+
+def test_doctor(cli):
+    report = cli("doctor", "--json").json
+    assert {backend["name"]: backend["usable"] for backend in report["backends"]}["cpu"]
+    assert report["libraries"]["numpy"] == np.__version__
+    assert "DLA cores" in cli("doctor").out
+
+
+@pytest.mark.parametrize("digit", [0, 3, 8])
+def test_demo(cli, digit):
+    printed = cli("demo", "--digit", digit).out
+    assert f"The answer is {digit}," in printed
+    assert "conv1 + bn1 + relu1" in printed
+
+
+def test_help_imports_nothing_heavy():
+    command = [sys.executable, "-X", "importtime", "-m", "trtserve", "serve", "--help"]
+    finished = subprocess.run(command, capture_output=True, text=True, check=True)
+    imported = {line.rpartition("|")[2].strip() for line in finished.stderr.splitlines()}
+    assert "--grpc-port" in finished.stdout
+    assert "typer" in imported
+    assert not imported & {"numpy", "onnx", "onnxruntime", "grpc", "PIL"}
+
+
+def test_every_public_name_exists():
+    assert all(getattr(trtserve, name) for name in trtserve.__all__)

@@ -1,0 +1,45 @@
+import json
+import os
+import sys
+from dataclasses import dataclass
+
+import pytest
+
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+
+
+@dataclass
+class Finished:
+    status: int
+    out: str
+    err: str
+
+    @property
+    def json(self):
+        assert self.status == 0, self.err
+        return json.loads(self.out)
+
+    @property
+    def refusal(self):
+        """The one plain message of an expected failure."""
+        assert (self.status, self.out) == (2, "")
+        assert self.err.count("error: ") == 1
+        assert "Traceback" not in self.err
+        return self.err
+
+
+@pytest.fixture
+def cli(monkeypatch, capfd, tmp_path):
+    """Run the command line in this process, in an empty folder."""
+    from trtserve.cli.main import main
+
+    monkeypatch.chdir(tmp_path)
+
+    def invoke(*arguments):
+        monkeypatch.setattr(sys, "argv", ["trtserve", *map(str, arguments)])
+        capfd.readouterr()
+        with pytest.raises(SystemExit) as stopped:
+            main()
+        return Finished(stopped.value.code, *capfd.readouterr())
+
+    return invoke

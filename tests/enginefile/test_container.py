@@ -1,0 +1,148 @@
+import json
+import struct
+import zipfile
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from tests.support import RELU, floats, model, reference, run, save
+from trtserve import Builder, Engine, EngineError
+from trtserve.enginefile import container, manifest
+
+GOLDEN = Path(__file__).parent / "golden"
+WEIGHTS = np.arange(512, dtype=np.float32).reshape(16, 32) / 100 - 2
+DENSE = model("(float[N,16] x) => (float[N,32] y) { dense = MatMul(x, w)  y = Relu(dense) }", w=WEIGHTS)
+
+
+@pytest.fixture
+def path(cli, tmp_path):
+    assert cli("build", save(tmp_path / "m.onnx", DENSE), "-o", "m.engine", "--max-batch", 4).status == 0
+    return tmp_path / "m.engine"
+
+
+def assert_works(engine):
+    x = floats(3, 16)
+    np.testing.assert_allclose(run(engine, x=x)["y"], np.maximum(x @ WEIGHTS, 0), atol=1e-4)
+
+
+@pytest.mark.parametrize("version", range(1, manifest.FORMAT_VERSION + 1))
+def test_every_format_version_opens_whole(version):
+    golden = GOLDEN / f"v{version}.engine"
+    assert container.read(golden).format_version == version
+    for engine in (Engine.load(golden), Builder().rebuild(golden)):
+        assert_works(engine)
+        assert (engine.info.max_batch, engine.info.weight_bytes) == (4, 2048)
+        assert engine.info.precisions == {"dense": "fp32", "y": "fp32"}
+        assert [node for layer in engine.create_context().profile().layers for node in layer.nodes] == ["dense", "y"]
+
+
+def test_it_is_an_aligned_plain_zip_that_holds_the_model_and_its_weights_once(path, tmp_path):
+    content = path.read_bytes()
+    with zipfile.ZipFile(path) as archive:
+        assert archive.testzip() is None
+        for entry in archive.infolist():
+            lengths = struct.unpack_from("<HH", content, entry.header_offset + 26)
+            assert (entry.header_offset + 30 + sum(lengths)) % 4096 == entry.compress_type == 0
+        archive.extractall(tmp_path / "unpacked")
+    assert content.count(WEIGHTS.tobytes()) == 1
+    assert reference(tmp_path / "unpacked/source.onnx", x=floats(1, 16))["y"].shape == (1, 32)
+
+
+def test_saving_again_changes_nothing(path):
+    before = path.read_bytes()
+    Engine.load(path).save(path)
+    assert path.read_bytes() == before
+
+
+def test_no_damage_goes_unnoticed(path):
+    """Whichever byte is flipped, the engine is refused or is exactly what it was."""
+    content, original = path.read_bytes(), container.read(path)
+    meaningful = [index for index, byte in enumerate(content) if byte]
+    refused = 0
+    for index in [*np.random.default_rng(0).choice(meaningful, 150), *range(len(content) - 300, len(content))]:
+        damaged = path.with_name("damaged.engine")
+        damaged.write_bytes(content[:index] + bytes([content[index] ^ 0x55]) + content[index + 1 :])
+        try:
+            opened = container.read(damaged)
+            opened.verify()
+        except EngineError:
+            refused += 1
+            continue
+        assert opened.info == original.info
+        assert all(opened.payload[name].read() == blob.read() for name, blob in original.payload.items())
+    assert refused > 100
+
+
+def test_damaged_weights_are_refused_on_load_and_by_inspect(cli, path):
+    path.write_bytes(path.read_bytes().replace(WEIGHTS.tobytes(), (WEIGHTS + 1).tobytes()))
+    with pytest.raises(EngineError, match=r"'weights\.bin' does not match its SHA-256"):
+        Engine.load(path)
+    assert "SHA-256" in cli("inspect", path).refusal
+
+
+def test_loading_never_reads_the_source(path):
+    graph = bytes(container.read(path).source["source.onnx"].read())
+    content = path.read_bytes()
+    start = content.rindex(graph)
+    path.write_bytes(content[:start] + bytes(len(graph)) + content[start + len(graph) :])
+    assert_works(Engine.load(path))
+    with pytest.raises(EngineError, match=r"source\.onnx"):
+        Builder().rebuild(path)
+
+
+def test_a_loaded_engine_does_not_depend_on_its_file(path):
+    engine = Engine.load(path)
+    path.write_bytes(b"")
+    assert_works(engine)
+    with pytest.raises(EngineError, match="overwritten while in use"):
+        engine.save(path.with_name("copy.engine"))
+
+
+def test_field_case_15_four_faults_four_messages(cli, path, tmp_path):
+    stored = container.read(path)
+    info = replace(stored.info, backend="tensorrt", built_for={"tensorrt": "8.6.2", "gpu": "Orin"})
+    container.write(tmp_path / "other.engine", replace(stored, info=info))
+    (tmp_path / "half.engine").write_bytes(path.read_bytes()[: path.stat().st_size // 2])
+    (tmp_path / "renamed.engine").write_bytes(DENSE.SerializeToString())
+    plan, header = b"ftrt" + bytes(20) + bytes([10, 3, 0, 26]) + bytes(99), json.dumps({"task": "detect"}).encode()
+    (tmp_path / "yolo.engine").write_bytes(struct.pack("<I", len(header)) + header + plan)
+    (tmp_path / "plan.engine").write_bytes(plan)
+    expected = {
+        "other": "built for tensorrt 8.6.2, gpu Orin, and this machine has .*`trtserve build other.engine",
+        "half": "cut short",
+        "renamed": "is an ONNX model",
+        "yolo": "Ultralytics export.*TensorRT 10.3.0",
+        "plan": "bare TensorRT 10.3.0 plan",
+    }
+    for name, words in expected.items():
+        with pytest.raises(EngineError, match=words) as refusal:
+            Engine.load(f"{name}.engine")
+        assert cli("profile", f"{name}.engine").refusal == f"error: {refusal.value}\n"
+    assert cli("inspect", "other.engine", "--json").json["built_for"]["gpu"] == "Orin"
+    assert cli("build", "other.engine", "-o", "rebuilt.engine").status == 0
+    assert_works(Engine.load("rebuilt.engine"))
+
+
+def test_a_newer_format_asks_for_an_upgrade(tmp_path):
+    with zipfile.ZipFile(tmp_path / "m.engine", "w") as archive:
+        archive.writestr("manifest.json", json.dumps({"format": "trtserve-engine", "format_version": 99}))
+    with pytest.raises(EngineError, match=r"format 99.*upgrade trtserve"):
+        Engine.load(tmp_path / "m.engine")
+
+
+def test_rebuilding_keeps_the_options_unless_new_ones_are_given(cli, path):
+    first, again = cli("inspect", path, "--json").json, cli("build", path, "-o", path, "--json").json
+    assert (again["max_batch"], again["source_sha256"]) == (4, first["source_sha256"])
+    assert cli("build", path, "-o", path, "--shapes", "x:8x16", "--json").json["inputs"][0]["shape"] == [8, 16]
+
+
+def test_no_source(cli, path, tmp_path):
+    assert cli("build", "m.onnx", "-o", "lean.engine", "--no-source", "--json").json["has_source"] is False
+    assert "source.onnx" not in zipfile.ZipFile("lean.engine").namelist()
+    assert_works(Engine.load("lean.engine"))
+    assert "--source m.onnx" in cli("build", "lean.engine", "-o", "new.engine").refusal
+    wrong = save(tmp_path / "wrong.onnx", RELU)
+    assert "is not the model" in cli("build", "lean.engine", "-o", "new.engine", "--source", wrong).refusal
+    assert cli("build", "lean.engine", "-o", "new.engine", "--source", "m.onnx").status == 0

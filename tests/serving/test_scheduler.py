@@ -1,0 +1,162 @@
+"""Batching, with the contexts held busy so that what is waiting is known exactly."""
+
+import threading
+from concurrent.futures import Future
+from contextlib import contextmanager
+
+import numpy as np
+import pytest
+
+from tests.support import RELU, build, f32, floats, model
+from trtserve import InputError, ServerError
+from trtserve.serving import scheduler
+from trtserve.serving.batch import Job
+from trtserve.serving.model import ServedModel
+from trtserve.serving.options import ServingOptions
+from trtserve.transport.client_messages import infer_request, infer_result
+
+
+class LocalCall:
+    def __init__(self):
+        self.cancelled, self.deferred = False, []
+
+    def watch(self):
+        pass
+
+    def defer(self, work):
+        self.deferred.append(work)
+
+
+class Served:
+    def __init__(self, engine, **options):
+        self.model = ServedModel("m", engine, ServingOptions(**{"contexts": 1} | options))
+
+    def send(self, call=None, **inputs):
+        future = Future()
+
+        def done(outcome):
+            future.set_exception(outcome) if isinstance(outcome, Exception) else future.set_result(
+                infer_result(outcome)
+            )
+
+        self.model.infer(infer_request("m", inputs, None, False), call or LocalCall(), done)
+        return future
+
+    @contextmanager
+    def busy(self):
+        """Occupy one context."""
+        entered, release = threading.Event(), threading.Event()
+        self.model._scheduler.submit(
+            Job(LocalCall(), lambda *_: None, {}, work=lambda _: (entered.set(), release.wait(30)))
+        )
+        assert entered.wait(30)
+        yield
+        release.set()
+
+    def runs(self):
+        return {
+            each.batch_size: each.compute_infer.count for each in self.model.statistics.to_message("m", "1").batch_stats
+        }
+
+
+@pytest.fixture
+def serve(monkeypatch):
+    monkeypatch.setattr(scheduler, "QUICK_NS", 0)
+    opened = []
+    yield lambda engine, **options: opened.append(Served(engine, **options)) or opened[-1]
+    for served in opened:
+        served.model.close()
+
+
+def test_waiting_requests_are_merged_up_to_the_largest_batch(serve):
+    served, inputs = serve(build(RELU, max_batch=6)), [floats(rows, 4, seed=rows) for rows in (1, 2, 5, 3)]
+    with served.busy():
+        answers = [served.send(x=x) for x in inputs]
+    for x, answer in zip(inputs, answers, strict=True):
+        np.testing.assert_array_equal(answer.result(30)["y"], np.maximum(x, 0))
+    assert served.runs() == {6: 1, 5: 1}
+
+
+def test_a_lone_request_runs_at_once_and_contexts_overlap(serve):
+    served = serve(build(RELU), contexts=2)
+    with served.busy():
+        assert served.send(x=floats(1, 4)).result(30)["y"].shape == (1, 4)
+    assert served.runs() == {1: 1}
+
+
+def test_only_equal_shapes_are_merged(serve):
+    served = serve(build("(float[N,L] x) => (float[N,L] y) { y = Softmax(x) }"))
+    with served.busy():
+        answers = [served.send(x=floats(1, length)) for length in (3, 5, 3, 5, 3, 7)]
+    assert [answer.result(30)["y"].shape[1] for answer in answers] == [3, 5, 3, 5, 3, 7]
+    assert served.runs() == {3: 1, 2: 1, 1: 1}
+
+
+def test_inputs_with_unequal_first_axes_run_alone(serve):
+    served = serve(build("(float[N,2] a, float[M,2] b) => (float[N,2] y) { y = Add(a, b) }"))
+    one, two = f32([[1, 1]]), f32([[10, 10], [20, 20]])
+    with served.busy():
+        answers = [served.send(a=one, b=two), served.send(a=two, b=2 * one)]
+    assert [answer.result(30)["y"][:, 0].tolist() for answer in answers] == [[11, 21], [12, 22]]
+
+
+def test_no_batching(serve):
+    served = serve(build(RELU), batching=False)
+    with served.busy():
+        answers = [served.send(x=floats(1, 4)) for _ in range(3)]
+    assert all(answer.result(30) for answer in answers)
+    assert served.runs() == {1: 3}
+
+
+def test_field_case_18_data_dependent_rows_are_never_merged(serve):
+    text = "(float[N,4] x) => (int64[K,2] y) { big = Greater(x, half)  found = NonZero(big)  y = Transpose(found) }"
+    served = serve(build(model(text, half=f32(0.5))))
+    with served.busy():
+        none, two = served.send(x=f32([[0, 0, 0, 0]])), served.send(x=f32([[1, 0, 1, 0]]))
+    assert (none.result(30)["y"].shape, two.result(30)["y"].tolist()) == ((0, 2), [[0, 0], [0, 2]])
+    assert "node 'found' (NonZero)" in served.model.batching_summary
+
+
+def test_field_case_19_coupled_rows_are_never_merged(serve):
+    text = """(float[N,2] x) => (float[N,2] y) {
+        q, scale, zero = DynamicQuantizeLinear(x)  y = DequantizeLinear(q, scale, zero)
+    }"""
+    served = serve(build(text))
+    with served.busy():
+        small, large = served.send(x=f32([[0.2, 1]])), served.send(x=f32([[0, 1000]]))
+    np.testing.assert_allclose(small.result(30)["y"], [[0.2, 1]], atol=1e-6)
+    np.testing.assert_allclose(large.result(30)["y"], [[0, 1000]], atol=1e-3)
+    assert "node 'q' (DynamicQuantizeLinear)" in served.model.batching_summary
+
+
+def test_a_request_that_makes_the_model_fail_does_not_harm_its_batch(serve):
+    served = serve(build(model("(int64[N] ids) => (float[N] y) { y = Gather(table, ids) }", table=f32([5, 6]))))
+    with served.busy():
+        first, faulty, last = (served.send(ids=np.array([index])) for index in (0, 99, 1))
+    assert (first.result(30)["y"], last.result(30)["y"]) == (5, 6)
+    with pytest.raises(InputError, match="idx=99"):
+        faulty.result(30)
+
+
+def test_a_cancelled_request_never_runs(serve):
+    served, call = serve(build(RELU)), LocalCall()
+    with served.busy():
+        gone, kept = served.send(call, x=floats(2, 4)), served.send(x=floats(1, 4))
+        call.cancelled = True
+    assert kept.result(30)["y"].shape == (1, 4)
+    assert isinstance(gone.exception(30), ServerError)
+    assert served.runs() == {1: 1}
+
+
+def test_quick_runs_stay_on_the_dispatch_thread_and_are_merged_there(serve, monkeypatch):
+    monkeypatch.setattr(scheduler, "QUICK_NS", 10**12)
+    served, call = serve(build(RELU)), LocalCall()
+    served.send(x=floats(1, 4)).result(30)
+    with served.busy():
+        answers = [served.send(call, x=floats(1, 4)) for _ in range(3)]
+        unmeasured = served.send(call, x=floats(2, 4))
+        (work,) = call.deferred
+        work()
+        assert [answer.done() for answer in (*answers, unmeasured)] == [True, True, True, False]
+    unmeasured.result(30)
+    assert served.runs() == {1: 1, 3: 1, 2: 1}

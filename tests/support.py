@@ -1,0 +1,122 @@
+"""Small models, and servers to put them in."""
+
+import re
+import subprocess
+import sys
+import time
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnxruntime as ort
+from onnx import numpy_helper
+
+import trtserve
+from trtserve.serving.options import ServingOptions
+from trtserve.transport.server import Server
+
+SHARED = Path(__file__).resolve().parents[2] / "shared"
+RELU = "(float[N,4] x) => (float[N,4] y) { y = Relu(x) }"
+
+
+def model(text, opset=17, ir=8, functions="", **weights):
+    """A model from ONNX's text syntax. Each node is named after its first output; keywords are initializers."""
+    imports = f'["": {opset}, "local": 1, "com.microsoft": 1]'
+    made = onnx.parser.parse_model(f"<ir_version: {ir}, opset_import: {imports}> graph {text} {functions}")
+    for node in made.graph.node:
+        node.name = node.output[0]
+    made.graph.initializer.extend(numpy_helper.from_array(np.asarray(value), name) for name, value in weights.items())
+    return made
+
+
+def save(path, source, **options):
+    onnx.save(model(source, **options) if isinstance(source, str) else source, path)
+    return path
+
+
+def build(source, **config):
+    network = trtserve.Network.from_onnx(model(source) if isinstance(source, str) else source)
+    return trtserve.Builder().build(network, trtserve.BuilderConfig(**config))
+
+
+def run(engine, **inputs):
+    return engine.create_context().run(inputs)
+
+
+def reference(source, **inputs):
+    """What plain ONNX Runtime answers."""
+    options = ort.SessionOptions()
+    options.log_severity_level = 4
+    session = ort.InferenceSession(str(source) if isinstance(source, Path) else source.SerializeToString(), options)
+    return dict(zip((each.name for each in session.get_outputs()), session.run(None, inputs), strict=True))
+
+
+def floats(*shape, seed=0):
+    return np.random.default_rng(seed).normal(size=shape).astype(np.float32)
+
+
+def f32(values):
+    return np.array(values, dtype=np.float32)
+
+
+def heavy_model():
+    """One product of about a billion operations for each row, between trivial nodes."""
+    return model(
+        """(float[N,512] x) => (float[N,512] y) {
+            before = Relu(x)
+            wide = Unsqueeze(before, one)
+            spread = Expand(wide, shape)
+            heavy = MatMul(spread, w)
+            first = Gather<axis=1>(heavy, zero)
+            y = Neg(first)
+        }""",
+        one=[1],
+        shape=[1, 2048, 512],
+        zero=0,
+        w=floats(512, 512),
+    )
+
+
+def counting_model():
+    """Takes as long as its input asks, and returns that count."""
+    return model(
+        """(int64 steps) => (int64 total) {
+            total = Loop(steps, "", zero) <body = body (int64 i, bool going, int64 sum) => (bool still, int64 next) {
+                still = Identity(going)
+                next = Add(sum, one)
+            }>
+        }""",
+        zero=0,
+        one=1,
+    )
+
+
+def wait_until(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "waited in vain"
+        time.sleep(0.005)
+    return result
+
+
+@contextmanager
+def serving(*paths, **options):
+    with Server(paths, ServingOptions(**options), host="127.0.0.1", port=0) as server:
+        server.load()
+        yield server
+    assert not server.cut_off_calls
+
+
+@contextmanager
+def server_process(log, *arguments, python_options=()):
+    """`trtserve serve` as a user runs it. Yields the process and its address."""
+    command = [sys.executable, *python_options, "-m", "trtserve", "serve", *map(str, arguments), "--grpc-port", "0"]
+    with log.open("w") as stream, subprocess.Popen(command, stderr=stream) as process:
+        try:
+            wait_until(lambda: "serving gRPC on" in log.read_text() or process.poll() is not None)
+            found = re.search(r"serving gRPC on ([\d.]+:\d+)", log.read_text())
+            assert found, log.read_text()
+            yield process, found[1]
+        finally:
+            process.kill()

@@ -1,0 +1,136 @@
+import queue
+import signal
+import socket
+
+import grpc
+import numpy as np
+import pytest
+from grpc_health.v1 import health_pb2, health_pb2_grpc
+from tritonclient.grpc import service_pb2, service_pb2_grpc
+
+from tests.support import RELU, build, floats, save, server_process, serving, wait_until
+from trtserve import Client, ServerError
+from trtserve.serving.options import ServingOptions
+from trtserve.transport.server import Server
+
+STEPS = 100_000  # Some tenths of a second.
+
+
+def counting(steps):
+    inputs = [{"name": "steps", "datatype": "INT64", "contents": {"int64_contents": [steps]}}]
+    return service_pb2.ModelInferRequest(model_name="counting", inputs=inputs)
+
+
+def test_sigterm_finishes_accepted_requests_and_ends_idle_streams(models, tmp_path):
+    with (
+        server_process(tmp_path / "log", models, "--contexts", 1, "--exit-timeout", 600) as (process, address),
+        grpc.insecure_channel(address) as channel,
+    ):
+        stub, health, requests = (
+            service_pb2_grpc.GRPCInferenceServiceStub(channel),
+            health_pb2_grpc.HealthStub(channel),
+            queue.Queue(),
+        )
+        stream, watch = stub.ModelStreamInfer(iter(requests.get, None)), health.Watch(health_pb2.HealthCheckRequest())
+        assert next(watch).status == health_pb2.HealthCheckResponse.SERVING
+        requests.put(counting(1))
+        assert not next(stream).error_message
+        requests.put(counting(STEPS))
+        calls = [stub.ModelInfer.future(counting(STEPS + index)) for index in range(4)]
+        calls[0].result(60)  # By now the others have been accepted too.
+        assert not all(call.done() for call in calls)
+        process.send_signal(signal.SIGTERM)
+
+        assert next(watch).status == health_pb2.HealthCheckResponse.NOT_SERVING
+        totals = [int.from_bytes(call.result(60).raw_output_contents[0], "little") for call in calls]
+        assert totals == [STEPS + index for index in range(4)]
+        assert next(stream).infer_response.raw_output_contents[0] == np.int64(STEPS).tobytes()
+        with pytest.raises(grpc.RpcError, match="shutting down"):
+            next(stream)
+        assert process.wait(60) == 0
+        requests.put(None)
+    assert "Traceback" not in (tmp_path / "log").read_text()
+
+
+def test_a_request_that_outlasts_the_exit_timeout_is_cut_off(models, tmp_path):
+    with (
+        server_process(tmp_path / "log", models, "--exit-timeout", 0.1) as (process, address),
+        grpc.insecure_channel(address) as channel,
+    ):
+        stub = service_pb2_grpc.GRPCInferenceServiceStub(channel)
+        endless = stub.ModelInfer.future(counting(10**12))
+        stub.ModelInfer(counting(1000), timeout=60)
+        process.send_signal(signal.SIGINT)
+        assert process.wait(60) == 1
+        assert endless.exception(60) is not None
+    assert "--exit-timeout" in (tmp_path / "log").read_text()
+
+
+def test_clients_that_vanish_leave_nothing_open(models):
+    """`serving` checks on its way out that no call had to be cut off."""
+    with (
+        serving(models / "counting.onnx", contexts=1, exit_timeout=20) as server,
+        grpc.insecure_channel(server.address) as channel,
+    ):
+        stub = service_pb2_grpc.GRPCInferenceServiceStub(channel)
+        blocker = stub.ModelInfer.future(counting(2 * STEPS))
+        stream = stub.ModelStreamInfer(iter([counting(1)] * 200))
+        watch = health_pb2_grpc.HealthStub(channel).Watch(health_pb2.HealthCheckRequest())
+        next(watch)
+        with pytest.raises(grpc.RpcError, match="DEADLINE_EXCEEDED"):
+            stub.ModelInfer(counting(10**12), timeout=0.01)  # It would never end if it were run.
+        assert stream.cancel() and watch.cancel()
+        blocker.result(60)
+        assert stub.ModelInfer(counting(3), timeout=60).raw_output_contents[0] == np.int64(3).tobytes()
+        wait_until(lambda: not server._plane.streams._streams)
+
+
+def test_a_port_in_use_is_refused(cli, models, address):
+    assert "already in use" in cli("serve", models, "--grpc-port", address.rpartition(":")[2]).refusal
+    with socket.create_server(("127.0.0.1", 0), reuse_port=True) as other:
+        assert (
+            "already in use"
+            in cli("serve", models, "--host", "localhost", "--grpc-port", other.getsockname()[1]).refusal
+        )
+
+
+@pytest.mark.parametrize("strict", [True, False])
+def test_readiness(tmp_path, strict):
+    good, bad = save(tmp_path / "good.onnx", RELU), tmp_path / "bad.onnx"
+    bad.touch()
+    with (
+        Server([good, bad], ServingOptions(strict_readiness=strict), host="127.0.0.1", port=0) as server,
+        Client(server.address) as client,
+    ):
+        assert not client.is_ready()
+        with pytest.raises(ServerError, match="still loading"):
+            client.infer("good", {"x": floats(1, 4)})
+        server.load()
+        assert (client.is_ready(), client.is_ready("good"), client.is_ready("bad")) == (not strict, True, False)
+        assert client.infer("good", {"x": floats(1, 4)})["y"].shape == (1, 4)
+        with pytest.raises(ServerError, match="failed to load"):
+            client.infer("bad", {})
+
+
+def test_if_no_model_loads_the_server_exits(cli, tmp_path):
+    (tmp_path / "bad.onnx").touch()
+    message = cli("serve", "bad.onnx", "absent.engine", "--grpc-port", 0).refusal
+    assert "bad.onnx is empty" in message
+    assert "absent.engine does not exist" in message
+
+
+def test_two_files_with_one_stem(cli):
+    assert "both be served as 'm'" in cli("serve", "m.onnx", "m.engine", "--grpc-port", 0).refusal
+
+
+def test_serving_an_engine_imports_no_graph_tooling(tmp_path):
+    build(RELU).save(tmp_path / "m.engine")
+    log = tmp_path / "log"
+    with (
+        server_process(log, tmp_path / "m.engine", python_options=("-X", "importtime")) as (_, address),
+        Client(address) as client,
+    ):
+        client.infer("m", {"x": floats(1, 4)})
+    imported = {line.rpartition("|")[2].strip() for line in log.read_text().splitlines()}
+    assert "onnxruntime" in imported
+    assert not imported & {"onnx", "onnx_ir", "trtserve.graph", "trtserve.backends.cpu.profiler"}

@@ -75,7 +75,7 @@ class Recipe:
         if self.resize == "stretch":
             image = image.resize((width, height), Image.Resampling.BILINEAR)
         else:
-            # The side that needs the most scaling lands exactly; the other is rounded down, as torchvision does.
+            # The side that needs the most scaling lands exactly; the other, and the crop's offset, round down.
             target = round(width / self.crop), round(height / self.crop)
             scaled = (
                 max(target[0], target[1] * image.width // image.height),
@@ -83,7 +83,7 @@ class Recipe:
             )
             if math.prod(scaled) > MAX_PIXELS:
                 raise InputError(f"{origin} is too long and thin to scale and crop: use `resize=stretch`")
-            left, top = round((scaled[0] - width) / 2), round((scaled[1] - height) / 2)
+            left, top = (scaled[0] - width) // 2, (scaled[1] - height) // 2
             image = image.resize(scaled, Image.Resampling.BILINEAR).crop((left, top, left + width, top + height))
         pixels = np.asarray(image, dtype=np.float32).reshape(height, width, channels)
         pixels = pixels[..., ::-1] if self.order == "bgr" else pixels

@@ -4,6 +4,7 @@ A context that becomes free takes what is waiting and may be merged. Nothing eve
 only under load. A run that was measured to be quicker than a switch of threads stays on the dispatch thread.
 """
 
+import math
 import threading
 from collections import deque
 from collections.abc import Hashable
@@ -22,6 +23,8 @@ _MERGE_LOOKAHEAD = 256  # Bounds the time spent under the lock when a long queue
 class Scheduler:
     def __init__(self, engine: Engine, contexts: int, max_batch: int, statistics: Statistics) -> None:
         self._max_batch = max_batch
+        # A processor gains little from a larger batch, so its contexts share what is waiting and finish together.
+        self._sharers = contexts if engine.info.backend == "cpu" else 1
         self._statistics = statistics
         self._waiting: deque[Job] = deque()
         self._changed = threading.Condition(threading.Lock())
@@ -58,7 +61,7 @@ class Scheduler:
 
     def _run_quick_jobs(self) -> None:
         while self._quick_jobs:
-            execute(self._dispatch_context, self._take(self._quick_jobs), self._record_run)
+            execute(self._dispatch_context, self._take(self._quick_jobs, len(self._quick_jobs)), self._record_run)
 
     def _work(self, context: ExecutionContext) -> None:
         while self._run_next_batch(context):
@@ -70,7 +73,7 @@ class Scheduler:
                 if self._closed:
                     return False
                 self._changed.wait()
-            jobs = self._take(self._waiting)
+            jobs = self._take(self._waiting, math.ceil(len(self._waiting) / self._sharers))
         wanted = []
         for job in jobs:
             if job.call.cancelled:
@@ -81,12 +84,12 @@ class Scheduler:
             execute(context, wanted, self._record_run)
         return True
 
-    def _take(self, queue: deque[Job]) -> list[Job]:
-        """The oldest job, with those that can run with it."""
+    def _take(self, queue: deque[Job], most: int) -> list[Job]:
+        """The oldest job, with those that can run with it: up to `most` in all."""
         jobs = [queue.popleft()]
         key, room = jobs[0].key, self._max_batch - jobs[0].rows
         passed: list[Job] = []
-        while queue and key is not None and room > 0 and len(passed) < _MERGE_LOOKAHEAD:
+        while queue and key is not None and room > 0 and len(jobs) < most and len(passed) < _MERGE_LOOKAHEAD:
             job = queue.popleft()
             if job.key == key and job.rows <= room:
                 jobs.append(job)

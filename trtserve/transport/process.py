@@ -1,7 +1,9 @@
-"""A server as a whole process: its log and its signals."""
+"""A server as a whole process: its log, its signals and its allocator."""
 
+import ctypes
 import logging
 import os
+import platform
 import signal
 import time
 from collections.abc import Sequence
@@ -15,6 +17,7 @@ from trtserve.transport.server import Server
 log = logging.getLogger("trtserve")
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
 _SIGNAL_POLL_SECONDS = 0.1  # A signal may reach another thread, and Python then handles it when this one next wakes.
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # From glibc's malloc.h.
 
 
 class _Stop(BaseException):
@@ -40,12 +43,21 @@ def serve_until_signal(paths: Sequence[Path], options: ServingOptions, *, host: 
             signal.signal(number, action)
 
 
+def _keep_freed_memory() -> None:
+    """glibc hands each large buffer back to the kernel, so every request would fault its pages in again."""
+    if platform.libc_ver()[0] == "glibc" and not any(name.startswith("MALLOC_") for name in os.environ):
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(_M_MMAP_THRESHOLD, 16 << 20)
+        mallopt(_M_TRIM_THRESHOLD, 64 << 20)
+
+
 def _serve(server: Server) -> None:
     with server:
         try:
             for number in _STOP_SIGNALS:
                 signal.signal(number, _stop)
             server.load()
+            _keep_freed_memory()
             while True:
                 time.sleep(_SIGNAL_POLL_SECONDS)
         except _Stop:

@@ -58,7 +58,7 @@ def plain_message(error: Exception) -> str:
     """ONNX Runtime's message without its status codes, source paths and C++ signatures."""
     text = " ".join(str(error).split())
     text = re.sub(r"\[ONNXRuntimeError\] : \d+ : \w+ : ", "", text)
-    text = re.sub(r"\S+\.(?:cc|h|cpp):\d+ (?:.*?\w\(.*?\)(?: const)?(?: \[with .*?\])? |\w+ )", "", text)
+    text = re.sub(r"\S+\.(?:cc|h|cpp):\d+ (?:.*?\w\(.*?\)(?: const)?(?:::<lambda.*?\)>)*(?: \[with .*?\])? |\w+ )", "", text)
     return re.sub(
         r"Non-zero status code returned while running (\w+) node\. Name:'(.*?)' Status Message: ",
         r"node '\2' (\1) failed: ",

@@ -79,7 +79,8 @@ def assert_rows_are_independent(engine, x):
     together = run(engine, x=x)
     for name, merged in together.items():
         alone = np.concatenate([run(engine, x=row[None])[name] for row in x])
-        np.testing.assert_allclose(merged, alone, rtol=1e-3, atol=1e-4, strict=True)
+        assert (merged.shape, merged.dtype) == (alone.shape, alone.dtype)
+        np.testing.assert_allclose(merged, alone, rtol=1e-3, atol=1e-4)
 
 
 @pytest.mark.parametrize("body", INDEPENDENT)

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from trtserve.builder import Builder
     from trtserve.core.config import BuilderConfig
     from trtserve.core.errors import (
+        BudgetError,
         EngineError,
         ExecutionError,
         InputError,
@@ -24,21 +25,25 @@ if TYPE_CHECKING:
         TrtserveError,
         UnavailableError,
     )
+    from trtserve.core.evidence import Evidence, Validation
     from trtserve.core.info import EngineInfo
     from trtserve.core.tensors import TensorSpec
     from trtserve.core.timing import LayerTime, Profile
     from trtserve.graph.network import Network, Tensor
     from trtserve.runtime import Engine, ExecutionContext
     from trtserve.transport.client import AsyncClient, Client, InferResult
+    from trtserve.validation import validate
 
 __all__ = [
     "AsyncClient",
+    "BudgetError",
     "Builder",
     "BuilderConfig",
     "Client",
     "Engine",
     "EngineError",
     "EngineInfo",
+    "Evidence",
     "ExecutionContext",
     "ExecutionError",
     "InferResult",
@@ -52,7 +57,9 @@ __all__ = [
     "TensorSpec",
     "TrtserveError",
     "UnavailableError",
+    "Validation",
     "__version__",
+    "validate",
 ]
 
 # Imported on first use, so that a client needs no ONNX Runtime and a server no graph tooling.
@@ -60,12 +67,14 @@ _HOMES = {
     "builder": ("Builder",),
     "core.config": ("BuilderConfig",),
     "core.errors": tuple(name for name in __all__ if name.endswith("Error")),
+    "core.evidence": ("Evidence", "Validation"),
     "core.info": ("EngineInfo",),
     "core.tensors": ("TensorSpec",),
     "core.timing": ("LayerTime", "Profile"),
     "graph.network": ("Network", "Tensor"),
     "runtime": ("Engine", "ExecutionContext"),
     "transport.client": ("AsyncClient", "Client", "InferResult"),
+    "validation": ("validate",),
 }
 
 

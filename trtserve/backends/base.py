@@ -50,6 +50,10 @@ class Backend(Protocol):
 
     def newest_opset(self) -> int: ...
 
+    def check(self, prepared: "Prepared") -> None:
+        """Refuse, before any slow work, what cannot be compiled."""
+        ...
+
     def compile(self, prepared: "Prepared", weights: "WeightFile") -> Files:
         """Return the payload. It may share `weights`, which holds the source's tensors."""
         ...

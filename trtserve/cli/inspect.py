@@ -23,3 +23,4 @@ def describe_engine(path: Path, *, json: bool, verify: bool) -> None:
         terminal.show_json(engine_document(path, file))
     else:
         show_engine(path, file)
+    terminal.warn(*file.info.warnings)

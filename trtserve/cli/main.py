@@ -5,17 +5,27 @@ from typing import Annotated
 
 import typer
 
-from trtserve.cli import build, demo, doctor, inspect, profile, run, serve
-from trtserve.core.errors import TrtserveError
+from trtserve.cli import build, demo, doctor, export, inspect, profile, run, serve, validate
+from trtserve.cli.options import BAD_INPUT, VERDICT_FAILED
+from trtserve.core.errors import BudgetError, TrtserveError
 from trtserve.core.text import printable
 from trtserve.core.version import VERSION
-
-_BAD_INPUT = 2
 
 app = typer.Typer(
     name="trtserve", no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None
 )
-for _command in (demo.demo, doctor.doctor, build.build, inspect.inspect, run.run, profile.profile, serve.serve):
+_COMMANDS = (
+    demo.demo,
+    doctor.doctor,
+    build.build,
+    inspect.inspect,
+    run.run,
+    validate.validate,
+    profile.profile,
+    serve.serve,
+    export.export,
+)
+for _command in _COMMANDS:
     app.command()(_command)
 
 
@@ -39,4 +49,4 @@ def main() -> None:
         app(prog_name="trtserve")
     except TrtserveError as error:
         print("error:", "\n".join(map(printable, str(error).split("\n"))), file=sys.stderr)
-        sys.exit(_BAD_INPUT)
+        sys.exit(VERDICT_FAILED if isinstance(error, BudgetError) else BAD_INPUT)

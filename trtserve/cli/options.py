@@ -1,11 +1,66 @@
-"""Arguments that several commands share."""
+"""Arguments that several commands share. Those of a build are named as `BuilderConfig`'s fields are."""
 
-from typing import Annotated
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
+
+if TYPE_CHECKING:
+    from trtserve.core.config import BuilderConfig
+
+VERDICT_FAILED, BAD_INPUT = 1, 2
+DATA_HELP = "An .npy file, an .npz file keyed by input name, an image, or a folder of these."
+
+
+def _option(metavar: str, text: str) -> Any:
+    return typer.Option(metavar=metavar, help=text)
+
 
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON document instead.")]
 Target = Annotated[
     str, typer.Argument(metavar="ENGINE", help="An engine file, an ONNX file, or grpc://host:port/model.")
 ]
-DATA_HELP = "An .npy file, an .npz file keyed by input name, an image, or a folder of these."
+Source = Annotated[Path | None, _option("FILE", "The ONNX model of an engine that was built with --no-source.")]
+
+Shapes = Annotated[
+    str | None, typer.Option("--shapes", metavar="SHAPES", help="Fix the shapes, as in a:1x3x224x224,b:1x8.")
+]
+Preprocess = Annotated[str | None, _option("RECIPE", "How an image file becomes the input, such as imagenet.")]
+Fp16 = Annotated[bool, typer.Option("--fp16", help="Use FP16, except where it would overflow or vanish.")]
+Int8 = Annotated[bool, typer.Option("--int8", help="Use INT8 for convolutions and matrix products.")]
+Calib = Annotated[Path | None, _option("DATA", f"Real inputs to measure ranges on. {DATA_HELP}")]
+CalibMethod = Annotated[str | None, _option("NAME", "mse (the default), minmax, percentile or entropy.")]
+CalibCache = Annotated[Path | None, _option("FILE", "A TensorRT calibration cache: read if it exists, else written.")]
+TimingOnly = Annotated[bool, typer.Option("--timing-only", help="Make the INT8 ranges up. The answers mean nothing.")]
+Eval = Annotated[Path | None, _option("DATA", "Other real inputs, to measure the error on.")]
+MaxError = Annotated[float | None, _option("X", "The largest relative L2 error to accept, such as 0.02.")]
+MinAgreement = Annotated[float | None, _option("X", "The least top-1 agreement to accept, such as 0.97.")]
+LayerPrecision = Annotated[
+    list[str] | None, _option("GLOB=TYPE", "Pin nodes to fp32, fp16 or int8. It may be repeated; the last match wins.")
+]
+
+
+def config_from(arguments: Mapping[str, Any], **others: Any) -> "BuilderConfig":
+    from dataclasses import fields
+
+    from trtserve.core.config import BuilderConfig
+
+    names = [field.name for field in fields(BuilderConfig) if field.name in arguments]
+    return BuilderConfig(**{name: arguments[name] for name in names}, **others)
+
+
+def check_output(output: Path, model: Path, source: Path | None) -> bool:
+    """Refuse, before any slow work, an output that cannot or must not be written. Say whether `model` is an engine."""
+    from trtserve.core.errors import InputError
+    from trtserve.core.files import check_writable
+    from trtserve.enginefile.container import holds_engine
+
+    check_writable(output)
+    is_engine = holds_engine(model)
+    if source is not None and not is_engine:
+        raise InputError(f"--source is for an engine that lacks its model, and {model} is not an engine: leave it out")
+    original = source if is_engine else model
+    if original is not None and output.exists() and original.exists() and output.samefile(original):
+        raise InputError(f"{output} is the model itself, which would be lost: name another file")
+    return is_engine

@@ -38,6 +38,7 @@ def open_target(target: str, config: BuilderConfig) -> Iterator[OpenTarget]:
     model = model.strip("/")
     with Client(address) as client:
         info = client.engine_info(model, timeout=_CONNECT_SECONDS)
+        terminal.warn(*info.warnings)
         yield OpenTarget(info, partial(client.infer, model), partial(client.profile, model))
 
 
@@ -50,5 +51,6 @@ def _local(path: Path, config: BuilderConfig) -> OpenTarget:
     if not holds_engine(path):
         for note in engine.info.notes:
             terminal.note(note)
+    terminal.warn(*engine.info.warnings)
     context = engine.create_context()
     return OpenTarget(engine.info, context.run, context.profile)

@@ -1,12 +1,27 @@
 """The options of a build."""
 
-from dataclasses import dataclass
+import math
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, fields
+from numbers import Real
+from pathlib import Path
+from typing import Any
 
 from trtserve.core.errors import InputError
+from trtserve.core.files import StrPath, check_writable
 from trtserve.core.shapes import ShapesLike, parse_shapes
 
 BACKENDS = ("auto", "tensorrt", "tensorrt-rtx", "cpu")
+CALIBRATION_METHODS = ("minmax", "percentile", "entropy", "mse")
+PRECISIONS = ("fp32", "fp16", "int8")
 SHAPE_OPTIONS = ("shapes", "min_shapes", "opt_shapes", "max_shapes")
+PRECISION_OPTIONS = ("fp16", "int8", "calib_method", "timing_only", "max_error", "min_agreement", "layer_precision")
+_DATA_OPTIONS = ("calib", "eval", "calib_cache")
+_PIN = re.compile(rf"\s*(.+?)\s*[=:]\s*({'|'.join(PRECISIONS)})\s*(?:,|$)", re.IGNORECASE)
+
+# A path; an array or a dict of arrays, holding one sample or a stack; or a list of those arrays or dicts.
+Data = StrPath | Mapping[str, Any] | Iterable[Any]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,6 +37,16 @@ class BuilderConfig:
         max_batch: Accept a first dimension from 1 to this.
         preprocess: The recipe that turns an image file into the input, such as "imagenet".
         keep_source: Store the model in the engine, so that it can be rebuilt elsewhere.
+        fp16: Compute in FP16, except where that would overflow or vanish.
+        int8: Compute convolutions and matrix products in INT8. It needs `calib`, `calib_cache` or `timing_only`.
+        calib: Real inputs, to measure ranges on.
+        calib_method: "mse" (the default), "minmax", "percentile" or "entropy".
+        calib_cache: A TensorRT calibration cache. It is read if it exists, and else written.
+        timing_only: Make the INT8 ranges up. The engine's answers then mean nothing.
+        eval: Other real inputs, to measure the error on.
+        max_error: Raise nodes until the relative L2 error is at most this.
+        min_agreement: Raise nodes until this share of top-1 answers is the source's.
+        layer_precision: "fp32", "fp16" or "int8" by node name or glob, as a dict or as `"conv1=fp32,head*=fp16"`.
     """
 
     backend: str = "auto"
@@ -32,6 +57,16 @@ class BuilderConfig:
     max_batch: int | None = None
     preprocess: str | None = None
     keep_source: bool = True
+    fp16: bool = False
+    int8: bool = False
+    calib: Data | None = None
+    calib_method: str | None = None
+    calib_cache: StrPath | None = None
+    timing_only: bool = False
+    eval: Data | None = None
+    max_error: float | None = None
+    min_agreement: float | None = None
+    layer_precision: Mapping[str, str] | str | Iterable[str] | None = None
 
     def __post_init__(self) -> None:
         if self.backend not in BACKENDS:
@@ -43,3 +78,72 @@ class BuilderConfig:
         for option in SHAPE_OPTIONS:
             if (value := getattr(self, option)) is not None:
                 object.__setattr__(self, option, parse_shapes(value))
+        object.__setattr__(self, "layer_precision", _parse_pins(self.layer_precision or {}) or None)
+        _check_precision_options(self)
+        for option in ("max_error", "min_agreement"):
+            if (value := getattr(self, option)) is not None:
+                object.__setattr__(self, option, float(value))
+
+
+def pins_of(config: BuilderConfig) -> dict[str, str]:
+    return _parse_pins(config.layer_precision or {})
+
+
+def wants_plan(config: BuilderConfig) -> bool:
+    return bool(config.fp16 or config.int8 or config.layer_precision)
+
+
+def storable_options(config: BuilderConfig) -> dict[str, Any]:
+    """What an engine records. The plan stands in for the data, whose paths mean nothing on another machine."""
+    return {field.name: getattr(config, field.name) for field in fields(config) if field.name not in _DATA_OPTIONS}
+
+
+def check_budget(max_error: object, min_agreement: object) -> None:
+    if max_error is not None and not (isinstance(max_error, Real) and 0 <= float(max_error) < math.inf):
+        raise InputError(f"--max-error must be a relative error of 0 or more, such as 0.02, not {max_error!r}")
+    if min_agreement is not None and not (isinstance(min_agreement, Real) and 0 <= float(min_agreement) <= 1):
+        raise InputError(f"--min-agreement must be a fraction from 0 to 1, such as 0.97, not {min_agreement!r}")
+
+
+def _parse_pins(given: Mapping[str, str] | str | Iterable[str]) -> dict[str, str]:
+    pairs = list(given.items()) if isinstance(given, Mapping) else []
+    for text in () if isinstance(given, Mapping) else [given] if isinstance(given, str) else given:
+        found = list(_PIN.finditer(text))
+        pairs += [(each[1], each[2]) for each in found] if found and found[-1].end() == len(text) else [(text, "")]
+    pins: dict[str, str] = {}
+    for pattern, precision in pairs:
+        if not isinstance(pattern, str) or str(precision).lower() not in PRECISIONS:
+            raise InputError(
+                f"cannot read the layer precision of {pattern!r}: write GLOB=TYPE, with one of {', '.join(PRECISIONS)}"
+            )
+        pins.pop(pattern, None)  # So that the order is that of the last mention.
+        pins[pattern] = precision.lower()
+    return pins
+
+
+def _check_precision_options(config: BuilderConfig) -> None:
+    """An option that would have no effect is refused, not ignored."""
+
+    def given(*names: str) -> str:
+        values = {name: getattr(config, name) for name in names}
+        present = [name for name, value in values.items() if value is not None and value is not False]
+        return " and ".join(f"--{name.replace('_', '-')}" for name in present)
+
+    check_budget(config.max_error, config.min_agreement)
+    if config.calib_method not in (None, *CALIBRATION_METHODS):
+        raise InputError(
+            f"there is no calibration method {config.calib_method!r}: choose one of {', '.join(CALIBRATION_METHODS)}"
+        )
+    has_int8 = config.int8 or "int8" in pins_of(config).values()
+    if not has_int8 and (idle := given("calib_method", "calib_cache", "timing_only")):
+        raise InputError(f"{idle} would have no effect without --int8: add it")
+    if not wants_plan(config) and (idle := given("calib", "eval", "max_error", "min_agreement")):
+        raise InputError(f"{idle} would have no effect without --int8 or --fp16: add one")
+    if config.timing_only and (real := given(*_DATA_OPTIONS, "max_error", "min_agreement")):
+        raise InputError(f"--timing-only makes the ranges up, so it cannot go with {real}: leave it out")
+    if config.calib_method and config.calib is None:
+        raise InputError("--calib-method needs data to calibrate on: give --calib DATA")
+    if not given("calib", "eval") and (budget := given("max_error", "min_agreement")):
+        raise InputError(f"{budget} needs data to measure on: give --calib DATA or --eval DATA")
+    if config.calib_cache is not None and config.calib is not None:
+        check_writable(Path(config.calib_cache))

@@ -17,6 +17,10 @@ class InputError(TrtserveError):
     """An option, a file or a tensor is not what was expected."""
 
 
+class BudgetError(TrtserveError):
+    """A build cannot meet its error budget."""
+
+
 class UnavailableError(TrtserveError):
     """A backend, a device or a port cannot be had."""
 

@@ -1,7 +1,8 @@
 """What an engine says about itself. This is the body of the manifest, so fields are only ever added."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+from trtserve.core.evidence import Evidence
 from trtserve.core.shapes import ShapeRange
 from trtserve.core.tensors import TensorSpec
 
@@ -35,6 +36,10 @@ class EngineInfo:
     precisions: dict[str, str]
     preprocess: str | None
     notes: tuple[str, ...]
+    precision_reasons: dict[str, str] = field(default_factory=dict)  # Why a node has more precision than was asked.
+    evidence: tuple[Evidence, ...] = ()
+    timing_only: bool = False
+    warnings: tuple[str, ...] = ()
 
     @property
     def precision(self) -> str:

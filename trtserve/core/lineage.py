@@ -7,10 +7,11 @@ from dataclasses import dataclass
 class Step:
     name: str
     op: str
-    origin: str  # The user's node that this one stands for.
+    origin: str  # The user's node that this one stands for; empty for a conversion that a lowering added.
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
     foldable: bool  # It reads only constants and shapes, so a backend may compute it once.
+    absorbed: tuple[str, ...] = ()  # More of the user's nodes, which a lowering merged into this one.
 
     @property
     def passes_through(self) -> bool:

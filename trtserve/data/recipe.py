@@ -25,8 +25,9 @@ _USAGE = (
 class Recipe:
     """Each pixel becomes (value / scale - mean) / std, with mean and std in the model's channel order."""
 
-    resize: str = "stretch"  # Or "crop": scale the short side, then cut out the middle.
+    resize: str = "stretch"  # "crop" scales the short side and cuts out the middle; "letterbox" fits the long one.
     crop: float = 1.0  # The share of the short side that a crop keeps.
+    pad: int = 114  # The grey around a letterbox, from 0 to 255. YOLO's is the default.
     order: str = "rgb"
     scale: float = 255.0
     mean: tuple[float, ...] = (0.0,)
@@ -74,6 +75,14 @@ class Recipe:
         image = _decode(content, origin).convert("RGB" if channels == 3 else "L")
         if self.resize == "stretch":
             image = image.resize((width, height), Image.Resampling.BILINEAR)
+        elif self.resize == "letterbox":
+            ratio = min(width / image.width, height / image.height)
+            scaled = max(1, round(image.width * ratio)), max(1, round(image.height * ratio))
+            inner, image = (
+                image.resize(scaled, Image.Resampling.BILINEAR),
+                Image.new(image.mode, (width, height), (self.pad,) * channels),
+            )
+            image.paste(inner, ((width - scaled[0]) // 2, (height - scaled[1]) // 2))
         else:
             # The side that needs the most scaling lands exactly; the other, and the crop's offset, round down.
             target = round(width / self.crop), round(height / self.crop)
@@ -92,8 +101,10 @@ class Recipe:
 
 
 def _setting(key: str, value: str) -> Any:
-    if (key, value) in (("resize", "crop"), ("resize", "stretch"), ("order", "rgb"), ("order", "bgr")):
+    if value in {"resize": ("crop", "letterbox", "stretch"), "order": ("rgb", "bgr")}.get(key, ()):
         return value
+    if key == "pad" and 0 <= int(value) <= 255:
+        return int(value)
     if key == "size":
         height, width = map(int, value.split("x"))
         if min(height, width) > 0 and height * width <= MAX_PIXELS:

@@ -1,8 +1,9 @@
 """Read DATA: an .npy file, an .npz file keyed by input name, an image, or a folder of these."""
 
+import os
 import zipfile
-import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -13,16 +14,18 @@ from trtserve.core.files import atomic_write, open_to_read
 from trtserve.core.info import EngineInfo
 from trtserve.core.tensors import Array, Arrays, TensorSpec
 from trtserve.core.text import quoted
+from trtserve.data.array_files import StoredArray, stored_arrays
 from trtserve.data.recipe import Recipe
 
 _IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".webp", ".tif", ".tiff", ".ppm", ".pgm", ".gif")
 _SUFFIXES = (".npy", ".npz", *_IMAGE_SUFFIXES)
 Note = Callable[[str], None]
+Rows = Array | StoredArray
 
 
 def read_batch(path: Path, info: EngineInfo, note: Note) -> dict[str, Array]:
-    """Everything in `path` as one request. A folder's files are stacked in the order of their names."""
-    parts = [(file, _read_file(file, info, note)) for file in _files(path)]
+    """Everything in `path` as one request. A folder's files are stacked in the order of their paths."""
+    parts = [(file, _read_file(file, info, note)) for file in data_files(path)]
     first_file, first = parts[0]
     if len(parts) == 1:
         return first
@@ -36,49 +39,46 @@ def read_batch(path: Path, info: EngineInfo, note: Note) -> dict[str, Array]:
     return {name: np.concatenate([part[name] for _, part in parts]) for name in first}
 
 
-def _files(path: Path) -> list[Path]:
+def data_files(path: Path) -> list[Path]:
+    """The files in and under a folder, in the order of their paths. Hidden and stray files are passed over."""
     if not path.is_dir():
         return [path]
-    files = sorted(
-        each for each in path.iterdir() if each.suffix.lower() in _SUFFIXES and not each.name.startswith(".")
-    )
-    if not files:
+    files, visited = [], set()
+    for folder, folders, names in os.walk(path, onerror=_unreadable, followlinks=True):
+        repeated = (real := Path(folder).resolve()) in visited  # A link may lead back up.
+        visited.add(real)
+        folders[:] = [] if repeated else sorted(name for name in folders if not name.startswith((".", "__MACOSX")))
+        files += [Path(folder, name) for name in names if not repeated and not name.startswith(".")]
+    if not (files := sorted(file for file in files if file.suffix.lower() in _SUFFIXES)):
         raise InputError(f"{path} holds no .npy, .npz or image file: name a folder that does")
     return files
 
 
+def _unreadable(error: OSError) -> None:
+    raise InputError(f"cannot read {error.filename}: {error.strerror}")
+
+
+def is_image(path: Path) -> bool:
+    return path.suffix.lower() in _IMAGE_SUFFIXES
+
+
 def _read_file(path: Path, info: EngineInfo, note: Note) -> dict[str, Array]:
-    specs = {spec.name: spec for spec in info.inputs}
-    arrays = dict(_raw_arrays(path, info))
-    if len(specs) == 1 and list(arrays) in ([""], ["arr_0"]):  # One array, saved without a name.
-        arrays = dict(zip(specs, arrays.values(), strict=True))
-    if arrays.keys() != specs.keys():
-        found = "one unnamed array" if "" in arrays else quoted(arrays)
-        raise InputError(
-            f"{path} holds {found}, and the model's inputs are {quoted(specs)}: "
-            "save them under those names with numpy.savez"
-        )
-    return {name: _fitted(array, specs[name], path, note) for name, array in arrays.items()}
+    with open_inputs(path, info) as inputs:
+        return {spec.name: fitted(inputs[spec.name][...], spec, str(path), note) for spec in info.inputs}
 
 
-def _raw_arrays(path: Path, info: EngineInfo) -> Iterator[tuple[str, Array]]:
+@contextmanager
+def open_inputs(path: Path, info: EngineInfo) -> Iterator[Mapping[str, Rows]]:
+    """A file's arrays, by input name, as they were saved."""
     with open_to_read(path, InputError) as file:
         head = file.read(formats.HEAD_BYTES)
         file.seek(0)
+        arrays: Mapping[str, Rows]
         if head.startswith((b"\x93NUMPY", b"PK")) and path.suffix.lower() not in (".pt", ".pth"):
-            try:
-                loaded = np.load(file, allow_pickle=False)
-                named = [("", loaded)] if isinstance(loaded, np.ndarray) else list(loaded.items())
-                if not all(isinstance(array, np.ndarray) for _, array in named):
-                    raise ValueError("it holds files that are not arrays")
-            except (ValueError, EOFError, MemoryError, zipfile.BadZipFile, zlib.error) as error:
-                pickled = "allow_pickle" in str(error)
-                problem = "it holds Python objects, which are unsafe to load" if pickled else error
-                raise InputError(f"cannot read {path}: {problem}. Save it again as arrays of numbers or str") from None
-            yield from named
+            arrays = stored_arrays(file, path, archive=head.startswith(b"PK"))
         elif not head or head.startswith(b"version https://git-lfs"):
             raise InputError(f"{path} is {formats.identify(path, head)}")
-        elif path.suffix.lower() not in _IMAGE_SUFFIXES:
+        elif not is_image(path):
             raise InputError(f"{path} is not an .npy file, an .npz file or an image: save it with numpy.save")
         elif info.preprocess is None:
             raise InputError(
@@ -86,20 +86,35 @@ def _raw_arrays(path: Path, info: EngineInfo) -> Iterator[tuple[str, Array]]:
                 "build it with --preprocess, as in `--preprocess imagenet`"
             )
         else:
-            yield "", Recipe.parse(info.preprocess).apply(file.read(), info.inputs[0], str(path))
+            arrays = {"": Recipe.parse(info.preprocess).apply(file.read(), info.inputs[0], str(path))}
+        yield named_inputs(arrays, info, str(path))
 
 
-def _fitted(array: Array, spec: TensorSpec, path: Path, note: Note) -> Array:
+def named_inputs(arrays: Mapping[str, Rows], info: EngineInfo, origin: str) -> Mapping[str, Rows]:
+    names = [spec.name for spec in info.inputs]
+    if len(names) == 1 and list(arrays) in ([""], ["arr_0"]):  # One array, saved without a name.
+        return dict(zip(names, arrays.values(), strict=True))
+    if arrays.keys() != set(names):
+        found = "one unnamed array" if "" in arrays else quoted(arrays)
+        raise InputError(
+            f"{origin} holds {found}, and the model's inputs are {quoted(names)}: "
+            "save exactly those, under those names, with numpy.savez"
+        )
+    return arrays
+
+
+def fitted(array: Array, spec: TensorSpec, origin: str, note: Note) -> Array:
+    """With a batch axis, and in the input's type."""
     if spec.shape is not None and array.ndim == len(spec.shape) - 1:
         array = array[np.newaxis]
     dtype = dtypes.BY_NAME[spec.dtype]
-    if array.dtype == dtype.numpy or (dtype is dtypes.STRING and array.dtype.kind in "US"):
+    if array.dtype == dtype.numpy or (dtype is dtypes.STRING and array.dtype.kind in "USO"):
         return array
     if array.dtype.kind == "V" and not dtype.native and array.itemsize == dtype.numpy.itemsize:
         return array.view(dtype.numpy)  # How NumPy saves a type that it does not know.
     if array.dtype.newbyteorder() == dtype.numpy:
         return array.astype(dtype.numpy)
-    problem = f"input {spec.name!r} is {array.dtype} in {path}, expected {dtype.name}"
+    problem = f"input {spec.name!r} is {array.dtype} in {origin}, expected {dtype.name}"
     if array.dtype.kind not in "biuf" or dtype is dtypes.STRING:
         raise InputError(f"{problem}: save it with that type")
     with np.errstate(all="ignore"):

@@ -6,7 +6,7 @@ import os
 import struct
 import weakref
 import zipfile
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -34,22 +34,24 @@ class EngineFile:
     info: EngineInfo
     options: dict[str, Any]
     payload: Files
-    source: Files  # Empty when the source was left out. A member may belong to both.
+    source: Files  # Empty when the source was left out. A member may belong to several of these.
+    plan: Files = field(default_factory=dict)  # Empty where every node is as the source has it.
     format_version: int = manifests.FORMAT_VERSION
 
     def verify(self) -> None:
-        for blob in {**self.payload, **self.source}.values():
+        for blob in {**self.payload, **self.source, **self.plan}.values():
             blob.read()
 
 
 def write(path: Path, engine: EngineFile) -> None:
-    blobs = {**engine.payload, **engine.source}
+    blobs = {**engine.payload, **engine.source, **engine.plan}
     manifest = Manifest(
         engine=engine.info,
         options=engine.options,
         members={name: Member(blob.size, blob.sha256) for name, blob in blobs.items()},
         payload=tuple(engine.payload),
         source=tuple(engine.source),
+        plan=tuple(engine.plan),
     )
     described = MemoryBlob(manifests.encode(manifest))
     members = {formats.MANIFEST: described, _MANIFEST_HASH: MemoryBlob(described.sha256.encode()), **blobs}
@@ -87,8 +89,9 @@ def read(path: Path) -> EngineFile:
             size = os.fstat(opened.file.fileno()).st_size
             raise EngineError(f"{path} is an engine that is cut short at {size:,} bytes: {_COPY_AGAIN}") from None
         raise EngineError(f"{path} is damaged ({error}): {_COPY_AGAIN}") from None
-    payload, source = ({name: blobs[name] for name in names} for names in (manifest.payload, manifest.source))
-    return EngineFile(manifest.engine, manifest.options, payload, source, manifest.format_version)
+    groups = manifest.payload, manifest.source, manifest.plan
+    payload, source, plan = ({name: blobs[name] for name in names} for names in groups)
+    return EngineFile(manifest.engine, manifest.options, payload, source, plan, manifest.format_version)
 
 
 def holds_engine(path: Path) -> bool:

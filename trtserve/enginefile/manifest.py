@@ -30,6 +30,7 @@ class Manifest:
     members: dict[str, Member]
     payload: tuple[str, ...]
     source: tuple[str, ...]
+    plan: tuple[str, ...] = ()
 
 
 _MANIFEST = TypeAdapter(Manifest)
@@ -65,7 +66,7 @@ def decode(text: bytes, origin: str) -> Manifest:
 
 
 def _inconsistency(manifest: Manifest) -> str | None:
-    for name in (*manifest.payload, *manifest.source):
+    for name in (*manifest.payload, *manifest.source, *manifest.plan):
         if name not in manifest.members:
             return f"{name!r} is not among its members"
     for spec in (*manifest.engine.inputs, *manifest.engine.outputs):

@@ -23,7 +23,8 @@ def record(prepared: Prepared) -> Lineage:
         foldable = node.op_type in ("Shape", "Size") or constant.issuperset(inputs)
         if foldable:
             constant.update(outputs)
-        step = Step(node.name or "", node.op_type, origins[node], inputs, outputs, foldable)
+        absorbed = prepared.stands_for.get(node.name or "", ())[1:]
+        step = Step(node.name or "", node.op_type, origins[node], inputs, outputs, foldable, absorbed)
         steps.append(step)
         if step.passes_through:
             twins.same_as[outputs[0]] = twins.first(inputs[0])

@@ -8,13 +8,41 @@ from trtserve.core import dtypes
 from trtserve.graph.inference import Inference
 from trtserve.graph.prepare import Prepared
 
+WEIGHTED = ("Conv", "ConvTranspose", "Gemm", "MatMul")
+_INTEGER_OPERATORS = ("ConvInteger", "DynamicQuantizeMatMul", "MatMulInteger", "MatMulIntegerToFloat", "QGemm")
+_BYTES = (ir.DataType.INT8, ir.DataType.UINT8)
 _SHORT_NAMES = {"float32": "fp32", "float16": "fp16", "float64": "fp64", "bfloat16": "bf16"}
 _ANSWER_TYPES = (ir.DataType.BOOL, ir.DataType.INT64)  # What a comparison or an ArgMax returns, whatever it reads.
 
 
+def is_integer_operator(node: ir.Node) -> bool:
+    return node.op_type.startswith("QLinear") or node.op_type in _INTEGER_OPERATORS
+
+
+def quantised_nodes(graph: ir.Graph) -> list[ir.Node]:
+    """The nodes that a quantiser has already put in 8 bits."""
+
+    def is_dequantised(value: ir.Value | None) -> bool:
+        producer = None if value is None else value.producer()
+        if producer is not None and producer.op_type in ("Identity", "Reshape", "Transpose"):
+            return is_dequantised(producer.inputs[0])
+        if producer is None or producer.op_type != "DequantizeLinear":
+            return False
+        typed = [each for each in producer.inputs[::2] if each is not None and each.const_value is not None]
+        return all(each.const_value.dtype in _BYTES for each in typed if each.const_value)
+
+    return [
+        node
+        for node in graph
+        if is_integer_operator(node)
+        or (node.op_type in WEIGHTED and len(node.inputs) > 1 and is_dequantised(node.inputs[1]))
+    ]
+
+
 def node_precisions(prepared: Prepared, facts: Inference) -> dict[str, str]:
-    found: dict[str, str] = {}
-    for node, origin in prepared.origins().items():  # From the last node to the first.
+    origins = prepared.origins()
+    found = {origins[node]: "int8" for node in quantised_nodes(prepared.model.graph)}
+    for node, origin in origins.items():  # From the last node to the first.
         code = facts[node.outputs[0]].dtype
         first = node.inputs[0] if node.inputs else None
         if code in _ANSWER_TYPES and first is not None and node.op_type not in ("Shape", "Size"):

@@ -1,7 +1,7 @@
 """From the user's graph to the one that will run."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 import onnx_ir as ir
 from onnx_ir.passes.common import InlinePass, RemoveUnusedOpsetsPass
@@ -11,7 +11,7 @@ from trtserve.core.shapes import OPEN, Shape
 from trtserve.graph import opsets
 from trtserve.graph.fold_if import fold_ifs
 from trtserve.graph.naming import name_nodes
-from trtserve.graph.walk import values_read_by
+from trtserve.graph.walk import subgraphs_of, values_read_by
 from trtserve.graph.weights import hoist
 
 
@@ -22,6 +22,12 @@ class Prepared:
     model: ir.Model
     source: ir.Graph
     notes: list[str]
+    # The user's nodes behind each node, by its name, once passes merge nodes or add some that stand for none.
+    stands_for: dict[str, tuple[str, ...]] = field(default_factory=dict)
+
+    def copy(self) -> "Prepared":
+        """The weights are shared."""
+        return replace(self, model=self.model.clone(), stands_for=dict(self.stands_for))
 
     def pin(self, shapes: Mapping[str, Shape]) -> None:
         """Write fixed sizes into the inputs, so that the backend can optimise for them. -1 leaves an axis as it is."""
@@ -33,14 +39,16 @@ class Prepared:
 
     def simplify(self) -> None:
         self.notes += fold_ifs(self.model)
-        _remove_dead_nodes(self.model.graph)
+        remove_dead_nodes(self.model.graph)
         name_nodes(list(self.model.graph))
 
     def origins(self) -> dict[ir.Node, str]:
         """The user's node that each node stands for.
 
-        Every pass puts its new nodes just before the one that takes over the user's tensor name.
+        Until `stands_for` is set, a pass puts its new nodes just before the one that takes over the user's tensor name.
         """
+        if self.stands_for:
+            return {node: self.stands_for.get(node.name or "", ("",))[0] for node in reversed(self.model.graph)}
         producers = {value.name: node.name or "" for node in self.source for value in node.outputs if value.name}
         origins, origin = {}, ""
         for node in reversed(self.model.graph):
@@ -58,17 +66,17 @@ def prepare(source: ir.Model, newest_opset: int) -> Prepared:
         except (ir.passes.PassError, ValueError, RecursionError) as error:
             raise ModelError(f"cannot inline the model's functions ({error}): export it without functions") from None
         hoist(model)
-    _remove_dead_nodes(model.graph)
+    remove_dead_nodes(model.graph)
     RemoveUnusedOpsetsPass()(model)
-    _forget_recorded_shapes(model)
+    forget_recorded_shapes(model)
     model, note = opsets.convert(model, newest_opset)
-    _forget_recorded_shapes(model)
+    forget_recorded_shapes(model)
     prepared = Prepared(model, source.graph, [note] if note else [])
     prepared.simplify()
     return prepared
 
 
-def _forget_recorded_shapes(model: ir.Model) -> None:
+def forget_recorded_shapes(model: ir.Model) -> None:
     """They go stale when someone edits an input's batch size, and a backend would fold them into constants."""
     for node in model.graph.all_nodes():
         for value in node.outputs:
@@ -76,13 +84,19 @@ def _forget_recorded_shapes(model: ir.Model) -> None:
                 value.shape = None
 
 
-def _remove_dead_nodes(graph: ir.Graph) -> None:
+def remove_dead_nodes(graph: ir.Graph) -> None:
     # The library's pass also drops unused outputs, which changes what BatchNormalization computes.
     needed = set(graph.outputs)
     for node in reversed(graph):
         if needed.isdisjoint(node.outputs):
+            for inner in ir.traversal.RecursiveGraphIterator(ir.GraphView([], [], nodes=[node])):
+                inner.resize_inputs(0)  # Or its inputs would still count it among their readers.
             graph.remove(node)
         else:
+            for body in subgraphs_of(node):
+                remove_dead_nodes(body)
             needed.update(values_read_by(node))
-    for name in [name for name, value in graph.initializers.items() if value not in needed]:
+    for name in [
+        name for name, value in graph.initializers.items() if value not in needed and not value.is_graph_input()
+    ]:
         del graph.initializers[name]

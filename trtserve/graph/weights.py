@@ -1,6 +1,6 @@
 """Weights apart from the graph, so that no model meets protobuf's limit of 2 GB."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -80,14 +80,23 @@ def hoist(model: ir.Model) -> None:
                 graph.insert_before(graph[0], alias) if len(graph) else graph.append(alias)
 
 
-def without_weights(model: ir.Model, offsets: Mapping[str, int]) -> onnx.ModelProto:
-    """The hoisted model, with each large weight as a reference into `WEIGHTS_FILE`."""
+def serialise(model: ir.Model, weight_file: "WeightFile | None") -> onnx.ModelProto:
+    """The hoisted model, with its large weights as references into `weight_file`, or else inside it."""
+    if weight_file is None:
+        return ir.serde.serialize_model(model)
+    return without_weights(model, weight_file.offsets_in(model), weight_file.name)
+
+
+def without_weights(
+    model: ir.Model, offsets: Mapping[str, int] | None = None, file: str = WEIGHTS_FILE
+) -> onnx.ModelProto:
+    """Each large weight becomes a reference into `file`. Without `offsets` they are only placeholders."""
     weights, initializers = large_weights(model), model.graph.initializers
     try:
         for name, tensor in weights.items():
             initializers[name].const_value = ir.ExternalTensor(
-                WEIGHTS_FILE,
-                offsets[name],
+                file,
+                0 if offsets is None else offsets[name],
                 tensor.nbytes,
                 tensor.dtype,
                 shape=ir.Shape(tensor.shape.numpy()),
@@ -103,13 +112,15 @@ def without_weights(model: ir.Model, offsets: Mapping[str, int]) -> onnx.ModelPr
 class WeightFile:
     """The large weights of some hoisted models, in one blob. A tensor that several hold is stored once."""
 
+    name: str
     blob: MemoryBlob
     _offsets: dict[int, int]
     _tensors: list[ir.TensorProtocol]  # Kept alive, because `_offsets` goes by identity.
 
     @classmethod
-    def of(cls, *models: ir.Model) -> "WeightFile":
+    def of(cls, *models: ir.Model, others: Iterable[ir.TensorProtocol] = (), name: str = WEIGHTS_FILE) -> "WeightFile":
         tensors = {id(tensor): tensor for model in models for tensor in large_weights(model).values()}
+        tensors |= {id(tensor): tensor for tensor in others}
         offsets, end = {}, 0
         for key, tensor in tensors.items():
             offsets[key] = end + -end % _ALIGNMENT
@@ -117,10 +128,13 @@ class WeightFile:
         content = np.zeros(end, dtype=np.uint8).data
         for key, tensor in tensors.items():
             _copy(tensor, content[offsets[key] : offsets[key] + tensor.nbytes])
-        return cls(MemoryBlob(content), offsets, list(tensors.values()))
+        return cls(name, MemoryBlob(content), offsets, list(tensors.values()))
+
+    def offset_of(self, tensor: ir.TensorProtocol) -> int:
+        return self._offsets[id(tensor)]
 
     def offsets_in(self, model: ir.Model) -> dict[str, int]:
-        return {name: self._offsets[id(tensor)] for name, tensor in large_weights(model).items()}
+        return {name: self.offset_of(tensor) for name, tensor in large_weights(model).items()}
 
 
 def _copy(tensor: ir.TensorProtocol, target: memoryview) -> None:

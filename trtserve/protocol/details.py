@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterable
 from dataclasses import asdict
 
+from trtserve.core.evidence import Evidence
 from trtserve.core.info import Batching, EngineInfo
 from trtserve.core.shapes import ShapeRange
 from trtserve.core.tensors import TensorSpec
@@ -11,6 +12,7 @@ from trtserve.core.timing import LayerTime, Profile
 from trtserve.protocol.messages import Message, v1
 
 _PLAIN_INFO = ("backend", "trtserve_version", "source_name", "source_sha256", "weight_bytes", "build_ms")
+_PLAIN_EVIDENCE = ("lowering", "samples", "held_out", "relative_error", "worst_output", "non_finite")
 _PLAIN_PROFILE = ("backend", "precision", "runs", "build_ms", "load_ms", "first_run_ms", "mean_ms")
 
 
@@ -42,6 +44,19 @@ def info_from_message(message: Message) -> EngineInfo:
         precisions=dict(message.precisions),
         preprocess=message.preprocess if message.HasField("preprocess") else None,
         notes=tuple(message.notes),
+        precision_reasons=dict(message.precision_reasons),
+        evidence=tuple(map(_evidence_from_message, message.evidence)),
+        timing_only=message.timing_only,
+        warnings=tuple(message.warnings),
+    )
+
+
+def _evidence_from_message(message: Message) -> Evidence:
+    return Evidence(
+        **{name: getattr(message, name) for name in _PLAIN_EVIDENCE},
+        error_interval=tuple(message.error_interval) or None,
+        agreement=message.agreement if message.HasField("agreement") else None,
+        agreement_interval=tuple(message.agreement_interval) or None,
     )
 
 

@@ -1,14 +1,21 @@
 """What `build` and `inspect` print."""
 
-from collections import Counter
+from collections import Counter, defaultdict
+from collections.abc import Iterator
 from dataclasses import asdict
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from trtserve.core.info import EngineInfo
 from trtserve.core.sizes import format_size
 from trtserve.core.tensors import TensorSpec
+from trtserve.core.text import quoted
 from trtserve.enginefile.container import EngineFile
 from trtserve.report import terminal
+from trtserve.report.validation import describe_evidence
+
+_MAX_REASONS, _MAX_NODES = 12, 8
 
 
 def engine_document(path: Path, file: EngineFile) -> dict[str, Any]:
@@ -26,12 +33,11 @@ def engine_document(path: Path, file: EngineFile) -> dict[str, Any]:
 def show_engine(path: Path, file: EngineFile) -> None:
     info = file.info
     built_for = ", ".join(f"{key} {value}" for key, value in info.built_for.items())
-    counts = ", ".join(f"{count} {name}" for name, count in Counter(info.precisions.values()).most_common())
     merged = f"requests can be merged, up to {info.max_batch} rows" if info.batching.mergeable else None
     rows = [
         ("Engine", f"{path} ({format_size(path.stat().st_size)}, format {file.format_version})"),
         ("Backend", f"{info.backend} (built with {built_for}, trtserve {info.trtserve_version})"),
-        ("Precision", f"{info.precision} (nodes: {counts or 'none'})"),
+        *_precision_rows(info),
         ("Source", f"{info.source_name} ({'stored in the engine' if file.source else 'not stored'})"),
         ("SHA-256", info.source_sha256),
         ("Weights", format_size(info.weight_bytes)),
@@ -45,6 +51,26 @@ def show_engine(path: Path, file: EngineFile) -> None:
         *(("Note", note) for note in info.notes),
     ]
     terminal.show(terminal.facts(rows))
+
+
+def show_export(path: Path, info: EngineInfo) -> None:
+    rows = [("Model", f"{path} ({format_size(path.stat().st_size)}), for a strongly typed TensorRT build")]
+    terminal.show(terminal.facts([*rows, *_precision_rows(info), *(("Note", note) for note in info.notes)]))
+    terminal.warn(*info.warnings)
+
+
+def _precision_rows(info: EngineInfo) -> Iterator[tuple[str, str]]:
+    counts = ", ".join(f"{count} {name}" for name, count in Counter(info.precisions.values()).most_common())
+    yield "Precision", f"{info.precision} (nodes: {counts or 'none'}){', for timing only' if info.timing_only else ''}"
+    kept: dict[tuple[str, str], list[str]] = defaultdict(list)
+    for node, precision in info.precisions.items():
+        if node in info.precision_reasons:
+            kept[precision, info.precision_reasons[node]].append(node)
+    for (precision, reason), nodes in islice(kept.items(), _MAX_REASONS):
+        yield f"In {precision}", f"{quoted(nodes, _MAX_NODES)}: {reason}"
+    if len(kept) > _MAX_REASONS or any(len(nodes) > _MAX_NODES for nodes in kept.values()):
+        yield "", "`trtserve inspect --json` lists every such node"
+    yield from (("Measured", describe_evidence(evidence)) for evidence in info.evidence)
 
 
 def _shape(spec: TensorSpec) -> str:

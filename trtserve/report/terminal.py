@@ -38,6 +38,11 @@ def note(message: str) -> None:
     print(f"note: {printable(message)}", file=sys.stderr)
 
 
+def warn(*messages: str, label: str = "warning") -> None:
+    for message in messages:
+        print(f"{label}: {printable(message)}", file=sys.stderr)
+
+
 def facts(rows: Iterable[tuple[str, str]]) -> Table:
     grid = Table.grid(padding=(0, 2))
     grid.add_column(style="bold", no_wrap=True)

@@ -51,6 +51,8 @@ class Repository:
         )
         for note in info.notes:
             log.info("%r: %s", name, note)
+        for warning in info.warnings:
+            log.warning("%r: %s", name, warning)
 
     def get(self, name: str, version: str) -> ServedModel:
         model = self.loaded.get(name)

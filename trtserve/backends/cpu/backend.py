@@ -32,6 +32,11 @@ class CpuBackend:
 
         return newest_opset()
 
+    def check(self, prepared: "Prepared") -> None:
+        from trtserve.backends.cpu.compiler import refuse_unknown_operators
+
+        refuse_unknown_operators(prepared)
+
     def compile(self, prepared: "Prepared", weights: "WeightFile") -> Files:
         from trtserve.backends.cpu.compiler import compile_model
 

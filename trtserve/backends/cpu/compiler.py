@@ -3,13 +3,22 @@
 from collections import defaultdict
 from functools import cache
 
+import numpy as np
 import onnx
 import onnx_ir as ir
 import onnxruntime as ort
 from onnx import helper
 
 from trtserve.backends.cpu import payload
-from trtserve.backends.cpu.session import ORT_ERRORS, open_session, session_options
+from trtserve.backends.cpu.session import (
+    ORT_ERRORS,
+    Session,
+    SessionOptions,
+    open_session,
+    open_with_weights,
+    session_options,
+)
+from trtserve.backends.cpu.values import raw_value
 from trtserve.core.blob import Files, MemoryBlob
 from trtserve.core.errors import ModelError
 from trtserve.core.text import listed, quoted
@@ -17,7 +26,7 @@ from trtserve.graph import lineage
 from trtserve.graph.facts import operator_of
 from trtserve.graph.legacy_opsets import FIRST_MODERN_OPSET
 from trtserve.graph.prepare import Prepared
-from trtserve.graph.weights import WEIGHTS_FILE, WeightFile, large_weights, without_weights
+from trtserve.graph.weights import WeightFile, large_weights, serialise, without_weights
 
 # Later IR versions add only element types and metadata, and older ONNX Runtimes refuse the number alone.
 _IR_VERSION = 10
@@ -25,20 +34,30 @@ _IR_VERSION = 10
 
 def compile_model(prepared: Prepared, weights: WeightFile) -> Files:
     model = prepared.model
-    _refuse_unknown_operators(prepared)
     offsets = weights.offsets_in(model)
-    proto = without_weights(model, offsets)
+    proto = serialise(model, weights)
     proto.ir_version = _IR_VERSION
     index = [
-        payload.Weight(name, int(tensor.dtype), tuple(tensor.shape.numpy()), WEIGHTS_FILE, offsets[name], tensor.nbytes)
+        payload.Weight(name, int(tensor.dtype), tuple(tensor.shape.numpy()), weights.name, offsets[name], tensor.nbytes)
         for name, tensor in large_weights(model).items()
     ]
     return {
         payload.MODEL: MemoryBlob(proto.SerializeToString()),
         payload.WEIGHT_INDEX: MemoryBlob(payload.WEIGHTS_JSON.dump_json(index)),
         payload.LINEAGE: MemoryBlob(payload.LINEAGE_JSON.dump_json(lineage.record(prepared))),
-        WEIGHTS_FILE: weights.blob,
+        weights.name: weights.blob,
     }
+
+
+def open_model(model: ir.Model, options: SessionOptions) -> Session:
+    """A session on a hoisted model in memory, with no payload made."""
+    proto = without_weights(model)
+    proto.ir_version = _IR_VERSION
+    values = {
+        name: raw_value(np.frombuffer(tensor.tobytes(), np.uint8), int(tensor.dtype), tensor.shape.numpy())
+        for name, tensor in large_weights(model).items()
+    }
+    return open_with_weights(proto.SerializeToString(), values, options)
 
 
 @cache
@@ -63,16 +82,27 @@ def _known_operators() -> frozenset[tuple[str, str]]:
     return frozenset((schema.domain, schema.name) for schema in schemas if not schema.name.endswith("_TRT"))
 
 
-def _refuse_unknown_operators(prepared: Prepared) -> None:
-    """List them all at once. ONNX Runtime would stop at the first."""
-    unknown: dict[str, list[str]] = defaultdict(list)
-    for top, origin in reversed(prepared.origins().items()):
+def lacking_nodes(graph: ir.Graph) -> dict[ir.Node, list[str]]:
+    """The top-level nodes that ONNX Runtime cannot run, each with the operators that it lacks there."""
+    lacking = defaultdict(list)
+    for top in graph:
         for node in ir.traversal.RecursiveGraphIterator(ir.GraphView([], [], nodes=[top])):
             if (node.domain, node.op_type) not in _known_operators():
-                unknown[operator_of(node)].append(origin)
+                lacking[top].append(operator_of(node))
+    return lacking
+
+
+def refuse_unknown_operators(prepared: Prepared) -> None:
+    """List them all at once. ONNX Runtime would stop at the first."""
+    unknown: dict[str, list[str]] = defaultdict(list)
+    origins = prepared.origins()
+    for node, operators in lacking_nodes(prepared.model.graph).items():
+        for operator in operators:
+            unknown[operator].append(origins[node])
     if unknown:
         lines = (f"{operator!r} in node {quoted(nodes, limit=5)}" for operator, nodes in unknown.items())
         raise ModelError(
             f"the CPU backend (ONNX Runtime {ort.__version__}) lacks these operators. Export the model without them "
-            f"(a TensorRT plugin runs only on TensorRT), or upgrade onnxruntime if they are new:{listed(lines)}"
+            "(a TensorRT plugin runs only on TensorRT, for which `trtserve export --format onnx` prepares a model), "
+            f"or upgrade onnxruntime if they are new:{listed(lines)}"
         )

@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,7 @@ import onnxruntime as ort
 from onnxruntime.capi import onnxruntime_pybind11_state as bindings
 
 from trtserve.backends.cpu import payload
-from trtserve.backends.cpu.values import raw_value
+from trtserve.backends.cpu.values import OrtValue, raw_value
 from trtserve.core.blob import Files
 from trtserve.core.machine import usable_cores
 
@@ -30,6 +31,8 @@ def session_options(threads: int | None, *, shares_cores: bool = False) -> Sessi
     # ONNX Runtime counts physical cores, which is best, but it knows nothing of affinity or a container's quota.
     confined = usable_cores() < (os.cpu_count() or 1)
     options.intra_op_num_threads = threads or (usable_cores() if confined else 0)
+    # Without VNNI, x86 kernels saturate on weights that use all 8 bits. This gives those a slower, exact kernel.
+    options.add_session_config_entry("session.x64quantprecision", "1")
     if shares_cores:
         options.add_session_config_entry("session.force_spinning_stop", "1")
     return options
@@ -43,22 +46,30 @@ def open_payload(files: Files, options: SessionOptions) -> Session:
     """ONNX Runtime copies the weights, so the engine file's pages are let go once the session is open."""
     index = payload.WEIGHTS_JSON.validate_json(bytes(files[payload.WEIGHT_INDEX].read()))
     members = {name: files[name].read() for name in {weight.member for weight in index}}
-    values = [
-        raw_value(np.frombuffer(members[each.member], np.uint8, each.size, each.offset), each.onnx_type, each.shape)
+    values = {
+        each.name: raw_value(
+            np.frombuffer(members[each.member], np.uint8, each.size, each.offset), each.onnx_type, each.shape
+        )
         for each in index
-    ]
-    if index:
-        options.add_external_initializers([weight.name for weight in index], values)
+    }
+    return open_with_weights(bytes(files[payload.MODEL].read()), values, options)
+
+
+def open_with_weights(model: bytes, weights: Mapping[str, OrtValue], options: SessionOptions) -> Session:
+    if weights:
+        options.add_external_initializers(list(weights), list(weights.values()))
     # Every weight is handed over above. A payload that names any other file must not find it.
     options.add_session_config_entry("session.model_external_initializers_file_folder_path", os.devnull)
-    return open_session(bytes(files[payload.MODEL].read()), options)
+    return open_session(model, options)
 
 
 def plain_message(error: Exception) -> str:
     """ONNX Runtime's message without its status codes, source paths and C++ signatures."""
     text = " ".join(str(error).split())
     text = re.sub(r"\[ONNXRuntimeError\] : \d+ : \w+ : ", "", text)
-    text = re.sub(r"\S+\.(?:cc|h|cpp):\d+ (?:.*?\w\(.*?\)(?: const)?(?:::<lambda.*?\)>)*(?: \[with .*?\])? |\w+ )", "", text)
+    text = re.sub(
+        r"\S+\.(?:cc|h|cpp):\d+ (?:.*?\w\(.*?\)(?: const)?(?:::<lambda.*?\)>)*(?: \[with .*?\])? |\w+ )", "", text
+    )
     return re.sub(
         r"Non-zero status code returned while running (\w+) node\. Name:'(.*?)' Status Message: ",
         r"node '\2' (\1) failed: ",

@@ -1,0 +1,186 @@
+"""DATA as a stream of requests, for calibration and validation. Only one request is in memory at a time."""
+
+import copy
+import os
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+
+import numpy as np
+
+from trtserve.core.config import Data
+from trtserve.core.errors import InputError
+from trtserve.core.info import EngineInfo
+from trtserve.core.progress import Journal
+from trtserve.core.signature import Signature, as_array
+from trtserve.core.tensors import Array, Arrays
+from trtserve.data.samples import Rows, data_files, fitted, is_image, named_inputs, open_inputs
+
+_IMAGE_RANK = 4
+_LISTED = 5
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Where a sample came from. `file` is relative to DATA, and `index` is its place in a stack."""
+
+    file: str
+    index: int | None = None
+
+    def __str__(self) -> str:
+        return self.file if self.index is None else f"sample {self.index} of {self.file}"
+
+
+@dataclass(frozen=True)
+class Request:
+    arrays: Arrays
+    origins: tuple[Origin, ...]
+    filler: int = 0  # Rows that only repeat others, to fill a fixed batch.
+
+
+class Dataset:
+    """Read once when it is made, so that a faulty file is refused before any slow work, and again on each pass."""
+
+    def __init__(
+        self, data: Data, info: EngineInfo, journal: Journal, check_origin: Callable[[Origin], object] | None = None
+    ) -> None:
+        if isinstance(data, Iterator):
+            data = list(data)
+        self._data, self._info, self._journal = data, info, journal
+        self._signature = Signature(info)
+        self._batch = _rows_per_request(info)
+        self._slice = slice(0, None, 1)
+        self._left_out: dict[Origin, str] = {}
+        self._total = 0
+        for request in journal.track("Checking the data", self._requests(), 0):
+            self._total += 1
+            for origin in request.origins if check_origin else ():
+                check_origin(origin)  # type: ignore[misc]
+        examples = "; ".join(f"{origin} ({why})" for origin, why in islice(self._left_out.items(), _LISTED))
+        if not self._total:
+            why = f"each one holds NaN or infinity, such as {examples}" if examples else "it is empty"
+            raise InputError(f"the data has no usable sample: {why}. Give real inputs of the model")
+        if examples:
+            journal.warn(f"{len(self._left_out)} sample(s) with NaN or infinity were left out: {examples}")
+
+    def __len__(self) -> int:
+        return len(range(self._total)[self._slice])
+
+    def __iter__(self) -> Iterator[Request]:
+        return islice(self._requests(), self._slice.start, self._slice.stop, self._slice.step)
+
+    def __getitem__(self, part: slice) -> "Dataset":
+        chosen, view = range(self._total)[self._slice][part], copy.copy(self)
+        view._slice = slice(chosen.start, chosen.stop, chosen.step)
+        return view
+
+    def spread(self, count: int) -> "Dataset":
+        """Up to `count` requests from all over the data, since folders tend to be sorted by class."""
+        return self[:: max(1, len(self) // count)][:count]
+
+    def _requests(self) -> Iterator[Request]:
+        waiting: list[tuple[Origin, Arrays]] = []
+        for origin, arrays, is_row in self._samples():
+            if problem := _non_finite(arrays):
+                self._left_out[origin] = problem
+            elif not is_row or self._batch == 1:
+                yield Request(self._checked(arrays, origin), (origin,))
+            else:
+                waiting.append((origin, arrays))
+                if len(waiting) == self._batch:
+                    yield self._joined(waiting)
+                    waiting = []
+        if waiting:
+            self._journal.note(f"the last batch of {self._batch} was filled by repeating its {len(waiting)} sample(s)")
+            yield self._joined(waiting)
+
+    def _joined(self, rows: list[tuple[Origin, Arrays]]) -> Request:
+        (origin, first), filled = rows[0], [rows[index % len(rows)][1] for index in range(self._batch)]
+        for other, arrays in rows:
+            if any(arrays[name].shape != array.shape for name, array in first.items()):
+                raise InputError(f"{origin} and {other} differ in shape, and share a batch: give them one shape")
+        joined = {name: np.concatenate([arrays[name] for arrays in filled]) for name in first}
+        return Request(self._checked(joined, origin), tuple(each for each, _ in rows), self._batch - len(rows))
+
+    def _checked(self, arrays: Arrays, origin: Origin) -> Arrays:
+        try:
+            return self._signature.checked(arrays)
+        except InputError as error:
+            raise InputError(f"{origin}: {error}{self._layout_hint(arrays)}") from None
+
+    def _layout_hint(self, arrays: Arrays) -> str:
+        for name, limits in self._info.shape_ranges.items():
+            if (array := arrays[name]).ndim == _IMAGE_RANK and not limits.admits(array.shape):
+                for order, place in (((0, 3, 1, 2), "last"), ((0, 2, 3, 1), "first")):
+                    if limits.admits(array.transpose(order).shape):
+                        return f". Its channels come {place}: save the stack with .transpose{order}"
+        return ". Save the data in a shape that the model takes"
+
+    def _samples(self) -> Iterator[tuple[Origin, Arrays, bool]]:
+        """Each sample, and whether it is one row of a request or a whole one."""
+        data = self._data
+        if isinstance(data, str | os.PathLike):
+            root = Path(data)
+            for path in data_files(root):
+                name = path.name if path == root else path.relative_to(root).as_posix()
+                with open_inputs(path, self._info) as inputs:
+                    yield from self._split(inputs, name, is_image(path))
+            return
+        whole = isinstance(data, np.ndarray | Mapping)
+        if not whole and not hasattr(data, "__iter__"):
+            raise InputError(f"data must be a path, an array, a dict of arrays or a list of those, not {data!r}")
+        for number, item in enumerate([data] if whole else data):
+            name, given = "the data" if whole else f"item {number}", item if isinstance(item, Mapping) else {"": item}
+            arrays = {key: as_array(key, value) for key, value in given.items()}
+            yield from self._split(named_inputs(arrays, self._info, name), name, False)
+
+    def _split(self, inputs: Mapping[str, Rows], file: str, image: bool) -> Iterator[tuple[Origin, Arrays, bool]]:
+        specs = {spec.name: spec for spec in self._info.inputs}
+        spare_axes = {len(rows.shape) - len(specs[name].shape or ()) for name, rows in inputs.items()}
+        lengths = {rows.shape[:1] for rows in inputs.values()}
+
+        def fit(arrays: Arrays) -> dict[str, Array]:
+            return {name: fitted(array, specs[name], file, self._journal.note) for name, array in arrays.items()}
+
+        def rows_of(arrays: Mapping[str, Rows], first: int) -> Iterator[tuple[Origin, Arrays, bool]]:
+            count = next(iter(arrays.values())).shape[0]
+            for index in range(count):
+                row = fit({name: rows[index : index + 1] for name, rows in arrays.items()})
+                yield Origin(file, first * count + index if lengths != {(1,)} or count > 1 else None), row, True
+
+        stacked = len(lengths) == 1 and lengths != {()} and all(spec.shape is not None for spec in specs.values())
+        if stacked and spare_axes == {1}:
+            for index in range(next(iter(lengths))[0]):
+                request = {name: rows[index : index + 1][0, ...] for name, rows in inputs.items()}
+                if self._batch and len({array.shape[:1] for array in request.values()}) == 1:
+                    yield from rows_of(request, index)
+                else:
+                    yield Origin(file, index), fit(request), False
+        elif stacked and spare_axes == {0} and self._batch and not image:
+            yield from rows_of(inputs, 0)
+        else:
+            arrays = fit({name: rows[...] for name, rows in inputs.items()})
+            yield Origin(file), arrays, bool(self._batch) and spare_axes == {-1}
+
+
+def _rows_per_request(info: EngineInfo) -> int:
+    """0 where the first axis does not hold samples, as in a sequence-first model."""
+    sizes = set()
+    for spec in info.inputs:
+        if not spec.shape:
+            return 0
+        limits, label = info.shape_ranges[spec.name], spec.dim_names[0].lower()
+        if limits.min[0] == limits.max[0]:
+            is_batch = len(spec.shape) > 1 or limits.min[0] == 1
+        else:
+            is_batch = len(spec.shape) >= _IMAGE_RANK or "batch" in label or label in ("n", "b")
+        sizes.add(max(1, limits.min[0]) if is_batch or info.batching.mergeable else 0)
+    return sizes.pop() if len(sizes) == 1 else 0
+
+
+def _non_finite(arrays: Arrays) -> str | None:
+    for name, array in arrays.items():
+        if array.dtype.kind == "f" and not np.isfinite(array).all():
+            return f"{'NaN' if np.isnan(array).any() else 'inf'} in input {name!r}"
+    return None

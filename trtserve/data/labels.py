@@ -1,0 +1,97 @@
+"""A table of labels, with the columns `file` and `label`, as spreadsheets save it."""
+
+import codecs
+import csv
+import io
+import re
+import unicodedata
+from collections import defaultdict
+from pathlib import Path, PurePosixPath
+
+from trtserve.core.errors import InputError
+from trtserve.core.files import open_to_read
+from trtserve.core.sizes import format_size
+from trtserve.data.dataset import Origin
+
+MAX_BYTES = 256 << 20
+_COLUMNS = ("file", "label")
+_WHOLE_NUMBER = re.compile(r"(\d{1,9})(?:[.,]0{1,2})?", re.ASCII)
+
+
+class Labels:
+    """`file` is a path that ends as the sample's does. A stack has a row for each sample, in order."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._by_name: dict[str, dict[tuple[str, ...], list[int]]] = defaultdict(lambda: defaultdict(list))
+        for line, file, label in _rows(path):
+            number, parts = _WHOLE_NUMBER.fullmatch(label), _parts(file)
+            if not number or not parts:
+                raise InputError(
+                    f"{path}, line {line}: the file is {file!r} and the label {label!r}. Give each row a file's name "
+                    "and the index of its class, counted from 0"
+                )
+            self._by_name[parts[-1]][parts].append(int(number[1]))
+
+    def of(self, origin: Origin) -> int:
+        parts = _parts(origin.file)
+        rows = self._by_name.get(parts[-1], {})
+        matches = [parts] if parts in rows else [key for key in rows if _ends_alike(key, parts)]
+        if not matches:
+            raise InputError(f"{self.path} has no row for {origin.file}: add one, or take the file out of the data")
+        if len(matches) > 1:
+            raise InputError(f"{self.path} has several rows that may mean {origin.file}: write its path as shown")
+        labels = rows[matches[0]]
+        if origin.index is None:
+            if len(set(labels)) > 1:
+                raise InputError(f"{self.path} gives {origin.file} the labels {sorted(set(labels))}: keep one row")
+            return labels[0]
+        if origin.index >= len(labels):
+            raise InputError(
+                f"{self.path} has {len(labels)} row(s) for {origin.file}, which holds more samples: "
+                "give it one row for each, in order"
+            )
+        return labels[origin.index]
+
+
+def _parts(file: str) -> tuple[str, ...]:
+    # macOS decomposes the accents in file names.
+    return PurePosixPath(unicodedata.normalize("NFC", file).replace("\\", "/")).parts
+
+
+def _ends_alike(one: tuple[str, ...], other: tuple[str, ...]) -> bool:
+    return all(a == b for a, b in zip(reversed(one), reversed(other), strict=False))
+
+
+def _rows(path: Path) -> list[tuple[int, str, str]]:
+    text = _text(path)
+    for delimiter in ",;\t|":
+        reader = csv.reader(io.StringIO(text, newline=None), delimiter=delimiter, skipinitialspace=True)
+        places, rows = None, []
+        try:
+            for row in reader:
+                cells = [cell.strip() for cell in row]
+                headings = [cell.lower() for cell in cells]
+                if all(column in headings for column in _COLUMNS):  # Titles may stand above it.
+                    places = [headings.index(column) for column in _COLUMNS]
+                elif places is not None:
+                    file, label = (cells[place] if place < len(cells) else "" for place in places)
+                    if file or label:
+                        rows.append((reader.line_num, file, label))
+        except csv.Error as error:
+            raise InputError(f"{path}, line {reader.line_num}: {error}. Save it again as CSV") from None
+        if places is not None:
+            return rows
+    raise InputError(f"{path} has no header with the columns `file` and `label`: add one, and save it as CSV")
+
+
+def _text(path: Path) -> str:
+    with open_to_read(path, InputError) as file:
+        if path.stat().st_size > MAX_BYTES:
+            raise InputError(f"{path} is over {format_size(MAX_BYTES)}: keep only the columns `file` and `label`")
+        content = file.read()
+    if content.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
+        raise InputError(f"{path} is a workbook: save it as CSV")
+    # A name in another encoding then matches no file, and is reported as missing.
+    is_utf16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    return content.decode("utf-16" if is_utf16 else "utf-8-sig", errors="replace")

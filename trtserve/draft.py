@@ -1,0 +1,124 @@
+"""The part of a build that comes before any backend: the graph that will run, its shapes and its precision plan."""
+
+from dataclasses import dataclass, fields, replace
+
+import onnx_ir as ir
+
+from trtserve.analysis.shape_plan import plan_shapes
+from trtserve.backends.base import Backend
+from trtserve.core.config import PRECISION_OPTIONS, SHAPE_OPTIONS, BuilderConfig
+from trtserve.core.errors import InputError, ModelError
+from trtserve.core.files import StrPath
+from trtserve.core.info import EngineInfo
+from trtserve.core.progress import Journal
+from trtserve.core.tensors import TensorSpec
+from trtserve.core.text import quoted
+from trtserve.core.version import VERSION
+from trtserve.data.recipe import Recipe
+from trtserve.enginefile.container import EngineFile
+from trtserve.graph import importer, weights
+from trtserve.graph.network import Network
+from trtserve.graph.precisions import node_precisions
+from trtserve.graph.prepare import Prepared, prepare
+from trtserve.precision.lowering import graph_for, user_precisions
+from trtserve.precision.planner import Planned, make_plan
+from trtserve.precision.store import read_plan
+
+_SHAPE_FIELDS = (*SHAPE_OPTIONS, "max_batch")
+
+
+@dataclass(frozen=True)
+class Draft:
+    source: ir.Model
+    prepared: Prepared
+    info: EngineInfo  # Complete, but for what only compiling tells.
+    planned: Planned | None = None  # None where every node stays as the source has it.
+
+    @classmethod
+    def of(cls, network: Network, config: BuilderConfig, backend: Backend) -> "Draft":
+        if not isinstance(network, Network):
+            raise InputError(f"expected a Network, not {type(network).__name__}: import a file with Network.from_onnx")
+        if not network.outputs:
+            raise ModelError("the network has no output: call mark_output on a layer's result")
+        recipe = None if config.preprocess is None else Recipe.parse(config.preprocess)
+        source = network._model.clone()
+        weights.hoist(source)
+        prepared = prepare(source, backend.newest_opset())
+        shapes = plan_shapes(prepared, config)
+        if recipe is not None:
+            _check_recipe(recipe, shapes.inputs)
+        info = EngineInfo(
+            backend=backend.name,
+            built_for=backend.environment(),
+            trtserve_version=VERSION,
+            source_name=network.name,
+            source_sha256=network._sha256 or "",
+            weight_bytes=0,
+            build_ms=0,
+            inputs=shapes.inputs,
+            outputs=shapes.outputs,
+            shape_ranges=shapes.ranges,
+            batching=shapes.batching,
+            precisions=node_precisions(prepared, shapes.facts),
+            preprocess=config.preprocess,
+            notes=(*network._notes, *prepared.notes, *shapes.notes),
+        )
+        return cls(source, prepared, info)
+
+    def with_new_plan(self, config: BuilderConfig, journal: Journal) -> "Draft":
+        planned = make_plan(self.prepared, config, self.info, journal)
+        planned = replace(planned, plan=replace(planned.plan, notes=tuple(journal.notes)))
+        return self._with(planned, timing_only=config.timing_only, warnings=tuple(journal.warnings))
+
+    def with_stored_plan(self, stored: EngineFile) -> "Draft":
+        if not stored.plan:
+            return self
+        plan, info = read_plan(stored.plan), stored.info
+        planned = Planned(graph_for(plan, self.prepared), plan, info.evidence)
+        return self._with(planned, timing_only=info.timing_only, warnings=info.warnings)
+
+    def _with(self, planned: Planned, *, timing_only: bool, warnings: tuple[str, ...]) -> "Draft":
+        graph, plan = planned.graph, planned.plan
+        info = replace(
+            self.info,
+            precisions=user_precisions(graph, plan, self.info.precisions),
+            precision_reasons={origin: why for name, why in plan.reasons.items() for origin in graph.stands_for[name]},
+            evidence=planned.evidence,
+            timing_only=timing_only,
+            notes=self.info.notes + plan.notes,
+            warnings=warnings,
+        )
+        return replace(self, info=info, planned=planned)
+
+
+def stored_network(stored: EngineFile, origin: str, source: StrPath | None) -> Network:
+    """The model that an engine was built from: the one inside it, or else `source`."""
+    info = stored.info
+    if source is not None:
+        network = Network.from_onnx(source)
+        if network._sha256 != info.source_sha256:
+            raise ModelError(
+                f"{source} is not the model that {origin} was built from ({info.source_name!r}, SHA-256 "
+                f"{info.source_sha256}): pass that one, or build {source} afresh"
+            )
+    elif stored.source:
+        network = Network(info.source_name)
+        network._adopt(importer.from_stored_source(stored.source), info.source_sha256)
+    else:
+        raise ModelError(f"{origin} was built with --no-source: pass its model as --source {info.source_name}")
+    return network
+
+
+def with_stored_options(config: BuilderConfig, stored: EngineFile) -> BuilderConfig:
+    """`config`, with the engine's shape options and recipe where it has none."""
+    reshaped = any(getattr(config, name) is not None for name in _SHAPE_FIELDS)
+    open_fields = {field.name for field in fields(config) if getattr(config, field.name) is None}
+    inherited = open_fields.difference(PRECISION_OPTIONS, _SHAPE_FIELDS if reshaped else ())
+    return replace(config, **{name: value for name, value in stored.options.items() if name in inherited})
+
+
+def _check_recipe(recipe: Recipe, inputs: tuple[TensorSpec, ...]) -> None:
+    if len(inputs) != 1:
+        names = quoted([spec.name for spec in inputs])
+        raise InputError(f"--preprocess needs a model with one input, and this one has {names}: leave it out")
+    recipe.geometry(inputs[0])

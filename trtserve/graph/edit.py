@@ -1,0 +1,86 @@
+"""Add nodes and constants to a model, each under a name that nothing else has."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from trtserve.core.tensors import Array
+from trtserve.core.text import unique_name
+from trtserve.graph.walk import tensor_names
+
+
+def constant_of(value: ir.Value | None) -> Array | None:
+    """The content of an initializer or of a Constant node."""
+    tensor = None if value is None else ir.convenience.get_const_tensor(value)
+    return None if tensor is None else tensor.numpy()
+
+
+def input_of(node: ir.Node, index: int) -> ir.Value | None:
+    return node.inputs[index] if index < len(node.inputs) else None
+
+
+def only_reader(value: ir.Value) -> ir.Node | None:
+    """The node that a value could be fused into: its one use, in its own graph."""
+    uses = list(value.uses())
+    if len(uses) != 1 or value.is_graph_output() or uses[0].node.graph is not value.graph:
+        return None
+    return uses[0].node
+
+
+class Editor:
+    def __init__(self, model: ir.Model) -> None:
+        self.model = model
+        self._taken = tensor_names(model.graph) | {node.name or "" for node in model.graph.all_nodes()}
+
+    def new_name(self, wanted: str) -> str:
+        return unique_name(wanted, self._taken)
+
+    def constant(self, name: str, content: Array | np.generic | ir.TensorProtocol) -> ir.Value:
+        is_array = isinstance(content, np.ndarray | np.generic)
+        tensor: Any = ir.Tensor(np.array(content, order="C")) if is_array else content
+        value = ir.Value(name=self.new_name(name), type=ir.TensorType(tensor.dtype), const_value=tensor)
+        value.shape = ir.Shape(tensor.shape.numpy())
+        self.model.graph.register_initializer(value)
+        return value
+
+    def set_input(self, node: ir.Node, index: int, value: ir.Value) -> None:
+        node.resize_inputs(max(len(node.inputs), index + 1))
+        node.replace_input_with(index, value)
+
+    def add(
+        self, anchor: ir.Node, operator: str, inputs: Sequence[ir.Value | None], name: str, **attributes: Any
+    ) -> ir.Value:
+        """Put a node of one output just before `anchor`. `operator` may stand behind its domain."""
+        assert anchor.graph is not None
+        node = self._node(operator, inputs, name, attributes)
+        anchor.graph.insert_before(anchor, node)
+        return node.outputs[0]
+
+    def follow(self, value: ir.Value, suffix: str, operator: str, *others: ir.Value, **attributes: Any) -> ir.Value:
+        """Put a node after a value's producer. It takes over the value's name and readers; the value gets `suffix`."""
+        producer = value.producer()
+        assert producer is not None
+        assert producer.graph is not None
+        node = self._node(operator, [None, *others], f"{value.name}/{operator}", attributes)
+        producer.graph.insert_after(producer, node)
+        self.take_over(value, node.outputs[0], suffix)
+        node.replace_input_with(0, value)
+        return node.outputs[0]
+
+    def take_over(self, old: ir.Value, new: ir.Value, suffix: str = "replaced") -> None:
+        """Give `new` the name, the declared type and the readers of `old`."""
+        old.replace_all_uses_with(new, replace_graph_outputs=True)
+        name, old.name = old.name, self.new_name(f"{old.name}/{suffix}")
+        new.name = name
+        if new.const_value is None:
+            new.type, new.shape = old.type, old.shape
+        old.type = None
+
+    def _node(self, operator: str, inputs: Sequence[ir.Value | None], name: str, attributes: dict[str, Any]) -> ir.Node:
+        domain, _, op_type = operator.rpartition(".")
+        self.model.opset_imports.setdefault(domain, 1)
+        node = ir.node(op_type, inputs, attributes, domain=domain, name=self.new_name(name))
+        node.outputs[0].name = node.name
+        return node

@@ -1,0 +1,56 @@
+"""Turn what is computed from constants alone into initializers, so that weights can be found and converted."""
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+
+from trtserve.core.tensors import Array
+from trtserve.graph.edit import Editor
+from trtserve.graph.facts import operator_of
+from trtserve.graph.precisions import WEIGHTED
+
+# Each is exact or correctly rounded, so every machine gets the same bits, and none enlarges its operands much.
+_FOLDED = frozenset(
+    ("Add", "Cast", "Concat", "Div", "Flatten", "Gather", "Mul", "Neg", "Reshape", "Slice", "Split", "Sqrt")
+) | {"Squeeze", "Sub", "Transpose", "Unsqueeze"}
+_READ_WEIGHTS = (*WEIGHTED, "BatchNormalization", "Reshape", "Unsqueeze")
+_PLAIN_TYPES = (ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.DOUBLE, ir.DataType.INT64, ir.DataType.INT32)
+
+
+def fold_constants(model: ir.Model) -> None:
+    editor = Editor(model)
+    for node in list(model.graph):
+        operator = operator_of(node)
+        if any(value.is_graph_output() for value in node.outputs):
+            continue
+        if operator == "Constant":
+            if (tensor := ir.convenience.get_const_tensor(node.outputs[0])) is not None:
+                editor.take_over(node.outputs[0], editor.constant("folded", tensor))
+        elif all(value is None or value.const_value is not None for value in node.inputs):
+            fills_weights = operator == "ConstantOfShape" and any(
+                reader.op_type in _READ_WEIGHTS for reader in node.outputs[0].consumers()
+            )
+            if operator == "Identity" and node.inputs[0] is not None:
+                node.outputs[0].replace_all_uses_with(node.inputs[0])
+            elif operator in _FOLDED or fills_weights:
+                for value, result in zip(node.outputs, _evaluate(node, model), strict=False):
+                    editor.take_over(value, editor.constant("folded", result))
+
+
+def _evaluate(node: ir.Node, model: ir.Model) -> list[Array]:
+    """Nothing, where the node is better left to the backend."""
+    from onnx.reference import ReferenceEvaluator
+
+    tensors = {value.name or "": value.const_value for value in node.inputs if value and value.const_value}
+    if any(tensor.dtype not in _PLAIN_TYPES for tensor in tensors.values()):
+        return []
+    operands = {name: tensor.numpy() for name, tensor in tensors.items()}
+    try:
+        proto = onnx.GraphProto(node=[ir.serde.serialize_node(node)])
+        with np.errstate(all="ignore"):
+            evaluator = ReferenceEvaluator(proto, opsets=dict(model.opset_imports))
+            results = [np.asarray(each) for each in evaluator.run(list(proto.node[0].output), operands)]
+    except (RuntimeError, ValueError, TypeError, IndexError, NotImplementedError):
+        return []
+    grows = node.op_type != "ConstantOfShape" and results[0].size > sum(each.size for each in operands.values())
+    return [] if grows or results[0].dtype.kind not in "fi" else results

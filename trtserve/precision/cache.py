@@ -1,0 +1,56 @@
+"""TensorRT's calibration cache: a header, then each tensor's name and the bits of its scale."""
+
+import math
+import re
+import struct
+from collections.abc import Mapping
+from pathlib import Path
+
+from trtserve.core.errors import InputError
+from trtserve.core.files import atomic_write, open_to_read
+from trtserve.core.machine import package_version
+from trtserve.core.sizes import format_size
+
+MAX_BYTES = 64 << 20
+_HEADER = re.compile(r"TRT-\d+-\w*Calibration2?")
+_ENTRY = re.compile(r"(.+):\s*([0-9a-fA-F]{1,8})")
+_JETPACK_6_VERSION = "10.3.0"
+
+
+def read_cache(path: Path) -> dict[str, float]:
+    with open_to_read(path, InputError) as file:
+        content = file.read(MAX_BYTES + 1)
+    if len(content) > MAX_BYTES:
+        raise InputError(f"{path} is over {format_size(MAX_BYTES)}, so it is no calibration cache: check the path")
+    lines = re.split(r"\r\n|[\r\n]", content.decode("utf-8-sig", errors="replace"))
+    entries = [(number, line.strip()) for number, line in enumerate(lines, 1) if line.strip()]
+    if not entries or not _HEADER.fullmatch(entries[0][1]):
+        raise InputError(
+            f"{path} is not a TensorRT calibration cache, which is UTF-8 and starts like "
+            "TRT-100300-EntropyCalibration2: name a cache, or a new file to have one written"
+        )
+    scales = {}
+    for number, line in entries[1:]:
+        entry = _ENTRY.fullmatch(line)
+        scale = struct.unpack(">f", bytes.fromhex(entry[2].zfill(8)))[0] if entry else math.nan
+        # TensorRT writes 0 as one digit. Any other short number is a line that was cut off.
+        if not entry or not scale >= 0 or (scale and len(entry[2]) < 7):
+            raise InputError(f"{path}, line {number}: {line[:80]!r} is not a name and a scale. Calibrate again")
+        if 0 < scale < math.inf:
+            scales[entry[1]] = scale
+    return scales
+
+
+def write_cache(path: Path, scales: Mapping[str, float], method: str) -> None:
+    algorithm = "MinMaxCalibration" if method == "minmax" else "EntropyCalibration2"  # A DLA takes only the latter.
+    lines = [f"TRT-{_version()}-{algorithm}"]
+    lines += [f"{name}: {struct.pack('>f', scale).hex()}" for name, scale in scales.items() if name.isprintable()]
+    with atomic_write(path) as file:
+        file.write("".join(f"{line}\n" for line in lines).encode())
+
+
+def _version() -> int:
+    """TensorRT may refuse another release's cache, so write that of the one installed."""
+    version = package_version("tensorrt", "tensorrt-cu13", "tensorrt-cu12") or _JETPACK_6_VERSION
+    major, minor, patch = (int(part) for part in [*re.findall(r"\d+", version), 0, 0][:3])
+    return major * (10000 if major >= 10 else 1000) + minor * 100 + patch

@@ -1,0 +1,100 @@
+"""Passes over the calibration data. Each keeps only running totals, so memory does not grow with the samples."""
+
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+
+import numpy as np
+import onnx_ir as ir
+
+from trtserve.core.progress import Journal
+from trtserve.core.tensors import Arrays
+from trtserve.data.dataset import Dataset
+from trtserve.precision.equalise import ChannelGroup, ChannelStatistics, choose_factors
+from trtserve.precision.histogram import Histogram
+from trtserve.precision.layers import Layer
+from trtserve.precision.plan import Int8Weights
+from trtserve.precision.probe import Probe
+from trtserve.precision.rounding import Moments, channel_scales, round_weights
+
+_MOMENT_BYTES = 768 << 20  # A model whose covariances take more is observed in several passes.
+_WIDEST = 8192  # Wider layers are rounded to the nearest integer.
+_PATCHES_PER_COLUMN, _FEWEST_PATCHES = 16, 8192
+
+
+class Calibrator:
+    def __init__(self, data: Dataset, journal: Journal) -> None:
+        self._data, self._journal = data, journal
+
+    def _observe(self, step: str, model: ir.Model, names: Iterable[str]) -> Iterator[Arrays]:
+        probe = Probe(model, names)
+        return map(probe.run, self._journal.track(step, self._data, len(self._data))) if probe.names else iter(())
+
+    def factors(
+        self, model: ir.Model, groups: Mapping[str, ChannelGroup], quantised: set[ir.Value]
+    ) -> dict[str, ir.TensorProtocol]:
+        """The equalising factors of the groups that gain from them."""
+        statistics = {
+            tensor.name or "": ChannelStatistics(group.axis)
+            for group in groups.values()
+            for tensor in group.tensors
+            if tensor in quantised or any(reader.input is tensor for reader in group.readers)
+        }
+        for arrays in self._observe("Measuring channels", model, statistics):
+            for name, values in arrays.items():
+                statistics[name].add(values)
+        chosen = {name: choose_factors(group, statistics) for name, group in groups.items()}
+        return {name: ir.Tensor(factors) for name, factors in chosen.items() if factors is not None}
+
+    def histograms(self, model: ir.Model, names: Iterable[str]) -> dict[str, Histogram]:
+        """Of those of the tensors that are FP32."""
+        histograms: dict[str, Histogram] = {}
+        for arrays in self._observe("Measuring ranges", model, names):
+            for name, values in arrays.items():
+                if isinstance(values, np.ndarray) and values.dtype == np.float32:
+                    histograms.setdefault(name, Histogram()).add(values)
+        return histograms
+
+    def weights(self, model: ir.Model, layers: Sequence[Layer]) -> dict[str, Int8Weights]:
+        """Each layer's weights, rounded to suit what it reads."""
+        observed = [layer for layer in layers if layer.is_regular and layer.width <= _WIDEST]
+        result = {layer.name: quantise_weights(layer, None) for layer in layers if layer not in observed}
+        for batch in _within_memory(observed):
+            moments = {layer: Moments(layer.groups, layer.width) for layer in batch}
+            counts = {
+                layer: math.ceil(max(_PATCHES_PER_COLUMN * layer.width, _FEWEST_PATCHES) / len(self._data))
+                for layer in batch
+            }
+            random = np.random.default_rng(0)
+            for arrays in self._observe("Measuring correlations", model, (layer.input.name or "" for layer in batch)):
+                for layer in batch:
+                    if (values := arrays[layer.input.name or ""]).size:
+                        moments[layer].add(layer.patches(values, counts[layer], random))
+            for layer in self._journal.track("Rounding weights", batch, len(batch)):
+                result[layer.name] = quantise_weights(layer, moments.pop(layer))
+        return {layer.name: result[layer.name] for layer in layers}
+
+
+def quantise_weights(layer: Layer, moments: Moments | None) -> Int8Weights:
+    matrix, bias = layer.matrix(), layer.bias
+    # Where there is a bias, it takes up the mean of the error, and rounding need only mind the rest.
+    measured = None if moments is None else moments.finish(centred=bias is not None)
+    scales = channel_scales(matrix)
+    integers = round_weights(matrix, scales, None if measured is None else measured[1])
+    if measured is not None and bias is not None:
+        bias = bias + np.einsum("gow,gw->go", matrix - integers * scales[:, :, None], measured[0]).reshape(-1)
+    return Int8Weights(
+        ir.Tensor(layer.from_matrix(integers)),
+        ir.Tensor(scales.reshape(-1)),
+        None if bias is None else ir.Tensor(np.array(bias, np.float32)),
+    )
+
+
+def _within_memory(layers: Sequence[Layer]) -> Iterator[list[Layer]]:
+    batch: list[Layer] = []
+    for layer in layers:
+        if batch and sum(each.groups * Moments.bytes_for(each.width) for each in (*batch, layer)) > _MOMENT_BYTES:
+            yield batch
+            batch = []
+        batch.append(layer)
+    if batch:
+        yield batch

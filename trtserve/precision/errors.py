@@ -1,0 +1,78 @@
+"""Running totals of the difference between a tensor and its reference, for each of its parts."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from trtserve.core.evidence import Deviation
+from trtserve.core.tensors import Array
+
+Z_95 = 1.96
+_FEWEST_FOR_INTERVAL = 10
+
+
+class ErrorSums:
+    def __init__(self, names: Sequence[str]) -> None:
+        self._names, self._requests = names, 0
+        self._sums = {key: np.zeros(len(names)) for key in ("n", "e", "r", "g", "dot", "abs", "bad", "ee", "er", "rr")}
+        self._largest = np.zeros(len(names))
+
+    def add(self, reference: Array, found: Array, parts: Array | None = None) -> float:
+        """Return the worst relative error among the parts of this one request."""
+        if reference.dtype.kind in "OUS":  # Text is right or wrong.
+            reference, found = np.ones(reference.shape), np.array(reference.shape == found.shape and reference == found)
+        if found.shape != reference.shape:  # A data-dependent shape changed, so nothing lines up.
+            found = np.zeros(reference.shape) if reference.size else np.ones(1)
+            reference, parts = (reference, parts) if reference.size else (np.zeros(1), None)
+        wanted, got = (np.asarray(each, np.float64).reshape(-1) for each in (reference, found))
+        usable = np.isfinite(wanted)
+        bad = usable & ~np.isfinite(got)
+        if bad.any() or not usable.all():
+            wanted, got = np.where(usable, wanted, 0), np.where(usable & ~bad, got, 0)
+        numbers, count = None if parts is None or len(self._names) == 1 else parts.reshape(-1), len(self._names)
+
+        def total(values: Array) -> Array:
+            return np.eye(1, count)[0] * values.sum() if numbers is None else np.bincount(numbers, values, count)
+
+        distance = np.abs(got - wanted)
+        e, r = total(distance**2), total(wanted**2)
+        added = {"n": total(usable), "e": e, "r": r, "g": total(got**2), "dot": total(got * wanted)}
+        added |= {"abs": total(distance), "bad": total(bad), "ee": e * e, "er": e * r, "rr": r * r}
+        for key, amounts in added.items():
+            self._sums[key] += amounts
+        if numbers is None:
+            self._largest[0] = distance.max(initial=self._largest[0])
+        else:
+            np.maximum.at(self._largest, numbers, distance)
+        self._requests += 1
+        return max(map(_relative, e, r, added["bad"]))
+
+    def results(self) -> list[tuple[Deviation, tuple[float, float] | None]]:
+        """Each part's error, and the 95% interval of its relative error."""
+        return [self._result(index) for index in range(len(self._names))]
+
+    def _result(self, index: int) -> tuple[Deviation, tuple[float, float] | None]:
+        s = {key: float(amounts[index]) for key, amounts in self._sums.items()}
+        norms, count = math.sqrt(s["r"]) * math.sqrt(s["g"]), max(s["n"], 1)
+        error = Deviation(
+            name=self._names[index],
+            relative_error=_relative(s["e"], s["r"], s["bad"]),
+            rmse=math.sqrt(s["e"] / count),
+            mae=s["abs"] / count,
+            max_error=float(self._largest[index]),
+            cosine=min(1.0, s["dot"] / norms) if norms else float(not s["e"]),
+            non_finite=int(s["bad"]),
+        )
+        if self._requests < _FEWEST_FOR_INTERVAL or not s["r"] or s["bad"]:
+            return error, None
+        # The squared error is a ratio of two sums over requests, so its variance follows by the delta method.
+        ratio = s["e"] / s["r"]
+        scatter = max(0.0, s["ee"] - 2 * ratio * s["er"] + ratio**2 * s["rr"])
+        margin = Z_95 * math.sqrt(scatter * self._requests / (self._requests - 1)) / s["r"]
+        return error, (math.sqrt(max(0.0, ratio - margin)), math.sqrt(ratio + margin))
+
+
+def _relative(error: float, reference: float, non_finite: float) -> float:
+    """At least 1 where a NaN or an infinity appeared, or where the reference is all zeros and the result is not."""
+    return max(math.sqrt(error / reference) if reference else float(error > 0), float(non_finite > 0))

@@ -1,0 +1,102 @@
+"""The graph that a plan speaks of: constants folded, and each convolution merged with the scaling that follows it."""
+
+from collections.abc import Callable
+
+import numpy as np
+import onnx_ir as ir
+
+from trtserve.core.tensors import Array
+from trtserve.core.text import unique_name
+from trtserve.graph import opsets
+from trtserve.graph.edit import Editor, constant_of, only_reader
+from trtserve.graph.facts import operator_of
+from trtserve.graph.fold_constants import fold_constants
+from trtserve.graph.naming import name_nodes
+from trtserve.graph.prepare import Prepared, forget_recorded_shapes, remove_dead_nodes
+from trtserve.graph.walk import subgraphs_of
+from trtserve.precision.layers import Layer, layers_of
+
+PER_CHANNEL_OPSET = 13
+MayMerge = Callable[[str, str], bool]  # Given the user's names of a layer and of the node after it.
+
+
+def float_graph(prepared: Prepared, *, for_int8: bool, may_merge: MayMerge) -> Prepared:
+    """Every node has a name of its own, in subgraphs too. The same arguments give the same bits on any machine."""
+    model, notes = prepared.model.clone(), []
+    if for_int8 and (opset := model.opset_imports.get("", PER_CHANNEL_OPSET)) < PER_CHANNEL_OPSET:
+        model = opsets.upgrade(model, PER_CHANNEL_OPSET)
+        forget_recorded_shapes(model)
+        name_nodes(list(model.graph))
+        notes.append(f"opset {opset} was upgraded to {PER_CHANNEL_OPSET}, which per-channel scales need")
+    graph = Prepared(model, prepared.source, notes)
+    graph.stands_for = _name_all(graph)
+    fold_constants(model)
+    remove_dead_nodes(model.graph)
+    editor = Editor(model)
+    for layer in layers_of(model.graph).values():
+        _fold_gemm_factors(layer, editor)
+        while _merge_next(layer, graph, editor, may_merge):
+            pass
+    remove_dead_nodes(model.graph)
+    graph.stands_for = {node.name or "": graph.stands_for[node.name or ""] for node in model.graph.all_nodes()}
+    return graph
+
+
+def _name_all(graph: Prepared) -> dict[str, tuple[str, ...]]:
+    origins, taken = graph.origins(), {node.name or "" for node in graph.model.graph}
+    stands_for: dict[str, tuple[str, ...]] = {}
+    for top in graph.model.graph:
+        stands_for[top.name or ""] = (origins[top],)
+        for inner in (node for nested in subgraphs_of(top) for node in nested.all_nodes()):
+            inner.name = unique_name(f"{top.name}/{inner.name or inner.op_type}", taken)
+            stands_for[inner.name] = (origins[top],)
+    return stands_for
+
+
+def _fold_gemm_factors(layer: Layer, editor: Editor) -> None:
+    alpha, beta = (layer.node.attributes.get_float(name, 1.0) for name in ("alpha", "beta"))
+    if (alpha, beta) != (1, 1) and layer.bias is not None:
+        layer.replace(editor, layer.weights * np.float32(alpha), layer.bias * np.float32(beta))
+        for name in ("alpha", "beta"):
+            layer.node.attributes.pop(name, None)
+
+
+def _merge_next(layer: Layer, graph: Prepared, editor: Editor, may_merge: MayMerge) -> bool:
+    result, bias, stands_for = layer.node.outputs[0], layer.bias, graph.stands_for
+    follower = only_reader(result)
+    if follower is None or bias is None or (affine := _affine(follower, result, layer)) is None:
+        return False
+    own, other = stands_for[layer.name], stands_for[follower.name or ""]
+    if not may_merge(own[0], other[0]):
+        return False
+    gain, offset = affine
+    layer.replace(editor, layer.weights * layer.along_outputs(gain), bias * gain + offset)
+    editor.take_over(follower.outputs[0], result)
+    graph.model.graph.remove(follower, safe=True)
+    stands_for[layer.name] = tuple(dict.fromkeys(own + other))
+    return True
+
+
+def _affine(node: ir.Node, operand: ir.Value, layer: Layer) -> tuple[Array, Array] | None:
+    """The gain and the offset for each channel, if that is all that `node` applies to the layer's result."""
+    operator, channels = operator_of(node), layer.outputs
+    others = [constant_of(value) for value in node.inputs if value is not operand]
+    constants = [each.astype(np.float64) for each in others if each is not None]
+    if len(constants) != len(others) or len(node.outputs) != 1:
+        return None
+    if operator == "BatchNormalization" and not node.attributes.get_int("training_mode", 0):
+        if [each.shape for each in constants] != [(channels,)] * 4:
+            return None
+        scale, shift, mean, variance = constants
+        with np.errstate(all="ignore"):
+            gain = scale / np.sqrt(variance + node.attributes.get_float("epsilon", 1e-5))
+        return (gain, shift - mean * gain) if np.isfinite(gain).all() else None
+    if operator in ("Add", "Mul") and len(constants) == 1 and np.abs(constants[0]).max(initial=0) < 1e4:
+        rank, shape = layer.weights.ndim, constants[0].shape
+        if len(shape) > rank or (1,) * (rank - len(shape)) + shape not in {
+            (1, n, *[1] * (rank - 2)) for n in (1, channels)
+        }:
+            return None
+        vector = np.broadcast_to(constants[0].reshape(-1), channels)
+        return (vector, np.zeros(channels)) if operator == "Mul" else (np.ones(channels), vector)
+    return None

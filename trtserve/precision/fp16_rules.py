@@ -1,0 +1,203 @@
+"""Which nodes would overflow or vanish in FP16, and why."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_ir as ir
+
+from trtserve.graph.edit import constant_of, input_of
+from trtserve.graph.inference import Inference
+from trtserve.graph.precisions import WEIGHTED
+from trtserve.graph.walk import subgraphs_of
+from trtserve.precision.histogram import Histogram
+
+LARGEST = 65504 / 2  # FP16's largest number, with room for a sum or for inputs beyond the calibration data.
+SMALLEST = 2.0**-14  # Below this FP16 loses digits, and below 2^-24 everything.
+_LONG_SUM = 1024
+_NORMALISERS = ("GroupNormalization", "InstanceNormalization", "LayerNormalization", "RMSNormalization")
+# Whatever these read, they give a number that FP16 holds.
+_BOUNDED = ("Cos", "Erf", "HardSigmoid", "Hardmax", "Log", "Sigmoid", "Sign", "Sin", "Softmax", "Softsign", "Tanh")
+_SELF_CONTAINED = ("LpNormalization", "LRN", "MeanVarianceNormalization", "ReduceL2", "ReduceLogSumExp")
+_SUMS = ("CumSum", "ReduceL1", "ReduceSum")
+_BEFORE_DIVISOR = ("Abs", "Add", "Cast", "Clip", "Expand", "Identity", "Max", "Reshape", "Sqrt", "Sum", "Unsqueeze")
+
+
+@dataclass(frozen=True)
+class _Hazard:
+    """Travels with a tensor that FP16 may not hold, until something brings it back into range."""
+
+    reason: str
+    certain: bool = False  # It comes from a constant, so it outlasts a layer.
+    small: bool = False
+
+
+def from_patterns(model: ir.Model, facts: Inference) -> dict[str, str]:
+    """The reason for each node to keep, by its name. This needs no data."""
+    kept: dict[str, str] = {}
+    _follow_hazards(model.graph, facts, {}, kept)
+    sizes: set[ir.Value] = set()
+    for node in model.graph.all_nodes():
+        name, variables = node.name or "", [value for value in node.inputs if value and constant_of(value) is None]
+        if node.op_type in ("Shape", "Size") or (variables and sizes.issuperset(variables)):
+            sizes.update(node.outputs)
+            kept.setdefault(name, "it computes with sizes, which FP16 holds exactly only up to 2,048")
+        elif node.op_type in ("Div", "Mul") and any(_is_large_size(value, sizes, facts) for value in variables):
+            kept.setdefault(name, "it scales by a size, which may be too large for FP16")
+        elif node.op_type in _SELF_CONTAINED:
+            kept.setdefault(name, "it sums squares or exponentials, which overflow FP16")
+        elif _has_tiny_variance(node):
+            kept.setdefault(name, "it divides by a variance that vanishes in FP16")
+        if node.op_type != "Mul" and any(0 < _magnitude(value) < SMALLEST for value in node.inputs):
+            for guard in _path_to_divisor(node):
+                kept.setdefault(guard.name or "", "it guards a division or a logarithm with a constant that FP16 loses")
+    return kept
+
+
+def from_ranges(graph: ir.Graph, histograms: Mapping[str, Histogram]) -> dict[str, str]:
+    """The nodes that read or write a tensor that left FP16's range on the calibration data."""
+    kept: dict[str, str] = {}
+    for node in graph:
+        for value in (*node.outputs, *node.inputs):
+            if value is None or (seen := histograms.get(value.name or "")) is None:
+                continue
+            divides = any(_divides_by(reader, value) for reader in value.consumers())
+            if seen.largest > LARGEST:
+                kept.setdefault(node.name or "", f"{value.name!r} reached {seen.largest:.3g}, and FP16 ends at 65,504")
+            elif 0 < (least := seen.smallest if divides else seen.largest) < SMALLEST:
+                kept.setdefault(node.name or "", f"{value.name!r} is as small as {least:.3g}, which FP16 loses")
+    return kept
+
+
+def _follow_hazards(graph: ir.Graph, facts: Inference, hazards: dict[ir.Value, _Hazard], kept: dict[str, str]) -> None:
+    for node in graph:
+        read = [hazards[value] for value in node.inputs if value in hazards]
+        arriving = max(read, key=lambda hazard: hazard.certain, default=None)
+        if nested := subgraphs_of(node):
+            for body in nested:
+                hazards.update(dict.fromkeys(body.inputs, arriving) if arriving else {})
+                _follow_hazards(body, facts, hazards, kept)
+            leaving = next((hazards[value] for body in nested for value in body.outputs if value in hazards), None)
+        else:
+            raised = _raised_by(node, facts)
+            leaving = arriving if arriving and (arriving.certain or not raised) else raised
+            if leaving is not None:
+                kept.setdefault(node.name or "", leaving.reason)
+                if leaving is not raised and _ends(leaving, node, hazards):
+                    leaving = raised
+            if node.op_type in ("Clip", "Max", "Min") and leaving is raised and not _is_huge_floor(node):
+                leaving = None  # A bound that is never reached.
+            if raised is not None and raised.reason == _SQUARES:
+                _keep_centring(node, kept)
+        if leaving is not None:
+            hazards.update({value: leaving for value in node.outputs if facts[value].dtype in (0, ir.DataType.FLOAT)})
+
+
+_SQUARES = "it works on squares, which overflow FP16 from 256"
+
+
+def _raised_by(node: ir.Node, facts: Inference) -> _Hazard | None:
+    operator = node.op_type
+    magnitudes = [_magnitude(value) for value in node.inputs]
+    if operator == "ConstantOfShape" and "value" in node.attributes:
+        magnitudes = [_largest_finite(node.attributes["value"].as_tensor().numpy())]
+    if (largest := max(magnitudes, default=0)) > LARGEST:
+        return _Hazard(f"it depends on a constant of size {largest:.3g}, and FP16 ends at 65,504", certain=True)
+    if operator in ("Mul", *WEIGHTED) and (tiny := [size for size in magnitudes[:2] if 0 < size < SMALLEST]):
+        return _Hazard(f"it depends on a factor of {tiny[0]:.3g}, which FP16 loses", certain=True, small=True)
+    exponent = constant_of(input_of(node, 1)) if operator == "Pow" else None
+    squared = operator == "Mul" and node.inputs[0] is node.inputs[1]
+    if squared or operator == "ReduceSumSquare" or (exponent is not None and exponent.max(initial=0) >= 2):
+        return _Hazard(_SQUARES)
+    if operator in ("Cosh", "Exp", "ReduceProd", "Sinh"):
+        return _Hazard("it works on exponentials or long products, which overflow FP16")
+    if operator in _SUMS and _terms(node, facts) > _LONG_SUM:
+        return _Hazard("it works on a long sum, which may overflow FP16")
+    return None
+
+
+def _ends(hazard: _Hazard, node: ir.Node, hazards: Mapping[ir.Value, _Hazard]) -> bool:
+    operator, last = node.op_type, node.inputs[-1]
+    if operator in (*_BOUNDED, *_NORMALISERS, "LpNormalization", "MeanVarianceNormalization"):
+        return True
+    if operator == "Clip" and len(node.inputs) == 3 and all(_magnitude(value) < LARGEST for value in node.inputs):
+        return not hazard.small
+    if hazard.small:
+        return operator in ("Add", "Sub") and not all(value in hazards for value in node.inputs)
+    negative_power = operator == "Pow" and (exponent := constant_of(last)) is not None and exponent.max(initial=0) < 0
+    if operator == "Reciprocal" or negative_power or (operator == "Div" and last in hazards):
+        return not hazard.certain
+    return not hazard.certain and operator in (*WEIGHTED, "Div")
+
+
+def _is_huge_floor(node: ir.Node) -> bool:
+    """Whether a Clip, a Max or a Min forces its result beyond FP16."""
+    constants = [constant_of(value) for value in node.inputs]
+    floors = constants[1:2] if node.op_type == "Clip" else constants if node.op_type == "Max" else []
+    ceilings = constants[2:] if node.op_type == "Clip" else constants if node.op_type == "Min" else []
+    return any(each is not None and each.max(initial=0) > LARGEST for each in floors) or any(
+        each is not None and each.min(initial=0) < -LARGEST for each in ceilings
+    )
+
+
+def _keep_centring(square: ir.Node, kept: dict[str, str]) -> None:
+    """Keep a spelled-out layer normalisation whole, so that a backend still recognises it."""
+    centred = None if square.inputs[0] is None else square.inputs[0].producer()
+    if centred is not None and centred.op_type == "Sub":
+        for mean in centred.predecessors():
+            if mean.op_type == "ReduceMean":
+                kept.update(dict.fromkeys((mean.name or "", centred.name or ""), _SQUARES))
+
+
+def _path_to_divisor(node: ir.Node, depth: int = 6) -> list[ir.Node]:
+    if node.op_type not in _BEFORE_DIVISOR or not depth:
+        return []
+    path = []
+    for reader in node.successors():
+        path += [reader] if _divides_by(reader, node.outputs[0]) else _path_to_divisor(reader, depth - 1)
+    return [node, *path] if path else []
+
+
+def _divides_by(node: ir.Node, value: ir.Value) -> bool:
+    if node.op_type == "Pow":
+        exponent = constant_of(node.inputs[1])
+        return exponent is not None and bool(exponent.min(initial=0) < 0)
+    return node.op_type in ("Log", "Reciprocal") or (node.op_type == "Div" and node.inputs[1] is value)
+
+
+def _has_tiny_variance(node: ir.Node) -> bool:
+    variance = constant_of(input_of(node, 4)) if node.op_type == "BatchNormalization" else None
+    return variance is not None and variance.min(initial=1) + node.attributes.get_float("epsilon", 1e-5) < SMALLEST
+
+
+def _is_large_size(value: ir.Value, sizes: set[ir.Value], facts: Inference) -> bool:
+    cast = value.producer()
+    if value not in sizes or cast is None or cast.op_type != "Cast" or cast.inputs[0] is None:
+        return False
+    known = facts[cast.inputs[0]].elements
+    return known is None or not all(isinstance(size, int) and abs(size) <= 2048 for size in known.flat)
+
+
+def _terms(node: ir.Node, facts: Inference) -> float:
+    """How many numbers go into each result of a sum; infinite if that is not known."""
+    before, after = (facts[value].shape for value in (node.inputs[0], node.outputs[0]) if value is not None)
+    if before is None or after is None or node.op_type == "CumSum":
+        return math.inf
+    summed = list(before)
+    for size in after:
+        if size in summed:
+            summed.remove(size)
+    return math.prod(size if isinstance(size, int) else math.inf for size in summed)
+
+
+def _magnitude(value: ir.Value | None) -> float:
+    """The largest finite magnitude in an FP32 constant, or else 0."""
+    content = constant_of(value)
+    return 0.0 if content is None else _largest_finite(content)
+
+
+def _largest_finite(content: np.ndarray) -> float:
+    if content.dtype != np.float32:
+        return 0.0
+    return float(np.abs(content).max(initial=0, where=np.isfinite(content)))

@@ -1,0 +1,144 @@
+"""The INT8 half of a plan: factors, ranges and weights for every node that may be INT8."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import onnx_ir as ir
+
+from trtserve.core.config import BuilderConfig
+from trtserve.core.errors import InputError
+from trtserve.core.progress import Journal
+from trtserve.core.text import quoted
+from trtserve.graph.edit import constant_of
+from trtserve.graph.inference import Inference
+from trtserve.graph.prepare import Prepared
+from trtserve.precision.cache import read_cache, write_cache
+from trtserve.precision.calibration import Calibrator, quantise_weights
+from trtserve.precision.equalise import channel_groups, equalised
+from trtserve.precision.histogram import Histogram
+from trtserve.precision.layers import layers_of
+from trtserve.precision.placement import float_operands, non_negative, tensors_to_range, with_followers
+from trtserve.precision.plan import Int8Weights, Range
+from trtserve.precision.ranges import choose_range
+
+_MADE_UP_LIMIT = 4.0
+_MASK_SIZE = 1e30  # Only an additive mask is this large, and no one scale holds both it and the data.
+
+
+@dataclass(frozen=True)
+class Int8Calibration:
+    graph: Prepared  # With the factors applied.
+    factors: dict[str, ir.TensorProtocol]
+    ranges: dict[str, Range]
+    weights: dict[str, Int8Weights]
+    unable: dict[str, str]  # The nodes that lack a range for an operand, and why.
+    histograms: dict[str, Histogram]  # With --fp16, of every tensor.
+
+
+def calibrate_int8(
+    graph: Prepared,
+    chosen: Collection[str],
+    fixed: Collection[str],
+    config: BuilderConfig,
+    calibrator: Calibrator | None,
+    journal: Journal,
+) -> Int8Calibration:
+    cache = None if config.calib_cache is None else Path(config.calib_cache)
+    cached = read_cache(cache) if cache is not None and (cache.exists() or calibrator is None) else None
+    int8 = with_followers(graph.model.graph, chosen, fixed)
+    factors: dict[str, ir.TensorProtocol] = {}
+    if calibrator is not None and cache is None:  # A cache speaks of the source's tensors, so they must stay.
+        groups = {
+            name: group
+            for name, group in channel_groups(graph.model).items()
+            if any(reader.name in chosen for reader in group.readers)
+        }
+        quantised = tensors_to_range(graph.model.graph, int8, Inference(graph.model))
+        factors = calibrator.factors(graph.model, groups, set(quantised))
+    graph = equalised(graph, factors, chosen)
+    model, facts = graph.model, Inference(graph.model)
+    needed = tensors_to_range(model.graph, int8, facts)
+
+    histograms: dict[str, Histogram] = {}
+    writes_cache = cache is not None and cached is None
+    if calibrator is not None and (cached is None or config.fp16):
+        wanted = every_tensor(model.graph) if writes_cache or config.fp16 else [value.name or "" for value in needed]
+        histograms = calibrator.histograms(model, wanted)
+    method, usable = config.calib_method or "mse", {name: seen for name, seen in histograms.items() if _fits(seen)}
+    if cache is not None:
+        scales = cached or {}
+        if cached is None:
+            tracked = journal.track("Choosing ranges", usable.items(), len(usable))
+            scales = {name: float(np.float32(choose_range(seen, method).scale)) for name, seen in tracked}
+            write_cache(cache, scales, method)
+        ranges = _from_scales(model.graph, scales)
+        _explain_cache(cache, cached is not None, needed, ranges, journal)
+    elif calibrator is None:
+        ranges = _from_scales(model.graph, {value.name or "": _MADE_UP_LIMIT / 127 for value in needed})
+    else:
+        names = [name for value in needed if (name := value.name or "") in usable]
+        ranges = {name: choose_range(usable[name], method) for name in names}
+    ranges |= {value.name or "": _of_constant(value) for value in needed if value.is_initializer()}
+    if silent := [value.name or "" for value in needed if value.name in usable and not usable[value.name].largest]:
+        journal.warn(f"{quoted(silent, 5)} held only zeros during calibration, so its range is a guess: use real data")
+
+    unable = _lacking_ranges(model.graph, int8, facts, {value.name or "" for value in needed} - {*ranges}, histograms)
+    layers = [layer for name, layer in layers_of(model.graph).items() if name in chosen and name not in unable]
+    if calibrator is None:
+        weights = {layer.name: quantise_weights(layer, None) for layer in layers}
+    else:
+        weights = calibrator.weights(model, layers)
+    return Int8Calibration(graph, factors, ranges, weights, unable, histograms)
+
+
+def every_tensor(graph: ir.Graph) -> list[str]:
+    return [value.name for value in (*graph.inputs, *(each for node in graph for each in node.outputs)) if value.name]
+
+
+def _fits(seen: Histogram) -> bool:
+    return not seen.non_finite and seen.largest < _MASK_SIZE
+
+
+def _from_scales(graph: ir.Graph, scales: Mapping[str, float]) -> dict[str, Range]:
+    present, unsigned = set(every_tensor(graph)), non_negative(graph)
+    return {
+        name: Range.of_limit(127 * scale, signed=name not in unsigned)
+        for name, scale in scales.items()
+        if name in present and 1e-14 < scale < _MASK_SIZE
+    }
+
+
+def _of_constant(value: ir.Value) -> Range:
+    histogram = Histogram()
+    histogram.add(np.asarray(constant_of(value)))
+    return choose_range(histogram, "minmax")
+
+
+def _explain_cache(
+    cache: Path, was_read: bool, needed: list[ir.Value], ranges: Mapping[str, Range], journal: Journal
+) -> None:
+    missing = [value.name or "" for value in needed if value.name not in ranges and not value.is_initializer()]
+    if was_read and len(missing) == len(needed):
+        raise InputError(
+            f"{cache} has no scale for any tensor of this model, such as {quoted(missing, 3)}: "
+            "it belongs to another model, so name a new file and give --calib DATA"
+        )
+    action = "were read from {}; delete it to calibrate again" if was_read else "were written to {}"
+    journal.note(f"the scales {action.format(cache.name)}. Channels are not equalised, since a cache cannot say so")
+    if was_read and missing:
+        journal.warn(f"{cache.name} has no scale for {quoted(missing, 5)}, so the nodes that read them are not INT8")
+
+
+def _lacking_ranges(
+    graph: ir.Graph, int8: Collection[str], facts: Inference, missing: set[str], histograms: Mapping[str, Histogram]
+) -> dict[str, str]:
+    unable = {}
+    for node in graph:
+        for index in float_operands(node, facts) if node.name in int8 else ():
+            if (value := node.inputs[index]) is not None and value.name in missing:
+                masked = value.name in histograms and not _fits(histograms[value.name])
+                problem = "holds NaN, infinity or a mask's huge values" if masked else "has no scale"
+                unable[node.name or ""] = f"{value.name!r} {problem}"
+    return unable

@@ -1,0 +1,74 @@
+"""From a plan to the graph that a backend is given."""
+
+from collections.abc import Collection
+
+import onnx_ir as ir
+
+from trtserve.core.errors import ModelError
+from trtserve.core.text import quoted
+from trtserve.graph.prepare import Prepared, remove_dead_nodes
+from trtserve.precision.equalise import equalised
+from trtserve.precision.float_graph import float_graph
+from trtserve.precision.lower_fp16 import lower_fp16, nested_facts
+from trtserve.precision.lower_int8_cpu import lower_int8_cpu
+from trtserve.precision.lower_int8_tensorrt import lower_int8_tensorrt
+from trtserve.precision.plan import FP16, INT8, Plan
+from trtserve.precision.prequantised import convert_for_tensorrt
+from trtserve.precision.probe import Probe
+
+
+def graph_for(plan: Plan, prepared: Prepared) -> Prepared:
+    """The float graph that a stored plan was made for."""
+    graph = float_graph(
+        prepared, for_int8=bool(plan.nodes_in(INT8)), may_merge=lambda _, follower: follower not in plan.unmerged
+    )
+    if changed := set(plan.nodes).symmetric_difference(graph.stands_for):
+        raise ModelError(
+            f"the engine's precision plan does not fit the graph as it is now, at node {quoted(sorted(changed), 5)}: "
+            "keep the engine's shapes, or give the precision options again to make a new plan"
+        )
+    return graph
+
+
+def lower(graph: Prepared, plan: Plan, lowering: str) -> Prepared:
+    """`lowering` is "cpu" or "tensorrt"."""
+    lowered = _with_every_tensor(graph, plan, lowering, emulate=lowering == "cpu")
+    remove_dead_nodes(lowered.model.graph)
+    return lowered
+
+
+def probe_lowering(graph: Prepared, plan: Plan, lowering: str, tensors: Collection[str]) -> Probe:
+    """The CPU lowering as it will run, or the TensorRT one with exact arithmetic and FP16's rounding."""
+    model: ir.Model = _with_every_tensor(graph, plan, lowering, emulate=True).model
+    return Probe(model, tensors, exact=lowering != "cpu")
+
+
+def _with_every_tensor(graph: Prepared, plan: Plan, lowering: str, *, emulate: bool) -> Prepared:
+    int8 = set(plan.nodes_in(INT8))
+    graph = equalised(graph, plan.factors, int8)
+    if plan.prequantised and lowering != "cpu":
+        convert_for_tensorrt(graph)
+    facts = nested_facts(graph.model)
+    lower_fp16(graph.model, set(plan.nodes_in(FP16)), facts, emulate=emulate)
+    if int8 and not plan.prequantised:
+        (lower_int8_cpu if lowering == "cpu" else lower_int8_tensorrt)(graph, plan, facts)
+    return graph
+
+
+def user_precisions(graph: Prepared, plan: Plan, unlowered: dict[str, str]) -> dict[str, str]:
+    """By the source's node names. A node of many steps has the lowest precision among them."""
+    precisions = dict(unlowered)
+    for precision in (FP16, INT8):
+        for name in plan.nodes_in(precision):
+            precisions.update(dict.fromkeys(graph.stands_for[name], precision))
+    running = {origin for origins in graph.stands_for.values() for origin in origins}
+    for node in reversed(graph.source):  # A folded constant is stored as its reader needs it.
+        readers = [precisions.get(reader.name or "") for reader in node.successors()]
+        if (
+            node.name not in running
+            and precisions[node.name or ""] == "fp32"
+            and readers
+            and readers[0] in (FP16, INT8)
+        ):
+            precisions[node.name or ""] = readers[0]
+    return precisions

@@ -1,0 +1,97 @@
+"""Make a build's precision plan, and measure it."""
+
+from dataclasses import dataclass
+
+from trtserve.core.config import BuilderConfig
+from trtserve.core.errors import InputError
+from trtserve.core.evidence import Evidence
+from trtserve.core.info import EngineInfo
+from trtserve.core.progress import Journal
+from trtserve.core.text import quoted
+from trtserve.data.dataset import Dataset
+from trtserve.graph.prepare import Prepared
+from trtserve.precision.choices import gather_choices
+from trtserve.precision.judge import LOWERING_NAMES, Judge
+from trtserve.precision.plan import FP16, INT8, Plan
+from trtserve.precision.probe import measurable_outputs, out_of_reach
+from trtserve.precision.search import meet_budget
+from trtserve.precision.verdicts import Budget, large_errors
+
+_CHECKED_WITHOUT_EVAL = 128
+_FEW_SAMPLES = 16
+TIMING_ONLY = "this engine's INT8 ranges are made up, so its answers mean nothing: use it only for timing"
+
+
+@dataclass(frozen=True)
+class Planned:
+    graph: Prepared  # The float graph that the plan speaks of.
+    plan: Plan
+    evidence: tuple[Evidence, ...] = ()
+
+
+def make_plan(prepared: Prepared, config: BuilderConfig, info: EngineInfo, journal: Journal) -> Planned:
+    budget = Budget(config.max_error, config.min_agreement)
+    calibration, evaluation = (
+        None if each is None else Dataset(each, info, journal) for each in (config.calib, config.eval)
+    )
+    held_out = evaluation is not None
+    if calibration is not None and evaluation is None:
+        calibration, evaluation, held_out = (
+            _split(calibration, journal) if budget else (calibration, calibration.spread(_CHECKED_WITHOUT_EVAL), False)
+        )
+
+    choices = gather_choices(prepared, config, calibration, journal)
+    plan = choices.plan(choices.free[FP16], choices.free[INT8])
+    evidence: list[Evidence] = []
+    if evaluation is not None:
+        judge = Judge(prepared, choices.graph, evaluation, journal, held_out=held_out)
+        if budget:
+            plan, evidence = meet_budget(choices, budget, judge, calibration or evaluation, journal)
+        else:
+            evidence = list(judge.evidence(plan))
+            _warn_of_large_errors(evidence, plan, judge, journal)
+    _explain(prepared, plan, config, calibration, journal, measured=bool(evidence))
+    for note in choices.graph.notes:
+        journal.note(note)
+    return Planned(choices.graph, plan, tuple(sorted(evidence, key=lambda each: each.lowering)))
+
+
+def _split(data: Dataset, journal: Journal) -> tuple[Dataset, Dataset, bool]:
+    if len(data) < 2:
+        raise InputError("a budget is checked on samples not used for calibration: give more of them, or --eval DATA")
+    journal.note("every second sample was held out of calibration to check the budget; --eval DATA keeps them all")
+    return data[0::2], data[1::2], True
+
+
+def _warn_of_large_errors(evidence: list[Evidence], plan: Plan, judge: Judge, journal: Journal) -> None:
+    for each in evidence if plan.nodes_in(INT8) else evidence[:1]:
+        if problems := large_errors(each, is_classifier=judge.is_classifier):
+            where = LOWERING_NAMES[each.lowering] if plan.nodes_in(INT8) else "FP16"
+            journal.warn(
+                f"{where} is far from the source: {', and '.join(problems)}. "
+                "--max-error or --min-agreement raises the nodes at fault, and `trtserve validate` names the first"
+            )
+
+
+def _explain(
+    prepared: Prepared, plan: Plan, config: BuilderConfig, data: Dataset | None, journal: Journal, *, measured: bool
+) -> None:
+    if config.timing_only:
+        journal.warn(TIMING_ONLY)
+    elif not measured and not plan.prequantised and (plan.nodes_in(FP16) or plan.nodes_in(INT8)):
+        journal.note(
+            "accuracy was not checked, because there is no data: give --calib DATA, or run `trtserve validate`"
+        )
+    if plan.prequantised:
+        journal.note("the model arrived quantised, so it keeps its own scales and is not quantised again")
+    elif plan.nodes_in(INT8) and data is not None and len(data) < _FEW_SAMPLES and not config.calib_cache:
+        journal.note(f"the ranges come from only {len(data)} request(s); a hundred or more are safer")
+    if config.fp16 and not plan.nodes_in(FP16):
+        journal.note("no node was converted to FP16")
+    graph = prepared.model.graph
+    if beyond := out_of_reach(graph):
+        nodes, reached = [node.name or "" for node in graph if node in beyond], measurable_outputs(graph)
+        journal.note(
+            f"ONNX Runtime cannot run {quoted(nodes, 5)}, which pass through to TensorRT as they are: "
+            f"calibration and validation stop at {quoted([value.name or '' for value in reached], 5)}"
+        )

@@ -1,0 +1,69 @@
+"""Run a graph on the CPU to look at its tensors, as far as ONNX Runtime can run it."""
+
+from collections.abc import Iterable
+
+import onnx_ir as ir
+
+from trtserve.backends.cpu.compiler import lacking_nodes, open_model
+from trtserve.backends.cpu.session import ORT_ERRORS, plain_message, session_options
+from trtserve.core.errors import ExecutionError, ModelError
+from trtserve.core.tensors import Array
+from trtserve.data.dataset import Request
+from trtserve.graph.prepare import remove_dead_nodes
+from trtserve.graph.walk import values_read_by
+
+
+def out_of_reach(graph: ir.Graph) -> set[ir.Node]:
+    """The nodes that ONNX Runtime lacks, such as TensorRT's plugins, and all that depend on them."""
+    nodes = set(lacking_nodes(graph))
+    for node in graph if nodes else ():
+        if any(value.producer() in nodes for value in values_read_by(node)):
+            nodes.add(node)
+    return nodes
+
+
+def measurable_outputs(graph: ir.Graph) -> list[ir.Value]:
+    """The outputs, with the inputs of a node that ONNX Runtime lacks in place of what comes after it."""
+    beyond = out_of_reach(graph)
+    handed_over = [value for node in graph if node in beyond for value in values_read_by(node)]
+    computed = [value for value in handed_over if (node := value.producer()) is not None and node.op_type != "Constant"]
+    return [value for value in dict.fromkeys([*graph.outputs, *computed]) if value.producer() not in beyond]
+
+
+class Probe:
+    """`names` are those of the wanted tensors that the graph has and that can be computed.
+
+    With `exact`, Q/DQ nodes are not fused into integer kernels, so the arithmetic is what the graph says.
+    """
+
+    def __init__(self, model: ir.Model, wanted: Iterable[str], *, exact: bool = False) -> None:
+        model = model.clone()
+        graph, beyond = model.graph, out_of_reach(model.graph)
+        values = {value.name: value for node in graph if node not in beyond for value in node.outputs}
+        values.update({value.name: value for value in (*graph.inputs, *graph.initializers.values())})
+        self.names = [name for name in dict.fromkeys(wanted) if name in values]
+        graph.outputs.clear()
+        graph.outputs.extend(values[name] for name in self.names)
+        for value in graph.outputs:
+            value.shape = value.shape if value.producer() is None else None
+        remove_dead_nodes(graph)
+        # NumPy works between runs, and other sessions take turns with this one.
+        options = session_options(None, shares_cores=True)
+        options.add_session_config_entry("session.disable_quant_qdq", str(int(exact)))
+        try:
+            self._session = open_model(model, options) if self.names else None
+        except ORT_ERRORS as error:
+            raise ModelError(
+                f"cannot measure this model, because ONNX Runtime does not load it: {plain_message(error)}. "
+                "Export it with other types or another opset, or upgrade onnxruntime"
+            ) from None
+
+    def run(self, request: Request) -> dict[str, Array]:
+        if self._session is None:
+            return {}
+        try:
+            return dict(zip(self.names, self._session.run(self.names, request.arrays), strict=True))
+        except ORT_ERRORS as error:
+            raise ExecutionError(
+                f"the model failed on {request.origins[0]}: {plain_message(error)}. Give it inputs that it can run"
+            ) from None

@@ -1,0 +1,94 @@
+"""Round weights to integers, with a scale for each output channel."""
+
+import numpy as np
+
+from trtserve.core.tensors import Array
+
+# On x86 without VNNI, kernels add two uint8 x int8 products in 16 bits, which saturates past this.
+WEIGHT_LIMIT = 64
+_DAMPING = 0.02
+_BLOCK = 128
+_BUFFERED_ROWS = 1024  # Adding fewer rows at a time is bound by memory, not by arithmetic.
+
+
+class Moments:
+    """The mean and the covariance of the patches that a layer reads, for each of its groups."""
+
+    def __init__(self, groups: int, width: int) -> None:
+        self._products = np.zeros((groups, width, width), np.float32)
+        self._sums = np.zeros((groups, width))
+        self._count = 0
+        self._buffer: list[Array] = []
+
+    @staticmethod
+    def bytes_for(width: int) -> int:
+        return 4 * width * (width + _BUFFERED_ROWS)
+
+    def add(self, patches: Array) -> None:
+        """`patches` is [groups, rows, width]."""
+        self._buffer.append(patches)
+        if sum(each.shape[1] for each in self._buffer) >= _BUFFERED_ROWS:
+            self._flush()
+
+    def _flush(self) -> None:
+        if self._buffer:
+            rows, self._buffer = np.concatenate(self._buffer, axis=1), []
+            with np.errstate(all="ignore"):
+                self._products += rows.transpose(0, 2, 1) @ rows
+                self._sums += rows.sum(axis=1, dtype=np.float64)
+            self._count += rows.shape[1]
+
+    def finish(self, *, centred: bool) -> tuple[Array, Array] | None:
+        """The mean, and the second moments about it or about zero. None where the data gave nothing usable."""
+        self._flush()
+        if not self._count or not np.isfinite(self._products).all():
+            return None
+        mean, moments = (self._sums / self._count).astype(np.float32), self._products / self._count
+        diagonal = np.einsum("gii->gi", moments)
+        # With few rows for its width a covariance is mostly noise, and rounding would fit that noise.
+        scarcity = moments.shape[1] / self._count
+        diagonal *= 1 + _DAMPING + scarcity / 4
+        diagonal += _DAMPING * diagonal.mean(axis=1, keepdims=True) + 1e-20
+        if centred:
+            moments -= mean[:, :, None] * mean[:, None, :]
+        return mean, moments
+
+
+def channel_scales(weights: Array) -> Array:
+    """`weights` is [groups, outputs, width]; the result is [groups, outputs]."""
+    largest = np.abs(weights).max(axis=2)
+    # A pruned channel must not get a scale so small that its bias overflows 32 bits.
+    return np.asarray(np.maximum(largest, max(float(largest.max()) * 1e-4, 1e-12)) / WEIGHT_LIMIT, np.float32)
+
+
+def round_weights(weights: Array, scales: Array, moments: Array | None) -> Array:
+    """Integers in the layout of `weights`. With `moments`, they minimise the error of the layer's output.
+
+    Columns are rounded one at a time, most active first, and the later ones make up for the error of the earlier,
+    along the Cholesky factor of `moments`. This is the method known as GPTQ or LDLQ.
+    """
+    steps = weights / scales[:, :, None]
+    if moments is None:
+        return _nearest(steps).astype(np.int8)
+    order = np.argsort(np.einsum("gii->i", moments), kind="stable")
+    try:
+        factor = np.linalg.cholesky(moments[:, order][:, :, order])
+    except np.linalg.LinAlgError:
+        return _nearest(steps).astype(np.int8)
+    factor /= np.einsum("gii->gi", factor).copy()[:, None, :]
+    wanted = np.ascontiguousarray(steps.transpose(0, 2, 1)[:, order])
+    rounded, errors = np.empty_like(wanted), np.zeros_like(wanted)
+    for stop in range(len(order), 0, -_BLOCK):
+        start = max(0, stop - _BLOCK)
+        targets = wanted[:, start:stop] + factor[:, stop:, start:stop].transpose(0, 2, 1) @ errors[:, stop:]
+        within = np.ascontiguousarray(factor[:, start:stop, start:stop].transpose(0, 2, 1))
+        for column in reversed(range(start, stop)):
+            local = column - start
+            owed = within[:, local : local + 1, local + 1 :] @ errors[:, column + 1 : stop]
+            rounded[:, column] = _nearest(targets[:, local] + owed[:, 0])
+            errors[:, column] = wanted[:, column] - rounded[:, column]
+    return rounded[:, np.argsort(order)].transpose(0, 2, 1).astype(np.int8)
+
+
+def _nearest(steps: Array) -> Array:
+    return np.clip(np.rint(steps), -WEIGHT_LIMIT, WEIGHT_LIMIT)

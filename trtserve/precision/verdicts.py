@@ -1,0 +1,42 @@
+"""What a measured error means: over the budget, large enough to warn of, or ruinous."""
+
+from dataclasses import dataclass
+
+from trtserve.core.errors import InputError
+from trtserve.core.evidence import Evidence
+
+
+@dataclass(frozen=True)
+class Budget:
+    """A new NaN or infinity breaches any budget."""
+
+    max_error: float | None = None
+    min_agreement: float | None = None
+
+    def __bool__(self) -> bool:
+        return (self.max_error, self.min_agreement) != (None, None)
+
+    def breaches(self, evidence: Evidence) -> list[str]:
+        found = []
+        if evidence.non_finite:
+            found.append(f"{evidence.non_finite:,} output value(s) are NaN or infinite")
+        if self.max_error is not None and evidence.relative_error > self.max_error:
+            error = f"{evidence.relative_error:.3g}"
+            found.append(f"the relative error of {evidence.worst_output!r} is {error}, over {self.max_error:g}")
+        if self.min_agreement is not None:
+            if evidence.agreement is None:
+                raise InputError(
+                    "--min-agreement needs an output with classes, and this model has none: use --max-error"
+                )
+            if evidence.agreement < self.min_agreement:
+                found.append(f"top-1 agreement is {evidence.agreement:.2%}, under {self.min_agreement:.2%}")
+        return found
+
+
+RUINOUS = Budget(max_error=0.5)
+
+
+def large_errors(evidence: Evidence, *, is_classifier: bool) -> list[str]:
+    # Agreement counts only where even the top of its interval is low, so that a few samples raise no false alarm.
+    doubtful = is_classifier and evidence.agreement_interval is not None and evidence.agreement_interval[1] < 0.95
+    return Budget(0.1, 0.95 if doubtful else None).breaches(evidence)

@@ -1,0 +1,120 @@
+"""Compare an engine with the model that it was built from."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+from trtserve.backends.selection import choose
+from trtserve.core.config import BuilderConfig, Data, check_budget
+from trtserve.core.errors import InputError
+from trtserve.core.evidence import LOWERINGS, Validation
+from trtserve.core.files import StrPath
+from trtserve.core.progress import Journal, Progress
+from trtserve.core.tensors import Arrays
+from trtserve.data.dataset import Dataset, Request
+from trtserve.data.labels import Labels
+from trtserve.draft import Draft, stored_network, with_stored_options
+from trtserve.precision.comparison import Comparison, Reference
+from trtserve.precision.divergence import first_jump
+from trtserve.precision.lowering import probe_lowering
+from trtserve.precision.verdicts import RUINOUS, Budget, large_errors
+from trtserve.runtime import Engine
+
+MAX_CONFUSION_CLASSES = 20
+
+
+def validate(
+    engine: Engine,
+    data: Data,
+    *,
+    labels: StrPath | None = None,
+    lowering: str | None = None,
+    max_error: float | None = None,
+    min_agreement: float | None = None,
+    source: StrPath | None = None,
+    progress: Progress | None = None,
+) -> Validation:
+    """Run `data` through an engine and through its source. The result's `failures` is empty if it passed.
+
+    Args:
+        labels: A CSV file with the columns `file` and `label`.
+        lowering: "tensorrt" checks the plan as TensorRT would be given it, on the CPU with exact arithmetic.
+        max_error: Fail past this relative L2 error. With no budget, fail past 0.5.
+        min_agreement: Fail under this top-1 agreement.
+        source: The ONNX model of an engine that does not store it.
+    """
+    if not isinstance(engine, Engine):
+        raise InputError(f"expected an Engine, not {type(engine).__name__}: open a file with Engine.load")
+    lowering = lowering or engine.info.backend
+    if lowering not in LOWERINGS:
+        raise InputError(f"there is no lowering {lowering!r}: choose one of {', '.join(LOWERINGS)}")
+    check_budget(max_error, min_agreement)
+    stored, journal = (
+        engine._file,
+        Journal(progress, warnings=list(engine.info.warnings if engine.info.timing_only else ())),
+    )
+    network = stored_network(stored, "the engine", source)
+    table = None if labels is None else Labels(Path(labels))
+    samples = Dataset(data, engine.info, journal, check_origin=table.of if table else None)
+    draft = Draft.of(network, with_stored_options(BuilderConfig(), stored), choose("cpu")[0]).with_stored_plan(stored)
+    if lowering != engine.info.backend and draft.planned is None:
+        draft = draft.with_new_plan(BuilderConfig(), Journal())
+    reference = Reference(draft.prepared.model)
+    run, comparison = _runner(engine, draft, lowering, reference), Comparison(reference)
+    for expected in journal.track("Validating", reference.answers(samples), len(samples)):
+        comparison.add(expected, run(expected.request), table.of if table else None)
+        if table is not None and not comparison.classes:
+            raise InputError("--labels needs a model that gives one class for each sample: leave it out")
+
+    evidence, budget = comparison.evidence(lowering, held_out=True), Budget(max_error, min_agreement)
+    failures = (budget or RUINOUS).breaches(evidence)
+    if not budget and not failures and (problems := large_errors(evidence, is_classifier=bool(comparison.classes))):
+        journal.warn(f"the engine is far from its source: {', and '.join(problems)}")
+    worst = next(output for output in comparison.outputs if output.name == evidence.worst_output)
+    accuracy, reference_accuracy = (None, None) if table is None else _accuracies(comparison, table, journal)
+    jump = None
+    if (planned := draft.planned) is not None:
+        jump = first_jump(planned.graph, planned.plan, lowering, comparison.worst_requests, evidence.relative_error)
+    return Validation(
+        **{name: value for name, value in vars(evidence).items() if name != "held_out"},
+        rmse=worst.rmse,
+        mae=worst.mae,
+        cosine=worst.cosine,
+        outputs=tuple(comparison.outputs),
+        accuracy=accuracy,
+        reference_accuracy=reference_accuracy,
+        confusion=_confusion(comparison),
+        first_jump=jump,
+        failures=tuple(failures),
+        notes=tuple(journal.notes),
+        warnings=tuple(journal.warnings),
+    )
+
+
+def _runner(engine: Engine, draft: Draft, lowering: str, reference: Reference) -> Callable[[Request], Arrays]:
+    if lowering == engine.info.backend or draft.planned is None:
+        context = engine.create_context()
+        return lambda request: context.run(request.arrays)
+    return probe_lowering(draft.planned.graph, draft.planned.plan, lowering, reference.parts).run
+
+
+def _accuracies(comparison: Comparison, table: Labels, journal: Journal) -> tuple[float, float]:
+    counts = comparison.counts
+    if (largest := max(label or 0 for label, _, _ in counts)) >= comparison.classes:
+        journal.warn(
+            f"{table.path.name} has the label {largest}, and the model's classes end at {comparison.classes - 1}: "
+            "labels count from 0"
+        )
+    ours = sum(count for (label, _, answer), count in counts.items() if answer == label)
+    theirs = sum(count for (label, answer, _), count in counts.items() if answer == label)
+    return ours / comparison.samples, theirs / comparison.samples
+
+
+def _confusion(comparison: Comparison) -> tuple[tuple[int, ...], ...] | None:
+    classes = range(comparison.classes)
+    if not 1 < len(classes) <= MAX_CONFUSION_CLASSES:
+        return None
+    matrix = [[0] * len(classes) for _ in classes]
+    for (label, theirs, ours), count in comparison.counts.items():
+        if (row := theirs if label is None else label) in classes and ours in classes:
+            matrix[row][ours] += count
+    return tuple(map(tuple, matrix))

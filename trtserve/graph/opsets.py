@@ -7,6 +7,7 @@ from onnx import version_converter
 from trtserve.core.errors import ModelError
 from trtserve.graph import legacy_opsets
 from trtserve.graph.edit import constant_of
+from trtserve.graph.inference import Inference
 from trtserve.graph.weights import large_weights, without_weights
 
 _CONVERTER_ERRORS = (RuntimeError, version_converter.ConvertError, onnx.shape_inference.InferenceError)
@@ -29,7 +30,11 @@ def convert(model: ir.Model, newest: int) -> tuple[ir.Model, str | None]:
 
 def upgrade(model: ir.Model, opset: int) -> ir.Model:
     """The hoisted model, from opset 7 or later, at a newer one."""
-    current = model.opset_imports[""]
+    current, facts = model.opset_imports[""], Inference(model)
+    for node in model.graph:  # Not knowing the rank, the converter would put each of these between two reshapes.
+        if node.op_type in ("LogSoftmax", "Softmax") and (value := node.inputs[0]) is not None and value.shape is None:
+            if (shape := facts[value].shape) is not None and facts[value].dtype:
+                value.type, value.shape = ir.TensorType(ir.DataType(facts[value].dtype)), ir.Shape([None] * len(shape))
     try:
         upgraded = _converted(model, opset)
     except _CONVERTER_ERRORS as error:

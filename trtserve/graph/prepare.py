@@ -24,6 +24,7 @@ class Prepared:
     notes: list[str]
     # The user's nodes behind each node, by its name, once passes merge nodes or add some that stand for none.
     stands_for: dict[str, tuple[str, ...]] = field(default_factory=dict)
+    literal_qdq: bool = False  # Its integer kernels are chosen, so a backend must not make more of its Q/DQ nodes.
 
     def copy(self) -> "Prepared":
         """The weights are shared."""

@@ -1,6 +1,7 @@
 """INT8 for ONNX Runtime's integer kernels: unsigned activations, which stay integers from one node to the next.
 
-The kernels are named outright. Left to find them in a Q/DQ graph, ONNX Runtime misses some and runs those in float.
+The kernels are named outright. Left to find them in a Q/DQ graph, ONNX Runtime runs some INT8 nodes in float,
+and quantises the FP32 nodes that lie between two INT8 ones.
 """
 
 from dataclasses import dataclass
@@ -38,6 +39,7 @@ class _Integers:
 
 def lower_int8_cpu(graph: Prepared, plan: Plan, facts: Inference) -> None:
     """Change `graph` in place. Each tensor that is left keeps its name and holds floats; unused ones are dead."""
+    graph.literal_qdq = True
     lowering = _Lowering(graph, plan, facts)
     for node, operands in lowering.pending:
         if node.graph is not None:  # Else it was absorbed.

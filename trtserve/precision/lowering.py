@@ -2,8 +2,6 @@
 
 from collections.abc import Collection
 
-import onnx_ir as ir
-
 from trtserve.core.errors import ModelError
 from trtserve.core.text import quoted
 from trtserve.graph.prepare import Prepared, remove_dead_nodes
@@ -39,8 +37,8 @@ def lower(graph: Prepared, plan: Plan, lowering: str) -> Prepared:
 
 def probe_lowering(graph: Prepared, plan: Plan, lowering: str, tensors: Collection[str]) -> Probe:
     """The CPU lowering as it will run, or the TensorRT one with exact arithmetic and FP16's rounding."""
-    model: ir.Model = _with_every_tensor(graph, plan, lowering, emulate=True).model
-    return Probe(model, tensors, exact=lowering != "cpu")
+    lowered = _with_every_tensor(graph, plan, lowering, emulate=True)
+    return Probe(lowered.model, tensors, exact=lowered.literal_qdq or lowering != "cpu")
 
 
 def _with_every_tensor(graph: Prepared, plan: Plan, lowering: str, *, emulate: bool) -> Prepared:

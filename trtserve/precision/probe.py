@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import onnx_ir as ir
 
 from trtserve.backends.cpu.compiler import lacking_nodes, open_model
-from trtserve.backends.cpu.session import ORT_ERRORS, plain_message, session_options
+from trtserve.backends.cpu.session import ORT_ERRORS, keep_qdq_literal, plain_message, session_options
 from trtserve.core.errors import ExecutionError, ModelError
 from trtserve.core.tensors import Array
 from trtserve.data.dataset import Request
@@ -49,7 +49,8 @@ class Probe:
         remove_dead_nodes(graph)
         # NumPy works between runs, and other sessions take turns with this one.
         options = session_options(None, shares_cores=True)
-        options.add_session_config_entry("session.disable_quant_qdq", str(int(exact)))
+        if exact:
+            keep_qdq_literal(options)
         try:
             self._session = open_model(model, options) if self.names else None
         except ORT_ERRORS as error:

@@ -15,6 +15,10 @@ from trtserve.core.text import unique_name
 from trtserve.core.timing import OPTIMISED_AWAY
 
 _BLOCKED_LAYOUT_SUFFIXES = [re.compile(rf"{middle}_nchwc(_token_\d+)?$") for middle in ("", "_bn", "_mul")]
+# Integer kernels that move to another layout keep their node's name, with a suffix.
+_CHANNELS_LAST = {name: name for name in ("QLinearAveragePool", "QLinearConv", "QLinearGlobalAveragePool")} | {
+    "NhwcMaxPool": "MaxPool"
+}
 # When one of these vanishes beside a kernel that is otherwise unchanged, it was dropped and not fused.
 _DROPPABLE = ("Cast", "Expand", "Flatten", "Reshape", "Slice", "Squeeze", "Transpose", "Unsqueeze")
 
@@ -69,8 +73,11 @@ class _Attribution:
         return self._lineage.same_as.get(tensor, tensor)
 
     def _namesake(self, kernel: Kernel) -> Step | None:
-        step = self._steps.get(kernel.name)
-        return step if step is not None and step.op == kernel.op else None
+        name, op = kernel.name, kernel.op
+        if op in _CHANNELS_LAST and name not in self._steps:
+            name, op = re.sub(r"_token_\d+$", "", name), _CHANNELS_LAST[op]
+        step = self._steps.get(name)
+        return step if step is not None and step.op == op else None
 
     def _locate_kernels(self) -> None:
         unplaced: dict[str, int] = {}  # The outputs of kernels that are only a part of some node.
@@ -142,7 +149,8 @@ class _Attribution:
     def rows(self) -> list[Row]:
         holders: dict[str, int] = {}
         for name, index in self._owners.items():  # A function or a folded If is many steps, and one node.
-            self._join(holders.setdefault(self._steps[name].origin, index), index)
+            for origin in filter(None, (self._steps[name].origin, *self._steps[name].absorbed)):
+                self._join(holders.setdefault(origin, index), index)
         nodes: dict[int | None, list[str]] = defaultdict(list)
         for node in self._lineage.nodes:
             nodes[self._group(holders[node]) if node in holders else None].append(node)

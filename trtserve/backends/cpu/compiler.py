@@ -45,6 +45,7 @@ def compile_model(prepared: Prepared, weights: WeightFile) -> Files:
         payload.MODEL: MemoryBlob(proto.SerializeToString()),
         payload.WEIGHT_INDEX: MemoryBlob(payload.WEIGHTS_JSON.dump_json(index)),
         payload.LINEAGE: MemoryBlob(payload.LINEAGE_JSON.dump_json(lineage.record(prepared))),
+        payload.SETTINGS: MemoryBlob(payload.SETTINGS_JSON.dump_json(payload.Settings(prepared.literal_qdq))),
         weights.name: weights.blob,
     }
 

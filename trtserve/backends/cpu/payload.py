@@ -9,6 +9,7 @@ from trtserve.core.lineage import Lineage
 MODEL = "cpu/model.onnx"
 WEIGHT_INDEX = "cpu/weights.json"
 LINEAGE = "cpu/lineage.json"
+SETTINGS = "cpu/settings.json"  # It may be absent.
 
 
 @dataclass(frozen=True)
@@ -21,5 +22,11 @@ class Weight:
     size: int
 
 
+@dataclass(frozen=True)
+class Settings:
+    literal_qdq: bool = False
+
+
+SETTINGS_JSON = TypeAdapter(Settings)
 WEIGHTS_JSON = TypeAdapter(list[Weight])
 LINEAGE_JSON = TypeAdapter(Lineage)

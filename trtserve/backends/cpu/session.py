@@ -38,6 +38,10 @@ def session_options(threads: int | None, *, shares_cores: bool = False) -> Sessi
     return options
 
 
+def keep_qdq_literal(options: SessionOptions) -> None:
+    options.add_session_config_entry("session.disable_quant_qdq", "1")
+
+
 def open_session(model: bytes | str, options: SessionOptions) -> Session:
     return ort.InferenceSession(model, options, providers=["CPUExecutionProvider"], enable_fallback=False)
 
@@ -52,6 +56,11 @@ def open_payload(files: Files, options: SessionOptions) -> Session:
         )
         for each in index
     }
+    if (
+        payload.SETTINGS in files
+        and payload.SETTINGS_JSON.validate_json(bytes(files[payload.SETTINGS].read())).literal_qdq
+    ):
+        keep_qdq_literal(options)
     return open_with_weights(bytes(files[payload.MODEL].read()), values, options)
 
 

@@ -1,0 +1,196 @@
+import shutil
+
+import numpy as np
+import onnx
+import pytest
+from onnx.reference import ReferenceEvaluator
+
+from tests.precision.models import attention, exported, images, relative_error, resnet, sequences
+from tests.support import RELU, build, f32, floats, model, reference, run, save, serving
+from trtserve import Client, InputError, validate
+
+LAYER_NORM = model(
+    """(float[2,4] x) => (float[2,4] y) {
+        mean = ReduceMean<axes=[-1]>(x)
+        centred = Sub(x, mean)
+        square = Pow(centred, two)
+        variance = ReduceMean<axes=[-1]>(square)
+        guarded = Add(variance, epsilon)
+        deviation = Sqrt(guarded)
+        y = Div(centred, deviation)
+    }""",
+    two=f32(2),
+    epsilon=f32(1e-12),
+)
+ROWS = f32([[300, -300, 300, -300], [5, 5, 5, 5]])
+MASKED = model(
+    "(float[2,4] x, float[2,4] pad) => (float[2,4] y) { mask = Mul(pad, lowest)  sum = Add(x, mask)  y = Softmax(sum) }",
+    lowest=f32(-3.4e38),
+)
+PADDED = {"x": np.full((2, 4), -32, np.float32), "pad": f32([[0, 0, 1, 1], [1, 1, 1, 1]])}
+LOOP = model(
+    """(int64[1,1,2,2] x) => (float[1,1,4,4] y) {
+        real = Cast<to=1>(x)
+        u = Resize(real, "", scales)
+        y = Loop(trips, "", u) <body = body (int64 i, bool going, float[1,1,4,4] sum) => (bool still, float[1,1,4,4] next) {
+            still = Identity(going)
+            next = Add(sum, u)
+        }>
+    }""",
+    scales=f32([1, 1, 2, 2]),
+    trips=3,
+)
+
+
+def in_true_fp16(lowered, **inputs):
+    """ONNX's reference evaluator computes in the graph's own types, as ONNX Runtime does not."""
+    onnx.checker.check_model(lowered, full_check=True)
+    with np.errstate(all="ignore"):
+        return ReferenceEvaluator(lowered).run(None, inputs)[0]
+
+
+def test_case_9_a_spelled_out_layer_norm_stays_in_fp32(tmp_path):
+    engine, wanted = build(LAYER_NORM, fp16=True), [[1, -1, 1, -1], [0, 0, 0, 0]]
+    np.testing.assert_allclose(run(engine, x=ROWS)["y"], wanted, atol=1e-3)
+    np.testing.assert_allclose(in_true_fp16(exported(engine, tmp_path), x=ROWS), wanted, atol=1e-3)
+    assert set(engine.info.precision_reasons) == {node.name for node in LAYER_NORM.graph.node}
+    assert "squares" in engine.info.precision_reasons["square"]
+
+
+def test_an_unsafe_pin_is_obeyed_and_the_cpu_fails_as_a_gpu_would(tmp_path):
+    engine, wanted = build(LAYER_NORM, layer_precision="*=fp16"), [[0] * 4, [np.nan] * 4]
+    assert set(engine.info.precisions.values()) == {"fp16"}
+    np.testing.assert_array_equal(run(engine, x=ROWS)["y"], wanted)
+    np.testing.assert_array_equal(in_true_fp16(exported(engine, tmp_path), x=ROWS), wanted)
+    result = validate(engine, ROWS)
+    assert (result.non_finite, result.first_jump.node) == (4, "square")
+    assert result.failures
+
+
+def test_case_10_a_mask_constant_stays_in_fp32(tmp_path):
+    engine, wanted = build(MASKED, fp16=True), [[0.5, 0.5, 0, 0], [0.25] * 4]
+    np.testing.assert_array_equal(run(engine, **PADDED)["y"], wanted)
+    np.testing.assert_array_equal(in_true_fp16(exported(engine, tmp_path), **PADDED), wanted)
+    assert np.isnan(run(build(MASKED, layer_precision="*=fp16"), **PADDED)["y"]).all()
+
+
+def test_case_11_casts_scales_and_a_loop_body_agree_on_types(tmp_path):
+    engine, x = build(LOOP, fp16=True), np.ones((1, 1, 2, 2), np.int64)
+    np.testing.assert_array_equal(run(engine, x=x)["y"], np.full((1, 1, 4, 4), 4, np.float32), strict=True)
+    assert engine.info.precisions == {"real": "fp16", "u": "fp16", "y": "fp16"}
+    lowered = exported(engine, tmp_path)
+    onnx.checker.check_model(lowered, full_check=True)
+    np.testing.assert_array_equal(reference(lowered, x=x)["y"], np.full((1, 1, 4, 4), 4, np.float32), strict=True)
+    assert [each.data_type for each in lowered.graph.initializer if each.name == "scales"] == [onnx.TensorProto.FLOAT]
+    odd = 683 * x  # 3 x 683 is 2,049, the first whole number that FP16 lacks.
+    assert run(engine, x=odd)["y"].max() == np.float16(np.float16(3 * 683) + np.float16(683))
+    assert run(build(LOOP, fp16=True, layer_precision="y=fp32"), x=odd)["y"].max() == 4 * 683
+
+
+def test_case_1_generated_names_work_in_pins():
+    source = model("(float[2] x) => (float[2] y) { a = Relu(x)  b = Neg(a)  c = Abs(b)  y = Relu(c) }")
+    for node, name in zip(source.graph.node, ("", "n", "n", ""), strict=True):
+        node.name = name
+    names = list(build(source).info.precisions)
+    engine = build(source, fp16=True, layer_precision={names[2]: "fp32"})
+    assert engine.info.precisions == dict(zip(names, ("fp16", "fp16", "fp32", "fp16"), strict=True))
+    assert run(engine, x=f32([-1, 2]))["y"].tolist() == [0, 2]
+    layers = engine.create_context().profile(runs=1).layers
+    assert sorted(node for layer in layers for node in layer.nodes) == sorted(names)
+
+
+def test_case_3_external_weights_are_halved_and_travel_with_the_engine(cli, tmp_path):
+    weights, x = floats(64, 64), floats(1, 64)
+    (folder := tmp_path / "elsewhere").mkdir()
+    source = model("(float[1,64] x) => (float[1,64] y) { y = MatMul(x, w) }", w=weights)
+    onnx.save(source, folder / "m.onnx", save_as_external_data=True, location="w.bin")
+    assert cli("build", folder / "m.onnx", "-o", "m.engine", "--fp16", "--json").json["weight_bytes"] == 8192
+    shutil.rmtree(folder)
+    np.save("x.npy", x)
+    assert cli("run", "m.engine", "--input", "x.npy", "--output", "y.npz").status == 0
+    assert 0 < relative_error(np.load("y.npz")["y"], x @ weights) < 1e-3
+
+
+def test_case_16_the_cpu_says_what_its_fp16_is(cli, tmp_path):
+    save(tmp_path / "m.onnx", RELU)
+    report = cli("build", "m.onnx", "-o", "m.engine", "--fp16", "--json").json
+    assert (report["backend"], report["precision"], report["inputs"][0]["dtype"]) == ("cpu", "fp16", "float32")
+    assert "for checking, not speed" in cli("inspect", "m.engine").out
+    with serving(tmp_path / "m.engine") as server, Client(server.address) as client:
+        assert client.engine_info("m").precision == "fp16"
+        assert client.infer("m", {"x": f32([[0.1] * 4])})["y"][0, 0] == np.float32(np.float16(0.1))
+
+
+HAZARDS = {
+    "a norm of squares": ("s = Mul(x, x)  t = ReduceSum(s, last)  n = Sqrt(t)  z = Div(x, n)", 300),
+    "a root mean square": (
+        "s = Pow(x, two)  m = ReduceMean<axes=[-1]>(s)  n = Sqrt(m)  r = Reciprocal(n)  z = Mul(x, r)",
+        300,
+    ),
+    "a guarded division": ("a = Abs(x)  g = Max(a, tiny)  z = Div(x, g)", 0),
+    "a guarded logarithm": ("a = Abs(x)  g = Add(a, tiny)  z = Log(g)", 0),
+    "a spelled-out softmax": ("e = Exp(x)  t = ReduceSum(e, last)  z = Div(e, t)", 20),
+    "a mask through Where": ("c = Greater(x, two)  m = Where(c, lowest, x)  z = Softmax(m)", 3),
+    "a mask that is filled in": (
+        "n = Shape(x)  m = ConstantOfShape<value=float[1] {-1e30}>(n)  s = Add(x, m)  z = Softmax(s)",
+        1,
+    ),
+    "there and back": ("big = Mul(x, million)  r = Relu(big)  z = Div(r, million)", 5),
+    "down and back": ("small = Mul(x, tiny)  r = Relu(small)  z = Div(r, tiny)", 5),
+    "a long sum": ("w = Tile(x, wide)  t = ReduceSum(w, last)  m = Div(t, thousand)  z = Add(x, m)", 30),
+    "a large size": ("w = Tile(x, wide)  n = Size(w)  f = Cast<to=1>(n)  q = Div(x, f)  z = Mul(q, thousand)", 3000),
+}
+
+
+@pytest.mark.parametrize(("body", "value"), HAZARDS.values(), ids=HAZARDS)
+def test_known_hazards_are_kept_and_what_follows_is_not(body, value):
+    constants = {"two": f32(2), "tiny": f32(1e-10), "lowest": f32(-3e38), "million": f32(1e6), "thousand": f32(1e3)}
+    text = f"(float[1,4] x) => (float[1,4] y) {{ {body}  bounded = Tanh(z)  y = Neg(bounded) }}"
+    text = text.replace("y = Neg(bounded)", "y = Neg(bounded)  raw = Identity(z)").replace(
+        "] y)", "] y, float[1,4] raw)"
+    )
+    source, x = model(text, last=[-1], wide=[1, 20_000], **constants), np.full((1, 4), value, np.float32)
+    engine, wanted = build(source, fp16=True), reference(source, x=x)["raw"]
+    np.testing.assert_allclose(run(engine, x=x)["raw"], wanted, rtol=2e-3)
+    assert engine.info.precisions["y"] == "fp16"
+    assert not np.allclose(run(build(source, layer_precision="*=fp16"), x=x)["raw"], wanted, rtol=0.1)
+
+
+@pytest.mark.parametrize(("size", "words"), [(3000, "reached"), (1e-8, "as small as")])
+def test_measured_ranges_keep_what_no_pattern_shows(size, words):
+    source = model(
+        "(float[N,64] x, float[N,64] k) => (float[N,64] y) { p = Mul(x, k)  q = Div(p, k)  y = Relu(q) }",
+    )
+    data = {"x": 100 * floats(8, 64), "k": np.full((8, 64), size, np.float32)}
+    blind, seeing = build(source, fp16=True), build(source, fp16=True, calib=data)
+    assert validate(blind, data).relative_error > 0.005
+    assert any("not checked" in note for note in blind.info.notes)
+    assert seeing.info.precisions == {"p": "fp32", "q": "fp32", "y": "fp16"}
+    assert words in seeing.info.precision_reasons["p"]
+    assert seeing.info.evidence[0].relative_error < 1e-3
+
+
+@pytest.mark.parametrize(("make", "inputs"), [(resnet, {"x": images(2)}), (attention, sequences(1)[0])])
+def test_the_cpu_predicts_a_true_fp16_run(tmp_path, make, inputs):
+    engine, exact = build(make(), fp16=True), reference(make(), **inputs)["y"]
+    assert 1e-5 < relative_error(run(engine, **inputs)["y"], exact) < 3e-3
+    assert relative_error(in_true_fp16(exported(engine, tmp_path), **inputs), exact) < 5e-3
+    assert engine.info.weight_bytes < 0.51 * build(make()).info.weight_bytes
+
+
+@pytest.mark.parametrize(
+    ("pins", "words"),
+    [("absent=fp32", "matches no node"), ("y=fp64", "GLOB=TYPE"), ("y", "GLOB=TYPE"), ("n=fp16", "cannot be obeyed")],
+)
+def test_a_pin_that_cannot_apply_is_refused(pins, words):
+    with pytest.raises(InputError, match=words):
+        build("(float[N,4] x) => (float[N,4] y, int64[2] n) { y = Relu(x)  n = Shape(x) }", layer_precision=pins)
+
+
+def test_the_last_matching_pin_wins_and_a_name_may_hold_brackets():
+    source = resnet()
+    source.graph.node[2].name = "act[0]"
+    pins = ["*=fp16", "act?=fp32,norm:FP32", "act3=fp16", "act[0]=fp32"]
+    engine, x = build(source, layer_precision=pins), images(1)
+    assert [name for name, kind in engine.info.precisions.items() if kind == "fp32"] == ["norm", "act[0]", "act2"]
+    assert relative_error(run(engine, x=x)["y"], reference(source, x=x)["y"]) < 3e-3

@@ -24,7 +24,7 @@ LAYER_NORM = model(
 )
 ROWS = f32([[300, -300, 300, -300], [5, 5, 5, 5]])
 MASKED = model(
-    "(float[2,4] x, float[2,4] pad) => (float[2,4] y) { mask = Mul(pad, lowest)  sum = Add(x, mask)  y = Softmax(sum) }",
+    "(float[2,4] x, float[2,4] pad) => (float[2,4] y) { mask = Mul(pad, lowest)  s = Add(x, mask)  y = Softmax(s) }",
     lowest=f32(-3.4e38),
 )
 PADDED = {"x": np.full((2, 4), -32, np.float32), "pad": f32([[0, 0, 1, 1], [1, 1, 1, 1]])}
@@ -32,7 +32,8 @@ LOOP = model(
     """(int64[1,1,2,2] x) => (float[1,1,4,4] y) {
         real = Cast<to=1>(x)
         u = Resize(real, "", scales)
-        y = Loop(trips, "", u) <body = body (int64 i, bool going, float[1,1,4,4] sum) => (bool still, float[1,1,4,4] next) {
+        y = Loop(trips, "", u) <body = body (int64 i, bool going, float[1,1,4,4] sum)
+                => (bool still, float[1,1,4,4] next) {
             still = Identity(going)
             next = Add(sum, u)
         }>
@@ -145,15 +146,12 @@ HAZARDS = {
 @pytest.mark.parametrize(("body", "value"), HAZARDS.values(), ids=HAZARDS)
 def test_known_hazards_are_kept_and_what_follows_is_not(body, value):
     constants = {"two": f32(2), "tiny": f32(1e-10), "lowest": f32(-3e38), "million": f32(1e6), "thousand": f32(1e3)}
-    text = f"(float[1,4] x) => (float[1,4] y) {{ {body}  bounded = Tanh(z)  y = Neg(bounded) }}"
-    text = text.replace("y = Neg(bounded)", "y = Neg(bounded)  raw = Identity(z)").replace(
-        "] y)", "] y, float[1,4] raw)"
-    )
+    text = f"(float[1,4] x) => (float[1,4] y, float[1,4] z) {{ {body}  bounded = Tanh(z)  y = Neg(bounded) }}"
     source, x = model(text, last=[-1], wide=[1, 20_000], **constants), np.full((1, 4), value, np.float32)
-    engine, wanted = build(source, fp16=True), reference(source, x=x)["raw"]
-    np.testing.assert_allclose(run(engine, x=x)["raw"], wanted, rtol=2e-3)
+    engine, wanted = build(source, fp16=True), reference(source, x=x)["z"]
+    np.testing.assert_allclose(run(engine, x=x)["z"], wanted, rtol=2e-3)
     assert engine.info.precisions["y"] == "fp16"
-    assert not np.allclose(run(build(source, layer_precision="*=fp16"), x=x)["raw"], wanted, rtol=0.1)
+    assert not np.allclose(run(build(source, layer_precision="*=fp16"), x=x)["z"], wanted, rtol=0.1)
 
 
 @pytest.mark.parametrize(("size", "words"), [(3000, "reached"), (1e-8, "as small as")])

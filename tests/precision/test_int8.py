@@ -296,4 +296,4 @@ def test_long_steps_report_progress():
     Builder(progress=lambda *call: calls.append(call)).build(
         Network.from_onnx(resnet()), BuilderConfig(int8=True, calib=images(3))
     )
-    assert [call[1:] for call in calls if call[0] == "Measuring ranges"] == [(0, 3), (1, 3), (2, 3), (3, 3)]
+    assert [call[1:] for call in calls if call[0] == "Calibrating"] == [(0, 3), (1, 3), (2, 3), (3, 3)]

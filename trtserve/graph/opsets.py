@@ -32,9 +32,9 @@ def upgrade(model: ir.Model, opset: int) -> ir.Model:
     """The hoisted model, from opset 7 or later, at a newer one."""
     current, facts = model.opset_imports[""], Inference(model)
     for node in model.graph:  # Not knowing the rank, the converter would put each of these between two reshapes.
-        if node.op_type in ("LogSoftmax", "Softmax") and (value := node.inputs[0]) is not None and value.shape is None:
-            if (shape := facts[value].shape) is not None and facts[value].dtype:
-                value.type, value.shape = ir.TensorType(ir.DataType(facts[value].dtype)), ir.Shape([None] * len(shape))
+        value = node.inputs[0] if node.op_type in ("LogSoftmax", "Softmax") else None
+        if value is not None and value.shape is None and (fact := facts[value]).dtype and fact.shape is not None:
+            value.type, value.shape = ir.TensorType(ir.DataType(fact.dtype)), ir.Shape([None] * len(fact.shape))
     try:
         upgraded = _converted(model, opset)
     except _CONVERTER_ERRORS as error:

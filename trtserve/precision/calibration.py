@@ -1,7 +1,7 @@
 """Passes over the calibration data. Each keeps only running totals, so memory does not grow with the samples."""
 
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 import onnx_ir as ir
@@ -18,7 +18,7 @@ from trtserve.precision.rounding import Moments, channel_scales, round_weights
 
 _MOMENT_BYTES = 768 << 20  # A model whose covariances take more is observed in several passes.
 _WIDEST = 8192  # Wider layers are rounded to the nearest integer.
-_PATCHES_PER_COLUMN, _FEWEST_PATCHES = 16, 8192
+_PATCHES_PER_COLUMN, _FEWEST_PATCHES = 8, 8192
 
 
 class Calibrator:
@@ -45,33 +45,28 @@ class Calibrator:
         chosen = {name: choose_factors(group, statistics) for name, group in groups.items()}
         return {name: ir.Tensor(factors) for name, factors in chosen.items() if factors is not None}
 
-    def histograms(self, model: ir.Model, names: Iterable[str]) -> dict[str, Histogram]:
-        """Of those of the tensors that are FP32."""
+    def measure(
+        self, model: ir.Model, tensors: Collection[str], layers: Sequence[Layer] = ()
+    ) -> tuple[dict[str, Histogram], dict[str, Int8Weights]]:
+        """A histogram for each of the tensors that is FP32, and each layer's weights, rounded to suit what it reads."""
         histograms: dict[str, Histogram] = {}
-        for arrays in self._observe("Measuring ranges", model, names):
-            for name, values in arrays.items():
-                if isinstance(values, np.ndarray) and values.dtype == np.float32:
-                    histograms.setdefault(name, Histogram()).add(values)
-        return histograms
-
-    def weights(self, model: ir.Model, layers: Sequence[Layer]) -> dict[str, Int8Weights]:
-        """Each layer's weights, rounded to suit what it reads."""
         observed = [layer for layer in layers if layer.is_regular and layer.width <= _WIDEST]
-        result = {layer.name: quantise_weights(layer, None) for layer in layers if layer not in observed}
+        weights = {layer.name: quantise_weights(layer, None) for layer in layers if layer not in observed}
         for batch in _within_memory(observed):
             moments = {layer: Moments(layer.groups, layer.width) for layer in batch}
-            counts = {
-                layer: math.ceil(max(_PATCHES_PER_COLUMN * layer.width, _FEWEST_PATCHES) / len(self._data))
-                for layer in batch
-            }
-            random = np.random.default_rng(0)
-            for arrays in self._observe("Measuring correlations", model, (layer.input.name or "" for layer in batch)):
-                for layer in batch:
-                    if (values := arrays[layer.input.name or ""]).size:
-                        moments[layer].add(layer.patches(values, counts[layer], random))
+            random, inputs = np.random.default_rng(0), [layer.input.name or "" for layer in batch]
+            for arrays in self._observe("Calibrating", model, [*tensors, *inputs]):
+                for name in tensors:
+                    if isinstance(values := arrays.get(name), np.ndarray) and values.dtype == np.float32:
+                        histograms.setdefault(name, Histogram()).add(values)
+                for layer, name in zip(batch, inputs, strict=True):
+                    if arrays[name].size:
+                        count = math.ceil(max(_PATCHES_PER_COLUMN * layer.width, _FEWEST_PATCHES) / len(self._data))
+                        moments[layer].add(layer.patches(arrays[name], count, random))
+            tensors = ()
             for layer in self._journal.track("Rounding weights", batch, len(batch)):
-                result[layer.name] = quantise_weights(layer, moments.pop(layer))
-        return {layer.name: result[layer.name] for layer in layers}
+                weights[layer.name] = quantise_weights(layer, moments.pop(layer))
+        return histograms, weights
 
 
 def quantise_weights(layer: Layer, moments: Moments | None) -> Int8Weights:
@@ -96,5 +91,4 @@ def _within_memory(layers: Sequence[Layer]) -> Iterator[list[Layer]]:
             yield batch
             batch = []
         batch.append(layer)
-    if batch:
-        yield batch
+    yield batch

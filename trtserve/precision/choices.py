@@ -15,6 +15,7 @@ from trtserve.graph.prepare import Prepared
 from trtserve.precision import fp16_rules
 from trtserve.precision.calibration import Calibrator
 from trtserve.precision.float_graph import float_graph
+from trtserve.precision.histogram import Histogram
 from trtserve.precision.int8 import calibrate_int8, every_tensor
 from trtserve.precision.layers import layers_of
 from trtserve.precision.lower_fp16 import half_slots, nested_facts
@@ -77,7 +78,8 @@ def gather_choices(prepared: Prepared, config: BuilderConfig, data: Dataset | No
     free: dict[str, list[str]] = {FP16: [], INT8: []}
     fixed = {*pinned, *beyond}
     calibrator = None if data is None else Calibrator(data, journal)
-    measured, histograms = graph, {}
+    measured = graph
+    histograms: dict[str, Histogram] = {}
 
     if wants_int8 and not arrived:
         layers = [name for name in layers_of(nodes) if config.int8 and name not in fixed]
@@ -94,7 +96,7 @@ def gather_choices(prepared: Prepared, config: BuilderConfig, data: Dataset | No
         base = replace(base, ranges=calibration.ranges, factors=calibration.factors, weights=calibration.weights)
         measured, histograms = calibration.graph, calibration.histograms
     elif config.fp16 and calibrator is not None:
-        histograms = calibrator.histograms(graph.model, every_tensor(nodes))
+        histograms, _ = calibrator.measure(graph.model, every_tensor(nodes))
 
     if config.fp16:
         kept = fp16_rules.from_ranges(measured.model.graph, histograms)

@@ -20,7 +20,7 @@ from trtserve.precision.rounding import WEIGHT_LIMIT
 
 # For these, scaling a channel of the first input by a positive number scales that channel of the result alike.
 _HOMOGENEOUS = ("AveragePool", "GlobalAveragePool", "GlobalMaxPool", "Identity", "LeakyRelu", "MaxPool", "Relu")
-_MAX_FACTOR = 32  # A channel that is quiet in the calibration data need not be quiet later.
+_MAX_FACTOR = 32
 _STRENGTHS = (0.25, 0.375, 0.5, 0.625, 0.75, 0.875, 1.0)
 _ROUNDING_GAIN = 0.25  # About what compensated rounding leaves of the weights' squared error.
 _WORTHWHILE = 0.8
@@ -42,7 +42,7 @@ class ChannelGroup:
 class ChannelStatistics:
     def __init__(self, axis: int) -> None:
         self._axis, self._count = axis, 0
-        self.peaks: Array = np.zeros(1)
+        self._halves: list[Array] = [np.zeros(1), np.zeros(1)]  # The peaks of the odd and of the even requests.
         self._sums: Array = np.zeros(1)
         self._squares: Array = np.zeros(1)
 
@@ -52,10 +52,30 @@ class ChannelStatistics:
         axis = self._axis % values.ndim
         cube = values.reshape(int(np.prod(values.shape[:axis])), values.shape[axis], -1)
         with np.errstate(all="ignore"):
-            self.peaks = np.maximum(self.peaks, np.maximum(cube.max(axis=(0, 2)), -cube.min(axis=(0, 2))))
+            peaks = np.maximum(cube.max(axis=(0, 2)), -cube.min(axis=(0, 2)))
+            self._halves = [self._halves[1], np.maximum(self._halves[0], peaks)]
             self._sums = self._sums + cube.sum(axis=(0, 2))
             self._squares = self._squares + np.einsum("ncp,ncp->c", cube, cube)
         self._count += values.size // values.shape[axis]
+
+    @property
+    def peaks(self) -> Array:
+        return np.asarray(np.maximum(*self._halves))
+
+    @property
+    def feared_peaks(self) -> Array:
+        """What each channel may reach on other data, as a share of the tensor's peak.
+
+        A channel that is quiet here need not be quiet later. How far the two halves of the data disagree shows how
+        little a peak can be trusted, and a channel that was silent in either is not trusted at all.
+        """
+        lower = np.minimum(*self._halves)
+        if not (alive := lower > 0).any():
+            return np.ones(len(lower))
+        doubts = self.peaks[alive] / lower[alive]
+        feared = np.ones(len(lower))
+        feared[alive] = self.peaks[alive] / self.peaks.max() * np.maximum(doubts, np.quantile(doubts, 0.95)) ** 2
+        return feared.clip(1 / _MAX_FACTOR, 1)
 
     @property
     def variances(self) -> Array:
@@ -112,7 +132,7 @@ def choose_factors(group: ChannelGroup, statistics: Mapping[str, ChannelStatisti
     if not measured or not all(np.isfinite(each.variances).all() and each.peaks.max() > 0 for each in measured):
         return None
     readers = [_Reader(layer, statistics[layer.input.name or ""]) for layer in group.readers]
-    peaks = np.max([each.peaks / each.peaks.max() for each in measured], axis=0).clip(1e-3)
+    peaks = np.max([each.feared_peaks for each in measured], axis=0)
     weights = np.max([reader.weight_peaks for reader in readers], axis=0).clip(1e-3)
 
     def factors_at(strength: float) -> Array:
@@ -132,7 +152,7 @@ class _Reader:
 
     def __init__(self, layer: Layer, statistics: ChannelStatistics) -> None:
         weights = layer.by_input_channel()
-        self._peaks, self._variances = statistics.peaks, statistics.variances
+        self._peaks, self._variances = statistics.feared_peaks * statistics.peaks.max(), statistics.variances
         self._largest, self._positions = np.abs(weights).max(axis=3), weights.shape[3]
         self._energy = np.einsum("gocp,gocp->gc", weights, weights).reshape(-1)
         relative = self._largest / self._largest.max(axis=2, keepdims=True).clip(1e-30)

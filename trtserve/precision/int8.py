@@ -61,11 +61,14 @@ def calibrate_int8(
     model, facts = graph.model, Inference(graph.model)
     needed = tensors_to_range(model.graph, int8, facts)
 
+    layers = [layer for name, layer in layers_of(model.graph).items() if name in chosen]
     histograms: dict[str, Histogram] = {}
-    writes_cache = cache is not None and cached is None
-    if calibrator is not None and (cached is None or config.fp16):
-        wanted = every_tensor(model.graph) if writes_cache or config.fp16 else [value.name or "" for value in needed]
-        histograms = calibrator.histograms(model, wanted)
+    if calibrator is None:
+        weights = {layer.name: quantise_weights(layer, None) for layer in layers}
+    else:
+        wants_all = config.fp16 or (cache is not None and cached is None)
+        wanted = every_tensor(model.graph) if wants_all else [value.name or "" for value in needed]
+        histograms, weights = calibrator.measure(model, wanted, layers)
     method, usable = config.calib_method or "mse", {name: seen for name, seen in histograms.items() if _fits(seen)}
     if cache is not None:
         scales = cached or {}
@@ -85,11 +88,6 @@ def calibrate_int8(
         journal.warn(f"{quoted(silent, 5)} held only zeros during calibration, so its range is a guess: use real data")
 
     unable = _lacking_ranges(model.graph, int8, facts, {value.name or "" for value in needed} - {*ranges}, histograms)
-    layers = [layer for name, layer in layers_of(model.graph).items() if name in chosen and name not in unable]
-    if calibrator is None:
-        weights = {layer.name: quantise_weights(layer, None) for layer in layers}
-    else:
-        weights = calibrator.weights(model, layers)
     return Int8Calibration(graph, factors, ranges, weights, unable, histograms)
 
 

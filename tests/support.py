@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 import onnxruntime as ort
+import pytest
 from onnx import numpy_helper
 
 import trtserve
@@ -17,6 +18,7 @@ from trtserve.serving.options import ServingOptions
 from trtserve.transport.server import Server
 
 SHARED = Path(__file__).resolve().parents[2] / "shared"
+PHOTOGRAPHS = SHARED / "data/imagenet"
 RELU = "(float[N,4] x) => (float[N,4] y) { y = Relu(x) }"
 
 
@@ -28,6 +30,16 @@ def model(text, opset=17, ir=8, functions="", **weights):
         node.name = node.output[0]
     made.graph.initializer.extend(numpy_helper.from_array(np.asarray(value), name) for name, value in weights.items())
     return made
+
+
+def real_model(name):
+    """The path of a reference model, which is made on first use."""
+    maker, cache = SHARED / "reference/make_models.py", Path(__file__).resolve().parents[1] / ".cache/models"
+    if not maker.exists():
+        pytest.skip(f"the reference models come from {maker}, which is absent")
+    if not (cache / f"{name}.onnx").exists():
+        subprocess.run([sys.executable, maker, cache, name], check=True)
+    return cache / f"{name}.onnx"
 
 
 def save(path, source, **options):

@@ -75,7 +75,7 @@ def build_engine(
         draft = draft.with_stored_plan(plan_of)
         asked |= {name: value for name, value in plan_of.options.items() if name in PRECISION_OPTIONS}
     elif wants_plan(config):
-        draft = draft.with_new_plan(config, Journal(progress))
+        draft = draft.with_new_plan(config, Journal(progress), backend.weight_limit())
 
     notes, plan = [choice, *draft.info.notes], {}
     if (planned := draft.planned) is None:

@@ -22,6 +22,7 @@ from trtserve.graph.precisions import node_precisions
 from trtserve.graph.prepare import Prepared, prepare
 from trtserve.precision.lowering import graph_for, user_precisions
 from trtserve.precision.planner import Planned, make_plan
+from trtserve.precision.rounding import ALL_8_BITS
 from trtserve.precision.store import read_plan
 
 _SHAPE_FIELDS = (*SHAPE_OPTIONS, "max_batch")
@@ -65,8 +66,8 @@ class Draft:
         )
         return cls(source, prepared, info)
 
-    def with_new_plan(self, config: BuilderConfig, journal: Journal) -> "Draft":
-        planned = make_plan(self.prepared, config, self.info, journal)
+    def with_new_plan(self, config: BuilderConfig, journal: Journal, weight_limit: int = ALL_8_BITS) -> "Draft":
+        planned = make_plan(self.prepared, config, self.info, weight_limit, journal)
         planned = replace(planned, plan=replace(planned.plan, notes=tuple(journal.notes)))
         return self._with(planned, timing_only=config.timing_only, warnings=tuple(journal.warnings))
 

@@ -13,26 +13,19 @@ import pytest
 import tritonclient.grpc as triton
 from tritonclient.utils import np_to_triton_dtype
 
-from tests.support import SHARED, server_process
+from tests.support import PHOTOGRAPHS, real_model, server_process
 from trtserve import Client, Network
 from trtserve.data.samples import read_batch
 
 pytestmark = pytest.mark.slow
-CACHE = Path(__file__).resolve().parents[2] / ".cache/models"
-PHOTOGRAPHS = SHARED / "data/imagenet"
 LIGHT_MODELS = Path(onnx.__file__).parent / "backend/test/data/light"
 
 
 @pytest.fixture(scope="module")
 def address(tmp_path_factory):
-    maker = SHARED / "reference/make_models.py"
-    if not maker.exists():
-        pytest.skip(f"the reference models come from {maker}, which is absent")
     folder = tmp_path_factory.mktemp("engines")
     for name, options in (("resnet18", ["--preprocess", "imagenet"]), ("minilm", [])):
-        if not (CACHE / f"{name}.onnx").exists():
-            subprocess.run([sys.executable, maker, CACHE, name], check=True)
-        build = [sys.executable, "-m", "trtserve", "build", CACHE / f"{name}.onnx", "-o", folder / f"{name}.engine"]
+        build = [sys.executable, "-m", "trtserve", "build", real_model(name), "-o", folder / f"{name}.engine"]
         subprocess.run([*build, *options], check=True)
     with server_process(folder / "log", folder) as (_, served):
         yield served
@@ -60,7 +53,7 @@ def test_resnet18_accuracy_and_logits(address, capsys):
     with Client(address) as own:
         info = own.engine_info("resnet18")
     session, rows = (
-        ort.InferenceSession(CACHE / "resnet18.onnx"),
+        ort.InferenceSession(real_model("resnet18")),
         list(csv.DictReader((PHOTOGRAPHS / "validation-labels.csv").read_text().splitlines())),
     )
     images = [read_batch(PHOTOGRAPHS / "validation" / row["file"], info, print) for row in rows]
@@ -79,7 +72,7 @@ def test_resnet18_accuracy_and_logits(address, capsys):
 
 
 def test_minilm_serves_any_length_and_merges_equal_ones(address):
-    random, session = np.random.default_rng(0), ort.InferenceSession(CACHE / "minilm.onnx")
+    random, session = np.random.default_rng(0), ort.InferenceSession(real_model("minilm"))
 
     def sentence(length):
         mask = (np.arange(length) < random.integers(1, length + 1)).astype(np.int64)[None]
@@ -104,7 +97,7 @@ def test_served_profiles_mention_each_node_once(address, name, shapes, fused):
     with Client(address) as client:
         layers = client.profile(name, shapes=shapes, runs=2).layers
     assert sorted(node for layer in layers for node in layer.nodes) == sorted(
-        node.name for node in onnx.load(CACHE / f"{name}.onnx").graph.node
+        node.name for node in onnx.load(real_model(name)).graph.node
     )
     assert any(layer.name.startswith(fused) for layer in layers)
 

@@ -8,6 +8,7 @@ import pytest
 from tests.precision.models import attention, exported, images, operators, relative_error, resnet, sequences, uneven
 from tests.support import RELU, build, f32, floats, model, reference, run, save
 from trtserve import Builder, BuilderConfig, InputError, ModelError, Network, validate
+from trtserve.precision.store import read_plan
 
 CONV = model("(float[1,3,8,8] x) => (float[1,4,8,8] y) { y = Conv(x, w) }", w=floats(4, 3, 1, 1))
 HEAD = model(
@@ -73,11 +74,23 @@ def test_the_tensorrt_lowering_has_the_form_that_tensorrt_fuses(engine, tmp_path
     assert relative_error(reference(lowered, x=x)["y"], reference(resnet(), x=x)["y"]) < 2 * simulated < 0.05
 
 
-def test_no_pair_of_weights_can_saturate_a_processor_without_vnni(engine):
-    from trtserve.precision.store import read_plan
-
-    largest = max(np.abs(each.integers.numpy()).max() for each in read_plan(engine._file.plan).weights.values())
-    assert 60 < largest <= 32767 / (2 * 255)
+@pytest.mark.parametrize(("saturates", "limit"), [(True, 64), (False, 127)])
+@pytest.mark.parametrize(
+    "body",
+    [
+        "c = Conv(x, w)  y = Conv(c, w)",
+        "y = MatMul(x, m)",
+        "f = Flatten<axis=3>(x)  g = Gemm(f, m)  s = Shape(x)  y = Reshape(g, s)",
+    ],
+)
+def test_the_largest_weights_give_right_sums_whichever_processor_built_the_engine(monkeypatch, saturates, limit, body):
+    monkeypatch.setattr("trtserve.backends.cpu.saturation.saturates", lambda: saturates)
+    ones = np.ones((64, 64), np.float32)
+    source = model(f"(float[1,64,2,64] x) => (float[1,64,2,64] y) {{ {body} }}", w=ones[..., None, None], m=ones)
+    x = np.ones((1, 64, 2, 64), np.float32)
+    engine = build(source, int8=True, calib=x)
+    assert {each.integers.numpy().max() for each in read_plan(engine._file.plan).weights.values()} == {limit}
+    np.testing.assert_allclose(run(engine, x=x)["y"], reference(source, x=x)["y"], rtol=0.02)
 
 
 def test_attention_keeps_its_accuracy_despite_an_outlier_channel(tmp_path):

@@ -50,6 +50,10 @@ class Backend(Protocol):
 
     def newest_opset(self) -> int: ...
 
+    def weight_limit(self) -> int:
+        """The largest INT8 weight that runs both quickly and exactly here."""
+        ...
+
     def check(self, prepared: "Prepared") -> None:
         """Refuse, before any slow work, what cannot be compiled."""
         ...

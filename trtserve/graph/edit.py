@@ -76,7 +76,7 @@ class Editor:
         new.name = name
         if new.const_value is None:
             new.type, new.shape = old.type, old.shape
-        old.type = None
+        old.type = old.shape = None
 
     def _node(self, operator: str, inputs: Sequence[ir.Value | None], name: str, attributes: dict[str, Any]) -> ir.Node:
         domain, _, op_type = operator.rpartition(".")

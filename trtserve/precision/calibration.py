@@ -22,8 +22,8 @@ _PATCHES_PER_COLUMN, _FEWEST_PATCHES = 8, 8192
 
 
 class Calibrator:
-    def __init__(self, data: Dataset, journal: Journal) -> None:
-        self._data, self._journal = data, journal
+    def __init__(self, data: Dataset, weight_limit: int, journal: Journal) -> None:
+        self._data, self._limit, self._journal = data, weight_limit, journal
 
     def _observe(self, step: str, model: ir.Model, names: Iterable[str]) -> Iterator[Arrays]:
         probe = Probe(model, names)
@@ -42,7 +42,7 @@ class Calibrator:
         for arrays in self._observe("Measuring channels", model, statistics):
             for name, values in arrays.items():
                 statistics[name].add(values)
-        chosen = {name: choose_factors(group, statistics) for name, group in groups.items()}
+        chosen = {name: choose_factors(group, statistics, self._limit) for name, group in groups.items()}
         return {name: ir.Tensor(factors) for name, factors in chosen.items() if factors is not None}
 
     def measure(
@@ -51,7 +51,7 @@ class Calibrator:
         """A histogram for each of the tensors that is FP32, and each layer's weights, rounded to suit what it reads."""
         histograms: dict[str, Histogram] = {}
         observed = [layer for layer in layers if layer.is_regular and layer.width <= _WIDEST]
-        weights = {layer.name: quantise_weights(layer, None) for layer in layers if layer not in observed}
+        weights = {layer.name: quantise_weights(layer, self._limit, None) for layer in layers if layer not in observed}
         for batch in _within_memory(observed):
             moments = {layer: Moments(layer.groups, layer.width) for layer in batch}
             random, inputs = np.random.default_rng(0), [layer.input.name or "" for layer in batch]
@@ -65,16 +65,16 @@ class Calibrator:
                         moments[layer].add(layer.patches(arrays[name], count, random))
             tensors = ()
             for layer in self._journal.track("Rounding weights", batch, len(batch)):
-                weights[layer.name] = quantise_weights(layer, moments.pop(layer))
+                weights[layer.name] = quantise_weights(layer, self._limit, moments.pop(layer))
         return histograms, weights
 
 
-def quantise_weights(layer: Layer, moments: Moments | None) -> Int8Weights:
+def quantise_weights(layer: Layer, limit: int, moments: Moments | None) -> Int8Weights:
     matrix, bias = layer.matrix(), layer.bias
     # Where there is a bias, it takes up the mean of the error, and rounding need only mind the rest.
     measured = None if moments is None else moments.finish(centred=bias is not None)
-    scales = channel_scales(matrix)
-    integers = round_weights(matrix, scales, None if measured is None else measured[1])
+    scales = channel_scales(matrix, limit)
+    integers = round_weights(matrix, scales, limit, None if measured is None else measured[1])
     if measured is not None and bias is not None:
         bias = bias + np.einsum("gow,gw->go", matrix - integers * scales[:, :, None], measured[0]).reshape(-1)
     return Int8Weights(

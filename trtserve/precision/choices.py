@@ -23,6 +23,7 @@ from trtserve.precision.pins import Pins
 from trtserve.precision.placement import float_operands, with_followers
 from trtserve.precision.plan import FP16, INT8, Plan
 from trtserve.precision.probe import out_of_reach
+from trtserve.precision.rounding import ALL_8_BITS
 
 _PINNED = "--layer-precision says so"
 _RAISED = "the error budget needs it"
@@ -51,7 +52,9 @@ class Choices:
         return replace(base, types=types, reasons=dict.fromkeys(raised, _RAISED) | reasons, weights=weights)
 
 
-def gather_choices(prepared: Prepared, config: BuilderConfig, data: Dataset | None, journal: Journal) -> Choices:
+def gather_choices(
+    prepared: Prepared, config: BuilderConfig, data: Dataset | None, weight_limit: int, journal: Journal
+) -> Choices:
     pins = Pins(pins_of(config), [node.name or "" for node in prepared.source])
     arrived = bool(quantised_nodes(prepared.model.graph))
     wants_int8 = config.int8 or INT8 in pins.by_user_node.values()
@@ -77,7 +80,7 @@ def gather_choices(prepared: Prepared, config: BuilderConfig, data: Dataset | No
     base = Plan(nodes=tuple(graph.stands_for), types=pinned | given, unmerged=tuple(unmerged), prequantised=arrived)
     free: dict[str, list[str]] = {FP16: [], INT8: []}
     fixed = {*pinned, *beyond}
-    calibrator = None if data is None else Calibrator(data, journal)
+    calibrator = None if data is None else Calibrator(data, weight_limit, journal)
     measured = graph
     histograms: dict[str, Histogram] = {}
 
@@ -85,7 +88,11 @@ def gather_choices(prepared: Prepared, config: BuilderConfig, data: Dataset | No
         layers = [name for name in layers_of(nodes) if config.int8 and name not in fixed]
         if not (chosen := {*layers, *base.nodes_in(INT8)}):
             raise _nothing_for_int8(reasons)
-        calibration = calibrate_int8(graph, chosen, fixed, config, calibrator, journal)
+        calibration = calibrate_int8(graph, chosen, fixed, config, calibrator, weight_limit, journal)
+        if weight_limit < ALL_8_BITS:
+            journal.note(
+                "the weights use 7 bits, because this processor lacks VNNI and its quick kernels saturate on 8"
+            )
         if disobeyed := [f"{name!r}: {why}" for name, why in calibration.unable.items() if name in pinned]:
             raise InputError(f"--layer-precision asks for INT8 where there is no range. Leave out:{listed(disobeyed)}")
         free[INT8] = [name for name in layers if name not in calibration.unable]

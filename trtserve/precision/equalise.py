@@ -16,7 +16,6 @@ from trtserve.graph.facts import operator_of
 from trtserve.graph.inference import Inference
 from trtserve.graph.prepare import Prepared, remove_dead_nodes
 from trtserve.precision.layers import Layer, layers_of
-from trtserve.precision.rounding import WEIGHT_LIMIT
 
 # For these, scaling a channel of the first input by a positive number scales that channel of the result alike.
 _HOMOGENEOUS = ("AveragePool", "GlobalAveragePool", "GlobalMaxPool", "Identity", "LeakyRelu", "MaxPool", "Relu")
@@ -126,7 +125,7 @@ def _carries_channels(node: ir.Node, facts: Inference) -> bool:
     return operator in _HOMOGENEOUS and len(node.outputs) == 1
 
 
-def choose_factors(group: ChannelGroup, statistics: Mapping[str, ChannelStatistics]) -> Array | None:
+def choose_factors(group: ChannelGroup, statistics: Mapping[str, ChannelStatistics], weight_limit: int) -> Array | None:
     """The factors that leave the least noise in the readers' results, or None if none is worth having."""
     measured = [statistics[name] for tensor in group.tensors if (name := tensor.name or "") in statistics]
     if not measured or not all(np.isfinite(each.variances).all() and each.peaks.max() > 0 for each in measured):
@@ -141,7 +140,7 @@ def choose_factors(group: ChannelGroup, statistics: Mapping[str, ChannelStatisti
         return bounded
 
     def noise(factors: Array) -> float:
-        return sum(reader.noise(factors) for reader in readers)
+        return sum(reader.noise(factors, weight_limit) for reader in readers)
 
     best = min(map(factors_at, _STRENGTHS), key=noise)
     return best.astype(np.float32) if noise(best) < _WORTHWHILE * noise(np.ones_like(best)) else None
@@ -158,10 +157,10 @@ class _Reader:
         relative = self._largest / self._largest.max(axis=2, keepdims=True).clip(1e-30)
         self.weight_peaks = relative.max(axis=1).reshape(-1)
 
-    def noise(self, factors: Array) -> float:
+    def noise(self, factors: Array, weight_limit: int) -> float:
         groups = len(self._largest)
         from_input = ((self._peaks * factors).max() / 127) ** 2 * (self._energy / factors**2).sum()
-        steps = (self._largest / factors.reshape(groups, 1, -1).astype(np.float32)).max(axis=2) / WEIGHT_LIMIT
+        steps = (self._largest / factors.reshape(groups, 1, -1).astype(np.float32)).max(axis=2) / weight_limit
         activity = (self._variances * factors**2).reshape(groups, -1).sum(axis=1) * self._positions
         from_weights = _ROUNDING_GAIN * (steps**2).sum(axis=1) @ activity
         return float((from_input + from_weights) / (self._energy @ self._variances + 1e-30))

@@ -43,6 +43,7 @@ def calibrate_int8(
     fixed: Collection[str],
     config: BuilderConfig,
     calibrator: Calibrator | None,
+    weight_limit: int,
     journal: Journal,
 ) -> Int8Calibration:
     cache = None if config.calib_cache is None else Path(config.calib_cache)
@@ -64,7 +65,7 @@ def calibrate_int8(
     layers = [layer for name, layer in layers_of(model.graph).items() if name in chosen]
     histograms: dict[str, Histogram] = {}
     if calibrator is None:
-        weights = {layer.name: quantise_weights(layer, None) for layer in layers}
+        weights = {layer.name: quantise_weights(layer, weight_limit, None) for layer in layers}
     else:
         wants_all = config.fp16 or (cache is not None and cached is None)
         wanted = every_tensor(model.graph) if wants_all else [value.name or "" for value in needed]

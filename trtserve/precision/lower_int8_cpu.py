@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from trtserve.graph.edit import Editor
+from trtserve.graph.edit import Editor, only_reader
 from trtserve.graph.facts import operator_of
 from trtserve.graph.inference import Inference
 from trtserve.graph.prepare import Prepared
@@ -130,7 +130,18 @@ class _Lowering:
             return None
         if last is not node:
             limits = Range(limits.scale, 0.0, min(limits.high, rectifier_limit(last) or limits.high))
+        elif (floor := self._floor_before_residual(node)) is not None:
+            limits = Range(limits.scale, max(limits.low, floor), max(limits.high, -floor / 255))
         return last, self._grid(name, limits)
+
+    def _floor_before_residual(self, node: ir.Node) -> float | None:
+        """Below this, a sum with the other operand is negative anyway, and the Relu after it makes it 0."""
+        add = only_reader(node.outputs[0])
+        if add is None or add.op_type != "Add" or not self._is_int8(add) or rectifier_after(add) is None:
+            return None
+        (other,) = (value for value in add.inputs if value is not node.outputs[0])
+        limits = None if other is None else self._plan.ranges.get(other.name or "")
+        return None if limits is None or limits.high <= 0 else -limits.high
 
     def _replace(
         self,

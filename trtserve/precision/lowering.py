@@ -2,8 +2,13 @@
 
 from collections.abc import Collection
 
+import numpy as np
+import onnx_ir as ir
+
 from trtserve.core.errors import ModelError
 from trtserve.core.text import quoted
+from trtserve.graph.edit import Editor, input_of
+from trtserve.graph.facts import operator_of
 from trtserve.graph.prepare import Prepared, remove_dead_nodes
 from trtserve.precision.equalise import equalised
 from trtserve.precision.float_graph import float_graph
@@ -32,7 +37,20 @@ def lower(graph: Prepared, plan: Plan, lowering: str) -> Prepared:
     """`lowering` is "cpu" or "tensorrt"."""
     lowered = _with_every_tensor(graph, plan, lowering, emulate=lowering == "cpu")
     remove_dead_nodes(lowered.model.graph)
+    if lowering == "tensorrt":
+        _spell_out_loop_conditions(lowered.model)
     return lowered
+
+
+def _spell_out_loop_conditions(model: ir.Model) -> None:
+    """TensorRT's parser refuses a counted Loop whose body passes on a condition that was left out."""
+    editor = Editor(model)
+    for node in model.graph.all_nodes():
+        if operator_of(node) == "Loop" and input_of(node, 1) is None:
+            body = node.attributes["body"].as_graph()
+            last = body.outputs[0].producer()
+            if body.inputs[1] is (last.inputs[0] if last and last.op_type == "Identity" else body.outputs[0]):
+                editor.set_input(node, 1, editor.constant(f"{node.name}/condition", np.array(True)))
 
 
 def probe_lowering(graph: Prepared, plan: Plan, lowering: str, tensors: Collection[str]) -> Probe:

@@ -29,18 +29,20 @@ class Planned:
     evidence: tuple[Evidence, ...] = ()
 
 
-def make_plan(prepared: Prepared, config: BuilderConfig, info: EngineInfo, journal: Journal) -> Planned:
+def make_plan(
+    prepared: Prepared, config: BuilderConfig, info: EngineInfo, weight_limit: int, journal: Journal
+) -> Planned:
     budget = Budget(config.max_error, config.min_agreement)
     calibration, evaluation = (
         None if each is None else Dataset(each, info, journal) for each in (config.calib, config.eval)
     )
-    held_out = evaluation is not None
+    held_out = evaluation is not None or bool(budget)
     if calibration is not None and evaluation is None:
-        calibration, evaluation, held_out = (
-            _split(calibration, journal) if budget else (calibration, calibration.spread(_CHECKED_WITHOUT_EVAL), False)
-        )
+        evaluation = calibration.spread(_CHECKED_WITHOUT_EVAL)
+        if budget:
+            calibration, evaluation = _split(calibration, journal)
 
-    choices = gather_choices(prepared, config, calibration, journal)
+    choices = gather_choices(prepared, config, calibration, weight_limit, journal)
     plan = choices.plan(choices.free[FP16], choices.free[INT8])
     evidence: list[Evidence] = []
     if evaluation is not None:
@@ -56,11 +58,11 @@ def make_plan(prepared: Prepared, config: BuilderConfig, info: EngineInfo, journ
     return Planned(choices.graph, plan, tuple(sorted(evidence, key=lambda each: each.lowering)))
 
 
-def _split(data: Dataset, journal: Journal) -> tuple[Dataset, Dataset, bool]:
+def _split(data: Dataset, journal: Journal) -> tuple[Dataset, Dataset]:
     if len(data) < 2:
         raise InputError("a budget is checked on samples not used for calibration: give more of them, or --eval DATA")
     journal.note("every second sample was held out of calibration to check the budget; --eval DATA keeps them all")
-    return data[0::2], data[1::2], True
+    return data[0::2], data[1::2]
 
 
 def _warn_of_large_errors(evidence: list[Evidence], plan: Plan, judge: Judge, journal: Journal) -> None:

@@ -10,6 +10,9 @@ from trtserve.precision.plan import Range
 
 PERCENTILE = 99.999
 _FRACTIONS = np.geomspace(1, 1 / 256, 193)  # The candidates for a bound, as shares of the extreme value.
+# Rounding errors cancel in the next layer. Clipping ones share a sign and hit the strongest responses, so
+# they count more.
+_CLIPPING_COST = 4
 _ENTROPY_BINS, _ENTROPY_LEVELS, _ENTROPY_STRIDE = 2048, 128, 8
 _SMALLEST_RANGE = 1e-12  # The product of two scales must still be a normal float32.
 
@@ -32,7 +35,7 @@ def _least_squares(histogram: Histogram) -> Range:
         clipped = np.clip(values, lows[:, None], highs[:, None])
         # Rounding error is uniform over a step, except that a value cannot lose more than itself.
         rounding = np.minimum(((highs - lows)[:, None] / steps) ** 2 / 12, clipped**2)
-        index = np.argmin(np.maximum((values - clipped) ** 2, rounding) @ counts)
+        index = np.argmin(np.maximum(_CLIPPING_COST * (values - clipped) ** 2, rounding) @ counts)
         return float(lows[index]), float(highs[index])
 
     limits = histogram.largest * _FRACTIONS

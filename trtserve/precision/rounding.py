@@ -4,8 +4,7 @@ import numpy as np
 
 from trtserve.core.tensors import Array
 
-# On x86 without VNNI, kernels add two uint8 x int8 products in 16 bits, which saturates past this.
-WEIGHT_LIMIT = 64
+ALL_8_BITS = 127
 _DAMPING = 0.02
 _BLOCK = 128
 _BUFFERED_ROWS = 1024  # Adding fewer rows at a time is bound by memory, not by arithmetic.
@@ -54,14 +53,14 @@ class Moments:
         return mean, moments
 
 
-def channel_scales(weights: Array) -> Array:
+def channel_scales(weights: Array, limit: int) -> Array:
     """`weights` is [groups, outputs, width]; the result is [groups, outputs]."""
     largest = np.abs(weights).max(axis=2)
     # A pruned channel must not get a scale so small that its bias overflows 32 bits.
-    return np.asarray(np.maximum(largest, max(float(largest.max()) * 1e-4, 1e-12)) / WEIGHT_LIMIT, np.float32)
+    return np.asarray(np.maximum(largest, max(float(largest.max()) * 1e-4, 1e-12)) / limit, np.float32)
 
 
-def round_weights(weights: Array, scales: Array, moments: Array | None) -> Array:
+def round_weights(weights: Array, scales: Array, limit: int, moments: Array | None) -> Array:
     """Integers in the layout of `weights`. With `moments`, they minimise the error of the layer's output.
 
     Columns are rounded one at a time, most active first, and the later ones make up for the error of the earlier,
@@ -69,12 +68,12 @@ def round_weights(weights: Array, scales: Array, moments: Array | None) -> Array
     """
     steps = weights / scales[:, :, None]
     if moments is None:
-        return _nearest(steps).astype(np.int8)
+        return _nearest(steps, limit).astype(np.int8)
     order = np.argsort(np.einsum("gii->i", moments), kind="stable")
     try:
         factor = np.linalg.cholesky(moments[:, order][:, :, order])
     except np.linalg.LinAlgError:
-        return _nearest(steps).astype(np.int8)
+        return _nearest(steps, limit).astype(np.int8)
     factor /= np.einsum("gii->gi", factor).copy()[:, None, :]
     wanted = np.ascontiguousarray(steps.transpose(0, 2, 1)[:, order])
     rounded, errors = np.empty_like(wanted), np.zeros_like(wanted)
@@ -85,10 +84,10 @@ def round_weights(weights: Array, scales: Array, moments: Array | None) -> Array
         for column in reversed(range(start, stop)):
             local = column - start
             owed = within[:, local : local + 1, local + 1 :] @ errors[:, column + 1 : stop]
-            rounded[:, column] = _nearest(targets[:, local] + owed[:, 0])
+            rounded[:, column] = _nearest(targets[:, local] + owed[:, 0], limit)
             errors[:, column] = wanted[:, column] - rounded[:, column]
     return rounded[:, np.argsort(order)].transpose(0, 2, 1).astype(np.int8)
 
 
-def _nearest(steps: Array) -> Array:
-    return np.clip(np.rint(steps), -WEIGHT_LIMIT, WEIGHT_LIMIT)
+def _nearest(steps: Array, limit: int) -> Array:
+    return np.clip(np.rint(steps), -limit, limit)

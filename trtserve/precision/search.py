@@ -31,12 +31,12 @@ def meet_budget(
         found = []
         for evidence in judge.evidence(choices.plan(fp16, int8), f"With {raised} raised, checking"):
             found.append(evidence)
-            if budget.breaches(evidence):
+            if not budget.holds_with_margin(evidence):
                 break
         return found
 
     def holds(fp16: Nodes, int8: Nodes) -> bool:
-        return not budget.breaches(trial(fp16, int8)[-1])
+        return budget.holds_with_margin(trial(fp16, int8)[-1])
 
     def harm(fp16: Nodes, int8: Nodes, lowering: str) -> float:
         outputs = judge.compare(choices.plan(fp16, int8), lowering, samples).outputs
@@ -51,9 +51,15 @@ def meet_budget(
         failing = trial(fp16, int8)[-1].lowering
         ranked = rank(int8, lambda nodes: harm((), nodes, failing), journal)
         int8 = _keep_most(ranked, lambda nodes: holds(fp16, nodes), may_empty=bool(choices.base.nodes_in(INT8)))
-    if not holds(fp16, int8):
-        raise _out_of_reach(choices.plan(fp16, int8), trial(fp16, int8)[-1], budget)
-    return choices.plan(fp16, int8), trial(fp16, int8)
+    plan = choices.plan(fp16, int8)
+    if holds(fp16, int8):
+        return plan, trial(fp16, int8)
+    found = list(judge.evidence(plan))
+    for evidence in found:
+        if budget.breaches(evidence):
+            raise _out_of_reach(plan, evidence, budget)
+    journal.note("the budget holds on these samples, but by less than one standard error: check it on more")
+    return plan, found
 
 
 def rank(nodes: Nodes, harm: Callable[[Nodes], float], journal: Journal) -> Nodes:

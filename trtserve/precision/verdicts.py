@@ -1,9 +1,11 @@
 """What a measured error means: over the budget, large enough to warn of, or ruinous."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
 
 from trtserve.core.errors import InputError
 from trtserve.core.evidence import Evidence
+from trtserve.precision.errors import Z_95
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,15 @@ class Budget:
             if evidence.agreement < self.min_agreement:
                 found.append(f"top-1 agreement is {evidence.agreement:.2%}, under {self.min_agreement:.2%}")
         return found
+
+    def holds_with_margin(self, evidence: Evidence) -> bool:
+        """By one standard error. A search that stopped at the first pass would stop on a lucky one."""
+        error, agreement = evidence.relative_error, evidence.agreement
+        if evidence.error_interval is not None:
+            error += (evidence.error_interval[1] - error) / Z_95
+        if agreement is not None:
+            agreement -= math.sqrt(agreement * (1 - agreement) / evidence.samples)
+        return not self.breaches(replace(evidence, relative_error=error, agreement=agreement))
 
 
 RUINOUS = Budget(max_error=0.5)

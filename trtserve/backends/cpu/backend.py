@@ -32,6 +32,11 @@ class CpuBackend:
 
         return newest_opset()
 
+    def weight_limit(self) -> int:
+        from trtserve.backends.cpu.saturation import saturates
+
+        return 64 if saturates() else 127  # 2 x 255 x 64 still fits in 16 bits.
+
     def check(self, prepared: "Prepared") -> None:
         from trtserve.backends.cpu.compiler import refuse_unknown_operators
 

@@ -1,0 +1,39 @@
+"""FP16 and INT8 on real models. `scripts/accuracy.py` measures the full figures."""
+
+import numpy as np
+import pytest
+from sentences import pooled_cosine, tokenised, two_sets
+
+from tests.precision.models import exported
+from tests.precision.rtx import build_plan
+from tests.support import PHOTOGRAPHS, real_model, run
+from trtserve import Builder, BuilderConfig, Network, validate
+
+pytestmark = pytest.mark.slow
+
+
+def built(name, **config):
+    return Builder().build(Network.from_onnx(real_model(name)), BuilderConfig(**config))
+
+
+def test_resnet18_in_int8_with_no_tuning(tmp_path):
+    engine = built("resnet18", int8=True, calib=PHOTOGRAPHS / "calibration", preprocess="imagenet")
+    assert not engine.info.warnings
+    assert engine.info.weight_bytes < 0.3 * real_model("resnet18").stat().st_size
+    result = validate(engine, PHOTOGRAPHS / "validation", labels=PHOTOGRAPHS / "validation-labels.csv")
+    assert (result.samples, result.reference_accuracy) == (500, pytest.approx(0.806, abs=0.00401))
+    assert result.agreement >= 0.945
+    assert max(result.relative_error, engine.info.evidence[1].relative_error) < 0.03
+    assert build_plan(exported(engine, tmp_path), {"input": (1, 3, 224, 224)}) == []
+
+
+@pytest.mark.parametrize(("int8", "least"), [(False, 0.9999), (True, 0.99)])
+def test_minilms_embeddings_keep_their_direction(tmp_path, int8, least):
+    calibration, test = map(tokenised, two_sets(100))
+    fp32, engine = built("minilm"), built("minilm", fp16=True, int8=int8, calib=calibration if int8 else None)
+    pairs = ([run(each, **inputs)["last_hidden_state"] for each in (fp32, engine)] for inputs in test)
+    assert min(pooled_cosine(*pair) for pair in pairs) >= least
+    assert sum(kind == "int8" for name, kind in engine.info.precisions.items() if "MatMul" in name) == 36 * int8
+    padding_only = {name: np.zeros((1, 8), np.int64) for name in test[0]}
+    assert np.isfinite(run(engine, **padding_only)["last_hidden_state"]).all()
+    assert build_plan(exported(engine, tmp_path), dict.fromkeys(test[0], (1, 16))) == []

@@ -74,7 +74,7 @@ def test_the_tensorrt_lowering_has_the_form_that_tensorrt_fuses(engine, tmp_path
     assert relative_error(reference(lowered, x=x)["y"], reference(resnet(), x=x)["y"]) < 2 * simulated < 0.05
 
 
-@pytest.mark.parametrize(("saturates", "limit"), [(True, 64), (False, 127)])
+@pytest.mark.parametrize("limit", [64, 127])
 @pytest.mark.parametrize(
     "body",
     [
@@ -83,8 +83,8 @@ def test_the_tensorrt_lowering_has_the_form_that_tensorrt_fuses(engine, tmp_path
         "f = Flatten<axis=3>(x)  g = Gemm(f, m)  s = Shape(x)  y = Reshape(g, s)",
     ],
 )
-def test_the_largest_weights_give_right_sums_whichever_processor_built_the_engine(monkeypatch, saturates, limit, body):
-    monkeypatch.setattr("trtserve.backends.cpu.saturation.saturates", lambda: saturates)
+def test_the_largest_weights_give_right_sums_whichever_processor_built_the_engine(monkeypatch, limit, body):
+    monkeypatch.setattr("trtserve.backends.cpu.backend.CpuBackend.weight_limit", lambda _: limit)
     ones = np.ones((64, 64), np.float32)
     source = model(f"(float[1,64,2,64] x) => (float[1,64,2,64] y) {{ {body} }}", w=ones[..., None, None], m=ones)
     x = np.ones((1, 64, 2, 64), np.float32)

@@ -44,6 +44,7 @@ class Jump:
     """The first node at which the relative error rises steeply."""
 
     node: str
+    cause: str  # `node`, or the last lowered node before it, whose error it only brings out.
     error_before: float
     error_after: float
 

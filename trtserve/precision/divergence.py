@@ -7,12 +7,12 @@ import numpy as np
 from trtserve.core.evidence import Jump
 from trtserve.data.dataset import Request
 from trtserve.graph.prepare import Prepared
-from trtserve.graph.walk import values_read_by
+from trtserve.graph.walk import subgraphs_of, values_read_by
 from trtserve.precision.equalise import equalised
 from trtserve.precision.errors import ErrorSums
 from trtserve.precision.int8 import every_tensor
 from trtserve.precision.lowering import probe_lowering
-from trtserve.precision.plan import INT8, Plan
+from trtserve.precision.plan import FP32, INT8, Plan
 from trtserve.precision.probe import Probe
 
 _STEEP = 2.0
@@ -31,18 +31,20 @@ def first_jump(graph: Prepared, plan: Plan, lowering: str, requests: Iterable[Re
             if isinstance(wanted, np.ndarray) and wanted.dtype.kind == "f":
                 sums.setdefault(name, ErrorSums([name])).add(wanted, found[name])
     errors = {name: each.results()[0][0].relative_error for name, each in sums.items()}
-    blamed: dict[str | None, str] = {}  # For a tensor that was fused away, the node that the kernel began with.
+    fused = set(every_tensor(exact.model.graph)).difference(lowered.names)
+    causes: dict[str | None, str] = {}  # For each tensor, the last lowered node on the way to it.
     for node in exact.model.graph:
-        read = values_read_by(node)
-        before = max((errors.get(value.name or "", 0.0) for value in read), default=0.0)
+        worst = max(
+            (value.name or "" for value in values_read_by(node)), key=lambda name: errors.get(name, 0), default=""
+        )
+        before = errors.get(worst, 0.0)
         after = max((errors.get(value.name or "", before) for value in node.outputs), default=before)
         own = exact.stands_for.get(node.name or "", ("",))[0]
-        culprit = next((blamed[value.name] for value in read if value.name in blamed), own)
-        if after > max(_STEEP * before, min(final, 1) / 2, _NOTICEABLE) and culprit:
-            return Jump(node=culprit, error_before=before, error_after=after)
+        is_lowered = plan.types.get(node.name or "", FP32) != FP32 or bool(subgraphs_of(node))
+        cause = own if is_lowered and worst not in fused else causes.get(worst, own)
+        if after > max(_STEEP * before, min(final, 1) / 2, _NOTICEABLE) and own:
+            return Jump(node=cause if worst in fused else own, cause=cause, error_before=before, error_after=after)
         for value in node.outputs:
-            if value.name not in errors:
-                errors[value.name or ""] = before
-                if plan.types.get(node.name or "") == INT8:
-                    blamed[value.name] = culprit
+            causes[value.name] = cause
+            errors.setdefault(value.name or "", before)
     return None

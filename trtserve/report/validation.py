@@ -35,7 +35,8 @@ def show_validation(result: Validation) -> None:
         rows.append(("Top-1 agreement", agreement))
     rows.append(("Relative error", f"{_error(result)} in {result.worst_output}"))
     if jump := result.first_jump:
-        rows.append(("First jump", f"at {jump.node}, from {jump.error_before:.3g} to {jump.error_after:.3g}"))
+        cause = "" if jump.cause == jump.node else f"; the last lowered node before it is {jump.cause}"
+        rows.append(("First jump", f"at {jump.node}, from {jump.error_before:.3g} to {jump.error_after:.3g}{cause}"))
     rows += [("Note", note) for note in result.notes]
     rows.append(("Verdict", f"failed: {'; '.join(result.failures)}" if result.failures else "passed"))
 

@@ -10,6 +10,7 @@ import onnxruntime as ort
 from onnxruntime.capi import onnxruntime_pybind11_state as bindings
 
 from trtserve.backends.cpu import payload
+from trtserve.backends.cpu.saturation import saturates
 from trtserve.backends.cpu.values import OrtValue, raw_value
 from trtserve.core.blob import Files
 from trtserve.core.machine import usable_cores
@@ -31,8 +32,8 @@ def session_options(threads: int | None, *, shares_cores: bool = False) -> Sessi
     # ONNX Runtime counts physical cores, which is best, but it knows nothing of affinity or a container's quota.
     confined = usable_cores() < (os.cpu_count() or 1)
     options.intra_op_num_threads = threads or (usable_cores() if confined else 0)
-    # Without VNNI, x86 kernels saturate on weights that use all 8 bits. This gives those a slower, exact kernel.
-    options.add_session_config_entry("session.x64quantprecision", "1")
+    if saturates():  # Weights that use all 8 bits then get a slower kernel, which is exact.
+        options.add_session_config_entry("session.x64quantprecision", "1")
     if shares_cores:
         options.add_session_config_entry("session.force_spinning_stop", "1")
     return options

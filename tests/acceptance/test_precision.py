@@ -2,7 +2,6 @@
 
 import numpy as np
 import pytest
-from sentences import pooled_cosine, tokenised, two_sets
 
 from tests.precision.models import exported
 from tests.precision.rtx import build_plan
@@ -29,6 +28,9 @@ def test_resnet18_in_int8_with_no_tuning(tmp_path):
 
 @pytest.mark.parametrize(("int8", "least"), [(False, 0.9999), (True, 0.99)])
 def test_minilms_embeddings_keep_their_direction(tmp_path, int8, least):
+    pytest.importorskip("tokenizers", reason="tokenizers 1 needs Python 3.11")
+    from sentences import pooled_cosine, tokenised, two_sets
+
     calibration, test = map(tokenised, two_sets(100))
     fp32, engine = built("minilm"), built("minilm", fp16=True, int8=int8, calib=calibration if int8 else None)
     pairs = ([run(each, **inputs)["last_hidden_state"] for each in (fp32, engine)] for inputs in test)

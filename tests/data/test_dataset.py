@@ -93,6 +93,7 @@ def test_a_stack_that_is_cut_short(tmp_path):
     "content",
     [
         b"file,label\na b.jpg,3",
+        b"file,label\na b.jpg,3.000000000000000000e+00",
         b'"label","file"\r"3.0","photos/a b.jpg"\r',
         "file\tlabel\r\nC:\\photos\\a b.jpg\t3\r\n".encode("utf-16"),
         b"sep=;\n;FILE;Label\n0;a b.jpg; 3 \n1;other.jpg;4\n\n",

@@ -15,7 +15,8 @@ from trtserve.data.dataset import Origin
 
 MAX_BYTES = 256 << 20
 _COLUMNS = ("file", "label")
-_WHOLE_NUMBER = re.compile(r"(\d{1,9})(?:[.,]0{1,2})?", re.ASCII)
+# Not 1.000, which may be a thousand. numpy.savetxt writes exponents.
+_NUMBER = re.compile(r"\d{1,9}(?:[.,]0{1,2})?|\d(?:[.,]\d+)?[eE]\+?0?\d", re.ASCII)
 
 
 class Labels:
@@ -25,13 +26,13 @@ class Labels:
         self.path = path
         self._by_name: dict[str, dict[tuple[str, ...], list[int]]] = defaultdict(lambda: defaultdict(list))
         for line, file, label in _rows(path):
-            number, parts = _WHOLE_NUMBER.fullmatch(label), _parts(file)
-            if not number or not parts:
+            number, parts = float(label.replace(",", ".")) if _NUMBER.fullmatch(label) else None, _parts(file)
+            if number is None or not number.is_integer() or not parts:
                 raise InputError(
                     f"{path}, line {line}: the file is {file!r} and the label {label!r}. Give each row a file's name "
                     "and the index of its class, counted from 0"
                 )
-            self._by_name[parts[-1]][parts].append(int(number[1]))
+            self._by_name[parts[-1]][parts].append(int(number))
 
     def of(self, origin: Origin) -> int:
         parts = _parts(origin.file)

@@ -21,7 +21,7 @@ from trtserve.graph.network import Network
 from trtserve.graph.precisions import node_precisions
 from trtserve.graph.prepare import Prepared, prepare
 from trtserve.precision.lowering import graph_for, user_precisions
-from trtserve.precision.planner import Planned, make_plan
+from trtserve.precision.planner import Planned, for_new_shapes, make_plan
 from trtserve.precision.rounding import ALL_8_BITS
 from trtserve.precision.store import read_plan
 
@@ -76,6 +76,8 @@ class Draft:
             return self
         plan, info = read_plan(stored.plan), stored.info
         planned = Planned(graph_for(plan, self.prepared), plan, info.evidence)
+        if info.shape_ranges != self.info.shape_ranges:
+            planned = for_new_shapes(planned)
         return self._with(planned, timing_only=info.timing_only, warnings=info.warnings)
 
     def _with(self, planned: Planned, *, timing_only: bool, warnings: tuple[str, ...]) -> "Draft":
@@ -112,6 +114,9 @@ def stored_network(stored: EngineFile, origin: str, source: StrPath | None) -> N
 
 def with_stored_options(config: BuilderConfig, stored: EngineFile) -> BuilderConfig:
     """`config`, with the engine's shape options and recipe where it has none."""
+    asked = " and ".join(f"--{name}" for name in ("int8", "fp16") if stored.options.get(name))
+    if asked and config.layer_precision and not (config.int8 or config.fp16 or "*" in config.layer_precision):
+        raise InputError(f"--layer-precision starts a new plan, which would drop the engine's {asked}: give that again")
     reshaped = any(getattr(config, name) is not None for name in _SHAPE_FIELDS)
     open_fields = {field.name for field in fields(config) if getattr(config, field.name) is None}
     inherited = open_fields.difference(PRECISION_OPTIONS, _SHAPE_FIELDS if reshaped else ())

@@ -9,13 +9,13 @@ from trtserve.core.errors import ModelError
 from trtserve.core.files import atomic_write
 from trtserve.core.info import EngineInfo
 from trtserve.core.progress import Journal, Progress
-from trtserve.core.text import listed
+from trtserve.core.text import listed, quoted
 from trtserve.draft import Draft, stored_network, with_stored_options
 from trtserve.enginefile import container
 from trtserve.graph import weights
 from trtserve.graph.network import Network
 from trtserve.precision.lowering import lower
-from trtserve.precision.qdq_check import check_qdq
+from trtserve.precision.qdq_check import check_qdq, unfused_adds
 
 MAX_INLINE_BYTES = 2000 << 20
 _IR_VERSION_OF_OPSET_13 = 7
@@ -51,4 +51,7 @@ def export_onnx(
         if data is not None:
             with atomic_write(output.with_name(data.name)) as beside:
                 beside.write(data.blob.read())
-    return replace(draft.info, notes=draft.planned.plan.notes)
+    notes = list(draft.planned.plan.notes)
+    if adds := unfused_adds(model):
+        notes.append(f"both inputs of {quoted(adds, 5)} are quantised, so TensorRT cannot fuse them with a convolution")
+    return replace(draft.info, notes=tuple(notes))

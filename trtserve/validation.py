@@ -13,6 +13,7 @@ from trtserve.core.tensors import Arrays
 from trtserve.data.dataset import Dataset, Request
 from trtserve.data.labels import Labels
 from trtserve.draft import Draft, stored_network, with_stored_options
+from trtserve.precision.classes import Tally
 from trtserve.precision.comparison import Comparison, Reference
 from trtserve.precision.divergence import first_jump
 from trtserve.precision.lowering import probe_lowering
@@ -54,7 +55,9 @@ def validate(
     )
     network = stored_network(stored, "the engine", source)
     table = None if labels is None else Labels(Path(labels))
-    samples = Dataset(data, engine.info, journal, check_origin=table.of if table else None)
+    samples = Dataset(data, engine.info, journal, check_origin=table.of if table else str)
+    if table is not None:
+        table.check_stacks()
     draft = Draft.of(network, with_stored_options(BuilderConfig(), stored), choose("cpu")[0]).with_stored_plan(stored)
     if lowering != engine.info.backend and draft.planned is None:
         draft = draft.with_new_plan(BuilderConfig(), Journal())
@@ -62,15 +65,21 @@ def validate(
     run, comparison = _runner(engine, draft, lowering, reference), Comparison(reference)
     for expected in journal.track("Validating", reference.answers(samples), len(samples)):
         comparison.add(expected, run(expected.request), table.of if table else None)
-        if table is not None and not comparison.classes:
+        if table is not None and not comparison.is_classifier:
             raise InputError("--labels needs a model that gives one class for each sample: leave it out")
 
     evidence, budget = comparison.evidence(lowering, held_out=True), Budget(max_error, min_agreement)
     failures = (budget or RUINOUS).breaches(evidence)
-    if not budget and not failures and (problems := large_errors(evidence, is_classifier=bool(comparison.classes))):
+    if not budget and not failures and (problems := large_errors(evidence, is_classifier=comparison.is_classifier)):
         journal.warn(f"the engine is far from its source: {', and '.join(problems)}")
     worst = next(output for output in comparison.outputs if output.name == evidence.worst_output)
-    accuracy, reference_accuracy = (None, None) if table is None else _accuracies(comparison, table, journal)
+    class_output, accuracy, reference_accuracy = evidence.agreement_output, None, None
+    if table is not None:
+        class_output = max(comparison.tallies, key=lambda name: comparison.tallies[name].correct()[0])
+        reference_accuracy, accuracy = (
+            count / comparison.samples for count in comparison.tallies[class_output].correct()
+        )
+        _check_label_range(comparison.tallies[class_output], table, journal)
     jump = None
     if (planned := draft.planned) is not None:
         jump = first_jump(planned.graph, planned.plan, lowering, comparison.worst_requests, evidence.relative_error)
@@ -82,7 +91,8 @@ def validate(
         outputs=tuple(comparison.outputs),
         accuracy=accuracy,
         reference_accuracy=reference_accuracy,
-        confusion=_confusion(comparison),
+        class_output=class_output,
+        confusion=None if class_output is None else _confusion(comparison.tallies[class_output]),
         first_jump=jump,
         failures=tuple(failures),
         notes=tuple(journal.notes),
@@ -97,24 +107,20 @@ def _runner(engine: Engine, draft: Draft, lowering: str, reference: Reference) -
     return probe_lowering(draft.planned.graph, draft.planned.plan, lowering, reference.parts).run
 
 
-def _accuracies(comparison: Comparison, table: Labels, journal: Journal) -> tuple[float, float]:
-    counts = comparison.counts
-    if (largest := max(label or 0 for label, _, _ in counts)) >= comparison.classes:
+def _check_label_range(tally: Tally, table: Labels, journal: Journal) -> None:
+    if (largest := max((label or 0 for label, _, _ in tally.counts), default=0)) >= tally.classes:
         journal.warn(
-            f"{table.path.name} has the label {largest}, and the model's classes end at {comparison.classes - 1}: "
+            f"{table.path.name} has the label {largest}, and the model's classes end at {tally.classes - 1}: "
             "labels count from 0"
         )
-    ours = sum(count for (label, _, answer), count in counts.items() if answer == label)
-    theirs = sum(count for (label, answer, _), count in counts.items() if answer == label)
-    return ours / comparison.samples, theirs / comparison.samples
 
 
-def _confusion(comparison: Comparison) -> tuple[tuple[int, ...], ...] | None:
-    classes = range(comparison.classes)
+def _confusion(tally: Tally) -> tuple[tuple[int, ...], ...] | None:
+    classes = range(tally.classes)
     if not 1 < len(classes) <= MAX_CONFUSION_CLASSES:
         return None
     matrix = [[0] * len(classes) for _ in classes]
-    for (label, theirs, ours), count in comparison.counts.items():
+    for (label, theirs, ours), count in tally.counts.items():
         if (row := theirs if label is None else label) in classes and ours in classes:
             matrix[row][ours] += count
     return tuple(map(tuple, matrix))

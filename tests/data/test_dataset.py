@@ -82,6 +82,14 @@ def test_faulty_data(data, words):
         requests(data)
 
 
+def test_minus_infinity_is_a_mask_where_it_is_common_and_a_fault_where_it_is_rare():
+    data = floats(20, 4)
+    data[3, 0] = -np.inf
+    assert len(requests(data)) == 19
+    data[::2, 1] = -np.inf
+    assert len(requests(data)) == 20
+
+
 def test_a_stack_that_is_cut_short(tmp_path):
     np.save(tmp_path / "a.npy", floats(9, 4))
     (tmp_path / "a.npy").write_bytes((tmp_path / "a.npy").read_bytes()[:-5])

@@ -136,6 +136,12 @@ HAZARDS = {
         "n = Shape(x)  m = ConstantOfShape<value=float[1] {-1e30}>(n)  s = Add(x, m)  z = Softmax(s)",
         1,
     ),
+    "a log of probabilities": ("r = Mul(x, ramp)  p = Softmax(r)  z = Log(p)", 9),
+    "an inverse sigmoid": ("c = Clip(x, tiny, nearly)  rest = Sub(one, c)  odds = Div(c, rest)  z = Log(odds)", 1),
+    "twin differences": ("a = Sub(x, two)  b = Sub(x, two)  s = Mul(a, b)  n = Sqrt(s)  z = Div(a, n)", 300),
+    "positions": ("i = Cast<to=7>(x)  p = Cast<to=1>(i)  a = Mul(p, two)  z = Sin(a)", 4099),
+    "an integer product": ("i = Cast<to=6>(x)  s = Mul(i, i)  f = Cast<to=1>(s)  z = Div(f, thousand)", 300),
+    "indices": ("a = Add(x, one)  i = Cast<to=7>(a)  m = Mod(i, seven)  z = Cast<to=1>(m)", 5001),
     "there and back": ("big = Mul(x, million)  r = Relu(big)  z = Div(r, million)", 5),
     "down and back": ("small = Mul(x, tiny)  r = Relu(small)  z = Div(r, tiny)", 5),
     "a long sum": ("w = Tile(x, wide)  t = ReduceSum(w, last)  m = Div(t, thousand)  z = Add(x, m)", 30),
@@ -146,6 +152,7 @@ HAZARDS = {
 @pytest.mark.parametrize(("body", "value"), HAZARDS.values(), ids=HAZARDS)
 def test_known_hazards_are_kept_and_what_follows_is_not(body, value):
     constants = {"two": f32(2), "tiny": f32(1e-10), "lowest": f32(-3e38), "million": f32(1e6), "thousand": f32(1e3)}
+    constants |= {"one": f32(1), "nearly": f32(0.9999), "ramp": f32([0, 1, 2, 3]), "seven": 7}
     text = f"(float[1,4] x) => (float[1,4] y, float[1,4] z) {{ {body}  bounded = Tanh(z)  y = Neg(bounded) }}"
     source, x = model(text, last=[-1], wide=[1, 20_000], **constants), np.full((1, 4), value, np.float32)
     engine, wanted = build(source, fp16=True), reference(source, x=x)["z"]
@@ -178,11 +185,20 @@ def test_the_cpu_predicts_a_true_fp16_run(tmp_path, make, inputs):
 
 @pytest.mark.parametrize(
     ("pins", "words"),
-    [("absent=fp32", "matches no node"), ("y=fp64", "GLOB=TYPE"), ("y", "GLOB=TYPE"), ("n=fp16", "cannot be obeyed")],
+    [
+        ("absent=fp32", "matches no node"),
+        ("y=fp64", "GLOB=TYPE"),
+        ("y", "GLOB=TYPE"),
+        ("n=fp16", "cannot be obeyed"),
+        ("dead=fp32", "never run"),
+    ],
 )
 def test_a_pin_that_cannot_apply_is_refused(pins, words):
     with pytest.raises(InputError, match=words):
-        build("(float[N,4] x) => (float[N,4] y, int64[2] n) { y = Relu(x)  n = Shape(x) }", layer_precision=pins)
+        build(
+            "(float[N,4] x) => (float[N,4] y, int64[2] n) { y = Relu(x)  n = Shape(x)  dead = Neg(x) }",
+            layer_precision=pins,
+        )
 
 
 def test_the_last_matching_pin_wins_and_a_name_may_hold_brackets():

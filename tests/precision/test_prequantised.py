@@ -6,7 +6,7 @@ from onnxruntime import quantization
 from tests.precision.models import exported, images, relative_error, resnet
 from tests.support import build, f32, floats, model, reference, run, save
 from trtserve import InputError, ModelError, Network, validate
-from trtserve.precision.qdq_check import check_qdq
+from trtserve.precision.qdq_check import check_qdq, unfused_adds
 
 FORMS = {
     "default": {},
@@ -107,12 +107,6 @@ TWICE = "e = Conv(d, wd)  cq = QuantizeLinear(c, s, z)  cd = DequantizeLinear(cq
         ("axis=0", "axis=1", {}, "along axis 1"),
         ("c = Conv(d, wd)", "bd = DequantizeLinear(b, s)  c = Conv(d, wd, bd)", {}, "bias"),
         ("c = Conv(d, wd)", "c = ConvInteger(q, wq)", {}, "lacks this operator"),
-        (
-            "y = Relu(c)",
-            f"{TWICE}  eq = QuantizeLinear(e, s, z)  ed = DequantizeLinear(eq, s, z)  y = Add(cd, ed)",
-            {},
-            "fuse",
-        ),
     ],
 )
 def test_the_checker_catches_each_rule(old, new, changed, words):
@@ -121,3 +115,27 @@ def test_the_checker_catches_each_rule(old, new, changed, words):
 
     assert faults(source(PAIRS)) == []
     assert words in " ".join(faults(source(PAIRS.replace(old, new), **changed)))
+
+
+def test_the_checker_finds_a_residual_that_cannot_fuse():
+    ending = f"{TWICE}  eq = QuantizeLinear(e, s, z)  ed = DequantizeLinear(eq, s, z)  y = Add(cd, ed)"
+    for last, found in ((ending, ["y"]), (ending.replace("Add(cd,", "Add(c,"), [])):
+        source = model(f"(float[1,2,4,4] x) => (float[1,2,4,4] y) {{ {PAIRS.replace('y = Relu(c)', last)} }}", **GOOD)
+        assert unfused_adds(Network.from_onnx(source)._model) == found
+
+
+@pytest.mark.parametrize(("form", "opset"), [("default", 17), ("operators", 17), ("operators", 11)])
+def test_a_clip_before_a_residual_and_a_closing_softmax_survive(tmp_path, form, opset):
+    body = "c = Conv(x, w)  k = Clip(c, low, high)  a = Add(k, x)  d = Conv(a, w)  y = Softmax<axis=3>(d)"
+    text = f"(float[N,3,16,16] x) => (float[N,3,16,16] y) {{ {body} }}"
+    source = model(text, opset, w=floats(3, 3, 1, 1) * 2, low=f32(-1), high=f32(1))
+    arrived, x = quantised_by_onnxruntime(tmp_path, source, **FORMS[form]), images(4)
+    assert relative_error(reference(exported(arrived, tmp_path), x=x)["y"], reference(source, x=x)["y"]) < 0.1
+
+
+def test_quantised_weights_alone_do_not_make_a_quantised_model(tmp_path):
+    body = "d = DequantizeLinear(q, s, z)  a = MatMul(x, d)  y = MatMul(a, w)"
+    weights = {"q": np.arange(16, dtype=np.uint8).reshape(4, 4), "s": f32(0.1), "z": np.uint8(8), "w": floats(4, 4)}
+    engine = build(model(f"(float[N,4] x) => (float[N,4] y) {{ {body} }}", **weights), int8=True, calib=floats(30, 4))
+    assert (engine.info.precisions["a"], engine.info.precisions["y"]) == ("fp32", "int8")
+    assert faults(exported(engine, tmp_path)) == []

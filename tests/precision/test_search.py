@@ -66,7 +66,8 @@ def test_held_out_samples_do_not_reach_calibration():
     data[1::2] *= 50
     with pytest.raises(BudgetError):
         build(with_one_fragile_layer(), int8=True, calib=data, max_error=0.2)
-    assert build(with_one_fragile_layer(), int8=True, calib=data, eval=data, max_error=0.2).info.evidence
+    info = build(with_one_fragile_layer(), int8=True, calib=data, eval=data, max_error=0.2).info
+    assert (info.evidence[0].held_out, "also in --calib" in info.warnings[0]) == (False, True)
 
 
 def test_a_budget_out_of_reach_exits_1_and_writes_nothing(cli, tmp_path):

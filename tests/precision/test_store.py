@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from tests.precision.models import attention, exported, images, relative_error, resnet, sequences
-from tests.support import build, run, save, serving
-from trtserve import Builder, BuilderConfig, Client, Engine, validate
+from tests.support import build, model, run, save, serving
+from trtserve import Builder, BuilderConfig, Client, Engine, InputError, validate
 
 GOLDEN = Path(__file__).parents[1] / "enginefile/golden/v1-mixed.engine"
 BUILDS = {
@@ -34,6 +34,17 @@ def test_a_rebuild_keeps_the_plan_for_new_shapes_and_replaces_it_for_new_options
     fixed, x = Builder().rebuild(tmp_path / "a.engine", BuilderConfig(shapes="x:2x3x16x16")), images(2)
     np.testing.assert_array_equal(run(fixed, x=x)["y"], run(engine, x=x)["y"])
     assert Builder().rebuild(tmp_path / "a.engine", BuilderConfig(fp16=True)).info.precision == "fp16"
+
+
+def test_a_rebuild_for_larger_shapes_raises_what_would_now_overflow(tmp_path):
+    source = model("(float[1,T] x) => (float[1,T] y) { t = ReduceSum(x)  y = Div(t, x) }")
+    (short := build(source, fp16=True, shapes="x:1x16", calib=np.ones(16, np.float32))).save(tmp_path / "a.engine")
+    long = Builder().rebuild(tmp_path / "a.engine", BuilderConfig(shapes="x:1x9000"))
+    assert (short.info.precisions["t"], long.info.precisions["t"]) == ("fp16", "fp32")
+    assert run(long, x=np.full((1, 9000), 100, np.float32))["y"][0, 0] == 9000
+    assert any("before the shapes changed" in note for note in long.info.notes)
+    with pytest.raises(InputError, match="would drop the engine's --fp16"):
+        Builder().rebuild(tmp_path / "a.engine", BuilderConfig(layer_precision="t=fp32"))
 
 
 def test_without_the_source_only_the_lowered_weights_are_stored(cli, tmp_path):

@@ -5,7 +5,7 @@ from PIL import Image
 from tests.precision.models import images, resnet
 from tests.support import build, f32, floats, model, reference, run, save
 from trtserve import InputError, validate
-from trtserve.precision.comparison import wilson_interval
+from trtserve.precision.classes import wilson_interval
 from trtserve.precision.errors import ErrorSums
 
 
@@ -93,6 +93,31 @@ def test_an_fp32_engine_equals_its_source_and_a_short_last_batch_is_not_counted_
     result = validate(build(resnet(), shapes="x:4x3x16x16"), images(6))
     assert (result.samples, result.agreement, result.first_jump, result.failures) == (6, 1, None, ())
     assert (result.relative_error < 1e-5, np.sum(result.confusion)) == (True, 6)
+
+
+@pytest.mark.parametrize("last", ["Slice(joined, start, end, axis)", "Gather<axis=1>(joined, picked)"])
+def test_parts_are_followed_through_selections(last):
+    body = f"fine = Mul(x, speck)  joined = Concat<axis=1>(x, fine)  y = {last}"
+    constants = {"speck": f32(1e-9), "start": [1], "end": [4], "axis": [1], "picked": [0, 1, 3]}
+    engine = build(model(f"(float[N,2] x) => (float[N,3] y) {{ {body} }}", **constants), layer_precision="fine=fp16")
+    assert {each.name: each.relative_error for each in validate(engine, floats(3, 2)).outputs} == {
+        "y[x]": 0,
+        "y[fine]": 1,
+    }
+
+
+def test_the_output_that_agrees_least_counts_and_labels_go_to_the_one_they_fit(tmp_path):
+    body = "box = Neg(x)  y = Add(x, big)  index = ArgMax<axis=1>(y)"
+    source = model(f"(float[N,4] x) => (float[N,4] box, float[N,4] y, int64[N,1] index) {{ {body} }}", big=f32(3000))
+    np.save(tmp_path / "x.npy", x := floats(50, 4))
+    (tmp_path / "labels.csv").write_text("file,label\n" + "".join(f"x.npy,{label}\n" for label in x.argmax(1)))
+    result = validate(build(source, layer_precision="y=fp16"), tmp_path / "x.npy", labels=tmp_path / "labels.csv")
+    assert (result.agreement_output, result.class_output, result.reference_accuracy) == ("y", "y", 1)
+    assert result.accuracy == result.agreement == pytest.approx(1 - result.outputs[2].relative_error)
+    assert (result.agreement < 0.9, result.worst_output) == (True, "y")
+    np.save(tmp_path / "x.npy", x[10:])
+    with pytest.raises(InputError, match=r"50 rows for x\.npy, which holds 40"):
+        validate(build(source), tmp_path / "x.npy", labels=tmp_path / "labels.csv")
 
 
 def test_labels_need_a_classifier(tmp_path):

@@ -16,6 +16,7 @@ class Measurement:
     worst_output: str
     agreement: float | None  # Top-1. None where no output has classes.
     agreement_interval: tuple[float, float] | None
+    agreement_output: str | None  # Of several outputs with classes, the one that agrees least.
     non_finite: int  # Values that are NaN or infinite where the source's are not.
 
 
@@ -59,6 +60,7 @@ class Validation(Measurement):
     outputs: tuple[Deviation, ...]
     accuracy: float | None  # These two need labels.
     reference_accuracy: float | None
+    class_output: str | None  # What accuracy and `confusion` are of: the output that the labels fit best.
     confusion: tuple[tuple[int, ...], ...] | None  # A row for each label, or else for each of the source's answers.
     first_jump: Jump | None
     failures: tuple[str, ...]  # Empty where the validation passed.

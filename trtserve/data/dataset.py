@@ -1,7 +1,9 @@
 """DATA as a stream of requests, for calibration and validation. Only one request is in memory at a time."""
 
 import copy
+import hashlib
 import os
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import islice
@@ -15,6 +17,7 @@ from trtserve.core.info import EngineInfo
 from trtserve.core.progress import Journal
 from trtserve.core.signature import Signature, as_array
 from trtserve.core.tensors import Array, Arrays
+from trtserve.core.text import quoted
 from trtserve.data.samples import Rows, data_files, fitted, is_image, named_inputs, open_inputs
 
 _IMAGE_RANK = 4
@@ -43,7 +46,7 @@ class Dataset:
     """Read once when it is made, so that a faulty file is refused before any slow work, and again on each pass."""
 
     def __init__(
-        self, data: Data, info: EngineInfo, journal: Journal, check_origin: Callable[[Origin], object] | None = None
+        self, data: Data, info: EngineInfo, journal: Journal, check_origin: Callable[[Origin], object] = str
     ) -> None:
         if isinstance(data, Iterator):
             data = list(data)
@@ -52,17 +55,40 @@ class Dataset:
         self._batch = _rows_per_request(info)
         self._slice = slice(0, None, 1)
         self._left_out: dict[Origin, str] = {}
-        self._total = 0
-        for request in journal.track("Checking the data", self._requests(), 0):
-            self._total += 1
-            for origin in request.origins if check_origin else ():
-                check_origin(origin)  # type: ignore[misc]
+        self._masks: set[str] = set()
+        self._total = self._check_all(check_origin)
+        # An input that holds -inf in many samples is an additive mask, not an accident.
+        faults = Counter(self._left_out.values())
+        self._masks = {
+            name for name in self._signature.dtypes if faults[_fault("-inf", name)] > max(1, self._total / 4)
+        }
+        if self._masks:
+            journal.note(f"input {quoted(sorted(self._masks))} often holds -inf, so it is taken for a mask")
+            self._left_out.clear()
+            self._total = self._check_all(check_origin)
         examples = "; ".join(f"{origin} ({why})" for origin, why in islice(self._left_out.items(), _LISTED))
         if not self._total:
             why = f"each one holds NaN or infinity, such as {examples}" if examples else "it is empty"
             raise InputError(f"the data has no usable sample: {why}. Give real inputs of the model")
         if examples:
             journal.warn(f"{len(self._left_out)} sample(s) with NaN or infinity were left out: {examples}")
+
+    def _check_all(self, check_origin: Callable[[Origin], object]) -> int:
+        total = 0
+        for request in self._journal.track("Checking the data", self._requests(), 0):
+            total += 1
+            for origin in request.origins:
+                check_origin(origin)
+        for origin in self._left_out:
+            check_origin(origin)
+        return total
+
+    def digests(self) -> Iterator[bytes]:
+        for request in self:
+            content = (
+                a.tobytes() if a.dtype.kind != "O" else repr(a.tolist()).encode() for a in request.arrays.values()
+            )
+            yield hashlib.sha256(b"".join(content)).digest()[:8]
 
     def __len__(self) -> int:
         return len(range(self._total)[self._slice])
@@ -82,7 +108,7 @@ class Dataset:
     def _requests(self) -> Iterator[Request]:
         waiting: list[tuple[Origin, Arrays]] = []
         for origin, arrays, is_row in self._samples():
-            if problem := _non_finite(arrays):
+            if problem := _non_finite(arrays, self._masks):
                 self._left_out[origin] = problem
             elif not is_row or self._batch == 1:
                 yield Request(self._checked(arrays, origin), (origin,))
@@ -179,8 +205,14 @@ def _rows_per_request(info: EngineInfo) -> int:
     return sizes.pop() if len(sizes) == 1 else 0
 
 
-def _non_finite(arrays: Arrays) -> str | None:
+def _non_finite(arrays: Arrays, masks: set[str]) -> str | None:
     for name, array in arrays.items():
         if array.dtype.kind == "f" and not np.isfinite(array).all():
-            return f"{'NaN' if np.isnan(array).any() else 'inf'} in input {name!r}"
+            kind = "NaN" if np.isnan(array).any() else "inf" if np.isposinf(array).any() else "-inf"
+            if kind != "-inf" or name not in masks:
+                return _fault(kind, name)
     return None
+
+
+def _fault(kind: str, name: str) -> str:
+    return f"{kind} in input {name!r}"

@@ -24,6 +24,7 @@ class Labels:
 
     def __init__(self, path: Path) -> None:
         self.path = path
+        self._stacks: dict[str, tuple[int, int]] = {}  # By file: the samples that were asked for, and its rows.
         self._by_name: dict[str, dict[tuple[str, ...], list[int]]] = defaultdict(lambda: defaultdict(list))
         for line, file, label in _rows(path):
             number, parts = float(label.replace(",", ".")) if _NUMBER.fullmatch(label) else None, _parts(file)
@@ -52,7 +53,17 @@ class Labels:
                 f"{self.path} has {len(labels)} row(s) for {origin.file}, which holds more samples: "
                 "give it one row for each, in order"
             )
+        self._stacks[origin.file] = max(self._stacks.get(origin.file, (0, 0)), (origin.index + 1, len(labels)))
         return labels[origin.index]
+
+    def check_stacks(self) -> None:
+        """Once every sample was asked for. Rows left over mean that the labels are of some other stack."""
+        for file, (samples, rows) in self._stacks.items():
+            if rows != samples:
+                raise InputError(
+                    f"{self.path} has {rows} rows for {file}, which holds {samples} samples: "
+                    "give it one row for each, in order"
+                )
 
 
 def _parts(file: str) -> tuple[str, ...]:

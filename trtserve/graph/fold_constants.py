@@ -33,23 +33,29 @@ def fold_constants(model: ir.Model) -> None:
             if operator == "Identity" and node.inputs[0] is not None:
                 node.outputs[0].replace_all_uses_with(node.inputs[0])
             elif operator in _FOLDED or fills_weights:
-                for value, result in zip(node.outputs, _evaluate(node, model), strict=False):
+                for value, result in zip(node.outputs, _folded(node), strict=False):
                     editor.take_over(value, editor.constant("folded", result))
 
 
-def _evaluate(node: ir.Node, model: ir.Model) -> list[Array]:
-    """Nothing, where the node is better left to the backend."""
+def evaluate_node(node: ir.Node, operands: dict[str, Array]) -> list[Array]:
+    """A top-level node's results, by ONNX's reference implementation."""
     from onnx.reference import ReferenceEvaluator
 
+    assert node.graph is not None
+    proto = onnx.GraphProto(node=[ir.serde.serialize_node(node)])
+    with np.errstate(all="ignore"):
+        evaluator = ReferenceEvaluator(proto, opsets=dict(node.graph.opset_imports))
+        return [np.asarray(each) for each in evaluator.run(list(proto.node[0].output), operands)]
+
+
+def _folded(node: ir.Node) -> list[Array]:
+    """Nothing, where the node is better left to the backend."""
     tensors = {value.name or "": value.const_value for value in node.inputs if value and value.const_value}
     if any(tensor.dtype not in _PLAIN_TYPES for tensor in tensors.values()):
         return []
     operands = {name: tensor.numpy() for name, tensor in tensors.items()}
     try:
-        proto = onnx.GraphProto(node=[ir.serde.serialize_node(node)])
-        with np.errstate(all="ignore"):
-            evaluator = ReferenceEvaluator(proto, opsets=dict(model.opset_imports))
-            results = [np.asarray(each) for each in evaluator.run(list(proto.node[0].output), operands)]
+        results = evaluate_node(node, operands)
     except (RuntimeError, ValueError, TypeError, IndexError, NotImplementedError):
         return []
     grows = node.op_type != "ConstantOfShape" and results[0].size > sum(each.size for each in operands.values())

@@ -24,7 +24,7 @@ def quantised_nodes(graph: ir.Graph) -> list[ir.Node]:
 
     def is_dequantised(value: ir.Value | None) -> bool:
         producer = None if value is None else value.producer()
-        if producer is not None and producer.op_type in ("Identity", "Reshape", "Transpose"):
+        if producer is not None and producer.op_type in ("Flatten", "Identity", "MaxPool", "Reshape", "Transpose"):
             return is_dequantised(producer.inputs[0])
         if producer is None or producer.op_type != "DequantizeLinear":
             return False
@@ -34,8 +34,7 @@ def quantised_nodes(graph: ir.Graph) -> list[ir.Node]:
     return [
         node
         for node in graph
-        if is_integer_operator(node)
-        or (node.op_type in WEIGHTED and len(node.inputs) > 1 and is_dequantised(node.inputs[1]))
+        if is_integer_operator(node) or (node.op_type in WEIGHTED and all(map(is_dequantised, node.inputs[:2])))
     ]
 
 

@@ -77,7 +77,13 @@ def gather_choices(
     _check_arrived_pins(graph, pins, given)
     pinned = pins.resolve(graph, {precision: set(names) for precision, names in able.items()}, journal)
     reasons = {name: _PINNED for name, precision in pinned.items() if precision != INT8}
-    base = Plan(nodes=tuple(graph.stands_for), types=pinned | given, unmerged=tuple(unmerged), prequantised=arrived)
+    base = Plan(
+        nodes=tuple(graph.stands_for),
+        types=pinned | given,
+        pinned=tuple(pinned),
+        unmerged=tuple(unmerged),
+        prequantised=arrived,
+    )
     free: dict[str, list[str]] = {FP16: [], INT8: []}
     fixed = {*pinned, *beyond}
     calibrator = None if data is None else Calibrator(data, weight_limit, journal)
@@ -105,6 +111,8 @@ def gather_choices(
     elif config.fp16 and calibrator is not None:
         histograms, _ = calibrator.measure(graph.model, every_tensor(nodes))
 
+    if arrived and config.int8:
+        reasons = {name: "it arrived in floating point" for name in layers_of(nodes) if name not in given} | reasons
     if config.fp16:
         kept = fp16_rules.from_ranges(measured.model.graph, histograms)
         kept |= fp16_rules.from_patterns(measured.model, facts if measured is graph else nested_facts(measured.model))

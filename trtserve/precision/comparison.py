@@ -1,23 +1,20 @@
 """Compare a model's answers with those of its source, one request at a time."""
 
-import math
-from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-import numpy as np
 import onnx_ir as ir
 
 from trtserve.core.errors import ModelError
 from trtserve.core.evidence import Deviation, Evidence
 from trtserve.core.tensors import Array, Arrays
 from trtserve.data.dataset import Dataset, Request
-from trtserve.precision.errors import Z_95, ErrorSums
+from trtserve.precision.classes import Tally, class_outputs, wilson_interval
+from trtserve.precision.errors import ErrorSums
 from trtserve.precision.parts import Parts
 from trtserve.precision.probe import Probe, measurable_outputs
 
 _WORST_KEPT = 4
-_NO_ANSWER = -1
 
 
 @dataclass(frozen=True)
@@ -51,21 +48,15 @@ class Reference:
 
 
 class Comparison:
-    """Memory does not grow with the number of samples.
-
-    Attributes:
-        classes: How many the model tells apart, where it gives one answer for each sample; else 0.
-        counts: How often each (label, source's answer, engine's answer) occurred. The label is None without labels.
-    """
+    """Memory does not grow with the number of samples. `tallies` has one for each output with classes."""
 
     def __init__(self, reference: Reference) -> None:
         self._errors = {
             name: ErrorSums([name] if len(parts.names) == 1 else [f"{name}[{part}]" for part in parts.names])
             for name, parts in reference.parts.items()
         }
-        self.samples, self.classes = 0, 0
-        self.counts: Counter[tuple[int | None, int, int]] = Counter()
-        self._answers, self._agreeing = 0, 0
+        self.samples = 0
+        self.tallies: dict[str, Tally] = {}
         self._worst: list[tuple[float, Request]] = []
 
     def add(self, expected: Expected, found: Arrays, label_of: Callable[..., int] | None = None) -> None:
@@ -80,17 +71,13 @@ class Comparison:
         error = max(sums.add(wanted[name], got[name], parts.get(name)) for name, sums in self._errors.items())
         self._worst = sorted([*self._worst, (error, request)], key=lambda pair: -pair[0])[:_WORST_KEPT]
         self.samples += rows
-        if (name := _class_output(wanted)) is None:
-            return
-        theirs = _top_1(wanted[name])
-        ours = _top_1(got[name]) if got[name].shape == wanted[name].shape else np.full_like(theirs, _NO_ANSWER)
-        self._answers += theirs.size
-        self._agreeing += int((theirs == ours).sum())
-        if theirs.size == rows:
-            scored = wanted[name].dtype.kind == "f"
-            self.classes = max(self.classes, wanted[name].size // rows if scored else int(theirs.max()) + 1)
-            labels = map(label_of, request.origins) if label_of else [None] * rows
-            self.counts.update(zip(labels, theirs.reshape(-1).tolist(), ours.reshape(-1).tolist(), strict=True))
+        labels = [label_of(origin) if label_of else None for origin in request.origins]
+        for name in class_outputs(wanted):
+            self.tallies.setdefault(name, Tally()).add(wanted[name], got[name], labels)
+
+    @property
+    def is_classifier(self) -> bool:
+        return any(tally.classes for tally in self.tallies.values())
 
     @property
     def worst_requests(self) -> list[Request]:
@@ -102,8 +89,11 @@ class Comparison:
 
     def evidence(self, lowering: str, *, held_out: bool) -> Evidence:
         results = [result for sums in self._errors.values() for result in sums.results()]
-        worst, interval = max(results, key=lambda result: result[0].relative_error)
-        agreement = self._agreeing / self._answers if self._answers else None
+        # Indices answer to agreement. One near tie would give them a large error.
+        numeric = [result for sums in self._errors.values() if not sums.by_equality for result in sums.results()]
+        worst, interval = max(numeric or results, key=lambda result: result[0].relative_error)
+        least = min(self.tallies, key=lambda name: self.tallies[name].agreement, default=None)
+        agreement = None if least is None else self.tallies[least].agreement
         return Evidence(
             lowering=lowering,
             samples=self.samples,
@@ -113,35 +103,6 @@ class Comparison:
             worst_output=worst.name,
             agreement=agreement,
             agreement_interval=None if agreement is None else wilson_interval(agreement, self.samples),
+            agreement_output=least,
             non_finite=sum(error.non_finite for error, _ in results),
         )
-
-
-def wilson_interval(share: float, count: int) -> tuple[float, float]:
-    weight = Z_95**2 / count
-    middle = (share + weight / 2) / (1 + weight)
-    margin = Z_95 * math.sqrt(share * (1 - share) / count + weight / count / 4) / (1 + weight)
-    return max(0.0, middle - margin), min(1.0, middle + margin)
-
-
-def _class_axis(array: Array) -> int:
-    """The second axis of a map, as in segmentation, and otherwise the last."""
-    return 1 if array.ndim > 3 or (array.ndim == 3 and array.shape[2] == 1) else -1
-
-
-def _class_output(outputs: Arrays) -> str | None:
-    """Scores with one row for each sample come first, then class indices, then scores for each pixel or token."""
-    ranks = {}
-    for name, array in outputs.items():
-        if array.dtype.kind == "f" and array.ndim and array.size and (classes := array.shape[_class_axis(array)]) > 1:
-            ranks[name] = 0 if array.size in (classes, classes * len(array)) else 2
-        elif array.dtype.kind in "iu" and array.size:
-            ranks[name] = 1 if array.ndim and array.size == len(array) else 3
-    return min(ranks, key=ranks.__getitem__, default=None)
-
-
-def _top_1(array: Array) -> Array:
-    if array.dtype.kind != "f":
-        return array.astype(np.int64)
-    axis = _class_axis(array)
-    return np.where(np.isnan(array).any(axis), _NO_ANSWER, array.argmax(axis))

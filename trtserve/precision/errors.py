@@ -15,12 +15,14 @@ _FEWEST_FOR_INTERVAL = 10
 class ErrorSums:
     def __init__(self, names: Sequence[str]) -> None:
         self._names, self._requests = names, 0
+        self.by_equality = False  # Text and indices are right or wrong, and their error is the share that is wrong.
         self._sums = {key: np.zeros(len(names)) for key in ("n", "e", "r", "g", "dot", "abs", "bad", "ee", "er", "rr")}
         self._largest = np.zeros(len(names))
 
     def add(self, reference: Array, found: Array, parts: Array | None = None) -> float:
         """Return the worst relative error among the parts of this one request."""
-        if reference.dtype.kind in "OUS":  # Text is right or wrong.
+        if reference.dtype.kind in "OUSb" or (reference.dtype.kind in "iu" and reference.itemsize > 2):
+            self.by_equality = True
             reference, found = np.ones(reference.shape), np.array(reference.shape == found.shape and reference == found)
         if found.shape != reference.shape:  # A data-dependent shape changed, so nothing lines up.
             found = np.zeros(reference.shape) if reference.size else np.ones(1)
@@ -50,14 +52,15 @@ class ErrorSums:
 
     def results(self) -> list[tuple[Deviation, tuple[float, float] | None]]:
         """Each part's error, and the 95% interval of its relative error."""
-        return [self._result(index) for index in range(len(self._names))]
+        present = np.flatnonzero(self._sums["n"] + self._sums["e"]).tolist()  # A Slice may leave a part out.
+        return [self._result(index) for index in present or [0]]
 
     def _result(self, index: int) -> tuple[Deviation, tuple[float, float] | None]:
         s = {key: float(amounts[index]) for key, amounts in self._sums.items()}
         norms, count = math.sqrt(s["r"]) * math.sqrt(s["g"]), max(s["n"], 1)
         error = Deviation(
             name=self._names[index],
-            relative_error=_relative(s["e"], s["r"], s["bad"]),
+            relative_error=_relative(s["e"], s["r"], s["bad"]) ** (2 if self.by_equality else 1),
             rmse=math.sqrt(s["e"] / count),
             mae=s["abs"] / count,
             max_error=float(self._largest[index]),
@@ -70,7 +73,8 @@ class ErrorSums:
         ratio = s["e"] / s["r"]
         scatter = max(0.0, s["ee"] - 2 * ratio * s["er"] + ratio**2 * s["rr"])
         margin = Z_95 * math.sqrt(scatter * self._requests / (self._requests - 1)) / s["r"]
-        return error, (math.sqrt(max(0.0, ratio - margin)), math.sqrt(ratio + margin))
+        power = 1 if self.by_equality else 0.5
+        return error, (max(0.0, ratio - margin) ** power, (ratio + margin) ** power)
 
 
 def _relative(error: float, reference: float, non_finite: float) -> float:

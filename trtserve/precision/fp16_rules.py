@@ -16,6 +16,8 @@ from trtserve.precision.histogram import Histogram
 LARGEST = 65504 / 2  # FP16's largest number, with room for a sum or for inputs beyond the calibration data.
 SMALLEST = 2.0**-14  # Below this FP16 loses digits, and below 2^-24 everything.
 _LONG_SUM = 1024
+_REACH = 6  # How many nodes back a need for precision extends.
+_WIDE_INTEGERS = (ir.DataType.INT32, ir.DataType.INT64, ir.DataType.UINT32, ir.DataType.UINT64)
 _NORMALISERS = ("GroupNormalization", "InstanceNormalization", "LayerNormalization", "RMSNormalization")
 # Whatever these read, they give a number that FP16 holds.
 _BOUNDED = ("Cos", "Erf", "HardSigmoid", "Hardmax", "Log", "Sigmoid", "Sign", "Sin", "Softmax", "Softsign", "Tanh")
@@ -49,6 +51,10 @@ def from_patterns(model: ir.Model, facts: Inference) -> dict[str, str]:
             kept.setdefault(name, "it sums squares or exponentials, which overflow FP16")
         elif _has_tiny_variance(node):
             kept.setdefault(name, "it divides by a variance that vanishes in FP16")
+        first = input_of(node, 0)
+        if first is not None and facts[first].dtype == ir.DataType.FLOAT and (reason := _needs_exact_input(node)):
+            for earlier in _arithmetic_up_to(node):
+                kept.setdefault(earlier.name or "", reason)
         if node.op_type != "Mul" and any(0 < _magnitude(value) < SMALLEST for value in node.inputs):
             for guard in _path_to_divisor(node):
                 kept.setdefault(guard.name or "", "it guards a division or a logarithm with a constant that FP16 loses")
@@ -107,11 +113,15 @@ def _raised_by(node: ir.Node, facts: Inference) -> _Hazard | None:
     if operator in ("Mul", *WEIGHTED) and (tiny := [size for size in magnitudes[:2] if 0 < size < SMALLEST]):
         return _Hazard(f"it depends on a factor of {tiny[0]:.3g}, which FP16 loses", certain=True, small=True)
     exponent = constant_of(input_of(node, 1)) if operator == "Pow" else None
-    squared = operator == "Mul" and node.inputs[0] is node.inputs[1]
+    squared = operator == "Mul" and _same_values(*node.inputs)
     if squared or operator == "ReduceSumSquare" or (exponent is not None and exponent.max(initial=0) >= 2):
         return _Hazard(_SQUARES)
     if operator in ("Cosh", "Exp", "ReduceProd", "Sinh"):
         return _Hazard("it works on exponentials or long products, which overflow FP16")
+    if operator == "Cast" and (source := node.inputs[0]) and facts[source].dtype in _WIDE_INTEGERS:
+        is_data = facts[source].elements is None and facts[node.outputs[0]].dtype == ir.DataType.FLOAT
+        if is_data and _feeds_arithmetic(node):
+            return _Hazard("it computes with whole numbers, which FP16 holds exactly only up to 2,048")
     if operator in _SUMS and _terms(node, facts) > _LONG_SUM:
         return _Hazard("it works on a long sum, which may overflow FP16")
     return None
@@ -138,6 +148,42 @@ def _is_huge_floor(node: ir.Node) -> bool:
     ceilings = constants[2:] if node.op_type == "Clip" else constants if node.op_type == "Min" else []
     return any(each is not None and each.max(initial=0) > LARGEST for each in floors) or any(
         each is not None and each.min(initial=0) < -LARGEST for each in ceilings
+    )
+
+
+def _needs_exact_input(node: ir.Node) -> str | None:
+    target = node.attributes.get_int("to") if node.op_type == "Cast" else None
+    if node.op_type in ("Ceil", "Floor", "Mod", "Round") or target in _WIDE_INTEGERS:
+        return "it leads to whole numbers, which FP16 holds exactly only up to 2,048"
+    if node.op_type in ("Cos", "Sin", "Tan"):
+        return "it leads to an angle, which FP16 holds too coarsely once it is large"
+    return "it leads to a logarithm, whose operand FP16 may round to 0" if node.op_type == "Log" else None
+
+
+def _arithmetic_up_to(last: ir.Node) -> set[ir.Node]:
+    """`last` and the few nodes before it, back to a layer or to a function that bounds its result."""
+    found = frontier = {last}
+    for _ in range(_REACH):
+        open_ended = (node for node in frontier if node is last or node.op_type not in (*_BOUNDED, *_NORMALISERS))
+        earlier = {each for node in open_ended for each in node.predecessors()}
+        frontier = {node for node in earlier if node.op_type not in (*WEIGHTED, "Shape", "Size")} - found
+        found = found | frontier
+    return found
+
+
+def _same_values(one: ir.Value | None, other: ir.Value | None) -> bool:
+    first, second = (None if value is None else value.producer() for value in (one, other))
+    if first is None or second is None or one is other:
+        return one is other
+    return first.op_type == second.op_type == "Sub" and tuple(first.inputs) == tuple(second.inputs)
+
+
+def _feeds_arithmetic(node: ir.Node, depth: int = 4) -> bool:
+    return depth > 0 and any(
+        reader.op_type in ("Add", "Div", "MatMul", "Mul", "Pow", "Sub")
+        or (reader.op_type in ("Expand", "Reshape", "Transpose", "Unsqueeze") and _feeds_arithmetic(reader, depth - 1))
+        for reader in node.successors()
+        if reader.graph is node.graph
     )
 
 

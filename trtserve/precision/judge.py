@@ -29,7 +29,7 @@ class Judge:
                 comparison = self.compare(plan, lowering, self._data, f"{step} {LOWERING_NAMES[lowering]}")
                 found, self.is_classifier = (
                     comparison.evidence(lowering, held_out=self._held_out),
-                    bool(comparison.classes),
+                    comparison.is_classifier,
                 )
             yield replace(found, lowering=lowering)
 

@@ -62,7 +62,7 @@ def probe_lowering(graph: Prepared, plan: Plan, lowering: str, tensors: Collecti
 def _with_every_tensor(graph: Prepared, plan: Plan, lowering: str, *, emulate: bool) -> Prepared:
     int8 = set(plan.nodes_in(INT8))
     graph = equalised(graph, plan.factors, int8)
-    if plan.prequantised and lowering != "cpu":
+    if lowering != "cpu":
         convert_for_tensorrt(graph)
     facts = nested_facts(graph.model)
     lower_fp16(graph.model, set(plan.nodes_in(FP16)), facts, emulate=emulate)

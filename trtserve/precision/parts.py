@@ -9,9 +9,11 @@ import onnx_ir as ir
 from trtserve.core.tensors import Array, Arrays
 from trtserve.graph.edit import constant_of
 from trtserve.graph.facts import operator_of
+from trtserve.graph.fold_constants import evaluate_node
 
 _RESHAPES = ("Flatten", "Reshape", "Squeeze", "Unsqueeze")
 _ELEMENTWISE = ("Cast", "Clip", "DequantizeLinear", "Identity", "QuantizeLinear", "Relu", "Sigmoid", "Tanh")
+_SELECTIONS = ("Expand", "Gather", "GatherElements", "GatherND", "Slice", "Split", "Tile")
 _ARITHMETIC = ("Add", "Div", "Mul", "Sub")
 _MAX_DEPTH = 24
 
@@ -35,15 +37,17 @@ class Parts:
             return inputs if len(set(inputs)) > 1 else []
         if operator in _ARITHMETIC:
             return variables if len(variables) == 1 else []
-        return inputs[:1] if operator in (*_RESHAPES, *_ELEMENTWISE, "Transpose") else []
+        return inputs[:1] if operator in (*_RESHAPES, *_ELEMENTWISE, *_SELECTIONS, "Transpose") else []
 
     @cached_property
     def names(self) -> list[str]:
         return [name for source in self._sources for name in source.names] or [self._value.name or ""]
 
     def tensors(self) -> Iterator[str]:
-        """The tensors whose shapes `numbers` needs."""
+        """The tensors that `numbers` needs."""
         yield self._value.name or ""
+        if self._sources and self._node is not None and self._node.op_type in _SELECTIONS:
+            yield from (value.name or "" for value in self._node.inputs if value is not None)
         for source in self._sources:
             yield from source.tensors()
 
@@ -58,6 +62,10 @@ class Parts:
             first += len(source.names)
         if self._node.op_type == "Concat":
             return np.concatenate(pieces, self._node.attributes.get_int("axis", 1))
+        if self._node.op_type in _SELECTIONS:
+            operands = {value.name or "": arrays[value.name or ""] for value in self._node.inputs if value is not None}
+            results = evaluate_node(self._node, operands | {next(iter(operands)): pieces[0]})
+            return results[self._value.index() or 0]
         if self._node.op_type == "Transpose":
             return pieces[0].transpose(self._node.attributes.get_ints("perm"))
         return pieces[0].reshape(shape) if self._node.op_type in _RESHAPES else np.broadcast_to(pieces[0], shape)

@@ -42,12 +42,18 @@ class Pins:
             if precision == FP32 or (precision is not None and node in able[precision]):
                 pins[node] = precision
                 obeyed.update(origins)
+        running = {origin for origins in graph.stands_for.values() for origin in origins}
         for pattern, precision in self._patterns.items():
             asked = [name for name in self._matches[pattern] if self.by_user_node[name] == precision != FP32]
             if asked and obeyed.isdisjoint(asked):
                 raise InputError(
                     f"--layer-precision {pattern}={precision} cannot be obeyed: {quoted(asked)} {_NO_FORM}. "
                     "Leave it out"
+                )
+            if precision == FP32 and running.isdisjoint(self._matches[pattern]):
+                raise InputError(
+                    f"--layer-precision {pattern}={precision} matches only nodes that never run, such as "
+                    f"{self._matches[pattern][0]!r}: pin the nodes that read their results"
                 )
             if unable := [name for name in asked if name not in obeyed]:
                 journal.note(f"{pattern}={precision} does not apply to {quoted(unable, limit=5)}: each {_NO_FORM}")

@@ -34,6 +34,7 @@ class Plan:
     nodes: tuple[str, ...]  # All of them, to tell whether a graph is the one that was planned for.
     types: dict[str, str]  # By node. One that is absent stays as the source has it.
     reasons: dict[str, str] = field(default_factory=dict)  # Why a node has more precision than was asked for.
+    pinned: tuple[str, ...] = ()
     unmerged: tuple[str, ...] = ()  # The user's nodes that a pin keeps apart from the layer before them.
     prequantised: bool = False  # The model arrived with its own scales.
     ranges: dict[str, Range] = field(default_factory=dict)  # By tensor, after `factors` are applied.

@@ -1,6 +1,6 @@
 """Make a build's precision plan, and measure it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from trtserve.core.config import BuilderConfig
 from trtserve.core.errors import InputError
@@ -10,8 +10,10 @@ from trtserve.core.progress import Journal
 from trtserve.core.text import quoted
 from trtserve.data.dataset import Dataset
 from trtserve.graph.prepare import Prepared
+from trtserve.precision import fp16_rules
 from trtserve.precision.choices import gather_choices
 from trtserve.precision.judge import LOWERING_NAMES, Judge
+from trtserve.precision.lower_fp16 import nested_facts
 from trtserve.precision.plan import FP16, INT8, Plan
 from trtserve.precision.probe import measurable_outputs, out_of_reach
 from trtserve.precision.search import meet_budget
@@ -19,6 +21,7 @@ from trtserve.precision.verdicts import Budget, large_errors
 
 _CHECKED_WITHOUT_EVAL = 128
 _FEW_SAMPLES = 16
+_OTHER_SHAPES = "the ranges and the error were measured before the shapes changed: check them with `trtserve validate`"
 TIMING_ONLY = "this engine's INT8 ranges are made up, so its answers mean nothing: use it only for timing"
 
 
@@ -37,7 +40,13 @@ def make_plan(
         None if each is None else Dataset(each, info, journal) for each in (config.calib, config.eval)
     )
     held_out = evaluation is not None or bool(budget)
-    if calibration is not None and evaluation is None:
+    if calibration is not None and evaluation is not None:
+        if shared := len(set(calibration.digests()).intersection(evaluation.digests())):
+            journal.warn(
+                f"{shared} request(s) of --eval are also in --calib, which flatters the result: keep them apart"
+            )
+            held_out = False
+    elif calibration is not None:
         evaluation = calibration.spread(_CHECKED_WITHOUT_EVAL)
         if budget:
             calibration, evaluation = _split(calibration, journal)
@@ -56,6 +65,16 @@ def make_plan(
     for note in choices.graph.notes:
         journal.note(note)
     return Planned(choices.graph, plan, tuple(sorted(evidence, key=lambda each: each.lowering)))
+
+
+def for_new_shapes(planned: Planned) -> Planned:
+    """A stored plan, made safe for other shapes: a sum that was short may now overflow FP16."""
+    plan, model = planned.plan, planned.graph.model
+    hazards = fp16_rules.from_patterns(model, nested_facts(model))
+    raised = {name: hazards[name] for name in plan.nodes_in(FP16) if name in hazards and name not in plan.pinned}
+    notes = (*plan.notes, _OTHER_SHAPES) if planned.evidence and _OTHER_SHAPES not in plan.notes else plan.notes
+    types = {name: precision for name, precision in plan.types.items() if name not in raised}
+    return replace(planned, plan=replace(plan, types=types, reasons=plan.reasons | raised, notes=notes))
 
 
 def _split(data: Dataset, journal: Journal) -> tuple[Dataset, Dataset]:
@@ -80,7 +99,7 @@ def _explain(
 ) -> None:
     if config.timing_only:
         journal.warn(TIMING_ONLY)
-    elif not measured and not plan.prequantised and (plan.nodes_in(FP16) or plan.nodes_in(INT8)):
+    elif not measured and (plan.nodes_in(FP16) or plan.weights):
         journal.note(
             "accuracy was not checked, because there is no data: give --calib DATA, or run `trtserve validate`"
         )

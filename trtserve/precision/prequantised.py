@@ -6,7 +6,7 @@ import numpy as np
 import onnx_ir as ir
 
 from trtserve.core.tensors import Array
-from trtserve.graph.edit import Editor, constant_of, input_of, only_reader
+from trtserve.graph.edit import Editor, constant_of, input_of
 from trtserve.graph.facts import operator_of
 from trtserve.graph.precisions import WEIGHTED
 from trtserve.graph.prepare import Prepared, remove_dead_nodes
@@ -58,10 +58,6 @@ def convert_for_tensorrt(graph: Prepared) -> None:
         _convert_activation(node, editor)
     for node in weights:
         _convert_constant(node, editor)
-    remove_dead_nodes(nodes)
-    for node in nodes:
-        if operator_of(node) == "Add":
-            _join_residual(node)
     remove_dead_nodes(nodes)
     if not any(node.domain == "com.microsoft" for node in nodes.all_nodes()):
         graph.model.opset_imports.pop("com.microsoft", None)
@@ -131,22 +127,3 @@ def _constant_integers(value: ir.Value | None) -> Array | None:
         return None
     (scale, zero), limits = grid.spread(floats.ndim), np.iinfo(grid.zero.dtype)
     return np.asarray(np.clip(np.rint(floats / scale) + zero, limits.min, limits.max))
-
-
-def _join_residual(add: ir.Node) -> None:
-    """Take out the pair between a convolution and its residual Add, so that they fuse."""
-    for index, value in enumerate(add.inputs):
-        chain: list[str] = []
-        while value is not None and only_reader(value) is not None and (producer := value.producer()) is not None:
-            if producer.op_type == "Conv":
-                if chain[:2] == ["DequantizeLinear", "QuantizeLinear"]:
-                    add.replace_input_with(index, value)
-                return
-            if producer.op_type not in ("DequantizeLinear", "QuantizeLinear", "Clip") or not _is_ours(producer):
-                break
-            chain.append(producer.op_type)
-            value = producer.inputs[0]
-
-
-def _is_ours(node: ir.Node) -> bool:
-    return node.op_type != "Clip" or "/clipped" in (node.name or "")

@@ -24,6 +24,12 @@ def check_qdq(model: ir.Model) -> list[str]:
     return [f"{describe(node)}: {fault}" for node in model.graph.all_nodes() for fault in _faults(node, opset)]
 
 
+def unfused_adds(model: ir.Model) -> list[str]:
+    """Residual Adds with a pair after each of their convolutions. They build and are right, but cannot fuse."""
+    adds = (node for node in model.graph if node.op_type == "Add")
+    return [node.name or "" for node in adds if all(map(_is_quantised_convolution, node.inputs))]
+
+
 def _faults(node: ir.Node, opset: int) -> Iterator[str]:
     if is_integer_operator(node) or node.op_type == "DynamicQuantizeLinear" or node.domain == "com.microsoft":
         yield "TensorRT lacks this operator"
@@ -34,8 +40,6 @@ def _faults(node: ir.Node, opset: int) -> Iterator[str]:
                 yield "its integers must go straight to a DequantizeLinear"
         elif any(use.node.op_type in WEIGHTED and use.idx == 2 for use in node.outputs[0].uses()):
             yield "a bias must stay in floating point"
-    elif node.op_type == "Add" and all(_is_quantised_convolution(value) for value in node.inputs):
-        yield "one of its inputs must come straight from its convolution, or the two cannot fuse"
 
 
 def _grid_faults(node: ir.Node, opset: int) -> Iterator[str]:
@@ -81,4 +85,4 @@ def _is_quantised_convolution(value: ir.Value | None) -> bool:
     """Whether `value` is a convolution's result behind a pair that nothing else reads."""
     source = _quantised_by(value)
     producer = None if source is None else source.producer()
-    return producer is not None and producer.op_type == "Conv" and value is not None and len(value.consumers()) == 1
+    return producer is not None and producer.op_type == "Conv" and value is not None and len(value.uses()) == 1

@@ -6,8 +6,9 @@ import onnx_ir as ir
 from trtserve.graph.edit import Editor, constant_of, input_of
 from trtserve.precision.layers import output_axis
 
+_SOFTMAX_ON_ONE_AXIS = 13  # Before this opset it flattened its input.
 _ELEMENTWISE = ("Add", "Mul")
-_UNARY = ("AveragePool", "GlobalAveragePool", "LeakyRelu", "Sigmoid")
+_UNARY = ("AveragePool", "GlobalAveragePool", "LeakyRelu", "Sigmoid", "Softmax")
 # The float operator; where each operand's (integers, scale, zero point) start; the result's scale; the bias.
 _FORMS: dict[str, tuple[str, tuple[int, ...], int, int | None]] = {
     "QLinearConv": ("Conv", (0, 3), 6, 8),
@@ -45,6 +46,10 @@ def _spell_out(
         steps, input_scale, weight_scale = (np.asarray(factor, np.float64) for factor in factors)
         floats = steps * input_scale * weight_scale * attributes.get("alpha", 1.0)
         operands.append(editor.constant(f"{node.name}/bias", floats.astype(np.float32)))
+    if attributes.pop("opset", _SOFTMAX_ON_ONE_AXIS) < _SOFTMAX_ON_ONE_AXIS:
+        rows = editor.add(node, "Flatten", operands, f"{node.name}/rows", axis=attributes.pop("axis", 1))
+        shares = editor.add(node, "Softmax", [rows], f"{node.name}/shares")
+        operator, operands = "Reshape", [shares, editor.add(node, "Shape", operands, f"{node.name}/shape")]
     result = editor.add(node, operator, operands, f"{node.name}/result", **attributes)
     spelled = result.producer()
     if input_of(node, result_at) is not None:

@@ -27,6 +27,7 @@ class _Stored:
     nodes: tuple[str, ...]
     types: dict[str, str]
     reasons: dict[str, str]
+    pinned: tuple[str, ...]
     unmerged: tuple[str, ...]
     prequantised: bool
     ranges: dict[str, Range]

@@ -31,7 +31,10 @@ class Budget:
                     "--min-agreement needs an output with classes, and this model has none: use --max-error"
                 )
             if evidence.agreement < self.min_agreement:
-                found.append(f"top-1 agreement is {evidence.agreement:.2%}, under {self.min_agreement:.2%}")
+                found.append(
+                    f"the top-1 agreement of {evidence.agreement_output!r} is {evidence.agreement:.2%}, "
+                    f"under {self.min_agreement:.2%}"
+                )
         return found
 
     def holds_with_margin(self, evidence: Evidence) -> bool:

@@ -56,6 +56,7 @@ def _evidence_from_message(message: Message) -> Evidence:
         **{name: getattr(message, name) for name in _PLAIN_EVIDENCE},
         error_interval=tuple(message.error_interval) or None,
         agreement=message.agreement if message.HasField("agreement") else None,
+        agreement_output=message.agreement_output if message.HasField("agreement_output") else None,
         agreement_interval=tuple(message.agreement_interval) or None,
     )
 

@@ -16,7 +16,7 @@ def _agreement(measured: Measurement) -> str | None:
     if measured.agreement is None or measured.agreement_interval is None:
         return None
     low, high = measured.agreement_interval
-    return f"{measured.agreement:.1%} (95%: {low:.1%} to {high:.1%})"
+    return f"{measured.agreement:.1%} (95%: {low:.1%} to {high:.1%}) in {measured.agreement_output}"
 
 
 def describe_evidence(evidence: Evidence) -> str:
@@ -30,7 +30,12 @@ def describe_evidence(evidence: Evidence) -> str:
 def show_validation(result: Validation) -> None:
     rows = [("Measured", f"{_LOWERINGS[result.lowering]}, against its source, on {result.samples:,} sample(s)")]
     if result.accuracy is not None:
-        rows.append(("Accuracy", f"{result.accuracy:.1%}; the source has {result.reference_accuracy:.1%}"))
+        rows.append(
+            (
+                "Accuracy",
+                f"{result.accuracy:.1%} in {result.class_output}; the source has {result.reference_accuracy:.1%}",
+            )
+        )
     if agreement := _agreement(result):
         rows.append(("Top-1 agreement", agreement))
     rows.append(("Relative error", f"{_error(result)} in {result.worst_output}"))

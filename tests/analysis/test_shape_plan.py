@@ -1,3 +1,5 @@
+import itertools
+
 import numpy as np
 import pytest
 
@@ -134,3 +136,17 @@ def test_other_axes_are_checked_too():
     assert build(source, max_shapes="x:4x16x2").info.batching.mergeable
     with pytest.raises(ModelError, match=r"shapes x:4x17x2: node 'y'"):
         build(source, max_shapes="x:4x17x2")
+
+
+def test_declared_output_shapes_are_those_that_come_back():
+    assert build("(float[4] x) => (int64[1,3] y) { y = NonZero(x) }").outputs[0].shape == (1, -1)
+    for size, kernel, stride, pad in itertools.product((4, 5), (2, 3), (1, 2, 3), (0, 1)):
+        pool = f"MaxPool<kernel_shape=[{kernel}], strides=[{stride}], pads=[{pad},{pad}], ceil_mode=1>(x)"
+        engine = build(f"(float[1,1,{size}] x) => (float[1,1,W] y) {{ y = {pool} }}")
+        assert engine.outputs[0].shape == run(engine, x=floats(1, 1, size))["y"].shape
+
+
+def test_a_size_that_keeps_an_aspect_ratio_still_depends_on_the_batch():
+    resize = 'Resize<axes=[2,3], keep_aspect_ratio_policy="not_larger">(x, "", "", sizes)'
+    body = f"n = Shape<end=1>(x)  sizes = Concat<axis=0>(n, n)  y = {resize}"
+    assert not build(model(f"(float[N,1,4,4] x) => (float[N,1,H,W] y) {{ {body} }}", opset=18)).info.batching.mergeable

@@ -122,3 +122,11 @@ def test_a_heavy_node_dominates_the_profile(build):
     assert slowest.ms > sum(layer.ms for layer in profile.layers) / 2
     assert min(profile.mean_ms, profile.first_run_ms, profile.load_ms, profile.build_ms) > 0
     assert (profile.runs, profile.shapes) == (5, {"x": (1, 512)})
+
+
+@pytest.mark.parametrize("kind", ["int32", "int64"])
+def test_the_least_integer_over_minus_one_does_not_end_the_process(build, kind):
+    engine = build(f"({kind}[4] a, {kind}[4] b) => ({kind}[4] q, {kind}[4] r) {{ q = Div(a, b)  r = Mod(a, b) }}")
+    least = np.iinfo(kind).min
+    outputs = run(engine, a=np.array([least, 7, -7, 7], kind), b=np.array([-1, -1, 2, -2], kind))
+    assert (outputs["q"].tolist(), outputs["r"].tolist()) == ([least, -7, -3, -3], [0, 0, 1, -1])

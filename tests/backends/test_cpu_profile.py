@@ -123,3 +123,25 @@ print(os.environ["ORT_DISABLE_TELEMETRY"], {{"onnx", "onnx_ir", "trtserve.backen
     assert (
         subprocess.check_output(["env", "-u", "ORT_DISABLE_TELEMETRY", sys.executable, "-c", program]) == b"1 set()\n"
     )
+
+
+def test_fused_activations_between_convolutions_have_their_own_rows():
+    source = model(
+        """(float[1,32,8,8] x) => (float[1,32,8,8] y) {
+            c = Conv<pads=[1,1,1,1]>(x, w1)  gate = Sigmoid(c)  silu = Mul(c, gate)
+            d = Conv<pads=[1,1,1,1]>(silu, w2)
+            q = Div(d, root)  e = Erf(q)  a = Add(e, one)  m = Mul(d, a)  gelu = Mul(m, half)
+            skip = Add(silu, gelu)
+            y = Conv<pads=[1,1,1,1]>(skip, w1)
+        }""",
+        **conv_weights(),
+        root=np.float32(2**0.5),
+        one=np.float32(1),
+        half=np.float32(0.5),
+    )
+    assert rows(source) == ["c", "gate + silu", "d", "q + e + a + m + gelu", "skip", "y"]
+
+
+def test_a_transpose_that_a_reformat_performs_is_not_charged_to_the_next_node():
+    body = "t = Transpose<perm=[0,3,1,2]>(x)  c = Conv<pads=[1,1,1,1]>(t, w1)  y = Transpose<perm=[0,2,3,1]>(c)"
+    assert rows(model(f"(float[1,8,8,32] x) => (float[1,8,8,32] y) {{ {body} }}", **conv_weights())) == ["t", "c", "y"]

@@ -109,3 +109,7 @@ def test_help_imports_nothing_heavy():
 
 def test_every_public_name_exists():
     assert all(getattr(trtserve, name) for name in trtserve.__all__)
+
+
+def test_a_name_too_long_for_the_file_system(cli):
+    assert "too long" in cli("build", "m.onnx", "-o", "a" * 300 + ".engine").refusal

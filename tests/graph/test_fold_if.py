@@ -55,3 +55,16 @@ def test_nested_ifs_whose_branches_reuse_names():
     engine, x = build(source), floats(2)
     np.testing.assert_allclose(run(engine, x=x)["y"], 3 * x + 1)
     assert [layer.nodes for layer in engine.create_context().profile().layers] == [("a",), ("y",)]
+
+
+def test_an_if_on_an_inputs_value_is_not_folded():
+    source = model(
+        """(float[2] x, int64 k) => (float[2] y) {
+            c = Equal(k, minus)
+            y = If(c) <then_branch = t () => (float[2] a) { a = Abs(x) },
+                       else_branch = e () => (float[2] b) { b = Neg(x) }>
+        }""",
+        minus=-1,
+    )
+    engine, x = build(source), np.ones(2, np.float32)
+    assert [run(engine, x=x, k=np.array(k))["y"][0] for k in (-1, 5)] == [1, -1]

@@ -1,6 +1,7 @@
 """Batching, with the contexts held busy so that what is waiting is known exactly."""
 
 import threading
+import time
 from concurrent.futures import Future
 from contextlib import contextmanager
 
@@ -65,7 +66,7 @@ def serve(monkeypatch):
     opened = []
     yield lambda engine, **options: opened.append(Served(engine, **options)) or opened[-1]
     for served in opened:
-        served.model.close()
+        served.model.close(time.monotonic())
 
 
 def test_waiting_requests_are_merged_up_to_the_largest_batch(serve):

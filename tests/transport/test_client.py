@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from tests.support import build, floats, serving
+from tests.support import RELU, build, floats, save, serving
 from trtserve import AsyncClient, Client, InputError, ServerError
 from trtserve.core import dtypes
 
@@ -107,3 +107,12 @@ def test_no_server():
 def test_a_faulty_address(address):
     with pytest.raises(InputError, match="host:port"):
         Client(address)
+
+
+def test_clients_outlive_an_event_loop_and_say_when_they_are_closed(tmp_path):
+    with serving(save(tmp_path / "m.onnx", RELU)) as server:
+        waiting, client = AsyncClient(server.address), Client(server.address)
+        assert [asyncio.run(waiting.is_ready("m")) for _ in range(2)] == [True, True]
+        client.close()
+        with pytest.raises(InputError, match="closed"):
+            client.is_ready()

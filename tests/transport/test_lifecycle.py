@@ -134,3 +134,12 @@ def test_serving_an_engine_imports_no_graph_tooling(tmp_path):
     imported = {line.rpartition("|")[2].strip() for line in log.read_text().splitlines()}
     assert "onnxruntime" in imported
     assert not imported & {"onnx", "onnx_ir", "trtserve.graph", "trtserve.backends.cpu.profiler"}
+
+
+def test_a_stop_waits_for_a_run_whose_caller_has_given_up(models):
+    with serving(models, exit_timeout=600) as server, Client(server.address) as client:
+        client.infer("counting", {"steps": np.array(1)})
+        with pytest.raises(ServerError, match=r"(?i)deadline"):
+            client.infer("counting", {"steps": np.array(10 * STEPS)}, timeout=0.1)
+        threads = server.repository.loaded["counting"]._scheduler._threads
+    assert not any(thread.is_alive() for thread in threads)

@@ -50,3 +50,8 @@ def main() -> None:
     except TrtserveError as error:
         print("error:", "\n".join(map(printable, str(error).split("\n"))), file=sys.stderr)
         sys.exit(VERDICT_FAILED if isinstance(error, BudgetError) else BAD_INPUT)
+    except OSError as error:
+        if error.filename is None:
+            raise
+        print(printable(f"error: cannot use {error.filename}: {error.strerror}. Check the path"), file=sys.stderr)
+        sys.exit(BAD_INPUT)

@@ -44,7 +44,7 @@ class Signature:
     def _remedy(self, name: str, shape: Sequence[int]) -> str:
         limits, declared = self._ranges[name], self._specs[name].shape
         if shape and declared and declared[0] == OPEN and limits.admits([limits.max[0], *shape[1:]]) and shape[0] > 0:
-            return f": send a batch in that range, or rebuild with --max-batch {max(shape[0], limits.max[0])}"
+            return f": send a batch in that range, or build an engine with --max-batch {max(shape[0], limits.max[0])}"
         return ""
 
     def checked(self, inputs: Mapping[str, Any]) -> dict[str, Array]:

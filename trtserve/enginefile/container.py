@@ -106,9 +106,9 @@ def holds_engine(path: Path) -> bool:
 
 def _explain_foreign(path: Path, head: bytes) -> str:
     if formats.is_onnx(head):
+        rename = "" if path.suffix.lower() == ".onnx" else "give it the suffix .onnx, and "
         return (
-            f"{path} is an ONNX model, not an engine: give it the suffix .onnx, "
-            "and make an engine with `trtserve build model.onnx -o model.engine`"
+            f"{path} is an ONNX model, not an engine: {rename}make one with `trtserve build model.onnx -o model.engine`"
         )
     return f"{path} is {formats.identify(path, head) or 'not a trtserve engine: make one with `trtserve build`'}"
 

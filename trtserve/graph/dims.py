@@ -1,5 +1,6 @@
 """Sizes that are not known until a run: products of symbols, such as 12 * batch * length."""
 
+import re
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -83,6 +84,11 @@ def is_size(dim: Dim) -> bool:
 
 def mentions_batch(dim: Dim) -> bool:
     return isinstance(dim, Term) and any(_BATCH_SYMBOL in name for name in dim.symbols)
+
+
+def is_unforeseen(dim: Dim) -> bool:
+    """Whether it involves a size or a value that only a run can tell, such as the count of a NonZero."""
+    return re.search(r"\bu\d", str(dim)) is not None
 
 
 def per_row(dim: Dim) -> Dim | None:

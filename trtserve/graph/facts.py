@@ -9,6 +9,7 @@ import onnx
 import onnx_ir as ir
 from numpy.typing import NDArray
 
+from trtserve.graph import dims
 from trtserve.graph.dims import Dim, Dims
 
 Elements = NDArray[Any]  # An object array of Dim.
@@ -36,9 +37,9 @@ def elements_of(values: Any) -> Elements:
     return np.array(values, dtype=object)
 
 
-def whole_numbers(dims: Sequence[Dim]) -> list[int]:
-    numbers = [dim for dim in dims if isinstance(dim, int)]
-    if len(numbers) < len(dims):
+def whole_numbers(sizes: Sequence[Dim]) -> list[int]:
+    numbers = [size for size in sizes if isinstance(size, int)]
+    if len(numbers) < len(sizes):
         raise Unknown
     return numbers
 
@@ -95,7 +96,8 @@ class Site:
         shape = whole_numbers(self.shape(index))
         if len(shape) > 1 or not 0 <= (count := shape[0] if shape else 1) <= MAX_TRACKED_ELEMENTS:
             raise Unknown
-        return elements_of([self.new_symbol() for _ in range(count)]).reshape(shape)
+        # Opaque, because unlike a size a value may be negative.
+        return elements_of([dims.opaque("value", self.new_symbol()) for _ in range(count)]).reshape(shape)
 
     def sizes(self, index: int, attribute: str = "") -> list[Dim] | None:
         """A list that newer opsets take as an input and older ones as an attribute. None if it is absent."""

@@ -142,6 +142,15 @@ class Inference:
         return Fact(tensor.elem_type, shape)
 
 
+def nested_facts(model: ir.Model) -> Inference:
+    """Also about the tensors inside If and Loop bodies."""
+    facts = Inference(model)
+    for node in model.graph.all_nodes():
+        if node.graph is not model.graph:
+            facts.visit(node)
+    return facts
+
+
 def _show(fact: Fact) -> str:
     return "?" if fact.shape is None else str([size if isinstance(size, int) else "?" for size in fact.shape])
 

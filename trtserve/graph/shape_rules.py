@@ -89,8 +89,9 @@ def _resize(site: Site) -> Dims:
     axes = site.attribute("axes") or range(len(shape))
     if site.has(3) and site.shape(3) != (0,):
         stretches = site.attribute("keep_aspect_ratio_policy", "stretch") == "stretch"
-        for axis, size in zip(axes, site.elements(3).flat, strict=True):
-            shape[axis] = size if stretches else site.new_symbol()
+        sizes, before = list(site.elements(3).flat), [shape[axis] for axis in axes]
+        for axis, size in zip(axes, sizes, strict=True):
+            shape[axis] = size if stretches else dims.opaque(f"aspect{axis}", *before, *sizes)
         return tuple(shape)
     scales = site.attribute("scales")
     if scales is None:
@@ -105,6 +106,23 @@ def _resize(site: Site) -> Dims:
     return tuple(shape)
 
 
+def _pool(site: Site) -> Dims:
+    """Before opset 22, ONNX counts a last window that starts in the padding. No runtime computes that one."""
+    if not site.attribute("ceil_mode", 0) or site.attribute("auto_pad", "NOTSET") != "NOTSET":
+        raise Unknown
+    shape, kernel = list(site.shape()), site.attribute("kernel_shape")
+    strides, dilations = (site.attribute(name, [1] * len(kernel)) for name in ("strides", "dilations"))
+    pads = site.attribute("pads", [0] * 2 * len(kernel))
+    for index, size in enumerate(shape[2:]):
+        if not isinstance(size, int):
+            shape[index + 2] = dims.opaque("pool", size, kernel[index], strides[index], dilations[index], *pads)
+            continue
+        spare = size + pads[index] + pads[index + len(kernel)] - (kernel[index] - 1) * dilations[index] - 1
+        steps = -(-spare // max(1, strides[index]))
+        shape[index + 2] = steps + (steps * strides[index] < size + pads[index])
+    return tuple(shape)
+
+
 def _gemm(site: Site) -> Dims:
     rows, inner = site.shape(0)[:: -1 if site.attribute("transA", 0) else 1]
     other_inner, columns = site.shape(1)[:: -1 if site.attribute("transB", 0) else 1]
@@ -114,6 +132,7 @@ def _gemm(site: Site) -> Dims:
 
 
 SHAPE_RULES: dict[str, Callable[[Site], Dims]] = {
+    **dict.fromkeys(("AveragePool", "LpPool", "MaxPool"), _pool),
     "ConstantOfShape": lambda site: tuple(site.elements(0).flat),
     "Expand": _expand,
     "Flatten": _flatten,

@@ -6,6 +6,7 @@ from trtserve.core import dtypes
 from trtserve.core.errors import ModelError
 from trtserve.core.shapes import OPEN
 from trtserve.core.tensors import TensorSpec
+from trtserve.graph import dims
 from trtserve.graph.facts import Fact
 
 
@@ -28,7 +29,9 @@ def output_spec(declared: ir.Value, fact: Fact, *, trust_declared_sizes: bool) -
     hints = recorded if recorded is not None and len(recorded) == len(inferred) else [OPEN] * len(inferred)
     shape, names = [], []
     for axis, (size, hint) in enumerate(zip(inferred, hints, strict=True)):
-        trusted = trust_declared_sizes or (fact.shape is None and axis > 0)
+        trusted = (trust_declared_sizes and not (size and dims.is_unforeseen(size))) or (
+            fact.shape is None and axis > 0
+        )
         shape.append(size if isinstance(size, int) else max(hint, OPEN) if isinstance(hint, int) and trusted else OPEN)
         names.append("" if isinstance(hint, int) or shape[-1] != OPEN else hint.value or "")
     return TensorSpec(declared.name or "", dtype, tuple(shape), tuple(names))

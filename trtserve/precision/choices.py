@@ -9,7 +9,7 @@ from trtserve.core.progress import Journal
 from trtserve.core.text import listed, quoted
 from trtserve.data.dataset import Dataset
 from trtserve.graph.facts import operator_of
-from trtserve.graph.inference import Inference
+from trtserve.graph.inference import Inference, nested_facts
 from trtserve.graph.precisions import WEIGHTED, quantised_nodes
 from trtserve.graph.prepare import Prepared
 from trtserve.precision import fp16_rules
@@ -18,7 +18,7 @@ from trtserve.precision.float_graph import float_graph
 from trtserve.precision.histogram import Histogram
 from trtserve.precision.int8 import calibrate_int8, every_tensor
 from trtserve.precision.layers import layers_of
-from trtserve.precision.lower_fp16 import half_slots, nested_facts
+from trtserve.precision.lower_fp16 import half_slots
 from trtserve.precision.pins import Pins
 from trtserve.precision.placement import float_operands, with_followers
 from trtserve.precision.plan import FP16, INT8, Plan

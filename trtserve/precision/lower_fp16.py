@@ -24,14 +24,6 @@ class Slots:
     outputs: tuple[int, ...]
 
 
-def nested_facts(model: ir.Model) -> Inference:
-    facts = Inference(model)
-    for node in model.graph.all_nodes():
-        if node.graph is not model.graph:
-            facts.visit(node)
-    return facts
-
-
 def half_slots(node: ir.Node, facts: Inference) -> Slots | None:
     """None where the node has no FP32 arithmetic, or no FP16 form."""
     opset = facts.site(node).opset

@@ -9,10 +9,11 @@ from trtserve.core.errors import ModelError
 from trtserve.core.text import quoted
 from trtserve.graph.edit import Editor, input_of
 from trtserve.graph.facts import operator_of
+from trtserve.graph.inference import nested_facts
 from trtserve.graph.prepare import Prepared, remove_dead_nodes
 from trtserve.precision.equalise import equalised
 from trtserve.precision.float_graph import float_graph
-from trtserve.precision.lower_fp16 import lower_fp16, nested_facts
+from trtserve.precision.lower_fp16 import lower_fp16
 from trtserve.precision.lower_int8_cpu import lower_int8_cpu
 from trtserve.precision.lower_int8_tensorrt import lower_int8_tensorrt
 from trtserve.precision.plan import FP16, INT8, Plan

@@ -9,11 +9,11 @@ from trtserve.core.info import EngineInfo
 from trtserve.core.progress import Journal
 from trtserve.core.text import quoted
 from trtserve.data.dataset import Dataset
+from trtserve.graph.inference import nested_facts
 from trtserve.graph.prepare import Prepared
 from trtserve.precision import fp16_rules
 from trtserve.precision.choices import gather_choices
 from trtserve.precision.judge import LOWERING_NAMES, Judge
-from trtserve.precision.lower_fp16 import nested_facts
 from trtserve.precision.plan import FP16, INT8, Plan
 from trtserve.precision.probe import measurable_outputs, out_of_reach
 from trtserve.precision.search import meet_budget

@@ -40,8 +40,9 @@ class ServedModel:
         reason = "the server was started with --no-batching" if self.info.batching.mergeable else None
         return f"requests are not merged: {reason or self.info.batching.reason}"
 
-    def close(self) -> None:
+    def close(self, deadline: float) -> bool:
         self._scheduler.close()
+        return self._scheduler.join(deadline)
 
     def infer(self, request: Message, call: Call, done: Done) -> None:
         """Raise if the request is faulty. Otherwise `done` gets the outcome, now or later, on any thread."""

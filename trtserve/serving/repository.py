@@ -69,6 +69,7 @@ class Repository:
             raise ServerError("UNAVAILABLE", f"model {name!r} {state}")
         return model
 
-    def close(self) -> None:
-        for model in self.loaded.values():
-            model.close()
+    def close(self, deadline: float) -> bool:
+        """Whether every run ended by this `time.monotonic`."""
+        unfinished = [model for model in self.loaded.values() if not model.close(deadline)]
+        return not unfinished

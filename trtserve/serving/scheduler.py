@@ -6,6 +6,7 @@ only under load. A run that was measured to be quicker than a switch of threads 
 
 import math
 import threading
+import time
 from collections import deque
 from collections.abc import Hashable
 
@@ -34,10 +35,12 @@ class Scheduler:
         # also rules out loops and shapes that depend on the data, so equal shapes take equal time.
         self._quick_rows: dict[Hashable, int] = {}
         self._quick_jobs: deque[Job] = deque()
-        for _ in range(contexts):
-            threading.Thread(
-                target=self._work, args=(engine.create_context(),), name="trtserve-context", daemon=True
-            ).start()
+        self._threads = [
+            threading.Thread(target=self._work, args=(engine.create_context(),), name="trtserve-context", daemon=True)
+            for _ in range(contexts)
+        ]
+        for thread in self._threads:
+            thread.start()
 
     def submit(self, job: Job) -> None:
         """Call this from the dispatch thread."""
@@ -58,6 +61,12 @@ class Scheduler:
         with self._changed:
             self._closed = True
             self._changed.notify_all()
+
+    def join(self, deadline: float) -> bool:
+        """After `close`: whether every run ended by this `time.monotonic`. One may outlive its cancelled call."""
+        for thread in self._threads:
+            thread.join(max(0, deadline - time.monotonic()))
+        return not any(thread.is_alive() for thread in self._threads)
 
     def _run_quick_jobs(self) -> None:
         while self._quick_jobs:

@@ -1,11 +1,12 @@
 """Clients for a trtserve server. `infer` and `is_ready` work with any KServe v2 server."""
 
+import asyncio
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import grpc
 
-from trtserve.core.errors import ServerError
+from trtserve.core.errors import InputError, ServerError
 from trtserve.core.info import EngineInfo
 from trtserve.core.shapes import ShapesLike
 from trtserve.core.timing import Profile
@@ -85,6 +86,7 @@ class Client:
 
     def close(self) -> None:
         self._channel.close()
+        self._stubs = {}
 
     def __enter__(self) -> "Client":
         return self
@@ -93,6 +95,8 @@ class Client:
         self.close()
 
     def _call(self, method: str, request: Message, timeout: float | None) -> Message:
+        if not self._stubs:
+            raise InputError("this client is closed: make a new one")
         try:
             return self._stubs[method](request, timeout=timeout)
         except grpc.RpcError as error:
@@ -100,11 +104,12 @@ class Client:
 
 
 class AsyncClient:
-    """`Client` for asyncio. It belongs to the event loop that makes its first call."""
+    """`Client` for asyncio. Use it in one event loop at a time."""
 
     def __init__(self, address: str = "localhost:8001") -> None:
         self.address, self._options = messages.channel_settings(address)
         self._channel: grpc.aio.Channel | None = None
+        self._loop: asyncio.AbstractEventLoop | None = None
         self._stubs: dict[str, Any] = {}
 
     async def infer(
@@ -154,7 +159,8 @@ class AsyncClient:
         await self.close()
 
     async def _call(self, method: str, request: Message, timeout: float | None) -> Message:
-        if self._channel is None:
+        if self._channel is None or self._loop is not asyncio.get_running_loop():
+            self._loop = asyncio.get_running_loop()
             self._channel = grpc.aio.insecure_channel(self.address, self._options)
             self._stubs = _stubs(self._channel)
         try:

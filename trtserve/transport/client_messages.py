@@ -41,7 +41,8 @@ def channel_settings(address: str) -> tuple[str, list[tuple[str, int]]]:
 
 
 def infer_request(model: str, inputs: Mapping[str, Any], outputs: Sequence[str] | None, layer_times: bool) -> Message:
-    request = inference.ModelInferRequest(model_name=model, outputs=[{"name": name} for name in outputs or ()])
+    names = [outputs] if isinstance(outputs, str) else outputs or ()
+    request = inference.ModelInferRequest(model_name=model, outputs=[{"name": name} for name in names])
     if layer_times:
         request.parameters["layer_times"].bool_param = True
     _add_inputs(request, inputs)

@@ -1,6 +1,7 @@
 """A server from start to stop."""
 
 import logging
+import time
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -14,6 +15,7 @@ from trtserve.transport.grpc_server import GrpcServer
 from trtserve.transport.reflection import reflection_routes
 
 log = logging.getLogger("trtserve")
+_IDLE_THREAD_SECONDS = 0.5  # Even an idle thread needs a moment to end.
 
 
 class Server:
@@ -34,8 +36,11 @@ class Server:
 
     def __exit__(self, *exception: object) -> None:
         self._plane.drain()
-        self.cut_off_calls = not self._front_end.stop(self.repository.options.exit_timeout)
-        self.repository.close()
+        timeout = self.repository.options.exit_timeout
+        deadline = time.monotonic() + timeout
+        answered = self._front_end.stop(timeout)
+        idle = self.repository.close(max(deadline, time.monotonic() + _IDLE_THREAD_SECONDS))
+        self.cut_off_calls = not (answered and idle)
 
     def load(self) -> None:
         """Raise only if no model at all can be loaded."""

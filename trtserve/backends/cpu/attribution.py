@@ -19,6 +19,8 @@ _BLOCKED_LAYOUT_SUFFIXES = [re.compile(rf"{middle}_nchwc(_token_\d+)?$") for mid
 _CHANNELS_LAST = {name: name for name in ("QLinearAveragePool", "QLinearConv", "QLinearGlobalAveragePool")} | {
     "NhwcMaxPool": "MaxPool"
 }
+_FUSED_ACTIVATIONS = ("BiasGelu", "FastGelu", "Gelu", "QuickGelu")
+_ACTIVATION_PARTS = ("Add", "Div", "Erf", "Mul", "Pow", "Sigmoid", "Tanh")
 # When one of these vanishes beside a kernel that is otherwise unchanged, it was dropped and not fused.
 _DROPPABLE = ("Cast", "Expand", "Flatten", "Reshape", "Slice", "Squeeze", "Transpose", "Unsqueeze")
 
@@ -30,9 +32,12 @@ class Kernel:
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
     activation: str = ""
+    transposes: bool = False  # A change of layout that also does the work of one of the user's Transpose nodes.
 
     @property
     def may_be_reformat(self) -> bool:
+        if self.transposes:
+            return False
         if self.op == "Cast":
             return self.name.startswith("InsertedPrecisionFreeCast")
         return self.op in ("ReorderInput", "ReorderOutput", "Transpose") and "_inlfunc_" not in self.name
@@ -89,7 +94,14 @@ class _Attribution:
             if kernel.may_be_reformat and index not in self._unchanged and source is not None:
                 self._reformats[index] = self._meanings.setdefault(kernel.outputs[0], source)
                 continue
-            guesses = self._unchanged[index].outputs if index in self._unchanged else self._blocked_result(kernel)
+            if index in self._unchanged:
+                guesses = self._unchanged[index].outputs
+            elif source is not None and kernel.op in _FUSED_ACTIVATIONS:
+                guesses = self._activation_result(source)
+            elif source is not None and kernel.transposes:
+                guesses = (self._after(source, ("Transpose",)),)
+            else:
+                guesses = self._blocked_result(kernel)
             for name, guess in zip(kernel.outputs, guesses, strict=False):
                 self._meanings.setdefault(name, guess)
             for name in filter(None, kernel.outputs):
@@ -110,6 +122,22 @@ class _Attribution:
         if kernel.activation and self._producers[self._first_twin(tensor)].op != kernel.activation:
             tensor = self._after(tensor, (kernel.activation,))
         return (tensor,)
+
+    def _activation_result(self, source: str) -> tuple[str, ...]:
+        """The last product among the vanished nodes that compute from `source` alone."""
+        inside, result = [self._first_twin(source)], source
+        for tensor in inside:
+            for step in self._readers[tensor]:
+                variables = (
+                    name for name in step.inputs if name in self._producers and not self._producers[name].foldable
+                )
+                is_new = (
+                    step.op in _ACTIVATION_PARTS and step.name not in self._owners and step.outputs[0] not in inside
+                )
+                if is_new and all(self._first_twin(name) in inside for name in variables):
+                    inside.append(step.outputs[0])
+                    result = step.outputs[0] if step.op == "Mul" else result
+        return () if result == source else (result,)
 
     def _after(self, tensor: str, operators: tuple[str, ...]) -> str:
         for step in self._readers[self._first_twin(tensor)]:

@@ -10,6 +10,7 @@ import onnxruntime as ort
 from onnx import helper
 
 from trtserve.backends.cpu import payload
+from trtserve.backends.cpu.guard_division import guard_division
 from trtserve.backends.cpu.session import (
     ORT_ERRORS,
     Session,
@@ -33,6 +34,7 @@ _IR_VERSION = 10
 
 
 def compile_model(prepared: Prepared, weights: WeightFile) -> Files:
+    prepared = guard_division(prepared)
     model = prepared.model
     offsets = weights.offsets_in(model)
     proto = serialise(model, weights)

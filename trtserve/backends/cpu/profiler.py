@@ -101,8 +101,11 @@ def _number_kernels(path: Path) -> list[Kernel]:
     kernels = []
     for index, node in enumerate(model.graph.node):
         activation = next((each.s.decode() for each in node.attribute if each.name == "activation"), "")
+        transposes = node.op_type.startswith("Reorder") and any(
+            a.name == "channels_last" and a.i for a in node.attribute
+        )
         inputs = (*node.input, *_rename_nested(node))
-        kernels.append(Kernel(node.name, node.op_type, inputs, tuple(node.output), activation))
+        kernels.append(Kernel(node.name, node.op_type, inputs, tuple(node.output), activation, transposes))
         node.name = f"k{index}"
     path.write_bytes(model.SerializeToString())
     return kernels

@@ -25,22 +25,43 @@ def meet_budget(
     samples = ranking_data.spread(_RANKING_SAMPLES)
 
     @cache
+    def harm(fp16: Nodes, int8: Nodes, lowering: str) -> float:
+        outputs = judge.compare(choices.plan(fp16, int8), lowering, samples).outputs
+        return sum(output.relative_error**2 for output in outputs)
+
+    plan, evidence = _search(choices, budget.surely_holds, judge, harm, journal)
+    if budget.surely_holds(evidence[-1]):
+        return plan, evidence
+    if not budget.breaches(evidence[-1]):
+        plan, evidence = _search(choices, lambda found: not budget.breaches(found), judge, harm, journal)
+    if budget.breaches(evidence[-1]):
+        raise _out_of_reach(plan, evidence[-1], budget)
+    journal.note("the budget holds on these samples, but not over the whole 95% interval: check it on more")
+    return plan, evidence
+
+
+def _search(
+    choices: Choices,
+    accept: Callable[[Evidence], bool],
+    judge: Judge,
+    harm: Callable[[Nodes, Nodes, str], float],
+    journal: Journal,
+) -> tuple[Plan, list[Evidence]]:
+    """The plan with the fewest nodes raised that is accepted, or else the one with the most."""
+
+    @cache
     def trial(fp16: Nodes, int8: Nodes) -> list[Evidence]:
         """It stops at the first lowering that fails."""
         raised = len(choices.free[FP16]) + len(choices.free[INT8]) - len(fp16) - len(int8)
         found = []
         for evidence in judge.evidence(choices.plan(fp16, int8), f"With {raised} raised, checking"):
             found.append(evidence)
-            if not budget.holds_with_margin(evidence):
+            if not accept(evidence):
                 break
         return found
 
     def holds(fp16: Nodes, int8: Nodes) -> bool:
-        return budget.holds_with_margin(trial(fp16, int8)[-1])
-
-    def harm(fp16: Nodes, int8: Nodes, lowering: str) -> float:
-        outputs = judge.compare(choices.plan(fp16, int8), lowering, samples).outputs
-        return sum(output.relative_error**2 for output in outputs)
+        return accept(trial(fp16, int8)[-1])
 
     fp16, int8 = tuple(choices.free[FP16]), tuple(choices.free[INT8])
     if not holds(fp16, int8) and fp16 and not holds(fp16, ()):
@@ -51,15 +72,7 @@ def meet_budget(
         failing = trial(fp16, int8)[-1].lowering
         ranked = rank(int8, lambda nodes: harm((), nodes, failing), journal)
         int8 = _keep_most(ranked, lambda nodes: holds(fp16, nodes), may_empty=bool(choices.base.nodes_in(INT8)))
-    plan = choices.plan(fp16, int8)
-    if holds(fp16, int8):
-        return plan, trial(fp16, int8)
-    found = list(judge.evidence(plan))
-    for evidence in found:
-        if budget.breaches(evidence):
-            raise _out_of_reach(plan, evidence, budget)
-    journal.note("the budget holds on these samples, but by less than one standard error: check it on more")
-    return plan, found
+    return choices.plan(fp16, int8), trial(fp16, int8)
 
 
 def rank(nodes: Nodes, harm: Callable[[Nodes], float], journal: Journal) -> Nodes:

@@ -167,8 +167,9 @@ def main() -> None:
                 continue
             classifier = Classifier(part if part.startswith("resnet") else "resnet18", args, Path(folder))
             if part == "budget":
-                info = classifier.ours("--min-agreement", "0.97").info
-                print(f"raised: {', '.join(info.precision_reasons) or 'none'}", *info.evidence, sep="\n")
+                for budget in (("--max-error", "0.013"), ("--min-agreement", "0.97")):
+                    info = classifier.ours(*budget, timed=False).info
+                    print(f"raised: {', '.join(info.precision_reasons) or 'none'}", *info.evidence, sep="\n")
             elif part == "methods":
                 for method in ("minmax", "percentile", "entropy"):
                     classifier.ours("--calib-method", method, timed=False)

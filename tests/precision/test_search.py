@@ -100,7 +100,7 @@ def test_a_narrow_pass_is_not_enough_while_more_can_be_raised():
         "fragile"
     ]
     pinned = build(with_one_fragile_layer(), max_error=1.001 * worst, layer_precision="[fsy]*=int8", **options)
-    assert any("not over the whole 95% interval" in note for note in pinned.info.notes)
+    assert any("less than one standard error" in note for note in pinned.info.notes)
 
 
 def test_agreement_needs_classes():

@@ -25,43 +25,22 @@ def meet_budget(
     samples = ranking_data.spread(_RANKING_SAMPLES)
 
     @cache
-    def harm(fp16: Nodes, int8: Nodes, lowering: str) -> float:
-        outputs = judge.compare(choices.plan(fp16, int8), lowering, samples).outputs
-        return sum(output.relative_error**2 for output in outputs)
-
-    plan, evidence = _search(choices, budget.surely_holds, judge, harm, journal)
-    if budget.surely_holds(evidence[-1]):
-        return plan, evidence
-    if not budget.breaches(evidence[-1]):
-        plan, evidence = _search(choices, lambda found: not budget.breaches(found), judge, harm, journal)
-    if budget.breaches(evidence[-1]):
-        raise _out_of_reach(plan, evidence[-1], budget)
-    journal.note("the budget holds on these samples, but not over the whole 95% interval: check it on more")
-    return plan, evidence
-
-
-def _search(
-    choices: Choices,
-    accept: Callable[[Evidence], bool],
-    judge: Judge,
-    harm: Callable[[Nodes, Nodes, str], float],
-    journal: Journal,
-) -> tuple[Plan, list[Evidence]]:
-    """The plan with the fewest nodes raised that is accepted, or else the one with the most."""
-
-    @cache
     def trial(fp16: Nodes, int8: Nodes) -> list[Evidence]:
         """It stops at the first lowering that fails."""
         raised = len(choices.free[FP16]) + len(choices.free[INT8]) - len(fp16) - len(int8)
         found = []
         for evidence in judge.evidence(choices.plan(fp16, int8), f"With {raised} raised, checking"):
             found.append(evidence)
-            if not accept(evidence):
+            if not budget.holds_with_margin(evidence):
                 break
         return found
 
     def holds(fp16: Nodes, int8: Nodes) -> bool:
-        return accept(trial(fp16, int8)[-1])
+        return budget.holds_with_margin(trial(fp16, int8)[-1])
+
+    def harm(fp16: Nodes, int8: Nodes, lowering: str) -> float:
+        outputs = judge.compare(choices.plan(fp16, int8), lowering, samples).outputs
+        return sum(output.relative_error**2 for output in outputs)
 
     fp16, int8 = tuple(choices.free[FP16]), tuple(choices.free[INT8])
     if not holds(fp16, int8) and fp16 and not holds(fp16, ()):
@@ -72,7 +51,15 @@ def _search(
         failing = trial(fp16, int8)[-1].lowering
         ranked = rank(int8, lambda nodes: harm((), nodes, failing), journal)
         int8 = _keep_most(ranked, lambda nodes: holds(fp16, nodes), may_empty=bool(choices.base.nodes_in(INT8)))
-    return choices.plan(fp16, int8), trial(fp16, int8)
+    plan = choices.plan(fp16, int8)
+    if holds(fp16, int8):
+        return plan, trial(fp16, int8)
+    found = list(judge.evidence(plan))
+    for evidence in found:
+        if budget.breaches(evidence):
+            raise _out_of_reach(plan, evidence, budget)
+    journal.note("the budget holds on these samples, but by less than one standard error: check it on more")
+    return plan, found
 
 
 def rank(nodes: Nodes, harm: Callable[[Nodes], float], journal: Journal) -> Nodes:
@@ -98,10 +85,10 @@ def rank(nodes: Nodes, harm: Callable[[Nodes], float], journal: Journal) -> Node
 def _keep_most(ranked: Sequence[str], holds: Callable[[Nodes], bool], *, may_empty: bool) -> Nodes:
     """The longest tail of `ranked` that holds, by bisection, or the shortest one allowed if none does."""
     failing, passing = 0, len(ranked) if may_empty else len(ranked) - 1
-    if holds(tuple(ranked[passing:])):
-        while passing - failing > 1:
-            middle = (failing + passing) // 2
-            failing, passing = (failing, middle) if holds(tuple(ranked[middle:])) else (middle, passing)
+    # The shortest is not tried first: a near tie can fail there by chance, although longer tails hold.
+    while passing - failing > 1:
+        middle = (failing + passing) // 2
+        failing, passing = (failing, middle) if holds(tuple(ranked[middle:])) else (middle, passing)
     return tuple(ranked[passing:])
 
 

@@ -1,9 +1,11 @@
 """What a measured error means: over the budget, large enough to warn of, or ruinous."""
 
+import math
 from dataclasses import dataclass, replace
 
 from trtserve.core.errors import InputError
 from trtserve.core.evidence import Evidence
+from trtserve.precision.errors import Z_95
 
 
 @dataclass(frozen=True)
@@ -35,13 +37,13 @@ class Budget:
                 )
         return found
 
-    def surely_holds(self, evidence: Evidence) -> bool:
-        """Over the whole 95% interval. A search that stopped at the first plain pass would stop on a lucky one."""
+    def holds_with_margin(self, evidence: Evidence) -> bool:
+        """By one standard error. A search that stopped at the first pass would stop on a lucky one."""
         error, agreement = evidence.relative_error, evidence.agreement
         if evidence.error_interval is not None:
-            error = evidence.error_interval[1]
-        if evidence.agreement_interval is not None and agreement != 1:  # A few samples can show no more than that.
-            agreement = evidence.agreement_interval[0]
+            error += (evidence.error_interval[1] - error) / Z_95
+        if agreement is not None:
+            agreement -= math.sqrt(agreement * (1 - agreement) / evidence.samples)
         return not self.breaches(replace(evidence, relative_error=error, agreement=agreement))
 
 

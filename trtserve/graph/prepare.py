@@ -43,6 +43,10 @@ class Prepared:
         remove_dead_nodes(self.model.graph)
         name_nodes(list(self.model.graph))
 
+    def running_origins(self) -> set[str]:
+        """The user's nodes that some node stands for, once `stands_for` is set."""
+        return {origin for origins in self.stands_for.values() for origin in origins}
+
     def origins(self) -> dict[ir.Node, str]:
         """The user's node that each node stands for.
 

@@ -36,6 +36,11 @@ def tensor_names(graph: ir.Graph) -> set[str]:
     return {name for name in names if name}
 
 
+def every_tensor(graph: ir.Graph) -> list[str]:
+    """The top-level inputs and results, in order."""
+    return [value.name for value in (*graph.inputs, *(each for node in graph for each in node.outputs)) if value.name]
+
+
 def proto_graphs(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
     """A serialised graph, then every graph nested in it."""
     yield graph

@@ -12,11 +12,12 @@ from trtserve.graph.facts import operator_of
 from trtserve.graph.inference import Inference, nested_facts
 from trtserve.graph.precisions import WEIGHTED, quantised_nodes
 from trtserve.graph.prepare import Prepared
+from trtserve.graph.walk import every_tensor
 from trtserve.precision import fp16_rules
 from trtserve.precision.calibration import Calibrator
 from trtserve.precision.float_graph import float_graph
 from trtserve.precision.histogram import Histogram
-from trtserve.precision.int8 import calibrate_int8, every_tensor
+from trtserve.precision.int8 import calibrate_int8
 from trtserve.precision.layers import layers_of
 from trtserve.precision.lower_fp16 import half_slots
 from trtserve.precision.pins import Pins
@@ -70,8 +71,9 @@ def gather_choices(
     nodes, facts = graph.model.graph, nested_facts(graph.model)
     beyond = {node.name or "" for node in out_of_reach(nodes)}
     given = {node.name or "": INT8 for node in quantised_nodes(nodes)}
+    settled = {*beyond, *given}
     able = {
-        FP16: [n.name or "" for n in nodes.all_nodes() if half_slots(n, facts) and n.name not in {*beyond, *given}],
+        FP16: [n.name or "" for n in nodes.all_nodes() if half_slots(n, facts) and n.name not in settled],
         INT8: [*given] or [n.name or "" for n in nodes if n.name not in beyond and float_operands(n, facts)],
     }
     _check_arrived_pins(graph, pins, given)

@@ -7,10 +7,9 @@ import numpy as np
 from trtserve.core.evidence import Jump
 from trtserve.data.dataset import Request
 from trtserve.graph.prepare import Prepared
-from trtserve.graph.walk import subgraphs_of, values_read_by
+from trtserve.graph.walk import every_tensor, subgraphs_of, values_read_by
 from trtserve.precision.equalise import equalised
 from trtserve.precision.errors import ErrorSums
-from trtserve.precision.int8 import every_tensor
 from trtserve.precision.lowering import probe_lowering
 from trtserve.precision.plan import FP32, INT8, Plan
 from trtserve.precision.probe import Probe

@@ -14,6 +14,7 @@ from trtserve.core.text import quoted
 from trtserve.graph.edit import constant_of
 from trtserve.graph.inference import Inference
 from trtserve.graph.prepare import Prepared
+from trtserve.graph.walk import every_tensor
 from trtserve.precision.cache import read_cache, write_cache
 from trtserve.precision.calibration import Calibrator, quantise_weights
 from trtserve.precision.equalise import channel_groups, equalised
@@ -90,10 +91,6 @@ def calibrate_int8(
 
     unable = _lacking_ranges(model.graph, int8, facts, {value.name or "" for value in needed} - {*ranges}, histograms)
     return Int8Calibration(graph, factors, ranges, weights, unable, histograms)
-
-
-def every_tensor(graph: ir.Graph) -> list[str]:
-    return [value.name for value in (*graph.inputs, *(each for node in graph for each in node.outputs)) if value.name]
 
 
 def _fits(seen: Histogram) -> bool:

@@ -78,7 +78,7 @@ def user_precisions(graph: Prepared, plan: Plan, unlowered: dict[str, str]) -> d
     for precision in (FP16, INT8):
         for name in plan.nodes_in(precision):
             precisions.update(dict.fromkeys(graph.stands_for[name], precision))
-    running = {origin for origins in graph.stands_for.values() for origin in origins}
+    running = graph.running_origins()
     for node in reversed(graph.source):  # A folded constant is stored as its reader needs it.
         readers = [precisions.get(reader.name or "") for reader in node.successors()]
         if (

@@ -42,7 +42,7 @@ class Pins:
             if precision == FP32 or (precision is not None and node in able[precision]):
                 pins[node] = precision
                 obeyed.update(origins)
-        running = {origin for origins in graph.stands_for.values() for origin in origins}
+        running = graph.running_origins()
         for pattern, precision in self._patterns.items():
             asked = [name for name in self._matches[pattern] if self.by_user_node[name] == precision != FP32]
             if asked and obeyed.isdisjoint(asked):

@@ -3,7 +3,7 @@ import json
 import pytest
 from PIL import Image
 
-from tests.support import build, save
+from tests.support import SHARED, build, save
 from trtserve import Builder, BuilderConfig, InputError
 from trtserve.data.class_names import read_class_names
 
@@ -23,6 +23,15 @@ BY_INDEX = {"2": NAMES[2], "0": NAMES[0], "1": NAMES[1]}
         json.dumps(BY_INDEX).encode(),
         json.dumps({"id2label": BY_INDEX, "depth": 50}).encode(),
         json.dumps({index: ["n0144", name] for index, name in BY_INDEX.items()}).encode(),
+        "path: .\nnames:\n  2: blue\n  0: red, crimson  # Warm.\n  1: grün\nnc: 3\n".encode(),
+        "nc: 3\r\nnames: ['red, crimson', grün,\r\n  blue]\r\n".encode(),
+        "- red, crimson\n- grün\n- blue\n".encode(),
+        "{0: 'red, crimson',\n 1: 'grün',\n 2: 'blue'}".encode(),
+        "['red, crimson', 'grün', 'blue']".encode(),
+        "2 blue\n0  red, crimson\n\n1\tgrün\n".encode(),
+        "0: red, crimson\n1: grün\n2: blue\n".encode(),
+        'index,name\n0,"red, crimson"\n1,grün\n2,blue\n'.encode(),
+        "red, crimson;grün;blue\nred, crimson;grün;blue\n".encode(),
     ],
 )
 def test_files_as_people_have_them(tmp_path, content):
@@ -31,12 +40,57 @@ def test_files_as_people_have_them(tmp_path, content):
 
 
 @pytest.mark.parametrize(
+    ("names", "encoding"),
+    [
+        (("кошка", "собака", "лиса"), "cp1251"),
+        (("人", "自転車", "バイク", "飛行機"), "shift_jis"),
+        (("汽车", "自行车", "行人", "红绿灯"), "gbk"),
+        (("고양이", "강아지", "자전거"), "euc_kr"),
+        (("cat", "dog", "fox"), "utf-16-le"),
+    ],
+)
+def test_other_encodings(tmp_path, names, encoding):
+    (tmp_path / "names.txt").write_bytes("\r\n".join(names).encode(encoding))
+    assert read_class_names(tmp_path / "names.txt") == names
+
+
+@pytest.mark.parametrize(
+    ("text", "names"),
+    [
+        ("names: [no, on, 007, null]", ("no", "on", "007", "null")),
+        ("0 person\n1 bicycle\n3 car", ("person", "bicycle", "", "car")),
+        ("30 km/h\n50 km/h\nstop", ("30 km/h", "50 km/h", "stop")),
+        ("0 degrees\n90 degrees", ("0 degrees", "90 degrees")),
+        ("0\n1\n2", ("0", "1", "2")),
+        ("0 7\n1 8", ("7", "8")),
+        ("[unknown]\ncat", ("[unknown]", "cat")),
+    ],
+)
+def test_a_number_is_an_index_only_where_the_numbers_count_the_lines(tmp_path, text, names):
+    (tmp_path / "names").write_text(text)
+    assert read_class_names(tmp_path / "names") == names
+
+
+def test_the_data_yaml_of_coco():
+    if not (path := SHARED / "data/coco/data.yaml").exists():
+        pytest.skip(f"{path} is absent")
+    names = read_class_names(path)
+    assert (len(names), names[0], names[9], names[79]) == (80, "person", "traffic light", "toothbrush")
+
+
+@pytest.mark.parametrize(
     ("content", "words"),
     [
         (b"\n\n", "holds no class names"),
         (b'{"1": "a", "2": "b"}', "not keyed by every index from 0"),
         (b'{"0": 5}', "holds no class names"),
-        (b"{0: 'a'", "is not JSON"),
+        (b'{"0": "a"', "is not JSON"),
+        (b"{0: 'a'", "is not YAML"),
+        (b"names: " + b"[" * 5000, "is not YAML"),
+        (b"names: coco.names", "holds no class names"),
+        (b"1 cat\n2 dog", "do not start at 0"),
+        (b"0 cat\n1 dog\n1 fox", "repeat"),
+        (b"item {\n  id: 1\n  name: 'cat'\n}", "label map"),
         (b"\x93NUMPY\x01\x00", "is not text"),
         (b"name\n" * 500_000, "take over 2 MiB"),
     ],

@@ -77,7 +77,7 @@ def test_explicit_settings_and_channels_last(tmp_path):
 
 @pytest.mark.parametrize(
     ("mode", "grey", "suffix"),
-    [("L", 128, "png"), ("RGBA", (128,) * 4, "png"), ("CMYK", (0, 0, 0, 127), "jpg"), ("I;16", 128 << 8, "png")],
+    [("L", 128, "png"), ("RGBA", (0, 0, 0, 127), "png"), ("CMYK", (0, 0, 0, 127), "jpg"), ("I;16", 128 << 8, "png")],
 )
 def test_images_as_people_save_them(tmp_path, mode, grey, suffix):
     Image.new(mode, (30, 30), grey).save(tmp_path / f"a.{suffix}")

@@ -128,7 +128,7 @@ def test_classification_gives_the_engines_class_names(server):
         ("pixels", [b"/9j/A"], "is damaged"),
         ("pixels", [photograph(size=(101, 100))], "has over 10,000 pixels"),
         ("pixels", [photograph(size=(1, 5000))], "too long and thin"),
-        ("pixels", [photograph(progressive=True) + b"\xff\xda" * 500], "over 500 scans"),
+        ("pixels", [photograph(progressive=True)[:-2] + b"\xff\xda\0\2" * 500], "over 500 scans"),
         ("pixels", [photograph()] * 5, "holds 5 files, expected 1 to 4"),
         ("pixels", np.array([[photograph()] * 2], object), "in the shape [1, 2], expected [N]"),
         ("plain", [photograph()], "only an engine that was built with --preprocess"),

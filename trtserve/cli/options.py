@@ -41,7 +41,7 @@ MaxShapes = Annotated[str | None, option("SHAPES", "The largest shapes to accept
 MaxBatch = Annotated[int | None, option("N", "Accept a first dimension from 1 to N.")]
 ShapeValues = Annotated[str | None, option("RANGES", "For inputs that decide shapes, as in size:1x1..64x64.")]
 Preprocess = Annotated[str | None, option("RECIPE", "How an image file becomes the input, such as imagenet.")]
-ClassNames = Annotated[Path | None, option("FILE", "The name of each class: one on each line, or JSON.")]
+ClassNames = Annotated[Path | None, option("FILE", "The name of each class: one on each line, JSON or YAML.")]
 Fp16 = Annotated[bool, typer.Option("--fp16", help="Use FP16, except where it would overflow or vanish.")]
 Int8 = Annotated[bool, typer.Option("--int8", help="Use INT8 for convolutions and matrix products.")]
 Calib = Annotated[Path | None, option("DATA", f"Real inputs to measure ranges on. {DATA_HELP}")]

@@ -24,7 +24,8 @@ def run(
     from trtserve.core.config import BuilderConfig
     from trtserve.core.errors import InputError
     from trtserve.core.text import quoted
-    from trtserve.data.samples import data_files, is_image, read_batch, save_arrays
+    from trtserve.data.images import is_image
+    from trtserve.data.samples import data_files, read_batch, save_arrays
     from trtserve.report import terminal
     from trtserve.report.classes import top_classes
     from trtserve.report.destination import check_destination

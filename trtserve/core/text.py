@@ -1,6 +1,5 @@
 """Small helpers for text."""
 
-import codecs
 from collections.abc import Collection, Iterable
 from itertools import islice
 
@@ -13,13 +12,11 @@ def printable(text: str) -> str:
 
 
 def decoded(content: bytes) -> str:
-    """A text file as editors save it: UTF-8, UTF-16 behind its mark, or else Windows' Western code page."""
-    if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return content.decode("utf-16", errors="replace")
-    try:
-        return content.decode("utf-8-sig")
-    except UnicodeDecodeError:
-        return content.removeprefix(codecs.BOM_UTF8).decode("cp1252", errors="replace")
+    """A text file, in whichever encoding it was saved."""
+    import chardet  # It takes 50 ms, which `--help` is spared.
+
+    encoding = chardet.detect(content, max_bytes=len(content) + 1)["encoding"]
+    return content.decode(encoding or "utf-8", errors="replace")
 
 
 def quoted(names: Collection[str], limit: int = 12) -> str:

@@ -1,6 +1,7 @@
 """Read the names of a classifier's classes, and find the outputs that they belong to."""
 
 import json
+import re
 from collections.abc import Sequence
 from os import PathLike
 from pathlib import Path
@@ -14,7 +15,12 @@ from trtserve.core.text import decoded
 
 MAX_BYTES = 2 << 20  # Of the names. They travel with an engine's details, in one gRPC message.
 _MAX_FILE_BYTES = 16 << 20
-_FORMS = "one name on each line, a JSON list, or a JSON object from each index to its name"
+_MAX_YAML_BYTES = 1 << 20  # The parser takes seconds for each MiB.
+_FORMS = "one name on each line, a list in JSON or YAML, or a mapping from each index to its name"
+_INDEXED_LINE = re.compile(r"\s*([0-9]{1,7})(?:\s*[:,;=]\s*|[.)]?\s+)(\S.*)")
+_JSON_START = re.compile(r'\s*[\[{]\s*"')
+_YAML_START = re.compile(r"\s*(?:\{|\[\s*['\n]|- |---)|.*?^names\s*:", re.DOTALL | re.MULTILINE)
+_LABEL_MAP = re.compile(r"^\s*item\s*:?\s*\{", re.MULTILINE)
 
 
 def read_class_names(given: StrPath | Sequence[str]) -> tuple[str, ...]:
@@ -58,23 +64,65 @@ def _from_file(path: Path) -> Any:
     if len(content) > _MAX_FILE_BYTES:
         raise InputError(f"{path} is over {format_size(_MAX_FILE_BYTES)}, expected {_FORMS}")
     text = decoded(content).removesuffix("\x1a")
-    if "\0" in text:
-        raise InputError(f"{path} is not text, expected {_FORMS}")
-    if path.suffix.lower() == ".json" or text.lstrip().startswith(("{", '["', "[\n", "[\r")):
-        return _from_json(text, path)
+    if "\0" in text or "\ufffd" in text:
+        raise InputError(f"{path} is not text in a known encoding: save it as UTF-8, with {_FORMS}")
+    text, suffix = text.replace("\r\n", "\n").replace("\r", "\n"), path.suffix.lower()
+    if suffix == ".json" or _JSON_START.match(text):
+        try:
+            return _from_document(json.loads(text), path)
+        except (ValueError, RecursionError) as error:
+            raise InputError(f"{path} is not JSON ({error}), expected {_FORMS}") from None
+    if suffix in (".yaml", ".yml") or _YAML_START.match(text):
+        return _from_document(_parse_yaml(text, path), path)
+    if _LABEL_MAP.search(text):
+        raise InputError(f"{path} is a TensorFlow label map, whose ids may or may not be the indices: give {_FORMS}")
     # Only empty lines at the end are dropped: one in the middle is a class with no name.
-    return text.replace("\r\n", "\n").replace("\r", "\n").rstrip().split("\n")
+    return _from_lines(text.rstrip().split("\n"), path)
 
 
-def _from_json(text: str, path: Path) -> Any:
+def _parse_yaml(text: str, path: Path) -> Any:
+    import yaml
+
+    if len(text) > _MAX_YAML_BYTES:
+        raise InputError(f"{path} is over {format_size(_MAX_YAML_BYTES)} of YAML: give one name on each line")
     try:
-        document = json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"{path} is not JSON ({error}), expected {_FORMS}") from None
+        return yaml.load(text, yaml.BaseLoader)  # It makes only strings, so a class may be called `no` or `007`.
+    except (yaml.YAMLError, RecursionError) as error:
+        raise InputError(f"{path} is not YAML ({' '.join(str(error).split())[:200]}), expected {_FORMS}") from None
+
+
+def _from_document(document: Any, path: Path) -> Any:
+    if isinstance(document, dict):  # The keys are those of Hugging Face's config.json and Ultralytics' data.yaml.
+        document = document.get("id2label", document.get("names", document))
     if not isinstance(document, dict):
-        return document
-    by_index = document.get("id2label", document)  # As in a config.json from Hugging Face.
-    if not isinstance(by_index, dict) or by_index.keys() != set(map(str, range(len(by_index)))):
+        return document if isinstance(document, list) else None
+    if document.keys() != set(map(str, range(len(document)))):
         raise InputError(f"{path} is not keyed by every index from 0, expected {_FORMS}")
-    entries = (by_index[str(index)] for index in range(len(by_index)))
+    entries = (document[str(index)] for index in range(len(document)))
     return [entry[-1] if isinstance(entry, list) and entry else entry for entry in entries]  # Keras: [id, name].
+
+
+def _from_lines(lines: list[str], path: Path) -> list[str]:
+    if len(set(lines)) == 1 and ";" in lines[0]:  # DeepStream's form has one such line for each output.
+        return lines[0].removesuffix(";").split(";")
+    rows = [_indexed(line) for line in lines if line.strip()]
+    indexed = [row for row in rows if row is not None]
+    indices = {index for index, _ in indexed}
+    has_heading = len(indexed) > 1 and 0 in indices
+    # Numbers that are far apart belong to the names, as in "30 km/h" and "50 km/h".
+    if not indexed or None in rows[has_heading:] or max(indices) >= 2 * len(indexed):
+        return lines
+    if 0 not in indices or len(indices) < len(indexed):
+        raise InputError(
+            f"each line of {path} starts with a number, but those {'repeat' if 0 in indices else 'do not start at 0'}: "
+            "number the classes from 0, or give a JSON list if the numbers belong to the names"
+        )
+    by_index = dict(indexed)
+    return [by_index.get(index, "") for index in range(max(indices) + 1)]
+
+
+def _indexed(line: str) -> tuple[int, str] | None:
+    if (found := _INDEXED_LINE.fullmatch(line)) is None:
+        return None
+    name = found[2].strip()
+    return int(found[1]), name[1:-1] if len(name) > 1 and name[0] == name[-1] and name[0] in "'\"" else name

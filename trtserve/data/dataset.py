@@ -18,7 +18,8 @@ from trtserve.core.progress import Journal
 from trtserve.core.signature import Signature, as_array
 from trtserve.core.tensors import Array, Arrays
 from trtserve.core.text import quoted
-from trtserve.data.samples import Rows, data_files, fitted, is_image, named_inputs, open_inputs
+from trtserve.data.images import is_image
+from trtserve.data.samples import Rows, data_files, fitted, named_inputs, open_inputs
 
 _IMAGE_RANK = 4
 _LISTED = 5

@@ -1,8 +1,11 @@
 """From an image file's bytes to upright pixels."""
 
 import io
+import re
 import threading
 import warnings
+from functools import cache
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -10,10 +13,15 @@ import numpy as np
 from trtserve.core.errors import InputError
 from trtserve.core.sizes import MAX_PIXELS
 from trtserve.core.tensors import Array
+from trtserve.data import jpeg
 
-FORMATS = ("JPEG", "PNG", "BMP", "WEBP", "TIFF", "PPM", "GIF")
+# Pillow only recognizes these, or hands them to another program.
+_NOT_DECODED = ("BUFR", "EPS", "GRIB", "HDF5", "MPEG", "WMF")
+# Cameras and phones write these. Pillow would find no more than a preview in some.
+_CAMERA_SUFFIXES = (".arw", ".cr2", ".cr3", ".dng", ".nef", ".orf", ".raf", ".rw2")
+_OTHER_SUFFIXES = (".avif", ".dcm", ".exr", ".heic", ".heif", ".hif", ".jxl", ".mpo", *_CAMERA_SUFFIXES)
 _JPEG_START, _PNG_START = b"\xff\xd8\xff", b"\x89PNG\r\n\x1a\n"
-_SCAN_MARKER, _MAX_SCANS = b"\xff\xda", 500  # Encoders write about ten, and each is a pass over the whole image.
+_DEEP_LAYOUT = re.compile(r";16[BLN]")  # How Pillow names a file's layout of 16 bits for each channel.
 _ORIENTATION = 0x0112
 _TURNS = {
     2: "FLIP_LEFT_RIGHT",
@@ -46,51 +54,117 @@ def as_files(value: object) -> Array | None:
 
 
 def import_readers() -> None:
-    """Pillow would do it at the first image, which takes a tenth of a second."""
+    """They would be imported at the first image, which takes a tenth of a second."""
+    import simplejpeg  # noqa: F401
     from PIL import Image
 
     Image.preinit()
 
 
-def open_image(content: bytes, origin: str, max_pixels: int = MAX_PIXELS, formats: tuple[str, ...] = FORMATS) -> Any:
+@cache
+def _formats() -> tuple[str, ...]:
+    from PIL import Image
+
+    Image.init()
+    return tuple(name for name in Image.ID if name not in _NOT_DECODED)
+
+
+def is_image(path: Path) -> bool:
+    """By its suffix, even if Pillow cannot read it, or else by its content. No image is then passed over in silence."""
+    from PIL import Image
+
+    suffix = path.suffix.lower()
+    if suffix in _OTHER_SUFFIXES or Image.registered_extensions().get(suffix) in _formats():
+        return True
+    if suffix in (".npy", ".npz") or not path.is_file():
+        return False
+    # A format with no signature would claim files of other kinds.
+    signed = [name for name in _formats() if Image.OPEN[name][1] is not None]
+    try:
+        with _opening, warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            Image.open(path, formats=signed).close()
+    except Image.DecompressionBombError:
+        return True
+    except Exception:  # Pillow's readers raise many kinds.
+        return False
+    return True
+
+
+def open_image(
+    content: bytes, origin: str, max_pixels: int = MAX_PIXELS, formats: tuple[str, ...] | None = None
+) -> Any:
     """Only the header is read, so the size is known before any memory is spent on it."""
     from PIL import Image
 
     too_large = InputError(f"{origin} has over {max_pixels:,} pixels: shrink it first")
+    if origin.lower().endswith(_CAMERA_SUFFIXES):
+        raise _damaged(origin)
     try:
         with _opening, warnings.catch_warnings():
             warnings.simplefilter("ignore", Image.DecompressionBombWarning)
-            image = Image.open(io.BytesIO(content), formats=formats)
+            image = Image.open(io.BytesIO(content), formats=formats or _formats())
+        scans = jpeg.scan_headers(content) if image.info.get("progressive") else []
     except Image.DecompressionBombError:
         raise too_large from None
     except Exception:
         raise _damaged(origin) from None
     if image.width * image.height > max_pixels:
         raise too_large
-    if image.info.get("progressive") and content.count(_SCAN_MARKER) > _MAX_SCANS:
-        raise InputError(f"{origin} is a progressive JPEG of over {_MAX_SCANS} scans: save it again")
+    if len(scans) > jpeg.MAX_SCANS:
+        raise InputError(f"{origin} is a progressive JPEG of over {jpeg.MAX_SCANS} scans: save it again")
     return image
 
 
-def decoded(image: Any, mode: str, origin: str) -> Any:
-    """In "RGB" or "L", and turned as its EXIF data says."""
+def has_16_bits(image: Any) -> bool:
+    """Of an image that was only opened. Pillow gives a color image an 8-bit mode, and drops its low bytes."""
+    if image.format == "PPM":
+        return image.mode == "I" or any(isinstance(tile[3], tuple) and _is_deep(tile[3][-1]) for tile in image.tile)
+    return bool(image.mode.startswith("I;16")) or any(_DEEP_LAYOUT.search(str(tile[3])) for tile in image.tile)
+
+
+def _is_deep(largest: object) -> bool:
+    return isinstance(largest, int) and largest > 255
+
+
+def decoded(image: Any, content: bytes, mode: str, background: tuple[int, ...] | None, origin: str) -> Any:
+    """In "RGB" or "L", and turned as its EXIF data says. 16-bit gray is in "F", from 0 to 65,535.
+
+    Transparent parts show `background`. With None they show whatever color is stored there.
+    """
     from PIL import Image
 
+    is_deep_gray = image.mode.startswith("I") and has_16_bits(image)
     try:
-        image.load()
+        pixels = jpeg.load(image, content) if content.startswith(_JPEG_START) else image
+        pixels.load()
     except MemoryError:
         raise
     except Exception:  # Pillow's readers raise many kinds.
         raise _damaged(origin) from None
     turn = _turn(image)
-    if image.mode.startswith("I;16"):  # Pillow would clip these at 255.
-        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-    elif image.mode in ("I", "F"):
+    if is_deep_gray:
+        values = np.asarray(pixels).astype(np.float32)
+        if background is not None and "transparency" in pixels.info:
+            values[values == pixels.info["transparency"]] = 257 * sum(background) / len(background)
+        pixels = Image.fromarray(values)
+    elif pixels.mode in ("I", "F"):
         raise InputError(f"{origin} has 32-bit pixels, whose range is unknown: save it with 8 bits, or as .npy")
-    if image.mode != mode:
-        image.info.pop("transparency", None)  # It is dropped anyway, but with a warning.
-        image = image.convert(mode)
-    return image if turn is None else image.transpose(Image.Transpose[turn])
+    else:
+        pixels = _opaque(pixels, background)
+        pixels = pixels if pixels.mode == mode else pixels.convert(mode)
+    return pixels if turn is None else pixels.transpose(Image.Transpose[turn])
+
+
+def _opaque(image: Any, background: tuple[int, ...] | None) -> Any:
+    from PIL import Image
+
+    if background is None or not image.has_transparency_data:
+        image.info.pop("transparency", None)  # A conversion would drop it too, but with a warning.
+        return image
+    canvas, drawing = Image.new("RGB", image.size, background), image.convert("RGBA")
+    canvas.paste(drawing, mask=drawing)
+    return canvas
 
 
 def _turn(image: Any) -> str | None:
@@ -101,4 +175,4 @@ def _turn(image: Any) -> str | None:
 
 
 def _damaged(origin: str) -> InputError:
-    return InputError(f"{origin} is damaged or is not an image: save it again as JPEG or PNG")
+    return InputError(f"{origin} is damaged, or is no image that can be read here: save it again as JPEG or PNG")

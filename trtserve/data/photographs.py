@@ -68,7 +68,7 @@ class Photographs:
         image = open_image(content, origin, self._max_pixels, ("JPEG", "PNG"))
         with _large if self._recipe.peak_pixels(image.size, self._spec) > self._small_pixels else nullcontext():
             try:
-                return self._recipe.apply_to(image, self._spec, origin, self._max_pixels)
+                return self._recipe.apply_to(image, content, self._spec, origin, self._max_pixels)
             finally:
                 image.close()
 

@@ -14,12 +14,13 @@ from trtserve.core.shapes import OPEN, format_shape
 from trtserve.core.sizes import MAX_PIXELS
 from trtserve.core.tensors import Array, TensorSpec
 from trtserve.core.text import quoted
-from trtserve.data.images import decoded, open_image
+from trtserve.data.images import decoded, has_16_bits, open_image
 
 _USAGE = (
     "use `imagenet`, settings such as `resize=stretch,scale=255,mean=0.5,std=0.5,order=bgr,size=224x224`, "
     "or `imagenet` followed by settings"
 )
+_BACKGROUNDS = {"white": (255, 255, 255), "black": (0, 0, 0), "none": None}
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,8 @@ class Recipe:
     mean: tuple[float, ...] = (0.0,)
     std: tuple[float, ...] = (1.0,)
     size: tuple[int, ...] | None = None  # Height and width, for a model that leaves them open.
+    background: tuple[int, ...] | None = _BACKGROUNDS["white"]  # Red, green and blue, behind transparent parts.
+    bits: int | None = None  # Whether a 16-bit image keeps its values (16) or is brought to 0..255 (8).
 
     @classmethod
     def parse(cls, text: str) -> "Recipe":
@@ -77,20 +80,43 @@ class Recipe:
 
     def apply(self, content: bytes, spec: TensorSpec, origin: str) -> Array:
         """One sample, without a batch axis."""
-        return self.apply_to(open_image(content, origin), spec, origin)
+        return self.apply_to(open_image(content, origin), content, spec, origin)
 
-    def apply_to(self, opened: Any, spec: TensorSpec, origin: str, max_pixels: int = MAX_PIXELS) -> Array:
-        """As `apply`, for what `open_image` gave."""
+    def apply_to(
+        self, opened: Any, content: bytes, spec: TensorSpec, origin: str, max_pixels: int = MAX_PIXELS
+    ) -> Array:
+        """As `apply`, for what `open_image` made of `content`."""
         height, width, channels, first = self.geometry(spec)
-        image = self._resized(decoded(opened, "RGB" if channels == 3 else "L", origin), width, height, max_pixels)
+        keeps_16_bits = has_16_bits(opened) and self._takes_16_bits(spec, channels, origin)
+        image = decoded(opened, content, "RGB" if channels == 3 else "L", self.background, origin)
+        if keeps_16_bits and image.mode != "F":
+            raise InputError(f"{origin} has 16-bit color or alpha, of which only 8 bits can be read: save it as .npy")
+        if image.mode == "F" and not keeps_16_bits:
+            image = image.point(lambda value: value / 257)
+        image = self._resized(image, width, height, max_pixels)
         if image is None:
             raise InputError(f"{origin} is too long and thin to scale and crop: cut it, or use `resize=stretch`")
-        planes = [np.asarray(band) for band in image.split()][:: -1 if self.order == "bgr" else 1]
-        tables = _tables(self, channels, spec.dtype)
-        sample = np.empty((channels, height, width), tables.dtype)
-        for table, plane, out in zip(tables, planes, sample, strict=True):
-            table.take(plane, out=out, mode="wrap")  # Any other mode checks or buffers.
+        if image.mode == "F":
+            sample = _normalized(self, np.asarray(image), channels, spec.dtype)
+        else:
+            planes = [np.asarray(band) for band in image.split()][:: -1 if self.order == "bgr" else 1]
+            tables = _tables(self, channels, spec.dtype)
+            sample = np.empty((channels, height, width), tables.dtype)
+            for table, plane, out in zip(tables, planes, sample, strict=True):
+                table.take(plane, out=out, mode="wrap")  # Any other mode checks or buffers.
         return sample if first else np.ascontiguousarray(sample.transpose(1, 2, 0))
+
+    def _takes_16_bits(self, spec: TensorSpec, channels: int, origin: str) -> bool:
+        if spec.dtype == "uint8" or self.bits is not None:
+            return spec.dtype != "uint8" and self.bits == 16
+        if self.scale * max(1, *map(abs, (*self.mean, *self.std))) > 256:  # It cannot be meant for 8 bits.
+            return True
+        if channels == 1 and (self.scale, self.mean, self.std) == (1, (0,), (1,)):
+            raise InputError(
+                f"{origin} has 16 bits, and the recipe does not show which range the model takes: "
+                "add `bits=16` to keep its values, as for a depth map, or `bits=8` for 0 to 255"
+            )
+        return False
 
     def peak_pixels(self, size: tuple[int, int], spec: TensorSpec) -> int:
         """The most that an image of this size has on its way, whichever way up it is."""
@@ -128,9 +154,15 @@ class Recipe:
 @lru_cache(64)
 def _tables(recipe: Recipe, channels: int, dtype: str) -> Array:
     """For each channel, what the 256 values of a pixel become. Looking them up is quicker than the arithmetic."""
-    values = np.arange(256, dtype=np.float32)[:, None].repeat(channels, 1) / np.float32(recipe.scale)
-    values = (values - np.array(recipe.mean, np.float32)) / np.array(recipe.std, np.float32)
-    return np.ascontiguousarray(values.T, dtypes.BY_NAME[dtype].numpy)
+    return _normalized(recipe, np.arange(256, dtype=np.float32), channels, dtype)
+
+
+def _normalized(recipe: Recipe, values: Array, channels: int, dtype: str) -> Array:
+    """What the values become in each channel, along a new first axis."""
+    scaled = values[..., None].repeat(channels, -1) / np.float32(recipe.scale)
+    scaled = (scaled - np.array(recipe.mean, np.float32)) / np.array(recipe.std, np.float32)
+    scaled = scaled.round() if dtype == "uint8" else scaled
+    return np.ascontiguousarray(np.moveaxis(scaled, -1, 0), dtypes.BY_NAME[dtype].numpy)
 
 
 def _setting(key: str, value: str) -> Any:
@@ -138,7 +170,15 @@ def _setting(key: str, value: str) -> Any:
         return value
     if key == "pad" and 0 <= int(value) <= 255:
         return int(value)
-    if key == "size":
+    if key == "bits" and value in ("8", "16"):
+        return int(value)
+    if key == "background":
+        if value in _BACKGROUNDS:
+            return _BACKGROUNDS[value]
+        color = tuple(map(int, value.split(":")))
+        if len(color) in (1, 3) and 0 <= min(color) <= max(color) <= 255:
+            return color * (3 // len(color))
+    elif key == "size":
         height, width = map(int, value.split("x"))
         if min(height, width) > 0 and height * width <= MAX_PIXELS:
             return height, width

@@ -15,10 +15,9 @@ from trtserve.core.info import EngineInfo
 from trtserve.core.tensors import Array, Arrays, TensorSpec
 from trtserve.core.text import quoted
 from trtserve.data.array_files import StoredArray, stored_arrays
+from trtserve.data.images import is_image
 from trtserve.data.recipe import Recipe
 
-_IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".webp", ".tif", ".tiff", ".ppm", ".pgm", ".gif")
-_SUFFIXES = (".npy", ".npz", *_IMAGE_SUFFIXES)
 Note = Callable[[str], None]
 Rows = Array | StoredArray
 
@@ -40,7 +39,7 @@ def read_batch(path: Path, info: EngineInfo, note: Note) -> dict[str, Array]:
 
 
 def data_files(path: Path) -> list[Path]:
-    """The files in and under a folder, in the order of their paths. Hidden and stray files are passed over."""
+    """The files in and under a folder, in the order of their paths. Those hidden or of other kinds are left out."""
     if not path.is_dir():
         return [path]
     files, visited = [], set()
@@ -49,17 +48,13 @@ def data_files(path: Path) -> list[Path]:
         visited.add(real)
         folders[:] = [] if repeated else sorted(name for name in folders if not name.startswith((".", "__MACOSX")))
         files += [Path(folder, name) for name in names if not repeated and not name.startswith(".")]
-    if not (files := sorted(file for file in files if file.suffix.lower() in _SUFFIXES)):
+    if not (files := sorted(file for file in files if file.suffix.lower() in (".npy", ".npz") or is_image(file))):
         raise InputError(f"{path} holds no .npy, .npz or image file: name a folder that does")
     return files
 
 
 def _unreadable(error: OSError) -> None:
     raise InputError(f"cannot read {error.filename}: {error.strerror}")
-
-
-def is_image(path: Path) -> bool:
-    return path.suffix.lower() in _IMAGE_SUFFIXES
 
 
 def _read_file(path: Path, info: EngineInfo, note: Note) -> dict[str, Array]:

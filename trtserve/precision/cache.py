@@ -10,6 +10,7 @@ from trtserve.backends import nvidia
 from trtserve.core.errors import InputError
 from trtserve.core.files import atomic_write, open_to_read
 from trtserve.core.sizes import format_size
+from trtserve.core.text import decoded
 
 MAX_BYTES = 64 << 20
 _HEADER = re.compile(r"TRT-\d+-\w*Calibration2?")
@@ -22,11 +23,11 @@ def read_cache(path: Path) -> dict[str, float]:
         content = file.read(MAX_BYTES + 1)
     if len(content) > MAX_BYTES:
         raise InputError(f"{path} is over {format_size(MAX_BYTES)}, so it is no calibration cache: check the path")
-    lines = re.split(r"\r\n|[\r\n]", content.decode("utf-8-sig", errors="replace"))
+    lines = re.split(r"\r\n|[\r\n]", decoded(content))
     entries = [(number, line.strip()) for number, line in enumerate(lines, 1) if line.strip()]
     if not entries or not _HEADER.fullmatch(entries[0][1]):
         raise InputError(
-            f"{path} is not a TensorRT calibration cache, which is UTF-8 and starts like "
+            f"{path} is not a TensorRT calibration cache, which starts like "
             "TRT-100300-EntropyCalibration2: name a cache, or a new file to have one written"
         )
     scales = {}

@@ -1,0 +1,82 @@
+"""Decode a JPEG file, and tell damage from harmless quirks.
+
+libjpeg fills in what a file lacks and only warns. Pillow drops those warnings, and simplejpeg raises the first.
+"""
+
+import io
+import re
+from collections.abc import Iterator
+from itertools import pairwise
+from typing import Any
+
+_MARKER = re.compile(rb"\xff([^\x00\x01\xd0-\xd8\xff])")  # Those that end a scan's data.
+_RESTART = re.compile(rb"\xff([\xd0-\xd7])")
+_START_OF_SCAN, _END_OF_IMAGE = 0xDA, 0xD9
+_DAMAGE = re.compile("premature end|bad Huffman|bad arithmetic|instead of RST|Inconsistent progression", re.IGNORECASE)
+_COLOR_SPACES = {"L": "GRAY", "RGB": "RGB", "CMYK": "CMYK"}
+_COEFFICIENTS = 64
+_MAX_SEGMENTS = 10_000
+MAX_SCANS = 500  # Encoders write about ten, and each is a pass over the whole image.
+
+
+def scan_headers(content: bytes) -> list[bytes]:
+    return [content[start + 4 : end] for marker, start, end in _segments(content) if marker == _START_OF_SCAN]
+
+
+def load(image: Any, content: bytes) -> Any:
+    """The pixels of an opened JPEG file. Raises ValueError where part of the picture is missing."""
+    import simplejpeg
+    from PIL import Image
+
+    if image.info.get("progressive") and not _has_every_coefficient(scan_headers(content), len(image.getbands())):
+        raise ValueError("it lacks its last scans")
+    try:
+        pixels = simplejpeg.decode_jpeg(content, _COLOR_SPACES[image.mode], strict=True)
+    except ValueError as warning:
+        if _DAMAGE.search(str(warning)) or _skips_a_restart(content) or _last_scan_is_short(image, content):
+            raise
+        return image
+    if image.mode == "CMYK":  # Pillow knows which programs store these inverted.
+        image.load()
+        return image
+    return Image.fromarray(pixels[..., 0] if image.mode == "L" else pixels)
+
+
+def _segments(content: bytes) -> Iterator[tuple[int, int, int]]:
+    """The marker, start and end of each. A thumbnail lies inside a segment, so its markers are passed over."""
+    position = 2
+    for _ in range(_MAX_SEGMENTS):
+        if (found := _MARKER.search(content, position)) is None:
+            return
+        position = found.end() + int.from_bytes(content[found.end() : found.end() + 2], "big")
+        yield found[1][0], found.start(), position
+        if found[1][0] == _END_OF_IMAGE:
+            return
+    raise ValueError("it has too many segments")
+
+
+def _has_every_coefficient(scans: list[bytes], components: int) -> bool:
+    """libjpeg has no warning for a progressive file that was cut between two scans."""
+    finished: set[tuple[int, int]] = set()
+    for header in scans:
+        first, last, approximation = header[-3:]
+        if not approximation & 0x0F:  # The scan holds the lowest bit.
+            finished.update((component, index) for component in header[1:-3:2] for index in range(first, last + 1))
+    return len(finished) >= components * _COEFFICIENTS
+
+
+def _skips_a_restart(content: bytes) -> bool:
+    """The restart markers within a scan count from 0 to 7, over and over."""
+    for (_, _, start), (_, end, _) in pairwise(_segments(content)):
+        if any(marker[0] % 8 != count % 8 for count, marker in enumerate(_RESTART.findall(content, start, end))):
+            return True
+    return False
+
+
+def _last_scan_is_short(image: Any, content: bytes) -> bool:
+    """For a file whose first warning hides any later one. Bytes after a whole scan cannot change the picture."""
+    from PIL import Image
+
+    end = next((start for marker, start, _ in _segments(content) if marker == _END_OF_IMAGE), len(content))
+    with Image.open(io.BytesIO(content[:end] + bytes(range(85, 213)) + content[end:]), formats=["JPEG"]) as padded:
+        return bool(padded.tobytes() != image.tobytes())

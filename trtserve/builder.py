@@ -146,7 +146,7 @@ def _build_file(
     if backend is CPU or plan_of is not None or wants_plan(config):  # TensorRT's compiler starts with the same checks.
         backend.check(Job(graph, config, draft.info, journal))
     if plan_of is not None:
-        draft = draft.with_stored_plan(plan_of, for_dla=uses_dla(config))
+        draft = draft.with_stored_plan(plan_of, config)
         asked |= {name: value for name, value in plan_of.options.items() if name in PRECISION_OPTIONS}
         asked["fp16"] = asked["fp16"] or uses_dla(config)
         if backend is not CPU and draft.info.evidence:

@@ -16,6 +16,7 @@ from trtserve.core.config import (
     SHAPE_AND_BATCH_OPTIONS,
     BuilderConfig,
     changed_options,
+    uses_dla,
 )
 from trtserve.core.errors import InputError, ModelError
 from trtserve.core.files import StrPath
@@ -30,7 +31,7 @@ from trtserve.graph.network import Network
 from trtserve.graph.precisions import node_precisions
 from trtserve.graph.prepare import Prepared, prepare
 from trtserve.precision.lowering import graph_for, user_precisions
-from trtserve.precision.planner import Planned, for_new_shapes, make_plan, with_the_rest_in_fp16
+from trtserve.precision.planner import Planned, make_plan, with_the_rest_in_fp16, without_hazards
 from trtserve.precision.rounding import ALL_8_BITS
 from trtserve.precision.store import read_plan
 
@@ -86,15 +87,16 @@ class Draft:
         )
         return self._with(planned, timing_only=config.timing_only, warnings=tuple(journal.warnings))
 
-    def with_stored_plan(self, stored: EngineFile, *, for_dla: bool = False) -> "Draft":
+    def with_stored_plan(self, stored: EngineFile, config: BuilderConfig | None = None) -> "Draft":
+        """With the `config` of a new build, the plan is fitted to that. Without one it is the engine's, as it runs."""
         if not stored.plan:
             return self
         plan, info = read_plan(stored.plan), stored.info
         planned = Planned(graph_for(plan, self.prepared), plan, info.evidence)
-        if for_dla and not stored.options.get("fp16"):
-            planned = with_the_rest_in_fp16(planned)
-        if info.shape_ranges != self.info.shape_ranges:
-            planned = for_new_shapes(planned)
+        if config is not None:
+            if uses_dla(config) and not stored.options.get("fp16"):
+                planned = with_the_rest_in_fp16(planned, config)
+            planned = without_hazards(planned, config, reshaped=info.shape_ranges != self.info.shape_ranges)
         return self._with(
             planned, timing_only=info.timing_only, warnings=info.warnings if plan.warnings is None else plan.warnings
         )

@@ -3,7 +3,7 @@ import itertools
 import numpy as np
 import pytest
 
-from tests.support import RELU, build, floats, model, run, save
+from tests.support import RELU, build, floats, model, reference, run, save
 from trtserve import Engine, InputError, ModelError
 from trtserve.core import machine
 
@@ -150,3 +150,31 @@ def test_a_size_that_keeps_an_aspect_ratio_still_depends_on_the_batch():
     resize = 'Resize<axes=[2,3], keep_aspect_ratio_policy="not_larger">(x, "", "", sizes)'
     body = f"n = Shape<end=1>(x)  sizes = Concat<axis=0>(n, n)  y = {resize}"
     assert not build(model(f"(float[N,1,4,4] x) => (float[N,1,H,W] y) {{ {body} }}", opset=18)).info.batching.mergeable
+
+
+def renamed_batch(first, body="y = Reshape(x, target)", target=(1, 3, -1)):
+    text = f"(float[{first},3,2,2] x) => (float[] y) {{ {body} }}"
+    return model(text, target=list(target), back=[-1, 3, 2, 2], one=[1])
+
+
+@pytest.mark.parametrize("body", ["y = Reshape(x, target)", "r = Reshape(x, target)  y, i = TopK(r, one)"])
+def test_a_reshape_that_would_join_samples_fixes_the_batch_at_1(body):
+    source = renamed_batch("N", body)
+    assert build(source).inputs[0].shape == (1, 3, 2, 2)
+    for options in ({"max_batch": 4}, {"shapes": "x:2x3x2x2"}, {"max_shapes": "x:4x3x2x2"}):
+        with pytest.raises(ModelError, match=r"\(Reshape\) would join several samples"):
+            build(source, **options)
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        renamed_batch("frames"),
+        renamed_batch("N", target=(1, -1, 12)),
+        renamed_batch("N", target=(-1, 4)),
+        renamed_batch("N", "r = Reshape(x, target)  y = Reshape(r, back)"),
+    ],
+)
+def test_a_reshape_that_keeps_samples_apart_or_joins_frames_takes_many(source):
+    x = floats(2, 3, 2, 2)
+    np.testing.assert_array_equal(run(build(source), x=x)["y"], reference(source, x=x)["y"])

@@ -106,7 +106,7 @@ def test_a_pin_between_int8_layers_holds_and_a_fixed_input_is_listed_too(cli, tm
 )
 def test_what_an_old_parser_lacks_or_leaves_unnamed_is_spelled_out(cli, tmp_path, flags, opset, node):
     source = model(f"(float[2,3,4] x) => (float[] y) {{ n = Neg(x)  y = {node} }}", opset=opset, g=floats(3, 4))
-    options = "--fp16", "--layer-precision", "y=fp32"
+    options = "--layer-precision", "n=fp16,y=fp32"
     assert cli("export", save(tmp_path / "m.onnx", source), "--format", "trtexec", "-o", "out", *options).status == 0
     exported, x = onnx.load("out/model.onnx"), floats(2, 3, 4)
     assert source.graph.node[-1].op_type not in {each.op_type for each in exported.graph.node}

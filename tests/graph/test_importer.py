@@ -149,3 +149,26 @@ def test_a_weight_with_too_few_bytes():
 def test_every_unknown_operator_is_listed_at_once():
     with pytest.raises(ModelError, match=r"(?s)'local.First' in node 'a'.*'EfficientNMS_TRT' in node 'y'"):
         build("(float[2] x) => (float[2] y) { a = local.First(x)  y = EfficientNMS_TRT(a) }")
+
+
+def test_a_classifier_that_ends_in_zipmap_gives_its_scores_as_a_tensor():
+    make, types = onnx.helper, onnx.TensorProto
+    classes = {"classlabels_strings": ["cat", "dog"], "domain": "ai.onnx.ml"}
+    weights = {"coefficients": [1.0, 0.0, 0.0, 1.0], "intercepts": [0.0, 0.0]}
+    nodes = [
+        make.make_node("LinearClassifier", ["x"], ["label", "scores"], **weights, **classes),
+        make.make_node("ZipMap", ["scores"], ["probabilities"], **classes),
+    ]
+    maps = make.make_sequence_type_proto(
+        make.make_map_type_proto(types.STRING, make.make_tensor_type_proto(types.FLOAT, []))
+    )
+    outputs = [make.make_tensor_value_info("label", types.STRING, [None]), make.make_value_info("probabilities", maps)]
+    graph = make.make_graph(nodes, "g", [make.make_tensor_value_info("x", types.FLOAT, [None, 2])], outputs)
+    source = make.make_model(graph, opset_imports=[make.make_opsetid("ai.onnx.ml", 1)], ir_version=8)
+    engine = build(source)
+    answer = run(engine, x=f32([[1, 3], [5, 2]]))
+    assert (answer["label"].tolist(), answer["probabilities"].tolist()) == (["dog", "cat"], [[1, 3], [5, 2]])
+    assert any("'cat', 'dog'" in note for note in engine.info.notes)
+    source.graph.input[0].type.CopyFrom(maps.sequence_type.elem_type)
+    with pytest.raises(ModelError, match="'x' holds a map"):
+        build(source)

@@ -9,6 +9,7 @@ from tests.precision.models import attention, exported, images, relative_error, 
 from tests.support import RELU, build, f32, floats, model, reference, run, save, serving
 from trtserve import Client, InputError, validate
 
+EYE = np.eye(8, dtype=np.float32)
 LAYER_NORM = model(
     """(float[2,4] x) => (float[2,4] y) {
         mean = ReduceMean<axes=[-1]>(x)
@@ -76,7 +77,7 @@ def test_case_10_a_mask_constant_stays_in_fp32(tmp_path):
 
 
 def test_case_11_casts_scales_and_a_loop_body_agree_on_types(tmp_path):
-    engine, x = build(LOOP, fp16=True), np.ones((1, 1, 2, 2), np.int64)
+    engine, x = build(LOOP, layer_precision="*=fp16"), np.ones((1, 1, 2, 2), np.int64)
     np.testing.assert_array_equal(run(engine, x=x)["y"], np.full((1, 1, 4, 4), 4, np.float32), strict=True)
     assert engine.info.precisions == {"real": "fp16", "u": "fp16", "y": "fp16"}
     lowered = exported(engine, tmp_path)
@@ -85,7 +86,7 @@ def test_case_11_casts_scales_and_a_loop_body_agree_on_types(tmp_path):
     assert [each.data_type for each in lowered.graph.initializer if each.name == "scales"] == [onnx.TensorProto.FLOAT]
     odd = 683 * x  # 3 x 683 is 2,049, the first whole number that FP16 lacks.
     assert run(engine, x=odd)["y"].max() == np.float16(np.float16(3 * 683) + np.float16(683))
-    assert run(build(LOOP, fp16=True, layer_precision="y=fp32"), x=odd)["y"].max() == 4 * 683
+    assert run(build(LOOP, fp16=True), x=odd)["y"].max() == 4 * 683
 
 
 def test_case_1_generated_names_work_in_pins():
@@ -153,24 +154,31 @@ HAZARDS = {
 def test_known_hazards_are_kept_and_what_follows_is_not(body, value):
     constants = {"two": f32(2), "tiny": f32(1e-10), "lowest": f32(-3e38), "million": f32(1e6), "thousand": f32(1e3)}
     constants |= {"one": f32(1), "nearly": f32(0.9999), "ramp": f32([0, 1, 2, 3]), "seven": 7}
-    text = f"(float[1,4] x) => (float[1,4] y, float[1,4] z) {{ {body}  bounded = Tanh(z)  y = Neg(bounded) }}"
-    source, x = model(text, last=[-1], wide=[1, 20_000], **constants), np.full((1, 4), value, np.float32)
-    engine, wanted = build(source, fp16=True), reference(source, x=x)["z"]
-    np.testing.assert_allclose(run(engine, x=x)["z"], wanted, rtol=2e-3)
+    # Between two layers, so that only the hazard can keep it. The first gives 0, since FP16 would round its result.
+    text = f"""(float[1,4] raw) => (float[1,4] y, float[1,4] z) {{
+        nothing = MatMul(raw, zeros)  x = Add(raw, nothing)  {body}  bounded = Tanh(z)  y = MatMul(bounded, zeros)
+    }}"""
+    source = model(text, last=[-1], wide=[1, 20_000], zeros=np.zeros((4, 4), np.float32), **constants)
+    raw = np.full((1, 4), value, np.float32)
+    engine, wanted = build(source, fp16=True), reference(source, raw=raw)["z"]
+    np.testing.assert_allclose(run(engine, raw=raw)["z"], wanted, rtol=2e-3)
     assert engine.info.precisions["y"] == "fp16"
-    assert not np.allclose(run(build(source, layer_precision="*=fp16"), x=x)["z"], wanted, rtol=0.1)
+    assert not np.allclose(run(build(source, layer_precision="*=fp16"), raw=raw)["z"], wanted, rtol=0.1)
 
 
 @pytest.mark.parametrize(("size", "words"), [(3000, "reached"), (1e-8, "as small as")])
 def test_measured_ranges_keep_what_no_pattern_shows(size, words):
     source = model(
-        "(float[N,64] x, float[N,64] k) => (float[N,64] y) { p = Mul(x, k)  q = Div(p, k)  y = Relu(q) }",
+        """(float[N,64] x, float[N,64] k) => (float[N,64] y) {
+            m = MatMul(x, eye)  p = Mul(m, k)  q = Div(p, k)  y = MatMul(q, eye)
+        }""",
+        eye=np.eye(64, dtype=np.float32),
     )
     data = {"x": 100 * floats(8, 64), "k": np.full((8, 64), size, np.float32)}
     blind, seeing = build(source, fp16=True), build(source, fp16=True, calib=data)
     assert validate(blind, data).relative_error > 0.005
     assert any("not checked" in note for note in blind.info.notes)
-    assert seeing.info.precisions == {"p": "fp32", "q": "fp32", "y": "fp16"}
+    assert seeing.info.precisions == {"m": "fp16", "p": "fp32", "q": "fp32", "y": "fp16"}
     assert words in seeing.info.precision_reasons["p"]
     assert seeing.info.evidence[0].relative_error < 1e-3
 

@@ -37,7 +37,8 @@ def test_a_rebuild_keeps_the_plan_for_new_shapes_and_replaces_it_for_new_options
 
 
 def test_a_rebuild_for_larger_shapes_raises_what_would_now_overflow(tmp_path):
-    source = model("(float[1,T] x) => (float[1,T] y) { t = ReduceSum(x)  y = Div(t, x) }")
+    body = "m = MatMul(one, x)  t = ReduceSum(m)  d = Div(t, m)  y = MatMul(one, d)"
+    source = model(f"(float[1,T] x) => (float[1,T] y) {{ {body} }}", one=np.ones((1, 1), np.float32))
     (short := build(source, fp16=True, shapes="x:1x16", calib=np.ones(16, np.float32))).save(tmp_path / "a.engine")
     long = Builder().rebuild(tmp_path / "a.engine", BuilderConfig(shapes="x:1x9000"))
     assert (short.info.precisions["t"], long.info.precisions["t"]) == ("fp16", "fp32")

@@ -18,11 +18,11 @@ from trtserve.graph import dims
 from trtserve.graph.dims import Dim, Dims
 from trtserve.graph.facts import Site, Unknown, operator_of
 from trtserve.graph.inference import RULE_FAILURES, Inference
+from trtserve.graph.operators import RECURRENT
 from trtserve.graph.prepare import Prepared
 from trtserve.graph.walk import subgraphs_of, values_read_by
 
 _RESHAPES = ("Reshape", "Flatten", "Squeeze", "Unsqueeze")
-_RECURRENT = ("LSTM", "GRU", "RNN")
 # The inputs through which an operator may be told the batch size.
 _SHAPE_INPUTS = {"Reshape": (1,), "Expand": (1,), "Tile": (1,), "ConstantOfShape": (0,), "Resize": (3,), "Slice": (2,)}
 _RANDOM = ("RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Bernoulli", "Multinomial")
@@ -141,7 +141,7 @@ class _Proof:
         node = site.node
         if operator in _RESHAPES:
             return [self._reshaped(site, operator)]
-        if operator in _RECURRENT:
+        if operator in RECURRENT:
             return self._recurrent(site)
         if operator not in ROW_RULES:
             raise _Blocked("is an operator that trtserve cannot show to keep rows apart")

@@ -146,6 +146,10 @@ def uses_dla(config: BuilderConfig) -> bool:
     return config.dla_core not in (None, NO_DLA)
 
 
+def has_fp32(config: BuilderConfig) -> bool:
+    return not uses_dla(config) or bool(config.allow_gpu_fallback)
+
+
 def with_dla_precision(config: BuilderConfig) -> BuilderConfig:
     """A DLA has no FP32."""
     return replace(config, fp16=True) if uses_dla(config) else config

@@ -19,7 +19,7 @@ def decoded(content: bytes) -> str:
     return content.decode(encoding or "utf-8", errors="replace")
 
 
-def quoted(names: Collection[str], limit: int = 12) -> str:
+def quoted(names: Collection[object], limit: int = 12) -> str:
     shown = ", ".join(repr(name) for name in islice(names, limit)) or "none"
     return shown if len(names) <= limit else f"{shown} and {len(names) - limit} more"
 

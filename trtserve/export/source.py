@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from trtserve.backends.selection import CPU
-from trtserve.core.config import BuilderConfig, uses_dla, wants_plan, with_dla_precision
+from trtserve.core.config import BuilderConfig, wants_plan, with_dla_precision
 from trtserve.core.errors import InputError
 from trtserve.core.files import StrPath
 from trtserve.core.progress import Journal, Progress
@@ -24,7 +24,7 @@ def planned_draft(
     config = config if stored is None else with_stored_options(config, stored)
     draft = Draft.of(network, config, CPU)
     if stored is not None and stored.plan and not wants_plan(config):
-        draft = draft.with_stored_plan(stored, for_dla=uses_dla(config))
+        draft = draft.with_stored_plan(stored, config)
     else:
         draft = draft.with_new_plan(with_dla_precision(config), Journal(progress))
     assert draft.planned is not None

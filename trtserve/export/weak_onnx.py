@@ -10,7 +10,7 @@ from trtserve.core.config import BuilderConfig, uses_dla
 from trtserve.core.text import quoted
 from trtserve.export.old_parsers import spell_out
 from trtserve.graph.edit import Editor
-from trtserve.graph.precisions import WEIGHTED
+from trtserve.graph.operators import WEIGHTED
 from trtserve.graph.prepare import Prepared, TypeHints
 from trtserve.precision.cache import write_cache
 from trtserve.precision.lowering import lower

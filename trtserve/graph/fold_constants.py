@@ -5,15 +5,17 @@ import onnx
 import onnx_ir as ir
 
 from trtserve.core.tensors import Array
-from trtserve.graph.edit import Editor
+from trtserve.graph.edit import Editor, constant_of
 from trtserve.graph.facts import operator_of
-from trtserve.graph.precisions import WEIGHTED
+from trtserve.graph.inference import Inference
+from trtserve.graph.operators import WEIGHTED
 
 # Each is exact or correctly rounded, so every machine gets the same bits, and none enlarges its operands much.
 _FOLDED = frozenset(
     ("Add", "Cast", "Concat", "Div", "Flatten", "Gather", "Mul", "Neg", "Reshape", "Slice", "Split", "Sqrt")
 ) | {"Squeeze", "Sub", "Transpose", "Unsqueeze"}
 _READ_WEIGHTS = (*WEIGHTED, "BatchNormalization", "Reshape", "Unsqueeze")
+_EVALUATION_ERRORS = (RuntimeError, ValueError, TypeError, IndexError, NotImplementedError)
 _PLAIN_TYPES = (ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.DOUBLE, ir.DataType.INT64, ir.DataType.INT32)
 
 
@@ -37,6 +39,26 @@ def fold_constants(model: ir.Model) -> None:
                     editor.take_over(value, editor.constant("folded", result))
 
 
+def known_content(value: ir.Value | None, facts: Inference, depth: int = 12) -> Array | None:
+    """What a small tensor holds, if constants and fixed sizes decide it."""
+    if value is None or (content := constant_of(value)) is not None:
+        return None if value is None else content
+    fact, node = facts[value], value.producer()
+    if fact.dtype == ir.DataType.INT64 and fact.elements is not None:
+        return fact.elements.astype(np.int64) if all(isinstance(each, int) for each in fact.elements.flat) else None
+    if not depth or node is None or operator_of(node) not in (*_FOLDED, "Identity"):
+        return None
+    operands = {}
+    for each in filter(None, node.inputs):
+        if (content := known_content(each, facts, depth - 1)) is None:
+            return None
+        operands[each.name or ""] = content
+    try:
+        return evaluate_node(node, operands)[value.index() or 0]
+    except _EVALUATION_ERRORS:
+        return None
+
+
 def evaluate_node(node: ir.Node, operands: dict[str, Array]) -> list[Array]:
     """A top-level node's results, by ONNX's reference implementation."""
     from onnx.reference import ReferenceEvaluator
@@ -56,7 +78,7 @@ def _folded(node: ir.Node) -> list[Array]:
     operands = {name: tensor.numpy() for name, tensor in tensors.items()}
     try:
         results = evaluate_node(node, operands)
-    except (RuntimeError, ValueError, TypeError, IndexError, NotImplementedError):
+    except _EVALUATION_ERRORS:
         return []
     grows = node.op_type != "ConstantOfShape" and results[0].size > sum(each.size for each in operands.values())
     return [] if grows or results[0].dtype.kind not in "fi" else results

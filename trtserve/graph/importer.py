@@ -15,15 +15,25 @@ from trtserve.core import formats
 from trtserve.core.blob import Files
 from trtserve.core.errors import ModelError
 from trtserve.core.files import open_to_read
+from trtserve.core.text import quoted
 from trtserve.graph import external_data
 from trtserve.graph.naming import name_nodes
 from trtserve.graph.walk import proto_graphs, values_read_by
 from trtserve.graph.weights import WEIGHTS_FILE, constants, large_weights
 
 SOURCE_FILE = "source.onnx"
+_DEFAULT_OPSET = 13
 _PROTOBUF_LIMIT = 2**31 - 1
 _MAX_SPARSE_ELEMENTS = 1 << 28
 _PLACEHOLDER_DIM_NAMES = ("", "?", "None", "none", "-1")
+_ATTRIBUTE_TYPES = {
+    "f": "FLOAT",
+    "i": "INT",
+    "s": "STRING",
+    "t": "TENSOR",
+    "g": "GRAPH",
+    **{field: field.upper() for field in ("floats", "ints", "strings", "tensors", "graphs")},
+}
 _EXPORT_AGAIN = "export the model again"
 
 
@@ -98,8 +108,11 @@ def _tidy(proto: onnx.ModelProto, origin: str) -> tuple[ir.Model, tuple[str, ...
     try:
         for graph in graphs:
             name_nodes(graph.node)  # type: ignore[arg-type]
+            _type_attributes(graph)
             _densify(graph)
             _drop_weights_from_inputs(graph, top_level=graph is graphs[0])
+        notes += _drop_zip_maps(proto.graph)
+        _refuse_maps(proto.graph, origin)
         _normalise_versions(proto)
         model = ir.serde.deserialize_model(proto)
         model.graph.sort()
@@ -140,6 +153,47 @@ def _normalise_versions(proto: onnx.ModelProto) -> None:
             opset.domain = ""
     if not proto.opset_import:  # What IR version 2 and older imply.
         proto.opset_import.add(domain="", version=1)
+    elif all(opset.domain for opset in proto.opset_import) and any(not node.domain for node in proto.graph.node):
+        proto.opset_import.add(domain="", version=_DEFAULT_OPSET)  # Only ai.onnx.ml was needed before ZipMap went.
+
+
+def _type_attributes(graph: onnx.GraphProto) -> None:
+    """IR version 1 gave an attribute no type. One with no value either is an empty list."""
+    for attribute in (each for node in graph.node for each in node.attribute if not each.type):
+        fields = [field.name for field, _ in attribute.ListFields() if field.name in _ATTRIBUTE_TYPES]
+        attribute.type = getattr(onnx.AttributeProto, _ATTRIBUTE_TYPES[fields[0] if fields else "ints"])
+
+
+def _drop_zip_maps(graph: onnx.GraphProto) -> list[str]:
+    """Classifiers from scikit-learn, LightGBM and XGBoost end in one. It only pairs each score with its class."""
+    notes = []
+    for node in [each for each in graph.node if each.op_type == "ZipMap" and each.attribute]:
+        names = set(node.output)
+        names.update(each.output[0] for each in graph.node if each.op_type == "Identity" and each.input[0] in names)
+        labels = [each for labels in node.attribute for each in (*labels.ints, *labels.strings)]
+        classes = [each.decode(errors="replace") if isinstance(each, bytes) else each for each in labels]
+        node.op_type, node.domain = "Identity", ""
+        del node.attribute[:]
+        for output in (each for each in graph.output if each.name in names):
+            output.type.CopyFrom(onnx.helper.make_tensor_type_proto(onnx.TensorProto.FLOAT, [None, len(classes)]))
+            notes.append(
+                f"output {output.name!r} is a tensor of scores in place of ZipMap's dictionaries. "
+                f"Its columns are the classes {quoted(classes)}"
+            )
+    return notes
+
+
+def _refuse_maps(graph: onnx.GraphProto, origin: str) -> None:
+    def holds_map(kind: onnx.TypeProto) -> bool:
+        return kind.HasField("map_type") or kind.sequence_type.elem_type.HasField("map_type")
+
+    if maps := [each.name for each in (*graph.input, *graph.output) if holds_map(each.type)]:
+        raise ModelError(
+            f"in {origin}, {quoted(maps)} holds a map, and an engine takes and returns only tensors: "
+            "export the model with tensors there, as without scikit-learn's DictVectorizer"
+        )
+    for recorded in [each for each in graph.value_info if holds_map(each.type)]:
+        graph.value_info.remove(recorded)
 
 
 def _densify(graph: onnx.GraphProto) -> None:

@@ -1,17 +1,21 @@
 """Bring a model's opset into the range that a backend runs, or that a lowering needs."""
 
+import numpy as np
 import onnx
 import onnx_ir as ir
 from onnx import version_converter
 
 from trtserve.core.errors import ModelError
+from trtserve.core.tensors import Array
 from trtserve.graph import legacy_opsets
-from trtserve.graph.edit import constant_of
-from trtserve.graph.inference import Inference
+from trtserve.graph.edit import Editor
+from trtserve.graph.facts import operator_of
+from trtserve.graph.fold_constants import known_content
+from trtserve.graph.inference import Inference, nested_facts
 from trtserve.graph.weights import large_weights, without_weights
 
 _CONVERTER_ERRORS = (RuntimeError, version_converter.ConvertError, onnx.shape_inference.InferenceError)
-_FIRST_WITH_COORDINATE_MODES = 11
+_FIRST_WITH_COORDINATE_MODES, _FIRST_WITH_ONE_AXIS = 11, 13
 
 
 def convert(model: ir.Model, newest: int) -> tuple[ir.Model, str | None]:
@@ -41,26 +45,47 @@ def upgrade(model: ir.Model, opset: int) -> ir.Model:
         raise ModelError(
             f"cannot upgrade opset {current} to {opset} ({_why(error)}): export the model at opset {opset} or later"
         ) from None
-    if current < _FIRST_WITH_COORDINATE_MODES:
-        for node in upgraded.graph.all_nodes():
-            if node.op_type == "Resize":
-                _keep_old_coordinates(node)
+    # ONNX's converter gives these the newer meaning, without an error.
+    editor, facts = Editor(upgraded), nested_facts(upgraded)
+    for node in list(upgraded.graph.all_nodes()):
+        if operator_of(node) == "Resize" and current < _FIRST_WITH_COORDINATE_MODES <= opset:
+            _keep_old_coordinates(node, known_content(node.inputs[2], facts), editor, only_enlarges=current < 10)
+        elif operator_of(node) == "Hardmax" and current < _FIRST_WITH_ONE_AXIS <= opset:
+            _keep_flattening(node, editor, facts)
     return upgraded
 
 
-def _keep_old_coordinates(resize: ir.Node) -> None:
-    """ONNX's converter leaves the newer defaults, which move every pixel by half."""
-    scales = constant_of(resize.inputs[2])
-    shrinks = scales is not None and bool(scales.min() < 1)
-    if (
-        shrinks
-        and scales is not None
-        and scales.max() > 1
-        and resize.attributes.get_string("mode") in (None, "nearest")
-    ):
-        raise ModelError(f"cannot upgrade node {resize.name!r}, which both shrinks and enlarges: export at opset 13")
-    resize.attributes.add(ir.AttrString("coordinate_transformation_mode", "asymmetric"))
-    resize.attributes.add(ir.AttrString("nearest_mode", "ceil" if shrinks else "floor"))
+def _keep_old_coordinates(resize: ir.Node, scales: Array | None, editor: Editor, *, only_enlarges: bool) -> None:
+    """An old nearest Resize rounds up on the axes that it shrinks, and down on the others."""
+    asymmetric = {"coordinate_transformation_mode": "asymmetric"}
+    may_shrink = not only_enlarges if scales is None else bool(scales.min() < 1)
+    may_enlarge = scales is None or bool(scales.max() > 1)
+    if may_shrink and may_enlarge and resize.attributes.get_string("mode") in (None, "nearest"):
+        one = editor.constant(f"{resize.name}/one", np.float32(1))
+        down, up = (
+            editor.add(resize, bound, [resize.inputs[2], one], f"{resize.name}/{bound}")
+            if scales is None
+            else editor.constant(f"{resize.name}/scales", limit(scales, 1))
+            for bound, limit in (("Min", np.minimum), ("Max", np.maximum))
+        )
+        operands = [*resize.inputs[:2], down]
+        shrunk = editor.add(resize, "Resize", operands, f"{resize.name}/shrink", nearest_mode="ceil", **asymmetric)
+        resize.replace_input_with(0, shrunk)
+        resize.replace_input_with(2, up)
+        may_shrink = False
+    for name, value in (*asymmetric.items(), ("nearest_mode", "ceil" if may_shrink else "floor")):
+        resize.attributes.add(ir.AttrString(name, value))
+
+
+def _keep_flattening(hardmax: ir.Node, editor: Editor, facts: Inference) -> None:
+    """An old Hardmax takes all the axes from its own on as one."""
+    x, axis = hardmax.inputs[0], hardmax.attributes.get_int("axis", 1)
+    assert x is not None
+    if axis != -1 and axis != len(facts[x].shape or ()) - 1:
+        shape = editor.add(hardmax, "Shape", [x], f"{hardmax.name}/Shape")
+        hardmax.replace_input_with(0, editor.add(hardmax, "Flatten", [x], f"{hardmax.name}/Flatten", axis=axis))
+        editor.follow(hardmax.outputs[0], "flat", "Reshape", shape)
+    hardmax.attributes.add(ir.AttrInt64("axis", -1))
 
 
 def _converted(model: ir.Model, opset: int) -> ir.Model:

@@ -6,9 +6,9 @@ import onnx_ir as ir
 
 from trtserve.core import dtypes
 from trtserve.graph.inference import Inference
+from trtserve.graph.operators import WEIGHTED
 from trtserve.graph.prepare import Prepared
 
-WEIGHTED = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 _INTEGER_OPERATORS = ("ConvInteger", "DynamicQuantizeMatMul", "MatMulInteger", "MatMulIntegerToFloat", "QGemm")
 _BYTES = (ir.DataType.INT8, ir.DataType.UINT8)
 _SHORT_NAMES = {"float32": "fp32", "float16": "fp16", "float64": "fp64", "bfloat16": "bf16"}

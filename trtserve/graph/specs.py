@@ -41,7 +41,7 @@ def _dtype_name(role: str, value: ir.Value, fact: Fact) -> str:
     if fact.other_type is not None or not isinstance(value.type, ir.TensorType | None):
         raise ModelError(
             f"{role} {value.name!r} is a sequence, a map or an optional, and an engine takes and returns only "
-            "tensors: export the model with tensors there (for skl2onnx, with options={'zipmap': False})"
+            "tensors: export the model with tensors there"
         )
     code = fact.dtype or (int(value.dtype) if value.dtype else 0)
     if code not in dtypes.BY_ONNX:

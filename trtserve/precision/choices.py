@@ -5,14 +5,15 @@ from dataclasses import dataclass, replace
 
 import onnx_ir as ir
 
-from trtserve.core.config import BuilderConfig, pins_of
+from trtserve.core.config import BuilderConfig, has_fp32, pins_of
 from trtserve.core.errors import InputError, NoInt8Error
 from trtserve.core.progress import Journal
 from trtserve.core.text import listed, quoted
 from trtserve.data.dataset import Dataset
 from trtserve.graph.facts import operator_of
 from trtserve.graph.inference import Inference, nested_facts
-from trtserve.graph.precisions import WEIGHTED, quantised_nodes
+from trtserve.graph.operators import WEIGHTED
+from trtserve.graph.precisions import quantised_nodes
 from trtserve.graph.prepare import Prepared
 from trtserve.graph.walk import every_tensor
 from trtserve.precision import fp16_rules
@@ -93,7 +94,9 @@ def gather_choices(
     if not config.fp16:
         return choices
     hazards = fp16_rules.from_ranges(measured.model.graph, histograms)
-    hazards |= fp16_rules.from_patterns(measured.model, facts if measured is graph else nested_facts(measured.model))
+    if measured is not graph:  # Equalization changes constants. A rebuild judges the graph without it.
+        hazards |= fp16_rules.from_patterns(measured.model, nested_facts(measured.model), has_fp32=has_fp32(config))
+    hazards |= fp16_rules.from_patterns(graph.model, facts, has_fp32=has_fp32(config))
     return _with_fp16(choices, [name for name in able[FP16] if name not in pinned], hazards)
 
 

@@ -9,9 +9,11 @@ import onnx_ir as ir
 
 from trtserve.graph.edit import constant_of, input_of
 from trtserve.graph.inference import Inference
-from trtserve.graph.precisions import WEIGHTED
+from trtserve.graph.operators import MOVEMENT, WEIGHTED
 from trtserve.graph.walk import subgraphs_of
+from trtserve.precision.fp16_regions import from_coordinates, from_position
 from trtserve.precision.histogram import Histogram
+from trtserve.precision.parser_faults import fp16_fault
 
 LARGEST = 65504 / 2  # FP16's largest number, with room for a sum or for inputs beyond the calibration data.
 SMALLEST = 2.0**-14  # Below this FP16 loses digits, and below 2^-24 everything.
@@ -35,8 +37,11 @@ class _Hazard:
     small: bool = False
 
 
-def from_patterns(model: ir.Model, facts: Inference) -> dict[str, str]:
-    """The reason for each node to keep, by its name. This needs no data."""
+def from_patterns(model: ir.Model, facts: Inference, *, has_fp32: bool = True) -> dict[str, str]:
+    """The reason for each node to keep, by its name. This needs no data.
+
+    A DLA with no GPU behind it has no FP32, so there only a known hazard counts, and not a node's position.
+    """
     kept: dict[str, str] = {}
     _follow_hazards(model.graph, facts, {}, kept)
     sizes: set[ir.Value] = set()
@@ -51,6 +56,8 @@ def from_patterns(model: ir.Model, facts: Inference) -> dict[str, str]:
             kept.setdefault(name, "it sums squares or exponentials, which overflow FP16")
         elif _has_tiny_variance(node):
             kept.setdefault(name, "it divides by a variance that vanishes in FP16")
+        elif fault := fp16_fault(node):
+            kept.setdefault(name, fault)
         first = input_of(node, 0)
         if first is not None and facts[first].dtype == ir.DataType.FLOAT and (reason := _needs_exact_input(node)):
             for earlier in _arithmetic_up_to(node):
@@ -58,7 +65,7 @@ def from_patterns(model: ir.Model, facts: Inference) -> dict[str, str]:
         if node.op_type != "Mul" and any(0 < _magnitude(value) < SMALLEST for value in node.inputs):
             for guard in _path_to_divisor(node):
                 kept.setdefault(guard.name or "", "it guards a division or a logarithm with a constant that FP16 loses")
-    return kept
+    return (from_position(model.graph, facts) if has_fp32 else {}) | from_coordinates(model.graph, facts) | kept
 
 
 def from_ranges(graph: ir.Graph, histograms: Mapping[str, Histogram]) -> dict[str, str]:
@@ -152,12 +159,20 @@ def _is_huge_floor(node: ir.Node) -> bool:
 
 
 def _needs_exact_input(node: ir.Node) -> str | None:
-    target = node.attributes.get_int("to") if node.op_type == "Cast" else None
-    if node.op_type in ("Ceil", "Floor", "Mod", "Round") or target in _WIDE_INTEGERS:
-        return "it leads to whole numbers, which FP16 holds exactly only up to 2,048"
+    if node.op_type == "Div" and _holds_a_product(node.inputs[1]):
+        return "it leads to a ratio of products, such as areas, which overflow FP16 from 256 by 256"
     if node.op_type in ("Cos", "Sin", "Tan"):
         return "it leads to an angle, which FP16 holds too coarsely once it is large"
     return "it leads to a logarithm, whose operand FP16 may round to 0" if node.op_type == "Log" else None
+
+
+def _holds_a_product(value: ir.Value | None, depth: int = _REACH) -> bool:
+    node = None if value is None or not depth else value.producer()
+    if node is None or node.op_type not in (*_BEFORE_DIVISOR, *MOVEMENT, "Min", "Mul", "Relu", "Sub"):
+        return False
+    if node.op_type == "Mul" and all(constant_of(each) is None for each in node.inputs):
+        return True
+    return any(_holds_a_product(each, depth - 1) for each in node.inputs)
 
 
 def _arithmetic_up_to(last: ir.Node) -> set[ir.Node]:

@@ -9,11 +9,11 @@ import onnx_ir as ir
 
 from trtserve.graph.edit import Editor, constant_of
 from trtserve.graph.inference import Inference
+from trtserve.graph.operators import READS_ONLY_SIZES
 from trtserve.graph.walk import subgraphs_of
 
 _FLOAT, _HALF = int(ir.DataType.FLOAT), int(ir.DataType.FLOAT16)
-_READS_ONLY_SIZES = ("Shape", "Size")
-_NEVER_CONVERTED = ("DequantizeLinear", "DynamicQuantizeLinear", "QuantizeLinear", *_READS_ONLY_SIZES)
+_NEVER_CONVERTED = ("DequantizeLinear", "DynamicQuantizeLinear", "QuantizeLinear", *READS_ONLY_SIZES)
 
 
 @dataclass(frozen=True)
@@ -83,7 +83,7 @@ def lower_fp16(model: ir.Model, nodes: Collection[str], facts: Inference, *, emu
         return cast[value, reader.graph]
 
     for node in list(model.graph.all_nodes()):
-        if node.op_type in _READS_ONLY_SIZES and not node.domain and node.inputs[0] in produced:
+        if node.op_type in READS_ONLY_SIZES and not node.domain and node.inputs[0] in produced:
             node.replace_input_with(0, produced[node.inputs[0]])
         if (own := slots.get(node)) is None:
             continue

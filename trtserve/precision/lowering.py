@@ -20,6 +20,7 @@ from trtserve.precision.lower_fp16 import lower_fp16
 from trtserve.precision.lower_int8_cpu import lower_int8_cpu
 from trtserve.precision.lower_int8_tensorrt import lower_int8_tensorrt
 from trtserve.precision.lower_weak import add_hints
+from trtserve.precision.parser_faults import avoid_parser_faults
 from trtserve.precision.plan import FP16, INT8, Plan
 from trtserve.precision.prequantised import convert_for_tensorrt
 from trtserve.precision.probe import Probe
@@ -31,7 +32,10 @@ def graph_for(plan: Plan, prepared: Prepared) -> Prepared:
     graph = float_graph(
         prepared, for_int8=bool(plan.nodes_in(INT8)), may_merge=lambda _, follower: follower not in plan.unmerged
     )
-    if changed := set(plan.nodes).symmetric_difference(graph.stands_for):
+    # An opset's upgrade may have gained helper nodes since the plan was made. They stay in FP32.
+    planned_for = {graph.stands_for.get(name) for name in plan.nodes}
+    changed = {name for name, origins in graph.stands_for.items() if origins not in planned_for}
+    if changed := changed | set(plan.nodes).difference(graph.stands_for):
         raise ModelError(
             f"the engine's precision plan does not fit the graph as it is now, at node {quoted(sorted(changed), 5)}: "
             "keep the engine's shapes, or give the precision options again to make a new plan"
@@ -50,6 +54,8 @@ def lower(graph: Prepared, plan: Plan, lowering: str) -> Prepared:
     lowered = _with_every_tensor(graph, in_graph, lowering, emulate=lowering == "cpu")
     remove_dead_nodes(lowered.model.graph)
     if lowering != "cpu":
+        avoid_parser_faults(lowered)
+        remove_dead_nodes(lowered.model.graph)
         _spell_out_loop_conditions(lowered.model)
         lowered.faults = int8_faults(lowered.model)
         for node in lowered.model.graph.all_nodes():

@@ -7,7 +7,7 @@ import onnx_ir as ir
 from trtserve.graph.edit import constant_of, input_of, only_reader
 from trtserve.graph.facts import operator_of
 from trtserve.graph.inference import Inference
-from trtserve.graph.precisions import WEIGHTED
+from trtserve.graph.operators import WEIGHTED
 from trtserve.precision.layers import Layer
 
 _NEVER_NEGATIVE = ("Abs", "Exp", "HardSigmoid", "Relu", "Sigmoid", "Softmax", "Softplus")

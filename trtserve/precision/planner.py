@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from trtserve.core.config import BuilderConfig
+from trtserve.core.config import BuilderConfig, has_fp32
 from trtserve.core.errors import InputError
 from trtserve.core.evidence import Evidence
 from trtserve.core.info import TIMING_ONLY, EngineInfo
@@ -68,23 +68,25 @@ def make_plan(
     return Planned(choices.graph, plan, tuple(sorted(evidence, key=lambda each: each.lowering)), evaluation)
 
 
-def for_new_shapes(planned: Planned) -> Planned:
-    """A stored plan, made safe for other shapes: a sum that was short may now overflow FP16."""
+def without_hazards(planned: Planned, config: BuilderConfig, *, reshaped: bool) -> Planned:
+    """A stored plan, made safe: a sum that was short may now overflow FP16, and an older release knew fewer hazards."""
     plan, model = planned.plan, planned.graph.model
-    hazards = fp16_rules.from_patterns(model, nested_facts(model))
-    raised = {name: hazards[name] for name in plan.nodes_in(FP16) if name in hazards and name not in plan.pinned}
-    notes = (*plan.notes, _OTHER_SHAPES) if planned.evidence and _OTHER_SHAPES not in plan.notes else plan.notes
+    free = [name for name in plan.nodes_in(FP16) if name not in plan.pinned]
+    hazards = fp16_rules.from_patterns(model, nested_facts(model), has_fp32=has_fp32(config)) if free else {}
+    raised = {name: hazards[name] for name in free if name in hazards}
+    notes = [f"{quoted(raised, 5)} went from FP16 back to FP32: `trtserve inspect` says why"] if raised else []
+    notes += [_OTHER_SHAPES] if reshaped and planned.evidence and _OTHER_SHAPES not in plan.notes else []
     types = {name: precision for name, precision in plan.types.items() if name not in raised}
-    return replace(planned, plan=replace(plan, types=types, reasons=plan.reasons | raised, notes=notes))
+    return replace(planned, plan=replace(plan, types=types, reasons=plan.reasons | raised, notes=(*plan.notes, *notes)))
 
 
-def with_the_rest_in_fp16(planned: Planned) -> Planned:
+def with_the_rest_in_fp16(planned: Planned, config: BuilderConfig) -> Planned:
     """A stored plan, made fit for a DLA. What a pin, a budget or FP16's hazards keep in FP32 stays there."""
     plan, model = planned.plan, planned.graph.model
     facts = nested_facts(model)
     settled = {*plan.types, *plan.reasons, *(node.name for node in out_of_reach(model.graph))}
     able = [node.name or "" for node in model.graph.all_nodes() if node.name not in settled and half_slots(node, facts)]
-    hazards = fp16_rules.from_patterns(model, facts)
+    hazards = fp16_rules.from_patterns(model, facts, has_fp32=has_fp32(config))
     types = plan.types | {name: FP16 for name in able if name not in hazards}
     reasons = plan.reasons | {name: hazards[name] for name in able if name in hazards}
     notes = (*plan.notes, "a DLA has no FP32, so the nodes that the engine's plan left there are now FP16")

@@ -8,7 +8,7 @@ import onnx_ir as ir
 from trtserve.core.tensors import Array
 from trtserve.graph.edit import Editor, constant_of, input_of
 from trtserve.graph.facts import operator_of
-from trtserve.graph.precisions import WEIGHTED
+from trtserve.graph.operators import WEIGHTED
 from trtserve.graph.prepare import Prepared, remove_dead_nodes
 from trtserve.precision.layers import output_axis
 from trtserve.precision.lower_int8_tensorrt import add_pair

@@ -10,7 +10,8 @@ import onnx_ir as ir
 
 from trtserve.graph.edit import constant_of, input_of
 from trtserve.graph.facts import describe
-from trtserve.graph.precisions import WEIGHTED, is_integer_operator
+from trtserve.graph.operators import WEIGHTED
+from trtserve.graph.precisions import is_integer_operator
 from trtserve.precision.float_graph import PER_CHANNEL_OPSET
 from trtserve.precision.layers import output_axis
 

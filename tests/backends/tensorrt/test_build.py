@@ -37,7 +37,7 @@ def test_field_case_9_goes_wrong_on_8_6_without_the_pins(machine, monkeypatch):
     source = model(
         "(float[2,4] x) => (float[2,4] y) { half = Neg(x)  square = Mul(half, half)  y = Sqrt(square) }",
     )
-    pinned = {"fp16": True, "layer_precision": "square=fp32,y=fp32"}
+    pinned = {"fp16": True, "layer_precision": "half=fp16,square=fp32,y=fp32"}
     assert np.isinf(run(build(source, **pinned), x=ROWS)["y"][0]).all()
     monkeypatch.undo()
     machine.install("8.6")

@@ -13,7 +13,7 @@ from trtserve.analysis.cost.operators import kind_of
 from trtserve.analysis.cost.sizes import Sizes
 from trtserve.analysis.cost.weights import bits_of, is_float
 from trtserve.analysis.memory.lifetimes import Lifetimes, lifetimes
-from trtserve.graph.precisions import WEIGHTED
+from trtserve.graph.operators import WEIGHTED
 
 _BITS = {"int8": 8, "fp16": 16}
 _STAY_IN_INT8 = {

@@ -27,6 +27,7 @@ from trtserve.graph import lineage
 from trtserve.graph.facts import operator_of
 from trtserve.graph.legacy_opsets import FIRST_MODERN_OPSET
 from trtserve.graph.prepare import Prepared
+from trtserve.graph.walk import proto_graphs
 from trtserve.graph.weights import WeightFile, large_weights, serialise, without_weights
 
 # Later IR versions add only element types and metadata, and older ONNX Runtimes refuse the number alone.
@@ -37,8 +38,7 @@ def compile_model(prepared: Prepared, weights: WeightFile) -> Files:
     prepared = guard_division(prepared)
     model = prepared.model
     offsets = weights.offsets_in(model)
-    proto = serialise(model, weights)
-    proto.ir_version = _IR_VERSION
+    proto = _for_onnx_runtime(serialise(model, weights))
     index = [
         payload.Weight(name, int(tensor.dtype), tuple(tensor.shape.numpy()), weights.name, offsets[name], tensor.nbytes)
         for name, tensor in large_weights(model).items()
@@ -54,13 +54,22 @@ def compile_model(prepared: Prepared, weights: WeightFile) -> Files:
 
 def open_model(model: ir.Model, options: SessionOptions, *, literal_qdq: bool = False) -> Session:
     """A session on a hoisted model in memory, with no payload made."""
-    proto = without_weights(model)
-    proto.ir_version = _IR_VERSION
+    proto = _for_onnx_runtime(without_weights(model))
     values = {
         name: raw_value(np.frombuffer(tensor.tobytes(), np.uint8), int(tensor.dtype), tensor.shape.numpy())
         for name, tensor in large_weights(model).items()
     }
     return open_with_weights(proto.SerializeToString(), values, options, literal_qdq=literal_qdq)
+
+
+def _for_onnx_runtime(proto: onnx.ModelProto) -> onnx.ModelProto:
+    """It shares a buffer between tensors whose axes are named alike, and exporters give unequal axes one name."""
+    proto.ir_version = _IR_VERSION
+    values = (value for graph in proto_graphs(proto.graph) for value in (*graph.input, *graph.output))
+    named = (axis for value in values for axis in value.type.tensor_type.shape.dim if axis.dim_param)
+    for number, axis in enumerate(named):
+        axis.dim_param += f"#{number}"
+    return proto
 
 
 @cache

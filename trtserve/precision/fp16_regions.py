@@ -1,0 +1,177 @@
+"""The parts of a graph that stay in FP32 because of where they are.
+
+FP16 saves time in the heavy layers. The arithmetic around them costs little, and works on raw inputs, coordinates and
+indices, for which FP16's 11 bits and its limit of 65,504 are too few.
+"""
+
+from collections.abc import Iterable
+
+import numpy as np
+import onnx_ir as ir
+
+from trtserve.graph.edit import constant_of, input_of
+from trtserve.graph.inference import Inference
+from trtserve.graph.operators import MOVEMENT, READS_ONLY_SIZES, RECURRENT, WEIGHTED
+from trtserve.graph.precisions import is_integer_operator
+from trtserve.graph.walk import subgraphs_of, values_read_by
+
+_HEAVY = (*WEIGHTED, *RECURRENT, "Attention", "DeformConv", "Einsum")
+_ACTIVATIONS = (
+    *("Abs", "Elu", "Erf", "Gelu", "HardSigmoid", "HardSwish", "LeakyRelu", "Mish", "Neg", "PRelu", "Relu"),
+    *("Selu", "Sigmoid", "Softplus", "Softsign", "Swish", "Tanh"),
+)
+_RANKING = ("ArgMax", "ArgMin", "TopK")
+# On a layer's result these lose no more than the layer did.
+_HARMLESS = (
+    *MOVEMENT,
+    *_ACTIVATIONS,
+    *_RANKING,
+    *("Cast", "Clip", "Dropout", "Resize", "Softmax", "Upsample"),
+    *("AveragePool", "GlobalAveragePool", "GlobalMaxPool", "MaxPool", "ReduceMax", "ReduceMean", "ReduceMin"),
+    *("Constant", "DequantizeLinear", "QuantizeLinear", *READS_ONLY_SIZES),
+)
+_COORDINATE_INPUTS = {"GridSample": 1, "MaxRoiPool": 1, "NonMaxSuppression": 0, "RoiAlign": 1}
+_ROUNDING = ("Ceil", "Floor", "Mod", "Round")
+_WIDE_INTEGERS = tuple(ir.DataType[f"{sign}INT{bits}"] for sign in ("", "U") for bits in (16, 32, 64))
+_POINT = 4  # The most coordinates in a point or a box.
+_LARGEST_BIAS = 256
+
+_COORDINATES = "it works on coordinates, which FP16 holds to a whole pixel only up to 2,048"
+_WHOLE_NUMBERS = "it leads to whole numbers, which FP16 holds exactly only up to 2,048"
+_OUTSIDE = "it is arithmetic before the first or after the last heavy layer, where FP16 risks much and saves little"
+_PASSES_ON = "it passes on values that FP16 would round"
+
+
+def from_coordinates(graph: ir.Graph, facts: Inference) -> dict[str, str]:
+    """What computes a position or a whole number, back to the heavy layers. The reasons are by node name."""
+    heavy, sources = _heavy_layers(graph, facts), _sources_across_bodies(graph)
+    kept: dict[str, str] = {}
+    seen: set[ir.Value | None] = {None}
+    for last in graph.all_nodes():
+        target = last.attributes.get_int("to") if last.op_type == "Cast" else None
+        if last.op_type in _COORDINATE_INPUTS:
+            pending, reason = [input_of(last, _COORDINATE_INPUTS[last.op_type])], _COORDINATES
+        elif (last.op_type in _ROUNDING or target in _WIDE_INTEGERS) and _is_float(last.inputs[0], facts):
+            pending, reason = list(last.inputs), _WHOLE_NUMBERS
+        else:
+            continue
+        kept.setdefault(last.name or "", reason)
+        while pending:
+            if (value := pending.pop()) in seen or value is None or not _is_float(value, facts):
+                continue
+            seen.add(value)
+            pending += sources.get(value, ())
+            node = value.producer()
+            if node is not None and not subgraphs_of(node) and (node not in heavy or _transforms_points(node, facts)):
+                kept.setdefault(node.name or "", reason)
+                pending += node.inputs
+    return kept
+
+
+def from_position(graph: ir.Graph, facts: Inference) -> dict[str, str]:
+    """Arithmetic outside the heavy layers, and whatever carries an unrounded value to it or to an output."""
+    heavy = _heavy_layers(graph, facts)
+    before, after = _outside(graph, heavy, starts=True, ends=True)
+    on_floats = (node for node in before | after if any(_is_float(value, facts) for value in _data_of(node)))
+    arithmetic = {node for node in on_floats if node.op_type not in _HARMLESS and not _is_bias(node, heavy)}
+    sources = _sources_across_bodies(graph)
+    exact: set[ir.Value] = {*graph.inputs, *sources}
+    for node in graph.all_nodes():
+        is_outside = node in before or node in after
+        # In a model of activations alone, --fp16 can mean nothing but those.
+        rounds = node in heavy or (not heavy and not arithmetic and node.op_type in _ACTIVATIONS)
+        carries = (is_outside or node.op_type in (*MOVEMENT, "Cast")) and not rounds
+        if node in arithmetic or (carries and _reads_exact(node, exact, facts)):
+            exact.update(node.outputs)
+            arithmetic.update([node] if node.op_type in _RANKING else ())
+    kept = {node.name or "": _OUTSIDE for node in arithmetic}
+    pending = [*graph.outputs, *(value for node in arithmetic for value in _data_of(node))]
+    while pending:
+        if (value := pending.pop()) in exact and _is_float(value, facts):
+            exact.remove(value)
+            pending += sources.get(value, ())
+            if (producer := value.producer()) is not None:
+                kept.setdefault(producer.name or "", _PASSES_ON)
+                pending += _data_of(producer)
+    return kept
+
+
+def _heavy_layers(graph: ir.Graph, facts: Inference) -> set[ir.Node]:
+    layers = {node for node in graph.all_nodes() if node.op_type in _HEAVY or is_integer_operator(node)}
+    layers = {node for node in layers if not _transforms_points(node, facts)} or layers
+    # An embedding is often most of a model's weights.
+    lookups = {node for node in graph if node.op_type == "Gather" and constant_of(node.inputs[0]) is not None}
+    embeddings = {node for node in lookups if len(facts.site(node).shape()) == 2}
+    return layers | (embeddings - _outside(graph, layers, starts=True, ends=True)[1])
+
+
+def _transforms_points(node: ir.Node, facts: Inference) -> bool:
+    """Whether it multiplies by a matrix as small as a rotation or a change of box format."""
+    shapes = (facts[value].shape or () for value in node.inputs[:2] if value is not None)
+    return node.op_type in ("Einsum", "Gemm", "MatMul") and any(
+        len(shape) > 1 and all(isinstance(size, int) and 1 < size <= _POINT for size in shape[-2:]) for shape in shapes
+    )
+
+
+def _outside(graph: ir.Graph, heavy: set[ir.Node], *, starts: bool, ends: bool) -> tuple[set[ir.Node], set[ir.Node]]:
+    """The nodes with no heavy layer before them, and those with none after. A body may lie between heavy layers."""
+
+    def is_light(node: ir.Node) -> bool:
+        return node not in heavy and all(heavy.isdisjoint(body.all_nodes()) for body in subgraphs_of(node))
+
+    late: set[ir.Value] = set()  # A heavy layer went into these.
+    early: set[ir.Value] = set()  # These go into a heavy layer.
+    for node in graph:
+        if not is_light(node) or not late.isdisjoint(_data_of(node)):
+            late.update(node.outputs)
+    for node in reversed(graph):
+        if not is_light(node) or not early.isdisjoint(node.outputs):
+            early.update(_data_of(node))
+    before: set[ir.Node] = set()
+    after: set[ir.Node] = set()
+    for node in graph:
+        is_first, is_last = starts and late.isdisjoint(_data_of(node)), ends and early.isdisjoint(node.outputs)
+        if is_light(node):
+            before.update([node] if is_first else ())
+            after.update([node] if is_last else ())
+        for body in subgraphs_of(node) if node.op_type == "If" or is_light(node) else ():
+            inner = _outside(body, heavy, starts=is_first, ends=is_last)
+            before, after = before | inner[0], after | inner[1]
+    return before, after
+
+
+def _sources_across_bodies(graph: ir.Graph) -> dict[ir.Value, list[ir.Value]]:
+    """What may become each input of a body, and each result of an If or a Loop."""
+    sources: dict[ir.Value, list[ir.Value]] = {}
+    for node in graph.all_nodes():
+        if bodies := subgraphs_of(node):
+            carried = [*filter(None, node.inputs), *(value for body in bodies for value in body.outputs)]
+            sources |= dict.fromkeys((*node.outputs, *(value for body in bodies for value in body.inputs)), carried)
+    return sources
+
+
+def _data_of(node: ir.Node) -> Iterable[ir.Value]:
+    """The tensors whose values go into its results."""
+    if node.op_type in READS_ONLY_SIZES:
+        return ()
+    return values_read_by(node)[: 1 if node.op_type in ("Clip", "PRelu", "Resize", "Upsample") else None]
+
+
+def _reads_exact(node: ir.Node, exact: set[ir.Value], facts: Inference) -> bool:
+    """Whether an operand may hold more than FP16 does."""
+    if node.op_type == "Cast" and facts.site(node).fact(0).dtype in (*_WIDE_INTEGERS, ir.DataType.DOUBLE):
+        return True
+    floats = (value for value in _data_of(node) if _is_float(value, facts))
+    return any(value in exact or (node.op_type in MOVEMENT and constant_of(value) is not None) for value in floats)
+
+
+def _is_float(value: ir.Value | None, facts: Inference) -> bool:
+    return value is not None and facts[value].dtype in (0, ir.DataType.FLOAT)
+
+
+def _is_bias(node: ir.Node, heavy: set[ir.Node]) -> bool:
+    """It fuses with its layer."""
+    constants = [each for each in map(constant_of, node.inputs) if each is not None]
+    if node.op_type != "Add" or len(constants) != 1 or heavy.isdisjoint(node.predecessors()):
+        return False
+    return bool(constants[0].squeeze().ndim <= 1 and np.abs(constants[0]).max(initial=0) <= _LARGEST_BIAS)

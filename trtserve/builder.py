@@ -4,6 +4,7 @@ import hashlib
 import logging
 import time
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 
 import onnx_ir as ir
@@ -25,6 +26,7 @@ from trtserve.core.config import (
 from trtserve.core.errors import BlockedError, ModelError
 from trtserve.core.files import StrPath
 from trtserve.core.progress import Journal, Progress
+from trtserve.core.tensors import Arrays
 from trtserve.core.text import listed
 from trtserve.draft import Draft, stored_network, with_stored_options
 from trtserve.enginefile import container
@@ -32,13 +34,12 @@ from trtserve.enginefile.container import EngineFile
 from trtserve.graph import importer, weights
 from trtserve.graph.network import Network
 from trtserve.graph.prepare import Prepared
-from trtserve.precision.device_check import check_on_device
+from trtserve.precision.device_check import check_on_data, check_on_generated
 from trtserve.precision.lowering import lower, lower_unplanned, planned_weight_bytes
 from trtserve.precision.plan import FP16
-from trtserve.precision.planner import Planned
+from trtserve.precision.planner import Planned, budget_of
 from trtserve.precision.qdq_check import check_qdq
 from trtserve.precision.store import LOWERED_WEIGHTS, plan_files, plan_tensors
-from trtserve.precision.verdicts import Budget
 from trtserve.runtime import Engine
 
 log = logging.getLogger("trtserve")
@@ -92,7 +93,10 @@ def build_engine(
     plan_of: EngineFile | None = None,
     lazy: bool = False,
 ) -> Engine:
-    """Where `auto` picks TensorRT and that cannot take the model, the CPU gets it, with a warning."""
+    """Where `auto` picks TensorRT and that cannot take the model, the CPU gets it, with a warning.
+
+    A `lazy` CPU engine is not loaded. A TensorRT engine always is, where it can be, so that it is checked.
+    """
     check_dla_options(config)
     backend, choice = choose(config)
     try:
@@ -111,25 +115,29 @@ def build_engine(
         devices=options.devices or (() if config.device is None else (config.device,)),
         allow_host_code=bool(config.version_compatible),  # The code is this machine's own.
     )
-    can_run = not lazy and backend.probe().usable
+    can_run = backend.probe().usable and not (lazy and backend is CPU)
     try:
         engine = Engine(file, options, network.name, lazy=not can_run)
     except ModelError as error:
         if not draft.prepared.notes:
             raise
         raise ModelError(f"{error}. During the build:{listed(draft.prepared.notes)}") from None
-    if can_run and backend is not CPU:
-        _add_device_evidence(engine, draft, config, Journal(progress))
+    if can_run and backend is not CPU and config.verify and not engine.info.timing_only:
+        _verify(engine, draft, config, Journal(progress))
     return engine
 
 
-def _add_device_evidence(engine: Engine, draft: Draft, config: BuilderConfig, journal: Journal) -> None:
-    if draft.planned is None or draft.planned.evaluation is None:
-        return
-    budget, info = Budget(config.max_error, config.min_agreement), engine.info
-    if evidence := check_on_device(engine.create_context().run, draft.prepared, draft.planned, budget, journal):
-        info = replace(info, device_evidence=evidence, warnings=(*info.warnings, *journal.warnings))
-        engine._file = replace(engine._file, info=info)
+def _verify(engine: Engine, draft: Draft, config: BuilderConfig, journal: Journal) -> None:
+    def run(inputs: Arrays) -> Arrays:
+        return context().run(inputs)
+
+    context, info, planned = cache(engine.create_context), engine.info, draft.planned
+    if planned is not None and planned.evaluation is not None:
+        info = replace(info, device_evidence=check_on_data(run, draft.prepared, planned, budget_of(config), journal))
+    else:
+        check_on_generated(run, draft.prepared, planned, info, journal)
+    info = replace(info, notes=(*info.notes, *journal.notes), warnings=(*info.warnings, *journal.warnings))
+    engine._file = replace(engine._file, info=info)
 
 
 def _build_file(
@@ -140,6 +148,7 @@ def _build_file(
         config = with_dla_precision(config)
         journal.note("a DLA has no FP32, so --fp16 is implied")
     draft, asked, lowering = Draft.of(network, config, backend), storable_options(config), backend.lowering(config)
+    draft = replace(draft, info=replace(draft.info, built_for=backend.environment(config.device)))
     for note in draft.info.notes:
         journal.note(note)
     graph = lower_unplanned(draft.prepared, lowering)
@@ -153,6 +162,8 @@ def _build_file(
             journal.note("the error was measured for an earlier build, not for this engine: run `trtserve validate`")
     elif wants_plan(config):
         draft = draft.with_new_plan(config, Journal(journal.progress), backend.weight_limit())
+
+    draft.check_accuracy("cpu" if backend is CPU else "tensorrt")
 
     plan: Files = {}
     if (planned := draft.planned) is None:

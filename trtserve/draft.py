@@ -8,7 +8,7 @@ from trtserve.analysis.indices import index_limits
 from trtserve.analysis.shape_plan import plan_shapes
 from trtserve.analysis.steady import is_steady
 from trtserve.backends.base import Backend
-from trtserve.backends.cpu.compiler import newest_opset
+from trtserve.backends.cpu.operators import newest_opset
 from trtserve.core.config import (
     LOCAL_OPTIONS,
     NO_DLA,
@@ -34,6 +34,7 @@ from trtserve.precision.lowering import graph_for, user_precisions
 from trtserve.precision.planner import Planned, make_plan, with_the_rest_in_fp16, without_hazards
 from trtserve.precision.rounding import ALL_8_BITS
 from trtserve.precision.store import read_plan
+from trtserve.precision.verdicts import accepts_error, refuse_ruinous
 
 _DLA_FIELDS = ("allow_gpu_fallback", "dla_pools")
 
@@ -61,7 +62,7 @@ class Draft:
             recipe.check(shapes.inputs)
         info = EngineInfo(
             backend=backend.name,
-            built_for=backend.environment(config.device),
+            built_for={},
             trtserve_version=VERSION,
             source_name=network.name,
             source_sha256=network._sha256 or "",
@@ -92,7 +93,7 @@ class Draft:
         if not stored.plan:
             return self
         plan, info = read_plan(stored.plan), stored.info
-        planned = Planned(graph_for(plan, self.prepared), plan, info.evidence)
+        planned = Planned(graph_for(plan, self.prepared), plan, info.evidence, None, accepts_error(stored))
         if config is not None:
             if uses_dla(config) and not stored.options.get("fp16"):
                 planned = with_the_rest_in_fp16(planned, config)
@@ -100,6 +101,11 @@ class Draft:
         return self._with(
             planned, timing_only=info.timing_only, warnings=info.warnings if plan.warnings is None else plan.warnings
         )
+
+    def check_accuracy(self, lowering: str) -> None:
+        """Refuse a plan whose "cpu" or "tensorrt" lowering was measured to be wrong."""
+        if self.planned is not None and not self.planned.error_is_accepted:
+            refuse_ruinous(self.planned.evidence, lowering)
 
     def _with(self, planned: Planned, *, timing_only: bool, warnings: tuple[str, ...]) -> "Draft":
         graph, plan = planned.graph, planned.plan

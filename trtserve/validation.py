@@ -87,7 +87,7 @@ def _judged(
         reference_accuracy, accuracy = (
             count / comparison.samples for count in comparison.tallies[class_output].correct()
         )
-        _check_label_range(comparison.tallies[class_output], table, journal)
+        _check_label_range(comparison.tallies[class_output], table)
     jump = None
     if (planned := draft.planned) is not None:
         simulated = "tensorrt" if lowering == ON_DEVICE else lowering
@@ -134,11 +134,12 @@ def _runner(engine: Engine, draft: Draft, lowering: str | None, reference: Refer
     return probe_lowering(draft.planned.graph, draft.planned.plan, lowering, reference.parts).run
 
 
-def _check_label_range(tally: Tally, table: Labels, journal: Journal) -> None:
-    if (largest := max((label or 0 for label, _, _ in tally.counts), default=0)) >= tally.classes:
-        journal.warn(
-            f"{table.path.name} has the label {largest}, and the model's classes end at {tally.classes - 1}: "
-            "labels count from 0"
+def _check_label_range(tally: Tally, table: Labels) -> None:
+    largest = max((label or 0 for label, _, _ in tally.counts), default=0)
+    if tally.has_scores and largest >= tally.classes:
+        raise InputError(
+            f"{table.path.name} has the label {largest}, and the model's classes end at {tally.classes - 1}, "
+            "so its accuracy would be wrong: count the labels from 0"
         )
 
 

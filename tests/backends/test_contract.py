@@ -72,7 +72,7 @@ def test_element_types_scalars_and_empty_tensors(build, needs, name):
     for shape in [(), (0, 2), (3,)]:
         x = np.arange(1, 1 + np.prod(shape)).reshape(shape).astype(dtypes.BY_NAME[name].numpy)
         with needs(name):
-            y = run(build(source, shapes={"x": shape}), x=x)["y"]
+            y = run(build(source, shapes={"x": shape}, allow_narrowing=True), x=x)["y"]
             assert (y.dtype, y.shape, y.tobytes()) == (x.dtype, x.shape, x.tobytes())
 
 

@@ -79,7 +79,7 @@ def test_the_driver_describes_a_gpu_with_or_without_a_binding(tmp_path, binding)
 @pytest.mark.parametrize(
     ("module", "source", "words"),
     [
-        ("onnxruntime", "import os; os.kill(os.getpid(), 9)", "onnxruntime does not load (the process was killed by"),
+        ("onnxruntime", "import os; os.kill(os.getpid(), 9)", "ONNX Runtime crashes as it starts (SIGKILL)"),
         ("numpy", "raise RuntimeError('damaged')", "numpy does not load (RuntimeError: damaged)"),
         ("tensorrt", "import os; os._exit(3)", "the tensorrt backend does not load (the process ended with status 3)"),
     ],

@@ -48,7 +48,7 @@ def test_a_sound_machine_passes(cli, machine, in_process, tmp_path, version, har
     assert (with_status(document, "failed", backend), finished.status) == ({}, 0)
     assert set(with_status(document, "skipped", backend)) == {"beside trtexec", *skipped}
     assert {"INT8", "threads"} <= set(with_status(document, "passed", "cpu"))
-    assert len(machine.trt.builds) <= 11
+    assert len(machine.trt.builds) <= 12
     assert not (tmp_path / "cache").exists()
 
 
@@ -70,7 +70,7 @@ def test_a_gpu_that_is_not_there_is_refused(cli, machine, in_process):
 def test_the_real_command_in_real_children(cli):
     finished = cli("doctor", "--self-test", "--json")
     assert "cpu: INT8" in finished.err
-    assert len(with_status(finished.json, "passed", "cpu")) == 15
+    assert len(with_status(finished.json, "passed", "cpu")) == 16
     if finished.json["tensorrt_rtx"]:
         assert "not run" in with_status(finished.json, "passed", "tensorrt-rtx")["build INT8"]
         assert "only built" in with_status(finished.json, "skipped", "tensorrt-rtx")["every run"]
@@ -94,7 +94,7 @@ def test_wrong_numbers_fail(machine, check, monkeypatch, name):
     assert "is wrong in" in check(name).error
 
 
-@pytest.mark.parametrize(("name", "factor"), [("FP32", 1.001), ("FP16", 1.01), ("INT8", 1.06)])
+@pytest.mark.parametrize(("name", "factor"), [("FP32", 1.001), ("FP16", 1.01), ("attention", 1.02), ("INT8", 1.06)])
 def test_imprecise_numbers_fail(machine, check, monkeypatch, name, factor):
     machine.install()
     change_outputs(monkeypatch, lambda array: array * np.float32(factor))

@@ -131,16 +131,28 @@ def test_an_int8_classifier_goes_with_a_cache_and_labels(cli, tmp_path):
     assert relative_error(reference(exported, x=as_nvinfer(image))["y"], expected) < 0.03
 
 
-def test_pins_and_a_dla_core_reach_the_build_and_glib_reads_them(cli, tmp_path):
-    source = resnet()
-    source.graph.node[4].name = "in;n=er\n"
-    options = "--preprocess", "scale=255", "--dla-core", 1, "--fp16", "--layer-precision", "in*=fp32"
-    assert "only as a wish" in cli("export", save(tmp_path / "m.onnx", source), *DEEPSTREAM, *options).err
+def test_a_pin_that_nvinfer_would_ignore_means_fp32_or_a_refusal(cli, tmp_path):
+    save(tmp_path / "m.onnx", resnet())
+    np.save("x.npy", images(4))
+    inner = next(node.name for node in resnet().graph.node[1:] if node.op_type == "Conv")
+    command = "export", "m.onnx", *DEEPSTREAM, "--preprocess", "scale=255", "--layer-precision", f"{inner}=fp32"
+    for options in (("--dla-core", 1), ("--int8", "--calib", "x.npy")):
+        assert f"{inner!r} must stay out of" in cli(*command, *options).refusal
+    assert "so it builds in FP32" in cli(*command, "--fp16").err
+    assert keys()["network-mode"] == "0"
+
+
+def test_a_fixed_batch_whose_rows_mix_is_refused(cli, tmp_path):
+    save(tmp_path / "m.onnx", "(float[2,3,4,4] x) => (float[2,3,4,4] y) { y = Softmax<axis=0>(x) }")
+    assert "may depend on the others" in cli("export", "m.onnx", *DEEPSTREAM, "--preprocess", "scale=1").refusal
+
+
+def test_a_dla_core_reaches_the_build_and_glib_reads_the_keys(cli, tmp_path):
+    options = "--preprocess", "scale=255", "--dla-core", 1, "--fp16"
+    assert cli("export", save(tmp_path / "m.onnx", resnet()), *DEEPSTREAM, *options).status == 0
     given = keys()
     assert (given["enable-dla"], given["use-dla-core"], given["network-mode"]) == ("1", "1", "2")
     assert given["model-engine-file"] == "model.onnx_b1_dla1_fp16.engine"
-    assert "in_n_er_:fp32:gpu" in given["layer-device-precision"].split(";")
-    assert "in_n_er_" in {node.name for node in onnx.load("out/model.onnx").graph.node}
     try:
         glib = ctypes.CDLL("libglib-2.0.so.0")
     except OSError:
@@ -159,7 +171,7 @@ def test_a_plan_that_fits_goes_alone(machine, cli, tmp_path):
     cropping = "export", "m.engine", "--format", "deepstream", "-o", "other", "--preprocess", "imagenet,std=1"
     assert "a plan sees the margin" in cli(*cropping).err
     assert "--source would have no effect" in cli(*command, "--source", "m.onnx").refusal
-    assert "not proved to be independent" in cli(*command).err
+    assert cli(*command).status == 0
     assert (files(), Path("out/model.plan").read_bytes()) == (["config_infer.txt", "model.plan"], plan_of(engine))
     assert keys().items() >= {
         ("model-engine-file", "model.plan"),

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import onnx
+import onnxruntime
 import onnxruntime as ort
 import pytest
 from google.protobuf import text_format
@@ -15,6 +16,7 @@ from tests.precision.models import images, resnet
 from tests.standin.cuda import ORIN
 from tests.support import RELU, build, f32, floats, model, reference, run, save, serving
 from trtserve import Client
+from trtserve.backends.selection import CPU
 from trtserve.core.blob import MemoryBlob
 from trtserve.enginefile import container
 
@@ -49,7 +51,7 @@ def test_engines_join_a_repository_and_are_served_with_the_same_answers(cli, tmp
     (tmp_path / "repo/notes.txt").write_text("mine")
     first = cli("export", "plain.engine", *TRITON)
     assert ("1/model.onnx, config.pbtxt, labels.txt" in first.out, first.err) == (True, "")
-    assert "without VNNI" in cli("export", "small.engine", *TRITON, "--name", 'q "8" é').err
+    assert "saturate on no processor" in cli("export", "small.engine", *TRITON, "--name", 'q "8" é').out
     assert "replaces nothing" in cli("export", "small.engine", *TRITON, "--name", "plain").refusal
     assert sorted(each.name for each in (tmp_path / "repo").iterdir()) == ["notes.txt", "plain", 'q "8" é']
 
@@ -185,3 +187,13 @@ def test_a_model_takes_class_names_even_for_scores_with_spare_axes(cli, tmp_path
     for format, output in (("onnx", "out.onnx"), ("trtexec", "out")):
         done = cli("export", "m.onnx", "--format", format, "-o", output, "--class-names", "names.txt")
         assert "--class-names would have no effect" in done.refusal
+
+
+def test_8_bit_weights_are_right_in_an_onnx_runtime_with_no_settings(cli, monkeypatch):
+    monkeypatch.setattr(CPU, "weight_limit", lambda: 127)
+    (engine := build(resnet(), int8=True, calib=images(8))).save("m.engine")
+    assert cli("export", "m.engine", *TRITON).status == 0
+    graph, x = onnx.load("repo/m/1/model.onnx").graph, images(3)
+    assert onnx.TensorProto.INT8 not in {each.data_type for each in graph.initializer}
+    (found,) = onnxruntime.InferenceSession("repo/m/1/model.onnx").run(None, {"x": x})
+    np.testing.assert_allclose(found, run(engine, x=x)["y"], atol=1e-4)

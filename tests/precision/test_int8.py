@@ -39,8 +39,8 @@ def test_a_residual_network_runs_in_integers_and_stays_close(engine):
     error = relative_error(run(engine, x=x)["y"], reference(resnet(), x=x)["y"])
     assert 1e-4 < error < 0.02
     assert [(each.lowering, each.samples, each.held_out) for each in engine.info.evidence] == [
-        ("cpu", 64, False),
-        ("tensorrt", 64, False),
+        ("cpu", 13, True),
+        ("tensorrt", 13, True),
     ]
     assert engine.info.evidence[0].relative_error == pytest.approx(error, rel=0.5)
     assert not engine.info.warnings
@@ -98,7 +98,7 @@ def test_attention_keeps_its_accuracy_despite_an_outlier_channel(tmp_path):
     assert [name for name, kind in engine.info.precisions.items() if kind == "int8"] == ["q", "k", "v", "out"]
     assert set(engine.info.precision_reasons) == {"scores", "mixed"}
     test = sequences(20, seed=100)
-    unequalised = build(attention(), int8=True, calib=sequences(40), calib_cache=tmp_path / "cache")
+    unequalised = build(attention(), int8=True, calib=sequences(40), calib_cache=tmp_path / "cache", max_error=9)
     for lowering in ("cpu", "tensorrt"):
         error = validate(engine, test, lowering=lowering).relative_error
         assert error < min(0.08, validate(unequalised, test, lowering=lowering).relative_error / 4)
@@ -232,10 +232,11 @@ def test_case_13_made_up_ranges_mark_the_engine_everywhere(cli, tmp_path):
     assert "only for timing" in cli("profile", "again.engine", "--runs", 1).err
 
 
-def test_data_of_only_zeros_gives_a_warning_and_finite_answers():
-    engine = build(resnet(), int8=True, calib=np.zeros((4, 3, 16, 16), np.float32))
-    assert "only zeros" in engine.info.warnings[0]
-    assert np.isfinite(run(engine, x=images(1))["y"]).all()
+def test_a_layer_that_read_only_zeros_is_not_given_a_made_up_range():
+    engine, x = build(resnet(), int8=True, calib=np.zeros((4, 3, 16, 16), np.float32)), images(1)
+    first = resnet().graph.node[0].name
+    assert (engine.info.precisions[first], engine.info.precision_reasons[first]) == ("fp32", "'x' held only zeros")
+    assert np.isfinite(run(engine, x=x)["y"]).all()
 
 
 def test_a_huge_bias_over_tiny_weights_does_not_overflow():

@@ -10,7 +10,7 @@ from trtserve.core.progress import Journal
 from trtserve.precision.search import rank
 
 
-def with_one_fragile_layer():
+def with_one_fragile_layer(offset=200):
     """`fragile` reads a small signal on top of a large offset, which 8 bits cannot hold."""
     weights = {f"w{n}": np.linalg.qr(floats(8, 8, seed=n))[0].astype(np.float32) for n in range(4)}
     return model(
@@ -22,14 +22,14 @@ def with_one_fragile_layer():
             lowered = Sub(fragile, back)
             y = MatMul(lowered, w3)
         }""",
-        offset=np.full(8, 200, np.float32),
-        back=np.full(8, 200, np.float32) @ weights["w2"],
+        offset=np.full(8, offset, np.float32),
+        back=np.full(8, offset, np.float32) @ weights["w2"],
         **weights,
     )
 
 
 def test_without_a_budget_a_large_error_is_warned_of_and_validate_names_the_node(cli, tmp_path):
-    save(tmp_path / "m.onnx", with_one_fragile_layer())
+    save(tmp_path / "m.onnx", with_one_fragile_layer(60))
     np.save("x.npy", floats(40, 8))
     built = cli("build", "m.onnx", "-o", "m.engine", "--int8", "--calib", "x.npy")
     assert (built.status, "warning: the CPU lowering is far from the source" in built.err) == (0, True)
@@ -55,7 +55,9 @@ def test_a_budget_raises_only_the_fragile_layer(budget):
 
 def test_the_tensorrt_lowering_must_meet_the_budget_too():
     options = {"int8": True, "calib": floats(100, 8), "eval": floats(50, 8, seed=1)}
-    cpu, tensorrt = (each.relative_error for each in build(with_one_fragile_layer(), **options).info.evidence)
+    cpu, tensorrt = (
+        each.relative_error for each in build(with_one_fragile_layer(), max_error=9, **options).info.evidence
+    )
     assert cpu < 0.9 * tensorrt
     info = build(with_one_fragile_layer(), max_error=(cpu + tensorrt) / 2, **options).info
     assert (list(info.precision_reasons), info.evidence[0].samples) == (["fragile"], 50)
@@ -95,7 +97,7 @@ def test_a_budget_raises_fp16_nodes_that_lose_digits_and_int8_ones_to_fp16():
 
 def test_a_narrow_pass_is_not_enough_while_more_can_be_raised():
     options = {"int8": True, "calib": floats(100, 8), "eval": floats(50, 8, seed=1)}
-    worst = build(with_one_fragile_layer(), **options).info.evidence[1].relative_error
+    worst = build(with_one_fragile_layer(), max_error=9, **options).info.evidence[1].relative_error
     assert list(build(with_one_fragile_layer(), max_error=1.001 * worst, **options).info.precision_reasons) == [
         "fragile"
     ]

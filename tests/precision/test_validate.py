@@ -3,7 +3,7 @@ import pytest
 from PIL import Image
 
 from tests.precision.models import images, resnet
-from tests.support import build, f32, floats, model, reference, run, save
+from tests.support import RELU, build, f32, floats, model, reference, run, save
 from trtserve import InputError, validate
 from trtserve.precision.classes import wilson_interval
 from trtserve.precision.errors import ErrorSums
@@ -137,3 +137,10 @@ def test_the_intervals_cover_the_truth_about_95_times_in_100():
         (low, high), shares = sums.results()[0][1], wilson_interval(np.mean(random.random(100) < 0.9), 100)
         covered.append((low < 0.1 < high, shares[0] < 0.9 < shares[1]))
     np.testing.assert_allclose(np.mean(covered, axis=0), 0.95, atol=0.04)
+
+
+def test_labels_that_count_from_1_are_refused(tmp_path):
+    np.save(tmp_path / "x.npy", np.eye(4, dtype=np.float32))
+    (tmp_path / "labels.csv").write_text("file,label\n" + "".join(f"x.npy,{label}\n" for label in (1, 2, 3, 4)))
+    with pytest.raises(InputError, match="count the labels from 0"):
+        validate(build(RELU), tmp_path / "x.npy", labels=tmp_path / "labels.csv")

@@ -18,14 +18,13 @@ from trtserve.graph import dims
 from trtserve.graph.dims import Dim, Dims
 from trtserve.graph.facts import Site, Unknown, operator_of
 from trtserve.graph.inference import RULE_FAILURES, Inference
-from trtserve.graph.operators import RECURRENT
+from trtserve.graph.operators import RANDOM, RECURRENT
 from trtserve.graph.prepare import Prepared
 from trtserve.graph.walk import subgraphs_of, values_read_by
 
 _RESHAPES = ("Reshape", "Flatten", "Squeeze", "Unsqueeze")
 # The inputs through which an operator may be told the batch size.
 _SHAPE_INPUTS = {"Reshape": (1,), "Expand": (1,), "Tile": (1,), "ConstantOfShape": (0,), "Resize": (3,), "Slice": (2,)}
-_RANDOM = ("RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Bernoulli", "Multinomial")
 _MIXES = "combines or reorders values along the batch axis"
 _COUNTS = "makes its result depend on the batch size"
 
@@ -215,4 +214,4 @@ def _is_random(site: Site) -> bool:
         training = site.fact(2).elements
         return training is None or training.item() != 0
     inner = (node for graph in subgraphs_of(site.node) for node in graph.all_nodes())
-    return site.node.op_type in _RANDOM or any(node.op_type in (*_RANDOM, "Dropout") for node in inner)
+    return site.node.op_type in RANDOM or any(node.op_type in (*RANDOM, "Dropout") for node in inner)

@@ -45,6 +45,10 @@ def build(
     ] = None,
     version_compatible: Annotated[bool | None, typer.Option(help="Run on later TensorRT releases too.")] = None,
     hardware_compatible: Annotated[bool | None, typer.Option(help="Run on any GPU from Ampere on.")] = None,
+    allow_narrowing: Annotated[
+        bool | None, typer.Option(help="Let TensorRT compute float64 in FP32, and TensorRT 8.6 int64 in int32.")
+    ] = None,
+    verify: Annotated[bool, typer.Option(help="Run a new TensorRT engine, and fail on grossly wrong answers.")] = True,
     plugins: options.Plugins = None,
     timing_cache: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Keep TensorRT's timings here, not in the user's cache folder.")

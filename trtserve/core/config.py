@@ -28,14 +28,15 @@ TUNING_OPTIONS = (
     "hardware_compatible",
     "timing_cache",
     "shape_values",
+    "allow_narrowing",
 )
 _DATA_OPTIONS = ("calib", "eval", "calib_cache")
 # They mean nothing on another machine, and an engine file must not name a file to read or a library to load.
-LOCAL_OPTIONS = (*_DATA_OPTIONS, "plugins", "timing_cache", "device", "class_names")
+LOCAL_OPTIONS = (*_DATA_OPTIONS, "plugins", "timing_cache", "device", "class_names", "verify")
 NO_DLA = -1
 # These values ask for nothing, but differ from None in a rebuild: they drop what the engine had.
 _NEUTRAL = {"dla_core": NO_DLA, "tf32": True} | dict.fromkeys(
-    ("allow_gpu_fallback", "version_compatible", "hardware_compatible"), False
+    ("allow_gpu_fallback", "version_compatible", "hardware_compatible", "allow_narrowing"), False
 )
 _PIN = re.compile(rf"\s*(.+?)\s*[=:]\s*({'|'.join(PRECISIONS)})\s*(?:,|$)", re.IGNORECASE)
 
@@ -79,6 +80,8 @@ class BuilderConfig:
         plugins: Libraries of TensorRT plugins to load.
         timing_cache: The file that keeps TensorRT's measurements; True for the usual place, False for none.
         shape_values: The values of inputs that decide shapes, as in "size:1x1..8x8" or "size:1x1..4x4..8x8".
+        allow_narrowing: Let TensorRT compute float64 in FP32, and TensorRT 8.6 int64 in int32.
+        verify: Run a new TensorRT engine, and fail if its answers are grossly wrong.
 
     In a rebuild, an option that is None takes the engine's own value.
     """
@@ -114,6 +117,8 @@ class BuilderConfig:
     plugins: StrPath | Iterable[StrPath] | None = None
     timing_cache: StrPath | bool = True
     shape_values: str | None = None
+    allow_narrowing: bool | None = None
+    verify: bool = True
 
     def __post_init__(self) -> None:
         if self.backend not in BACKENDS:

@@ -4,7 +4,7 @@ import copy
 import hashlib
 import os
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -54,7 +54,6 @@ class Dataset:
         self._data, self._info, self._journal = data, info, journal
         self._signature = Signature(info)
         self._batch = _rows_per_request(info)
-        self._slice = slice(0, None, 1)
         self._left_out: dict[Origin, str] = {}
         self._masks: set[str] = set()
         self._total = self._check_all(check_origin)
@@ -71,6 +70,7 @@ class Dataset:
         if not self._total:
             why = f"each one holds NaN or infinity, such as {examples}" if examples else "it is empty"
             raise InputError(f"the data has no usable sample: {why}. Give real inputs of the model")
+        self._chosen: Sequence[int] = range(self._total)
         if examples:
             journal.warn(f"{len(self._left_out)} sample(s) with NaN or infinity were left out: {examples}")
 
@@ -92,14 +92,23 @@ class Dataset:
             yield hashlib.sha256(b"".join(content)).digest()[:8]
 
     def __len__(self) -> int:
-        return len(range(self._total)[self._slice])
+        return len(self._chosen)
 
     def __iter__(self) -> Iterator[Request]:
-        return islice(self._requests(), self._slice.start, self._slice.stop, self._slice.step)
+        chosen = set(self._chosen)
+        numbered = enumerate(islice(self._requests(), max(chosen, default=-1) + 1))
+        return (request for number, request in numbered if number in chosen)
 
     def __getitem__(self, part: slice) -> "Dataset":
-        chosen, view = range(self._total)[self._slice][part], copy.copy(self)
-        view._slice = slice(chosen.start, chosen.stop, chosen.step)
+        return self._view(self._chosen[part])
+
+    def without(self, other: "Dataset") -> "Dataset":
+        """`other` is a part of this one."""
+        return self._view(sorted({*self._chosen}.difference(other._chosen)))
+
+    def _view(self, chosen: Sequence[int]) -> "Dataset":
+        view = copy.copy(self)
+        view._chosen = chosen
         return view
 
     def spread(self, count: int) -> "Dataset":

@@ -131,7 +131,9 @@ def save_arrays(path: Path, arrays: Arrays, note: Note) -> None:
             dtype = dtypes.dtype_of(array.dtype)
             if dtype is dtypes.STRING:
                 if any(item.endswith("\0") for item in array.flat):
-                    note(f"output {name!r} has strings that end in NUL characters, which an .npz file drops")
+                    raise InputError(
+                        f"output {name!r} has strings that end in NUL, which an .npz file drops: use the Python API"
+                    )
                 array = array.astype(str)
             elif not dtype.native:
                 array = array.astype(np.float32 if "float" in dtype.name else np.int8)

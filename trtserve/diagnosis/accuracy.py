@@ -1,4 +1,4 @@
-"""Each precision against ONNX Runtime in FP32. An error can also be too small: then the precision was not used."""
+"""Each precision against the model in FP32. An error can also be too small: then the precision was not used."""
 
 import numpy as np
 
@@ -10,6 +10,7 @@ from trtserve.diagnosis.subject import Subject
 
 # The least and the most relative error. Simulated, FP16 gives 0.0006 and INT8 0.016, or 0.16 with ranges 30% short.
 _ERRORS = {"fp32": (0, 1e-4), "fp16": (1e-5, 5e-3), "int8": (3e-3, 4e-2)}
+_ATTENTION_ERROR = 1e-2  # Simulated, it is 0.001. A fused kernel may also add up in FP16.
 _SEEDS = range(100, 104)  # Not those of calibration, and enough to reach a replay.
 
 
@@ -49,3 +50,14 @@ def fp16_overflow(subject: Subject) -> str:
     planned = list(context.engine.info.precisions.values())
     require("fp16" in planned, "nothing was planned in FP16")
     return f"relative error {error:.2g} (limit {most:g}), with {planned.count('fp32')} nodes kept in FP32"
+
+
+def attention(subject: Subject) -> str:
+    """With padding, in a batch and alone, and at a length that fills no kernel's tile."""
+    context, errors = subject.context(models.ATTENTION), []
+    for rows, tokens in ((3, models.TOKENS), (1, 37)):
+        is_padding = np.arange(tokens) >= np.linspace(tokens - 5, 9, rows)[:, None]
+        mask = np.where(is_padding, -1e4, 0).astype(np.float32).reshape(rows, 1, 1, tokens)
+        inputs = {"x": noise(rows, tokens, models.WIDTH, seed=tokens), "mask": mask}
+        errors.append(relative_error(context.run(inputs), reference(models.ATTENTION, inputs), _ATTENTION_ERROR))
+    return f"relative error {max(errors):.2g} (limit {_ATTENTION_ERROR:g})"

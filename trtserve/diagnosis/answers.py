@@ -1,7 +1,7 @@
 """Compare an engine's answers with the right ones."""
 
 import numpy as np
-import onnxruntime
+from onnx.reference import ReferenceEvaluator
 
 from trtserve.core.tensors import Array, Arrays
 from trtserve.diagnosis.models import Model
@@ -11,12 +11,9 @@ _SHOWN = 6
 
 
 def reference(model: Model, inputs: Arrays) -> dict[str, Array]:
-    """ONNX Runtime's answer for the model as it is written, with none of our passes."""
-    options = onnxruntime.SessionOptions()
-    options.log_severity_level, options.intra_op_num_threads = 4, 1
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    session = onnxruntime.InferenceSession(model.onnx().SerializeToString(), options, ["CPUExecutionProvider"])
-    return dict(zip((each.name for each in session.get_outputs()), session.run(None, dict(inputs)), strict=True))
+    """By ONNX's own implementation in NumPy. It shares no fault with a backend, and needs no ONNX Runtime."""
+    evaluator = ReferenceEvaluator(model.onnx())
+    return dict(zip(evaluator.output_names, evaluator.run(None, dict(inputs)), strict=True))
 
 
 def require_equal(found: Arrays, expected: Arrays, when: str = "") -> None:

@@ -26,6 +26,7 @@ _EVERYWHERE: _Checks = {
     "layer times": contract.layer_times,
     "FP16": accuracy.fp16,
     "FP16 overflow": accuracy.fp16_overflow,
+    "attention": accuracy.attention,
     "INT8": accuracy.int8,
 }
 _ON_GPU: _Checks = {"CUDA graphs": contract.cuda_graphs, "beside trtexec": trtexec.beside_trtexec}

@@ -122,6 +122,7 @@ def _gpu_facts(gpu: Mapping[str, Any]) -> GpuFacts:
 def _gpu_fixes(gpus: Mapping[str, Any], cuda: Mapping[str, Any]) -> Iterator[str]:
     if hidden := _or_none(system_tensorrt.hidden_tensorrt):
         yield hidden
+    yield from gpus.get("mismatches", ())
     # A machine with no NVIDIA driver at all is not at fault, unless it is a Jetson.
     if "problem" in cuda and (gpus.get("names") or gpus.get("cuda") or nvidia.jetpack()):
         yield cuda["problem"]
@@ -133,7 +134,9 @@ def _install_fixes(endings: Mapping[str, Ending], libraries: Mapping[str, str | 
     for name, ending in endings.items():
         if ending.error is None or name in (*missing, DLA, AUTO):  # The last two fail only after another has.
             continue
-        if name in libraries:
+        if name == "onnxruntime":  # Its own message has the remedy.
+            yield ending.error
+        elif name in libraries:
             yield f"{name} does not load ({ending.error}): run `pip install --force-reinstall {name}`"
         elif name in (isolation.START, isolation.EXIT):
             said = f"; {ending.log[-1].strip()}" if ending.log else ""

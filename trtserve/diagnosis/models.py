@@ -44,6 +44,7 @@ TYPES = Model(
         f32_sum = Add(f32, f32)  f16_sum = Add(f16, f16)  i32_sum = Add(i32, i32)  i64_sum = Add(i64, i64)
         negated = Not(flag)  widened = Cast<to = 1>(u8)
     }""",
+    {"allow_narrowing": True},
 )
 RANKS = Model(
     "scalars and empty tensors",
@@ -99,6 +100,27 @@ LAYER_NORM = Model(
     {"two": np.array(2, np.float32), "epsilon": np.array(1e-12, np.float32), "mixing": noise(4, 4, seed=7)},
 )
 
+# TensorRT fuses this pattern into kernels of its own, which users report wrong on several releases.
+TOKENS, WIDTH = 96, 128
+ATTENTION = Model(
+    "FP16 attention",
+    """(float[N,T,128] x, float[N,1,1,T] mask) => (float[N,T,128] y) {
+        q = MatMul(x, wq)  q_split = Reshape(q, heads)  queries = Transpose<perm = [0, 2, 1, 3]>(q_split)
+        k = MatMul(x, wk)  k_split = Reshape(k, heads)  keys = Transpose<perm = [0, 2, 3, 1]>(k_split)
+        v = MatMul(x, wv)  v_split = Reshape(v, heads)  values = Transpose<perm = [0, 2, 1, 3]>(v_split)
+        products = MatMul(queries, keys)  scaled = Mul(products, scale)  masked = Add(scaled, mask)
+        shares = Softmax<axis = -1>(masked)  mixed = MatMul(shares, values)
+        by_token = Transpose<perm = [0, 2, 1, 3]>(mixed)  joined = Reshape(by_token, width)  y = MatMul(joined, wo)
+    }""",
+    {"fp16": True, "max_shapes": f"x:3x{TOKENS}x{WIDTH},mask:3x1x1x{TOKENS}"},
+    {
+        **{f"w{name}": _kernels(WIDTH, WIDTH, seed=seed) for seed, name in enumerate("qkvo", 8)},
+        "heads": np.array([0, 0, 2, WIDTH // 2], np.int64),
+        "width": np.array([0, 0, WIDTH], np.int64),
+        "scale": np.array(0.125, np.float32),
+    },
+)
+
 _ON_DLA = {"dla_core": 0, "allow_gpu_fallback": True}
 # A DLA joins only along channels, and cannot pad a transposed convolution.
 DLA_FP16 = Model(
@@ -112,4 +134,4 @@ DLA_FP16 = Model(
 )
 DLA_INT8 = replace(FP32, name="DLA INT8", options={**_CALIBRATED, **_ON_DLA})
 
-WITHOUT_DLA = (TYPES, RANKS, ROWS, NON_ZERO, RESHAPE, FP32, FP16, LAYER_NORM, INT8)
+WITHOUT_DLA = (TYPES, RANKS, ROWS, NON_ZERO, RESHAPE, FP32, FP16, LAYER_NORM, ATTENTION, INT8)

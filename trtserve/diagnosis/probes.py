@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any
 
 from trtserve.backends import nvidia
+from trtserve.backends.cpu.library import load_onnxruntime
 from trtserve.core.errors import UnavailableError
 
 BACKEND_NAMES = ("tensorrt", "tensorrt-rtx", "cpu")
@@ -40,11 +41,17 @@ class Probes:
 
 
 def _load(module: str) -> None:
-    importlib.import_module(module)
+    if module == "onnxruntime":
+        load_onnxruntime()
+    else:
+        importlib.import_module(module)
 
 
 def _gpus() -> dict[str, Any]:
-    return {"names": nvidia.find_gpus().names, "cuda": nvidia.driver_cuda_version()}
+    from trtserve.backends.tensorrt.library import too_new_for_the_driver
+
+    mismatches = list(filter(None, map(too_new_for_the_driver, ("tensorrt", "tensorrt-rtx"))))
+    return {"names": nvidia.find_gpus().names, "cuda": nvidia.driver_cuda_version(), "mismatches": mismatches}
 
 
 def _cuda() -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from trtserve.backends.cpu.library import onnxruntime_problem
 from trtserve.backends.cuda.interface import Device
 from trtserve.backends.tensorrt.backend import open_device
 from trtserve.backends.tensorrt.library import load_library
@@ -31,11 +32,15 @@ class Subject:
 
     def config(self, model: Model) -> BuilderConfig:
         timing_cache = self.folder / "timing.cache" if self.backend == TENSORRT else False
-        return BuilderConfig(backend=self.backend, device=self.index, timing_cache=timing_cache, **model.options)
+        # The checks compare answers themselves, and more closely than a build does.
+        options = {"timing_cache": timing_cache, "verify": False, **model.options}
+        return BuilderConfig(backend=self.backend, device=self.index, **options)
 
     def engine(self, model: Model) -> Engine:
         if model is NON_ZERO and self.release and "NonZero" in self.release.unbuildable_operators:
             raise NotApplicableError(f"{self.release} has no NonZero")
+        if "calib" in model.options and onnxruntime_problem():
+            raise NotApplicableError("calibration needs ONNX Runtime, which does not start")
         if model not in self._engines:
             self._engines[model] = None
             self._engines[model] = Builder().build(Network.from_onnx(model.onnx()), self.config(model))

@@ -11,6 +11,7 @@ from trtserve.core.info import EngineInfo
 from trtserve.core.tensors import TensorSpec
 from trtserve.enginefile import container
 from trtserve.enginefile.bare import read_any
+from trtserve.precision.verdicts import check_stored
 
 
 def export_plan(path: Path, output: Path) -> EngineInfo:
@@ -20,6 +21,7 @@ def export_plan(path: Path, output: Path) -> EngineInfo:
             f"{path} is {'a model' if stored is None else f'a {stored.info.backend} engine'}, which holds no TensorRT "
             "plan: first run `trtserve build` on it with --backend tensorrt or tensorrt-rtx"
         )
+    check_stored(stored)
     settings = read_settings(stored.payload, str(path))
     with atomic_write(output) as file:
         file.write(stored.payload[PLAN].read())

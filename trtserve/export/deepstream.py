@@ -3,17 +3,23 @@
 Never both: where a plan does not load, nvinfer would build another from the model, with other precisions.
 """
 
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
+
+import numpy as np
 
 from trtserve.backends.tensorrt.payload import PLAN, Settings, read_settings
 from trtserve.backends.tensorrt.release import RTX
 from trtserve.core.config import BuilderConfig, changed_options, check_dla_options, given_flags, uses_dla
-from trtserve.core.errors import InputError
+from trtserve.core.errors import InputError, ModelError
 from trtserve.core.info import EngineInfo
 from trtserve.core.progress import Progress
 from trtserve.core.text import quoted
 from trtserve.data.class_names import check_class_names, read_class_names
+from trtserve.data.dataset import Origin, Request
+from trtserve.data.generate import generate_inputs
+from trtserve.draft import Draft
 from trtserve.enginefile.container import EngineFile
 from trtserve.export.bare_plan import as_in_plan, plan_notes
 from trtserve.export.folder import check_empty, filling, header, write_text
@@ -21,9 +27,12 @@ from trtserve.export.nvinfer_config import CONFIG, LABELS, MODES, Nvinfer
 from trtserve.export.nvinfer_input import FrameInput
 from trtserve.export.source import described_engine, planned_draft
 from trtserve.export.typed_onnx import write_checked
-from trtserve.export.weak_onnx import CACHE, MODEL, layer_pins, unranged_notes, weak_graph, write_ranges
+from trtserve.export.weak_onnx import CACHE, MODEL, unranged_notes, weak_graph, write_ranges
+from trtserve.graph.operators import WEIGHTED
 from trtserve.graph.prepare import Prepared, TypeHints
 from trtserve.precision.plan import FP16, FP32, INT8
+from trtserve.precision.probe import Probe
+from trtserve.precision.verdicts import check_stored
 
 _PLAN_FILE = "model.plan"
 _BESIDE_THE_PLAN = ("preprocess", "class_names")
@@ -40,6 +49,8 @@ def export_deepstream(
         if (obstacle := _against_the_plan(stored.info, settings, config)) is None:
             if source is not None:
                 raise InputError("--source would have no effect, because the plan is exported as it is: leave it out")
+            check_stored(stored)
+            _check_frames(stored.info, lambda: planned_draft(path, BuilderConfig(), None, progress)[0])
             return _export_plan(stored, settings, folder, config)
         if not stored.source and source is None:
             raise InputError(
@@ -55,6 +66,7 @@ def export_deepstream(
     frames = FrameInput.of(info, info.preprocess).with_margin()
     batch = nvinfer.set_batch(info)
     nvinfer.set_outputs(info, batch)
+    _check_frames(info, lambda: draft)
     graph, hints = weak_graph(planned, config, fp16_beside_int8=False)
     hints = frames.adapt(graph.model, hints)
     nvinfer.notes += frames.notes()
@@ -111,8 +123,51 @@ def _add_plugins(nvinfer: Nvinfer, settings: Settings) -> None:
         nvinfer.notes.append(f"its plugins are not copied: load {quoted(settings.plugins)} with LD_PRELOAD")
 
 
-def _add_build(nvinfer: Nvinfer, graph: Prepared, hints: TypeHints, config: BuilderConfig, batch: int) -> None:
+def _check_frames(info: EngineInfo, draft: Callable[[], Draft]) -> None:
+    """nvinfer fills a short batch with stale frames, so no row may depend on another. Try what was not proved."""
+    (name, limits), *_ = info.shape_ranges.items()
+    if info.batching.mergeable or limits.min[0] <= 1:
+        return
+    probe = Probe(draft().prepared.model, [spec.name for spec in info.outputs])
+    frames = generate_inputs(info, {name: (limits.min[0], *limits.opt[1:])})[name]
+    usual = probe.run(Request({name: frames}, (Origin("generated frames"),)))
+    for row in {0, len(frames) - 1}:
+        others = np.arange(len(frames)) != row
+        changed = np.where(others.reshape(-1, 1, 1, 1), 2 * frames[..., ::-1, :] + 1, frames).astype(frames.dtype)
+        found = probe.run(Request({name: changed}, (Origin("generated frames"),)))
+        if len(found) < len(info.outputs) or not all(
+            np.allclose(found[key][row], usual[key][row], rtol=1e-3, atol=1e-5) for key in found
+        ):
+            raise ModelError(
+                f"nvinfer puts {len(frames)} frames in a batch, and fills a short one with stale data. This model's "
+                "answer for a frame may depend on the others: export it for a batch of 1"
+            )
+
+
+def _mode_that_keeps_pins(nvinfer: Nvinfer, graph: Prepared, hints: TypeHints, config: BuilderConfig) -> str:
+    """nvinfer sets a layer's precision without the flag that makes TensorRT obey it."""
+    pinned = [node for node in graph.model.graph.all_nodes() if node.name in hints.pins]
+    if hints.int8:  # A layer can be INT8 only with a range for what it reads, and for what it or the next node writes.
+        pinned = [
+            node
+            for node in pinned
+            if node.op_type in WEIGHTED and any(each and each.name in hints.ranges for each in node.inputs)
+            if any(value.name in hints.ranges for each in (node, *node.successors()) for value in each.outputs)
+        ]
     mode = INT8 if hints.int8 else FP16 if hints.fp16 else FP32
+    if not pinned or mode == FP32:
+        return mode
+    names = dict.fromkeys(filter(None, (graph.stands_for.get(node.name or "", ("",))[0] for node in pinned)))
+    problem = f"{quoted(names or hints.pins, 5)} must stay out of {mode.upper()}, which nvinfer cannot enforce"
+    remedy = "build the engine with trtserve on the device, and export that"
+    if hints.int8 or uses_dla(config):
+        raise ModelError(f"{problem}: {remedy}")
+    nvinfer.warnings.append(f"{problem}, so it builds in FP32. For FP16's speed, {remedy}")
+    return FP32
+
+
+def _add_build(nvinfer: Nvinfer, graph: Prepared, hints: TypeHints, config: BuilderConfig, batch: int) -> None:
+    mode = _mode_that_keeps_pins(nvinfer, graph, hints, config)
     # The name that nvinfer saves its build under. With any other it would build at every start.
     built = f"{MODEL}_b{batch}_{f'dla{config.dla_core}' if uses_dla(config) else 'gpu0'}_{mode}.engine"
     nvinfer.keys |= {"onnx-file": MODEL, "model-engine-file": built, "network-mode": MODES[mode]}
@@ -121,13 +176,6 @@ def _add_build(nvinfer: Nvinfer, graph: Prepared, hints: TypeHints, config: Buil
     if hints.int8:
         nvinfer.keys["int8-calib-file"] = CACHE
         nvinfer.notes.append(f"if TensorRT passes over {CACHE}, put DeepStream's TensorRT release in its first line")
-    nodes = [origin for name in hints.pins for origin in graph.stands_for.get(name, ()) if origin]
-    if pins := layer_pins(graph.model, hints):
-        nvinfer.keys["layer-device-precision"] = ";".join(f"{name}:fp32:gpu" for name in pins)
-        nvinfer.warnings.append(
-            f"{quoted(dict.fromkeys(nodes) or pins, 5)} must stay out of {mode.upper()}, and nvinfer passes that to "
-            "TensorRT only as a wish: compare the answers with the model's, or export a plan built on the device"
-        )
     if uses_dla(config):
         nvinfer.set_dla(config.dla_core or 0)
         if not config.allow_gpu_fallback:

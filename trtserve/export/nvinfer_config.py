@@ -36,12 +36,7 @@ class Nvinfer:
         if least > _LARGEST_BATCH:
             raise ModelError(f"nvinfer takes a batch of up to {_LARGEST_BATCH}, not {least}: build for a smaller one")
         self.keys["batch-size"] = batch = min(info.max_batch or least, _LARGEST_BATCH)
-        if not info.batching.mergeable and batch > 1:
-            self.warnings.append(
-                f"nvinfer puts {batch} frames in a batch, and fills a short one with stale data. They are not proved "
-                f"to be independent ({info.batching.reason}): if they are not, export the model for a batch of 1"
-            )
-        elif not info.batching.mergeable:
+        if not info.batching.mergeable and batch == 1:
             self.notes.append(f"frames run one at a time: {info.batching.reason}")
         return batch
 

@@ -9,9 +9,11 @@ import onnx_ir as ir
 from onnx import helper
 
 from trtserve.backends.cpu import payload
-from trtserve.backends.cpu.compiler import open_model, refuse_unknown_operators
+from trtserve.backends.cpu.compiler import open_model
 from trtserve.backends.cpu.guard_division import guard_division
+from trtserve.backends.cpu.operators import refuse_unknown_operators
 from trtserve.backends.cpu.session import ORT_ERRORS, plain_message, session_options
+from trtserve.backends.cpu.unsigned import make_operands_unsigned
 from trtserve.backends.selection import CPU
 from trtserve.core import dtypes
 from trtserve.core.blob import MemoryBlob
@@ -43,6 +45,7 @@ def new_graph(path: Path, config: BuilderConfig, progress: Progress | None) -> t
     if wants_plan(config):
         draft = draft.with_new_plan(config, Journal(progress), CPU.weight_limit())
         assert draft.planned is not None
+        draft.check_accuracy("cpu")
         graph = lower(draft.planned.graph, draft.planned.plan, "cpu")
     return guard_division(graph).model, draft.info
 
@@ -58,6 +61,7 @@ def make_portable(model: ir.Model, info: EngineInfo) -> EngineInfo:
             value.type = ir.TensorType(ir.DataType(dtypes.BY_NAME[spec.dtype].onnx))
             value.shape = ir.Shape([None if size == OPEN else size for size in spec.shape or ()])
     _unwrap_scalars(model)
+    make_operands_unsigned(model, {})  # Triton's processor is not known, and may be one whose sums saturate.
     opsets = [helper.make_opsetid(domain, version) for domain, version in model.opset_imports.items()]
     model.ir_version = helper.find_min_ir_version_for(opsets, ignore_unknown=True)  # For an older Triton.
     try:

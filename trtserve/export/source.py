@@ -28,6 +28,7 @@ def planned_draft(
     else:
         draft = draft.with_new_plan(with_dla_precision(config), Journal(progress))
     assert draft.planned is not None
+    draft.check_accuracy("tensorrt")
     return draft, draft.planned, config
 
 

@@ -4,6 +4,7 @@ import os
 from dataclasses import replace
 from pathlib import Path
 
+from trtserve.backends.cpu.library import load_onnxruntime
 from trtserve.backends.tensorrt.payload import PLAN, Settings, read_settings
 from trtserve.backends.tensorrt.release import RTX
 from trtserve.core.config import BuilderConfig, changed_options, given_flags
@@ -13,10 +14,10 @@ from trtserve.core.progress import Progress
 from trtserve.core.text import quoted
 from trtserve.export.bare_plan import as_in_plan, plan_notes
 from trtserve.export.folder import filling, header, one_line, write_text
-from trtserve.export.runtime_onnx import make_portable, new_graph, stored_graph
 from trtserve.export.source import described_engine
 from trtserve.export.triton_config import LABELS, check_tensors, config_text, labelled, why_unbatched
 from trtserve.graph import onnx_file
+from trtserve.precision.verdicts import check_stored
 
 CONFIG = "config.pbtxt"
 _LONGEST_NAME = 255
@@ -32,16 +33,21 @@ def export_triton(
             "give that to `trtserve build` first"
         )
     _check_place(repository, name)
+    if stored is not None:
+        check_stored(stored)
     if stored is not None and PLAN in stored.payload:
         model, settings = None, read_settings(stored.payload, str(path))
         info = given = as_in_plan(stored.info, settings)
         check_tensors(info, is_plan=True)
         notes, warnings = _plan_remarks(stored.info, settings)
     else:
+        load_onnxruntime()
+        from trtserve.export.runtime_onnx import make_portable, new_graph, stored_graph
+
         model, given = new_graph(path, config, progress) if stored is None else (stored_graph(stored), stored.info)
         check_tensors(given, is_plan=False)
         info = make_portable(model, given)
-        notes, warnings = _runtime_remarks(given)
+        notes, warnings = _runtime_notes(given), []
     notes = [*_interface_notes(given, info), *notes]
     info = replace(info, notes=tuple(notes), warnings=(*info.warnings, *warnings))
 
@@ -108,14 +114,10 @@ def _plan_remarks(info: EngineInfo, settings: Settings) -> tuple[list[str], list
     return notes, warnings
 
 
-def _runtime_remarks(info: EngineInfo) -> tuple[list[str], list[str]]:
-    notes, warnings = ["it runs on Triton's onnxruntime backend, on the CPU"], []
-    used = set(info.precision.split("+"))
+def _runtime_notes(info: EngineInfo) -> list[str]:
+    notes, used = ["it runs on Triton's onnxruntime backend, on the CPU"], info.precision.split("+")
     if "fp16" in used:
         notes.append("FP16 is slower than FP32 on a CPU: for speed, export an engine built with --backend tensorrt")
     if "int8" in used:
-        warnings.append(
-            "Triton cannot be given the two ONNX Runtime settings that keep INT8 as it was measured: it may fuse more "
-            "Q/DQ nodes, and on x86 without VNNI sums may saturate. Compare its answers with the model's"
-        )
-    return notes, warnings
+        notes.append("weights that use all 8 bits are unsigned, which is slower, so that sums saturate on no processor")
+    return notes

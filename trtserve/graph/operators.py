@@ -2,6 +2,7 @@
 
 WEIGHTED = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 RECURRENT = ("GRU", "LSTM", "RNN")
+HEAVY = (*WEIGHTED, *RECURRENT, "Attention", "DeformConv", "Einsum")  # They take most of a model's time.
 READS_ONLY_SIZES = ("Shape", "Size")
 # Each element of the result is a copy of an element of an operand.
 MOVEMENT = (
@@ -9,3 +10,4 @@ MOVEMENT = (
     *("Compress", "Concat", "Gather", "GatherElements", "GatherND", "Pad", "Slice", "Split", "Where"),
     *("DepthToSpace", "ReverseSequence", "SpaceToDepth"),
 )
+RANDOM = ("RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Bernoulli", "Multinomial")

@@ -17,11 +17,12 @@ class Tally:
 
     Attributes:
         classes: How many it tells apart, where it gives one answer for each sample; else 0.
+        has_scores: Whether it scores every class. Of an index, only the classes that occurred are known.
         counts: How often each (label, source's answer, engine's answer) occurred. The label is None without labels.
     """
 
     def __init__(self) -> None:
-        self.classes = 0
+        self.classes, self.has_scores = 0, False
         self.counts: Counter[tuple[int | None, int, int]] = Counter()
         self._answers, self._agreeing = 0, 0
 
@@ -31,7 +32,7 @@ class Tally:
         self._answers += theirs.size
         self._agreeing += int((theirs == ours).sum())
         if theirs.size == len(labels):
-            scored = wanted.dtype.kind == "f"
+            self.has_scores = scored = wanted.dtype.kind == "f"
             self.classes = max(self.classes, wanted.size // len(labels) if scored else int(theirs.max()) + 1)
             self.counts.update(zip(labels, theirs.reshape(-1).tolist(), ours.reshape(-1).tolist(), strict=True))
 

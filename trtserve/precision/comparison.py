@@ -1,6 +1,6 @@
 """Compare a model's answers with those of its source, one request at a time."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 
 import onnx_ir as ir
@@ -27,10 +27,12 @@ class Expected:
 class Reference:
     """The source model. It keeps up to `cache_bytes` of answers, for a search that asks for them again and again."""
 
-    def __init__(self, model: ir.Model, cache_bytes: int = 0, *, only_outputs: bool = False) -> None:
+    def __init__(
+        self, model: ir.Model, cache_bytes: int = 0, *, only_outputs: bool = False, names: Collection[str] | None = None
+    ) -> None:
         """`only_outputs` leaves out the tensors that go to a plugin, which a built engine does not show."""
         measurable = [value for value in measurable_outputs(model.graph) if value.is_graph_output() or not only_outputs]
-        self.parts = {value.name or "": Parts(value) for value in measurable}
+        self.parts = {value.name or "": Parts(value) for value in measurable if names is None or value.name in names}
         if not self.parts and only_outputs and measurable_outputs(model.graph):
             raise ModelError(
                 "every output of this model comes from a plugin, which the FP32 reference cannot run: "
@@ -42,12 +44,16 @@ class Reference:
         self._cache: dict[tuple[Dataset, int], tuple[Arrays, Arrays]] = {}
         self._room = cache_bytes
 
+    def answer(self, request: Request) -> Expected:
+        arrays = self._probe.run(request)
+        numbers = {name: parts.numbers(arrays) for name, parts in self.parts.items() if len(parts.names) > 1}
+        return Expected(request, {name: arrays[name] for name in self.parts}, numbers)
+
     def answers(self, data: Dataset) -> Iterator[Expected]:
         for number, request in enumerate(data):
             if (known := self._cache.get((data, number))) is None:
-                arrays = self._probe.run(request)
-                numbers = {name: parts.numbers(arrays) for name, parts in self.parts.items() if len(parts.names) > 1}
-                known = {name: arrays[name] for name in self.parts}, numbers
+                expected = self.answer(request)
+                known = expected.outputs, expected.parts
                 self._room -= sum(array.nbytes for each in known for array in each.values())
                 if self._room > 0:
                     self._cache[data, number] = known

@@ -11,11 +11,10 @@ import onnx_ir as ir
 
 from trtserve.graph.edit import constant_of, input_of
 from trtserve.graph.inference import Inference
-from trtserve.graph.operators import MOVEMENT, READS_ONLY_SIZES, RECURRENT, WEIGHTED
+from trtserve.graph.operators import HEAVY, MOVEMENT, READS_ONLY_SIZES
 from trtserve.graph.precisions import is_integer_operator
 from trtserve.graph.walk import subgraphs_of, values_read_by
 
-_HEAVY = (*WEIGHTED, *RECURRENT, "Attention", "DeformConv", "Einsum")
 _ACTIVATIONS = (
     *("Abs", "Elu", "Erf", "Gelu", "HardSigmoid", "HardSwish", "LeakyRelu", "Mish", "Neg", "PRelu", "Relu"),
     *("Selu", "Sigmoid", "Softplus", "Softsign", "Swish", "Tanh"),
@@ -97,7 +96,7 @@ def from_position(graph: ir.Graph, facts: Inference) -> dict[str, str]:
 
 
 def _heavy_layers(graph: ir.Graph, facts: Inference) -> set[ir.Node]:
-    layers = {node for node in graph.all_nodes() if node.op_type in _HEAVY or is_integer_operator(node)}
+    layers = {node for node in graph.all_nodes() if node.op_type in HEAVY or is_integer_operator(node)}
     layers = {node for node in layers if not _transforms_points(node, facts)} or layers
     # An embedding is often most of a model's weights.
     lookups = {node for node in graph if node.op_type == "Gather" and constant_of(node.inputs[0]) is not None}

@@ -74,9 +74,6 @@ def calibrate_int8(
     else:
         ranges = {name: choose_range(usable[name], method) for name in names if name in usable}
     ranges |= {value.name or "": _of_constant(value) for value in needed if value.is_initializer()}
-    if silent := [name for name in names if name in usable and not usable[name].largest]:
-        journal.warn(f"{quoted(silent, 5)} held only zeros during calibration, so its range is a guess: use real data")
-
     unable = _lacking_ranges(model.graph, int8, facts, {*names} - {*ranges}, histograms)
     return Int8Calibration(graph, factors, ranges, weights, unable, histograms)
 
@@ -101,7 +98,7 @@ def _new_cache(cache: Path, histograms: Mapping[str, Histogram], method: str, jo
 
 
 def _fits(seen: Histogram) -> bool:
-    return not seen.non_finite and seen.largest < _MASK_SIZE
+    return not seen.non_finite and 0 < seen.largest < _MASK_SIZE
 
 
 def _from_scales(graph: ir.Graph, scales: Mapping[str, float]) -> dict[str, Range]:
@@ -141,7 +138,9 @@ def _lacking_ranges(
     for node in graph:
         for index in float_operands(node, facts) if node.name in int8 else ():
             if (value := node.inputs[index]) is not None and value.name in missing:
-                masked = value.name in histograms and not _fits(histograms[value.name])
-                problem = "holds NaN, infinity or a mask's huge values" if masked else "has no scale"
+                seen, problem = histograms.get(value.name), "has no scale"
+                if seen is not None and not _fits(seen):
+                    is_zero = not (seen.largest or seen.non_finite)
+                    problem = "held only zeros" if is_zero else "holds NaN, infinity or a mask's huge values"
                 unable[node.name or ""] = f"{value.name!r} {problem}"
     return unable

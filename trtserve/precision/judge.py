@@ -10,9 +10,9 @@ from trtserve.graph.prepare import Prepared
 from trtserve.precision.comparison import Comparison, Reference
 from trtserve.precision.lowering import probe_lowering
 from trtserve.precision.plan import INT8, Plan
+from trtserve.precision.verdicts import LOWERING_NAMES
 
 _CACHE_BYTES = 128 << 20
-LOWERING_NAMES = {"cpu": "the CPU lowering", "tensorrt": "the TensorRT lowering"}
 
 
 class Judge:

@@ -1,6 +1,7 @@
 """Make a build's precision plan, and measure it."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 
 from trtserve.core.config import BuilderConfig, has_fp32
 from trtserve.core.errors import InputError
@@ -12,15 +13,15 @@ from trtserve.data.dataset import Dataset
 from trtserve.graph.inference import nested_facts
 from trtserve.graph.prepare import Prepared
 from trtserve.precision import fp16_rules
-from trtserve.precision.choices import gather_choices
-from trtserve.precision.judge import LOWERING_NAMES, Judge
+from trtserve.precision.choices import Choices, gather_choices
+from trtserve.precision.judge import Judge
 from trtserve.precision.lower_fp16 import half_slots
-from trtserve.precision.plan import FP16, INT8, Plan
+from trtserve.precision.plan import FP16, FP32, INT8, Plan
 from trtserve.precision.probe import measurable_outputs, out_of_reach
 from trtserve.precision.search import meet_budget
-from trtserve.precision.verdicts import Budget, large_errors
+from trtserve.precision.verdicts import LOWERING_NAMES, RUINOUS, Budget, large_errors
 
-_CHECKED_WITHOUT_EVAL = 128
+_HELD_OUT_EVERY, _MOST_HELD_OUT = 5, 128
 _FEW_SAMPLES = 16
 _OTHER_SHAPES = "the ranges and the error were measured before the shapes changed: check them with `trtserve validate`"
 
@@ -31,41 +32,82 @@ class Planned:
     plan: Plan
     evidence: tuple[Evidence, ...] = ()
     evaluation: Dataset | None = None  # What a new plan was measured on.
+    error_is_accepted: bool = False  # A pin or --max-error asked for it, however large it is.
 
 
 def make_plan(
     prepared: Prepared, config: BuilderConfig, info: EngineInfo, weight_limit: int, journal: Journal
 ) -> Planned:
-    budget = Budget(config.max_error, config.min_agreement)
-    calibration, evaluation = (
-        None if each is None else Dataset(each, info, journal) for each in (config.calib, config.eval)
-    )
-    held_out = evaluation is not None or bool(budget)
-    if calibration is not None and evaluation is not None:
-        if shared := len(set(calibration.digests()).intersection(evaluation.digests())):
-            journal.warn(
-                f"{shared} request(s) of --eval are also in --calib, which flatters the result: keep them apart"
-            )
-            held_out = False
-    elif calibration is not None:
-        evaluation = calibration.spread(_CHECKED_WITHOUT_EVAL)
-        if budget:
-            calibration, evaluation = _split(calibration, journal)
+    data, evaluation = (None if each is None else Dataset(each, info, journal) for each in (config.calib, config.eval))
+    attempt = partial(_plan_and_measure, prepared, config, weight_limit)
+    if data is None or evaluation is not None:
+        return attempt(data, evaluation, journal, held_out=not _overlap(data, evaluation, journal))
+    if budget_of(config):
+        return attempt(*_halves(data, journal), journal, held_out=True)
+    held = data[_HELD_OUT_EVERY // 2 :: _HELD_OUT_EVERY].spread(_MOST_HELD_OUT)
+    if len(data) - len(held) >= _FEW_SAMPLES:
+        trial = Journal(journal.progress)
+        planned = attempt(data.without(held), held, trial, held_out=True)
+        # FP16's ranges only keep nodes in FP32, so a held-out sample that overflows is worth more in calibration.
+        if not (config.fp16 and any(_may_have_overflowed(each, config) for each in planned.evidence)):
+            journal.note(f"{len(held)} of {len(data)} requests were held out of calibration, to measure the error on")
+            journal.notes += trial.notes
+            journal.warnings += trial.warnings
+            return planned
+    return attempt(data, data.spread(_MOST_HELD_OUT), journal, held_out=False)
 
+
+def budget_of(config: BuilderConfig) -> Budget:
+    """Agreement alone does not excuse an error that `validate` fails."""
+    implied = None if config.min_agreement is None else RUINOUS.max_error
+    return Budget(implied if config.max_error is None else config.max_error, config.min_agreement)
+
+
+def _plan_and_measure(
+    prepared: Prepared,
+    config: BuilderConfig,
+    weight_limit: int,
+    calibration: Dataset | None,
+    evaluation: Dataset | None,
+    journal: Journal,
+    *,
+    held_out: bool,
+) -> Planned:
     choices = gather_choices(prepared, config, calibration, weight_limit, journal)
     plan = choices.plan(choices.free[FP16], choices.free[INT8])
     evidence: list[Evidence] = []
+    accepted = config.max_error is not None
     if evaluation is not None:
         judge = Judge(prepared, choices.graph, evaluation, journal, held_out=held_out)
-        if budget:
+        if budget := budget_of(config):
             plan, evidence = meet_budget(choices, budget, judge, calibration or evaluation, journal)
         else:
             evidence = list(judge.evidence(plan))
             _warn_of_large_errors(evidence, plan, judge, journal)
+            accepted = any(map(RUINOUS.breaches, evidence)) and _pins_are_ruinous(choices, judge)
     _explain(prepared, plan, config, calibration, journal, measured=bool(evidence))
     for note in choices.graph.notes:
         journal.note(note)
-    return Planned(choices.graph, plan, tuple(sorted(evidence, key=lambda each: each.lowering)), evaluation)
+    return Planned(choices.graph, plan, tuple(sorted(evidence, key=lambda each: each.lowering)), evaluation, accepted)
+
+
+def _may_have_overflowed(evidence: Evidence, config: BuilderConfig) -> bool:
+    return bool(evidence.non_finite or (not config.int8 and large_errors(evidence, is_classifier=False)))
+
+
+def _pins_are_ruinous(choices: Choices, judge: Judge) -> bool:
+    """Whether the pinned nodes do it by themselves. A harmless pin excuses nothing."""
+    if all(choices.base.types[name] == FP32 for name in choices.base.pinned):
+        return False
+    return any(map(RUINOUS.breaches, judge.evidence(choices.plan((), ()), "With only the pins, checking")))
+
+
+def _overlap(calibration: Dataset | None, evaluation: Dataset | None, journal: Journal) -> bool:
+    if calibration is None or evaluation is None:
+        return False
+    if shared := len(set(calibration.digests()).intersection(evaluation.digests())):
+        journal.warn(f"{shared} request(s) of --eval are also in --calib, which flatters the result: keep them apart")
+    return bool(shared)
 
 
 def without_hazards(planned: Planned, config: BuilderConfig, *, reshaped: bool) -> Planned:
@@ -93,7 +135,7 @@ def with_the_rest_in_fp16(planned: Planned, config: BuilderConfig) -> Planned:
     return replace(planned, plan=replace(plan, types=types, reasons=reasons, notes=notes))
 
 
-def _split(data: Dataset, journal: Journal) -> tuple[Dataset, Dataset]:
+def _halves(data: Dataset, journal: Journal) -> tuple[Dataset, Dataset]:
     if len(data) < 2:
         raise InputError("a budget is checked on samples not used for calibration: give more of them, or --eval DATA")
     journal.note("every second sample was held out of calibration to check the budget; --eval DATA keeps them all")

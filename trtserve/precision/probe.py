@@ -4,8 +4,8 @@ from collections.abc import Iterable
 
 import onnx_ir as ir
 
-from trtserve.backends.cpu.compiler import lacking_nodes, open_model
-from trtserve.backends.cpu.session import ORT_ERRORS, plain_message, session_options
+from trtserve.backends.cpu.library import load_onnxruntime
+from trtserve.backends.cpu.operators import lacking_nodes
 from trtserve.core.errors import ExecutionError, ModelError
 from trtserve.core.tensors import Array
 from trtserve.data.dataset import Request
@@ -37,6 +37,10 @@ class Probe:
     """
 
     def __init__(self, model: ir.Model, wanted: Iterable[str], *, exact: bool = False) -> None:
+        load_onnxruntime()  # A build with no data makes no probe, and so works where ONNX Runtime does not.
+        from trtserve.backends.cpu.compiler import open_model
+        from trtserve.backends.cpu.session import ORT_ERRORS, plain_message, session_options
+
         model = model.clone()
         graph, beyond = model.graph, out_of_reach(model.graph)
         values = {value.name: value for node in graph if node not in beyond for value in node.outputs}
@@ -58,6 +62,8 @@ class Probe:
             ) from None
 
     def run(self, request: Request) -> dict[str, Array]:
+        from trtserve.backends.cpu.session import ORT_ERRORS, plain_message
+
         if self._session is None:
             return {}
         try:

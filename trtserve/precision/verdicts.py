@@ -1,10 +1,12 @@
 """What a measured error means: over the budget, large enough to warn of, or ruinous."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
-from trtserve.core.errors import InputError
-from trtserve.core.evidence import Evidence
+from trtserve.core.errors import BudgetError, InputError
+from trtserve.core.evidence import ON_DEVICE, Evidence
+from trtserve.enginefile.container import EngineFile
 from trtserve.precision.errors import Z_95
 
 
@@ -48,6 +50,36 @@ class Budget:
 
 
 RUINOUS = Budget(max_error=0.5)
+LOWERING_NAMES = {
+    "cpu": "the CPU lowering",
+    "tensorrt": "the TensorRT lowering",
+    ON_DEVICE: "the engine itself",
+}
+
+
+def refuse_ruinous(evidence: Iterable[Evidence], *lowerings: str) -> None:
+    """Nothing is written that `validate` would fail."""
+    for each in evidence:
+        if each.lowering in lowerings and (breaches := RUINOUS.breaches(each)):
+            raise BudgetError(
+                f"on {each.samples} sample(s), {LOWERING_NAMES[each.lowering]} gives wrong answers, so nothing was "
+                f"written: {', and '.join(breaches)}. Build with data and a budget, such as --max-error 0.1, which "
+                "keeps the nodes at fault in higher precision"
+            )
+
+
+def accepts_error(stored: EngineFile) -> bool:
+    """Whether the engine's own options asked for whatever error it has."""
+    pins = (stored.options.get("layer_precision") or {}).values()
+    return stored.options.get("max_error") is not None or any(pin != "fp32" for pin in pins)
+
+
+def check_stored(stored: EngineFile) -> None:
+    """For an export of an engine as it is. An older release wrote engines whatever it had measured."""
+    info = stored.info
+    if not accepts_error(stored):
+        measured = info.evidence if info.device_evidence is None else [info.device_evidence]
+        refuse_ruinous(measured, ON_DEVICE, "cpu" if info.backend == "cpu" else "tensorrt")
 
 
 def large_errors(evidence: Evidence, *, is_classifier: bool) -> list[str]:

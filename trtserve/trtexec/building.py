@@ -40,6 +40,7 @@ def configure(network: Network, flags: Flags, backend: Backend, log: Log) -> Bui
     log.warn(*([] if on_dla else flags.without_effect(["allowGPUFallback"], "there is no --useDLACore")))
     tuning: dict[str, Any] = _memory(flags, log) | {
         "tf32": "noTF32" not in flags,
+        "allow_narrowing": True,  # As trtexec does. The build still warns.
         "opt_level": flags.whole("builderOptimizationLevel", 0, 5),
         "version_compatible": "versionCompatible" in flags,
         "hardware_compatible": flags.choice("hardwareCompatibilityLevel", "none", "ampere+") != "none",
@@ -119,8 +120,10 @@ def _precision(network: Network, flags: Flags, log: Log) -> dict[str, Any]:
         options |= {"int8": wants_int8, "calib_cache": cache}
     else:
         options |= {"int8": wants_int8, "timing_only": True}
-        if cache:
-            log.warn(f"{cache} does not exist: `trtserve build --int8 --calib DATA --calib-cache FILE` writes one")
+        missing = f"{cache} does not exist: `trtserve build --int8 --calib DATA --calib-cache FILE` writes one"
+        if cache and "saveEngine" in flags:  # The script expects a calibrated engine, and would ship this one.
+            raise InputError(missing)
+        log.warn(*([missing] if cache else []))
     return options
 
 

@@ -7,7 +7,7 @@ from tests.backends.tensorrt.models import VERSIONS
 from tests.precision.models import images
 from tests.precision.rtx import plan_of, require_rtx
 from tests.precision.test_fp16 import LOOP
-from tests.support import build, counting_model, f32, floats, model, save
+from tests.support import build, counting_model, f32, floats, model, run, save
 from trtserve import InputError, ModelError
 
 
@@ -110,11 +110,16 @@ def test_8_6_would_ignore_an_attribute_of_a_newer_opset(machine):
     assert np.shape(engine.create_context().run({"x": images(1)})["y"]) == (1, 3, 8, 8)
 
 
-def test_8_6_refuses_constants_past_int32_and_warns_of_arithmetic_that_could_pass_it(machine):
+def test_8_6_refuses_constants_past_int32_and_arithmetic_that_could_pass_it(machine):
     machine.install("8.6")
-    (line,) = blockers(model("(int64[1] k) => (int64[1] y) { y = Mul(k, wide) }", wide=[2**33]), "tensorrt")
+    line, _ = blockers(model("(int64[1] k) => (int64[1] y) { y = Mul(k, wide) }", wide=[2**33]), "tensorrt")
     assert line.startswith("node 'y' (Mul): it has no int64, and a constant here is past int32")
-    info = build("(int32[1] k) => (int64[1] y) { wide = Cast<to=7>(k)  y = Mul(wide, wide) }").info
-    assert (info.precisions["y"], "'y' compute in int32" in info.warnings[0]) == ("int32", True)
+    squaring = "(int32[1] k) => (int64[1] y) { wide = Cast<to=7>(k)  y = Mul(wide, wide) }"
+    assert "--allow-narrowing" in blockers(model(squaring), "tensorrt")[0]
+    assert run(build(squaring), k=np.int32([2**20]))["y"].tolist() == [2**40]
+    info = build(squaring, allow_narrowing=True).info
+    assert (info.precisions["y"], "narrows 'y'" in info.warnings[0]) == ("int32", True)
+    indexing = model("(float[4] x) => (int64[1] y) { i = ArgMax(x)  y = Mul(i, one) }", one=[1])
+    assert not build(indexing, backend="tensorrt").info.warnings
     text = "(float[N] x) => (float[] y, int64[1] n) { y = Slice(x, one, end)  size = Shape(x)  n = Add(size, one) }"
     assert not build(model(text, one=[1], end=[2**63 - 1]), backend="tensorrt", max_shapes="x:4").info.warnings

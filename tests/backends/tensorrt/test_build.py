@@ -86,9 +86,13 @@ def test_a_build_with_data_measures_the_engine_itself(machine, cli, tmp_path, mo
     )
 
     def with_wrong_kernels(run, *others):
-        return device_check.check_on_device(lambda inputs: {"y": run(inputs)["y"] * 1.5}, *others)
+        return device_check.check_on_data(lambda inputs: {"y": run(inputs)["y"] * factor}, *others)
 
-    monkeypatch.setattr("trtserve.builder.check_on_device", with_wrong_kernels)
+    monkeypatch.setattr("trtserve.builder.check_on_data", with_wrong_kernels)
+    factor = 2
+    with pytest.raises(BudgetError, match="the engine itself gives wrong answers"):
+        build(resnet(), fp16=True, calib=images(8))
+    factor = 1.3
     assert "on this device the engine is far" in build(resnet(), fp16=True, calib=images(8)).info.warnings[0]
     with pytest.raises(BudgetError, match="met the budget in simulation, but on this device the relative error"):
         build(resnet(), fp16=True, calib=images(8), max_error=0.05)
@@ -105,9 +109,13 @@ def test_int64_on_8_6_is_converted_with_a_range_check(machine):
             run(engine, x=np.array([0, value]))
 
 
-def test_fp64_is_computed_in_fp32_with_a_warning(machine):
+def test_fp64_is_computed_in_fp32_only_when_asked(machine):
     machine.install()
-    engine = build("(double[2] x) => (double[2] y) { y = Neg(x) }")
+    text = "(double[2] x) => (double[2] y) { y = Neg(x) }"
+    assert run(build(text), x=np.array([1e9 + 0.5, 0]))["y"][0] == -1e9 - 0.5
+    with pytest.raises(ModelError, match="--allow-narrowing"):
+        build(text, backend="tensorrt")
+    engine = build(text, allow_narrowing=True)
     assert (engine.info.precision, "has no FP64" in engine.info.warnings[0]) == ("fp32", True)
     assert run(engine, x=np.array([0.5, np.inf]))["y"].tolist() == [-0.5, -np.inf]
     with pytest.raises(InputError, match="holds 1e"):

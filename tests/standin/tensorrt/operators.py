@@ -1,14 +1,12 @@
 """One ONNX operator on arrays. ONNX Runtime computes in FP32, and the result is rounded to its true type."""
 
 import functools
-import os
 
 import ml_dtypes
 import numpy as np
 import onnx
+import onnxruntime as ort
 from onnx import helper, numpy_helper
-
-os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 HALVES = (np.dtype(np.float16), np.dtype(ml_dtypes.bfloat16))
 FLOATS = (np.dtype(np.float32), *HALVES)
@@ -65,8 +63,6 @@ def _element(dtype):
 
 @functools.cache
 def _session(serialised_node, opset, types):
-    import onnxruntime as ort
-
     node = onnx.NodeProto.FromString(serialised_node)
     inputs = [helper.make_tensor_value_info(name, _element(dtype), None) for name, dtype in types]
     graph = helper.make_graph([node], "layer", inputs, [onnx.ValueInfoProto(name=name) for name in node.output if name])

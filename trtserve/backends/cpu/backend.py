@@ -1,8 +1,12 @@
-"""The CPU backend. Each part is imported when it is first used, so that serving loads no graph tooling."""
+"""The CPU backend. Each part is imported when it is first used, so that serving loads no graph tooling.
+
+Those parts import ONNX Runtime, so `library.load_onnxruntime` must have passed first.
+"""
 
 from typing import TYPE_CHECKING
 
 from trtserve.backends.base import Availability, Executable, Job, LoadOptions
+from trtserve.backends.cpu.library import load_onnxruntime, onnxruntime_problem
 from trtserve.core.blob import Files
 from trtserve.core.config import TUNING_OPTIONS, BuilderConfig, given_flags
 from trtserve.core.info import EngineInfo
@@ -16,16 +20,12 @@ class CpuBackend:
     name = "cpu"
 
     def probe(self) -> Availability:
-        try:
-            version = self.environment(None)["onnxruntime"]
-        except ImportError as error:
-            return Availability(False, f"ONNX Runtime does not import ({error}): run `pip install onnxruntime`")
-        return Availability(True, f"ONNX Runtime {version} on {usable_cores()} cores")
+        if problem := onnxruntime_problem():
+            return Availability(False, problem)
+        return Availability(True, f"ONNX Runtime {load_onnxruntime().__version__} on {usable_cores()} cores")
 
     def environment(self, device: int | None) -> dict[str, str]:
-        import onnxruntime
-
-        return {"onnxruntime": onnxruntime.__version__}
+        return {"onnxruntime": load_onnxruntime().__version__}
 
     def lowering(self, config: BuilderConfig) -> str:
         return "cpu"
@@ -36,7 +36,7 @@ class CpuBackend:
         return SAFE_WEIGHT if saturates() else 127
 
     def check(self, job: Job) -> None:
-        from trtserve.backends.cpu.compiler import refuse_unknown_operators
+        from trtserve.backends.cpu.operators import refuse_unknown_operators
 
         refuse_unknown_operators(job.graph)
 

@@ -3,13 +3,9 @@
 from functools import cache
 
 import numpy as np
-import onnxruntime as ort
 
-# The ONNX model `int32 y = MatMulInteger(uint8 x, int8 w)`, serialised, because a server imports no graph tooling.
-_PRODUCT = bytes.fromhex(
-    "08073a3e0a180a01780a0177120179220d4d61744d756c496e74656765721201705a090a017812040a0208025a090a017712"
-    "040a02080362090a017912040a02080642040a00100d"
-)
+from trtserve.backends.cpu.library import INTEGER_PRODUCT, load_onnxruntime
+
 _WIDTH = 64
 SAFE_WEIGHT = 64  # 2 x 255 x 64 still fits in 16 bits.
 # Which inputs of an operator are weights, each with its zero point. DequantizeLinear is fused into the others.
@@ -30,9 +26,10 @@ WEIGHT_SLOTS = {
 @cache
 def saturates() -> bool:
     """On x86 without VNNI they add two uint8 x int8 products in 16 bits. Trying it is surer than a list of flags."""
+    ort = load_onnxruntime()
     options = ort.SessionOptions()
     options.intra_op_num_threads = 1
-    session = ort.InferenceSession(_PRODUCT, options, providers=["CPUExecutionProvider"])
+    session = ort.InferenceSession(INTEGER_PRODUCT, options, providers=["CPUExecutionProvider"])
     (sums,) = session.run(
         None, {"x": np.full((8, _WIDTH), 255, np.uint8), "w": np.full((_WIDTH, _WIDTH), 127, np.int8)}
     )

@@ -27,6 +27,19 @@ _NO_INTEGER_ACTIVATIONS = ("DequantizeLinear", "DynamicQuantizeLSTM", "DynamicQu
 def with_unsigned_operands(content: bytes, weights: Mapping[str, OrtValue]) -> tuple[bytes, dict[str, OrtValue]]:
     """A serialised model and its large weights, and the same after the change."""
     model = ir.serde.deserialize_model(onnx.ModelProto.FromString(content))
+    make_operands_unsigned(model, weights)
+    uint8 = dtypes.BY_ONNX[ir.DataType.UINT8]
+    kept = {
+        name: weights[name] if name in weights else to_value(tensor.numpy(), uint8)
+        for name, tensor in large_weights(model).items()
+    }
+    return without_weights(model).SerializeToString(), kept
+
+
+def make_operands_unsigned(model: ir.Model, weights: Mapping[str, OrtValue]) -> None:
+    """In place. `weights` holds the content of the model's external tensors."""
+    if not any(node.op_type in WEIGHT_SLOTS for node in model.graph.all_nodes()):
+        return
     shifter = _Shifter(model, weights)
     for node in list(model.graph.all_nodes()):
         if operator_of(node) == "QuantizeLinear":
@@ -34,12 +47,6 @@ def with_unsigned_operands(content: bytes, weights: Mapping[str, OrtValue]) -> t
         elif node.op_type in WEIGHT_SLOTS:
             shifter.shift_operands(node)
     remove_dead_nodes(model.graph)
-    uint8 = dtypes.BY_ONNX[ir.DataType.UINT8]
-    kept = {
-        name: weights[name] if name in weights else to_value(tensor.numpy(), uint8)
-        for name, tensor in large_weights(model).items()
-    }
-    return without_weights(model).SerializeToString(), kept
 
 
 class _Shifter:
@@ -107,7 +114,7 @@ class _Shifter:
     def _content(self, value: ir.Value | None) -> Array | None:
         while value is not None and (node := value.producer()) is not None and operator_of(node) == "Identity":
             value = node.inputs[0]
-        if value is not None and isinstance(value.const_value, ir.ExternalTensor):
+        if value is not None and value.name in self._weights:
             return from_value(self._weights[str(value.name)])
         return constant_of(value)
 

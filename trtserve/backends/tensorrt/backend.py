@@ -28,6 +28,8 @@ class TensorRtBackend:
         builds_anyway = self.name == RTX and not no_library
         if no_gpu or no_library:
             return Availability(False, "; ".join(filter(None, (no_gpu, no_library))), builds_anyway)
+        if mismatch := libraries.too_new_for_the_driver(self.name):
+            return Availability(False, mismatch, builds_anyway)
         try:
             driver, release = loader.load_driver(), libraries.load_library(self.name).release
         except UnavailableError as error:

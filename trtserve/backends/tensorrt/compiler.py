@@ -15,7 +15,7 @@ from trtserve.backends.tensorrt.library import Library
 from trtserve.backends.tensorrt.loaded import LoadedPlan
 from trtserve.backends.tensorrt.log import is_out_of_memory, reasons
 from trtserve.backends.tensorrt.monitor import Monitor
-from trtserve.backends.tensorrt.narrowing import with_real_precisions
+from trtserve.backends.tensorrt.narrowing import narrowing_blockers, with_real_precisions
 from trtserve.backends.tensorrt.parsing import Parsed
 from trtserve.backends.tensorrt.release import Release
 from trtserve.backends.tensorrt.timing_cache import TimingCache
@@ -61,7 +61,10 @@ def _parse(library: Library, device: Device | None, job: Job) -> Parsed:
     parsed = Parsed(library, with_plain_edges(job.graph, job.info, casts_on_host=is_typed_dla), job.config)
     if device is not None and uses_dla(job.config):
         dla.check_core(parsed, device.gpu, job.config.dla_core or 0)
-    blockers.refuse(blockers.find_blockers(parsed, job.info, job.config.shape_values), parsed.graph, library.release)
+    found = blockers.find_blockers(parsed, job.info, job.config.shape_values)
+    if not job.config.allow_narrowing:
+        found += narrowing_blockers(library.release, parsed.graph)
+    blockers.refuse(found, parsed.graph, library.release)
     return parsed
 
 

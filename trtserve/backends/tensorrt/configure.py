@@ -9,7 +9,7 @@ from trtserve.backends.tensorrt.log import reasons, without_noise
 from trtserve.backends.tensorrt.parsing import Parsed, inputs_of, outputs_of
 from trtserve.backends.tensorrt.release import Release
 from trtserve.core.config import BuilderConfig, given_flags, uses_dla
-from trtserve.core.errors import InputError, UnavailableError
+from trtserve.core.errors import InputError, ModelError, UnavailableError
 from trtserve.core.gpu_options import parse_dla_pools, workspace_bytes
 from trtserve.core.shapes import OPEN
 from trtserve.graph.prepare import TypeHints
@@ -57,12 +57,16 @@ def configure(parsed: Parsed, gpu: Gpu | None, job: Job) -> Any:
     if uses_dla(options):
         aim_at_dla(trt, config, options)
     _add_profile(parsed, config, job)
-    if parsed.graph.hints is not None:
-        _apply_hints(parsed, config, parsed.graph.hints)
     if refusals := without_noise(parsed.library.log.since(mark)):  # Its setters give no other sign.
-        job.journal.warn(
-            f"{release} passed over a setting ({reasons(refusals)}): check the engine with `trtserve validate`"
-        )
+        job.journal.warn(f"{release} passed over a setting ({reasons(refusals)})")
+    if parsed.graph.hints is not None:
+        mark = parsed.library.log.errors
+        _apply_hints(parsed, config, parsed.graph.hints)
+        if refusals := without_noise(parsed.library.log.since(mark)):
+            raise ModelError(
+                f"{release} refused a precision or a range ({reasons(refusals)}), so the engine would not follow its "
+                "plan: build in FP32, or change that node's precision with --layer-precision"
+            )
     return config
 
 

@@ -9,13 +9,16 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from trtserve.backends import system_tensorrt
+from trtserve.backends import nvidia, system_tensorrt
 from trtserve.backends.tensorrt.log import Log
 from trtserve.backends.tensorrt.release import OLDEST, RTX, TENSORRT, Release
 from trtserve.core import machine
 from trtserve.core.errors import InputError, UnavailableError
+from trtserve.core.text import dotted
 
 _MODULES = {TENSORRT: "tensorrt", RTX: "tensorrt_rtx"}
+_EXTRAS = {TENSORRT: "tensorrt", RTX: "rtx"}
+_OLDEST_CUDA = 12
 _lock = threading.Lock()
 
 
@@ -52,13 +55,34 @@ def missing(backend: str) -> str | None:
     if (sys.modules[name] if name in sys.modules else importlib.util.find_spec(name)) is not None:
         return None
     if backend == RTX:
-        return f"TensorRT-RTX is not installed: {_with_extra('rtx')}"
-    remedy = "run `sudo apt install nvidia-jetpack`" if machine.is_jetson() else _with_extra("tensorrt")
+        return f"TensorRT-RTX is not installed: {_with_extra(RTX)}"
+    remedy = "run `sudo apt install nvidia-jetpack`" if machine.is_jetson() else _with_extra(TENSORRT)
     return system_tensorrt.hidden_tensorrt() or f"TensorRT is not installed: {remedy}"
 
 
-def _with_extra(extra: str) -> str:
+def too_new_for_the_driver(backend: str) -> str | None:
+    """A build for a newer CUDA imports well, and then fails to load any plan."""
+    name, driver = _MODULES[backend], nvidia.driver_cuda_version()
+    spec = None if name in sys.modules else importlib.util.find_spec(name)
+    origin = spec.origin if spec else getattr(sys.modules.get(name), "__file__", None)
+    if driver is None or origin is None:
+        return None
+    # Only the name of NVIDIA's package tells. A system's own TensorRT came with its driver.
+    packages = Path(origin).parents[1].glob(f"{name}_cu[0-9][0-9]_bindings-*.dist-info")
+    built_for = max((int(each.name.removeprefix(f"{name}_cu")[:2]) for each in packages), default=0)
+    if built_for <= driver[0]:
+        return None
+    remedy = f"in a new environment, {_with_extra(backend)}, or " if driver[0] >= _OLDEST_CUDA else ""
+    return (
+        f"{name} is built for CUDA {built_for}, and the driver runs only CUDA {dotted(driver)}: "
+        f"{remedy}upgrade the driver"
+    )
+
+
+def _with_extra(backend: str) -> str:
     """TensorRT's own package brings no CUDA bindings, and may be a release that is not supported."""
+    driver = nvidia.driver_cuda_version()
+    extra = _EXTRAS[backend] + (f"-cu{_OLDEST_CUDA}" if driver and driver[0] <= _OLDEST_CUDA else "")
     return f"install trtserve with its extra, as in `pip install '.[{extra}]'`"
 
 

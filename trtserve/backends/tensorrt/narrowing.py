@@ -1,35 +1,47 @@
-"""Say where an engine will compute in less than its source or its plan does."""
+"""Where an engine would compute in less than its source or its plan does."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 
 import onnx_ir as ir
 
 from trtserve.backends.base import Job
+from trtserve.backends.tensorrt.blockers import Blocker
 from trtserve.backends.tensorrt.release import Release
 from trtserve.core.info import EngineInfo
 from trtserve.core.text import quoted
+from trtserve.graph.inference import nested_facts
+from trtserve.graph.operators import READS_ONLY_SIZES
 from trtserve.graph.prepare import Prepared
 from trtserve.graph.walk import values_read_by
 
 _UNRANGED = "with ranges in place of Q/DQ, a layer whose result stays in floating point cannot be INT8"
 _MAY_OVERFLOW = ("Add", "CumSum", "MatMul", "Mul", "Pow", "ReduceProd", "ReduceSum", "Sub", "Sum")
+_GIVE_INDICES = ("ArgMax", "ArgMin", "NonMaxSuppression", "NonZero")
+_SELECTIONS = ("Expand", "Reshape", "Slice", "Tile")  # Their other inputs only say which elements to take.
+_NARROWINGS: dict[int, str] = {
+    ir.DataType.DOUBLE: "it has no FP64, and FP32 holds only 7 digits",
+    ir.DataType.INT64: "it has no int64, and a result past 2^31 would be wrong with no error",
+}
+
+
+def narrowing_blockers(release: Release, graph: Prepared) -> Iterator[Blocker]:
+    for node, dtype in _narrowed_nodes(release, graph).items():
+        remedy = "use --backend cpu, or give `trtserve build` --allow-narrowing if that is enough for your values"
+        yield Blocker(node, _NARROWINGS[dtype], remedy)
 
 
 def with_real_precisions(release: Release, job: Job) -> EngineInfo:
     info, graph, journal = job.info, job.graph, job.journal
-    changed = {node: "fp32" for node, precision in info.precisions.items() if precision == "fp64"}
-    if changed:
-        journal.warn(f"{release} has no FP64, so {quoted(changed, 5)} compute in FP32; --backend cpu keeps FP64")
-    if release.stored_type("int64") != "int64":
-        wide = [node for node, precision in info.precisions.items() if precision == "int64"]
-        changed |= dict.fromkeys(wide, "int32")
-        if inputs := [spec.name for spec in info.inputs if spec.dtype == "int64"]:
-            journal.note(f"{release} has no int64, so each run converts {quoted(inputs)} to int32, with a range check")
-        if risky := [node for node in _arithmetic_on_data(graph) if changed.get(node) == "int32"]:
-            journal.warn(
-                f"{release} has no int64, so {quoted(risky, 5)} compute in int32, and a result past 2^31 would be "
-                "wrong with no error. TensorRT 10 and --backend cpu keep int64"
-            )
+    narrower = {"fp64": "fp32", "int64": release.stored_type("int64") or ""}
+    changed = {node: narrower[precision] for node, precision in info.precisions.items() if precision in narrower}
+    if narrower["int64"] != "int64" and (inputs := [spec.name for spec in info.inputs if spec.dtype == "int64"]):
+        journal.note(f"{release} has no int64, so each run converts {quoted(inputs)} to int32, with a range check")
+    risky = _narrowed_nodes(release, graph)
+    for dtype, narrowing in _NARROWINGS.items():
+        names = (node.name or "" for node, found in risky.items() if found == dtype)
+        if origins := [origin for name in names for origin in graph.stands_for[name] if origin]:
+            journal.warn(f"{release} narrows {quoted(origins, 5)}: {narrowing}. --backend cpu does not")
     unranged = [origin for name in (graph.hints.unranged if graph.hints else ()) for origin in graph.stands_for[name]]
     return replace(
         info,
@@ -38,12 +50,24 @@ def with_real_precisions(release: Release, job: Job) -> EngineInfo:
     )
 
 
-def _arithmetic_on_data(graph: Prepared) -> list[str]:
-    """The user's nodes that could overflow. Sums of sizes cannot."""
-    from_data: set[ir.Value] = set(graph.model.graph.inputs)
-    found: dict[str, None] = {}
-    for node in graph.model.graph:
-        if node.op_type not in ("Shape", "Size") and not from_data.isdisjoint(values_read_by(node)):
-            from_data.update(node.outputs)
-            found |= dict.fromkeys(graph.stands_for[node.name or ""] if node.op_type in _MAY_OVERFLOW else ())
-    return list(found)
+def _narrowed_nodes(release: Release, graph: Prepared) -> dict[ir.Node, int]:
+    """Those that the inputs' values could make wrong, each with its type. Sizes, indices and flags stay small."""
+    has_int64, nodes = release.stored_type("int64") == "int64", graph.model.graph
+    types = {value.dtype for value in nodes.inputs} | {node.attributes.get_int("to") for node in nodes.all_nodes()}
+    if has_int64 and ir.DataType.DOUBLE not in types:
+        return {}
+    facts, unbounded = nested_facts(graph.model), set[ir.Value](nodes.inputs)
+    unbounded.update(value for body in nodes.subgraphs() for value in body.inputs[2:])
+    found: dict[ir.Node, int] = {}
+    for node in nodes.all_nodes():
+        read = values_read_by(node)[: 1 if node.op_type in _SELECTIONS else None]
+        if node.op_type in READS_ONLY_SIZES or unbounded.isdisjoint(read):
+            continue
+        results = node.outputs[: 0 if node.op_type in _GIVE_INDICES else 1 if node.op_type == "TopK" else None]
+        unbounded.update(value for value in results if facts[value].dtype != ir.DataType.BOOL)
+        used = {facts[value].dtype for value in (*read, *node.outputs)}
+        if ir.DataType.DOUBLE in used and node.op_type != "Cast":
+            found[node] = ir.DataType.DOUBLE
+        elif not has_int64 and ir.DataType.INT64 in used and node.op_type in _MAY_OVERFLOW:
+            found[node] = ir.DataType.INT64
+    return found

@@ -1,0 +1,72 @@
+"""What ONNX Runtime can run. Where it does not start, ONNX's own lists stand in, so that TensorRT can still build."""
+
+from collections import defaultdict
+from functools import cache
+
+import onnx
+import onnx_ir as ir
+from onnx import helper
+
+from trtserve.backends.cpu.library import load_onnxruntime, onnxruntime_problem
+from trtserve.core.errors import ModelError
+from trtserve.core.text import listed, quoted
+from trtserve.graph.facts import operator_of
+from trtserve.graph.legacy_opsets import FIRST_MODERN_OPSET
+from trtserve.graph.prepare import Prepared
+
+# Later IR versions add only element types and metadata, and older ONNX Runtimes refuse the number alone.
+IR_VERSION = 10
+
+
+@cache
+def newest_opset() -> int:
+    """ONNX Runtime does not tell which opset is its newest, so try them."""
+    if onnxruntime_problem():
+        return onnx.defs.onnx_opset_version()
+    from trtserve.backends.cpu.session import ORT_ERRORS, open_session, session_options
+
+    value = [helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, [1]) for name in "xy"]
+    graph = helper.make_graph([helper.make_node("Relu", ["x"], ["y"])], "probe", value[:1], value[1:])
+    for opset in range(onnx.defs.onnx_opset_version(), FIRST_MODERN_OPSET, -1):
+        model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", opset)], ir_version=IR_VERSION)
+        try:
+            open_session(model.SerializeToString(), session_options(threads=1))
+        except ORT_ERRORS:
+            continue
+        return opset
+    return FIRST_MODERN_OPSET
+
+
+@cache
+def _known_operators() -> frozenset[tuple[str, str]]:
+    if onnxruntime_problem():
+        return frozenset((schema.domain, schema.name) for schema in onnx.defs.get_all_schemas_with_history())
+    schemas = load_onnxruntime().capi.onnxruntime_pybind11_state.get_all_operator_schema()
+    # It knows some TensorRT plugins by name, but cannot run them.
+    return frozenset((schema.domain, schema.name) for schema in schemas if not schema.name.endswith("_TRT"))
+
+
+def lacking_nodes(graph: ir.Graph) -> dict[ir.Node, list[str]]:
+    """The top-level nodes that ONNX Runtime cannot run, each with the operators that it lacks there."""
+    lacking = defaultdict(list)
+    for top in graph:
+        for node in ir.traversal.RecursiveGraphIterator(ir.GraphView([], [], nodes=[top])):
+            if (node.domain, node.op_type) not in _known_operators():
+                lacking[top].append(operator_of(node))
+    return lacking
+
+
+def refuse_unknown_operators(prepared: Prepared) -> None:
+    """List them all at once. ONNX Runtime would stop at the first."""
+    unknown: dict[str, list[str]] = defaultdict(list)
+    origins = prepared.origins()
+    for node, operators in lacking_nodes(prepared.model.graph).items():
+        for operator in operators:
+            unknown[operator].append(origins[node])
+    if unknown:
+        lines = (f"{operator!r} in node {quoted(nodes, limit=5)}" for operator, nodes in unknown.items())
+        raise ModelError(
+            f"the CPU backend (ONNX Runtime {load_onnxruntime().__version__}) lacks these operators. Export the model "
+            "without them (a TensorRT plugin runs only on TensorRT: build there, or prepare the model with "
+            f"`trtserve export`), or upgrade onnxruntime if they are new:{listed(lines)}"
+        )

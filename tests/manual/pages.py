@@ -9,6 +9,7 @@ NOT_RUN = {
     r"trtserve build .*--dla-core|trtserve serve .*--device": "needs a GPU",
     r"scripts/(demo|test)|pip install|\. \S+/activate": ".ci/run installs and runs these itself",
     r"(MODELS=\S+ )?docker |kubectl |sudo |journalctl |/usr/bin/python3 ": "changes a machine: see tests/deploy",
+    r"curl 192\.0\.2\.7": "runs on a second machine",
     r"TRTSERVE_TOKEN=|OPTIONS=": "a file's content",
     r"python (scripts|\.\./shared)/": "a benchmark",
 }

@@ -2,15 +2,22 @@
 
 import os
 import secrets
+import signal
 import stat
+import sys
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, NoReturn
 
 from trtserve.core.errors import InputError, TrtserveError
 
 StrPath = str | os.PathLike[str]
+PARTIAL = ".trtserve-{}.partial"
+_MAX_LINKS = 40  # As in Linux.
+_ACL = "system.posix_acl_access"
+_TERMINATING = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
 
 
 def open_to_read(path: Path, error: type[TrtserveError]) -> BinaryIO:
@@ -25,9 +32,37 @@ def open_to_read(path: Path, error: type[TrtserveError]) -> BinaryIO:
         raise error(f"cannot read {path}: {cause.strerror}") from None
 
 
+def real_path(path: Path) -> Path:
+    """As `os.path.realpath`, but it keeps a link such as /proc/PID/root, whose text means another folder here."""
+    if sys.platform != "linux":
+        return Path(os.path.realpath(path))
+    resolved, rest, links = Path("/"), list(path.absolute().parts), 0
+    while rest:
+        part = rest.pop(0)
+        step = resolved.parent if part == ".." else resolved / part
+        if (target := _link_target(step)) is None:
+            resolved = step
+        elif (links := links + 1) > _MAX_LINKS:
+            raise InputError(f"{path} leads through too many symbolic links: check them for a loop")
+        else:
+            rest[:0] = target.parts
+    return resolved
+
+
+def _link_target(path: Path) -> Path | None:
+    try:
+        target = path.readlink()
+    except OSError:
+        return None
+    with suppress(OSError):
+        if target.is_absolute() and path.lstat().st_dev == Path("/proc/self").lstat().st_dev and path.is_dir():
+            return None
+    return target
+
+
 def is_beside(resolved: Path, model: Path) -> bool:
     """Model caches link both a model and its data into one folder of blobs, so that folder counts as well."""
-    return any(resolved.is_relative_to(folder) for folder in (model.parent.resolve(), model.resolve().parent))
+    return any(resolved.is_relative_to(folder) for folder in (real_path(model.parent), real_path(model).parent))
 
 
 def check_writable(path: Path) -> None:
@@ -40,18 +75,79 @@ def check_writable(path: Path) -> None:
 
 @contextmanager
 def atomic_write(path: Path) -> Iterator[BinaryIO]:
-    """The file appears whole or not at all, and an older one survives a failure."""
+    """The file appears whole or not at all. An older one survives a failure, and passes on its permissions."""
     check_writable(path)
-    target = path.resolve()  # Write through a symbolic link instead of replacing it.
-    partial = target.with_name(f".trtserve-{secrets.token_hex(6)}.partial")
-    try:
-        with partial.open("xb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(target)
-    except OSError as cause:
-        raise InputError(f"cannot write {path}: {cause.strerror or cause}") from None
-    finally:
+    target = real_path(path)  # Write through a symbolic link instead of replacing it.
+    partial = target.with_name(PARTIAL.format(secrets.token_hex(6)))
+    with unwinding_on_termination():
+        try:
+            old = target.stat() if target.exists() else None
+            mode = 0o666 if old is None else 0o600
+            unnamed = _open_unnamed(target.parent, mode)
+            with unnamed or open(partial, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
+                if old is not None:
+                    _copy_permissions(target, old, file.fileno())
+                yield file
+                file.flush()
+                os.fsync(file.fileno())
+                if unnamed:  # Python follows the link only if it is also given a descriptor.
+                    os.link(f"/proc/self/fd/{file.fileno()}", partial, src_dir_fd=file.fileno())
+            partial.replace(target)
+        except OSError as cause:
+            raise InputError(f"cannot write {path}: {cause.strerror or cause}") from None
+        finally:
+            with suppress(OSError):
+                partial.unlink()
+
+
+def _open_unnamed(folder: Path, mode: int) -> BinaryIO | None:
+    """A file that vanishes with its process, even on SIGKILL. None where the system or the file system has none."""
+    if sys.platform == "linux" and Path("/proc/self/fd").is_dir():
         with suppress(OSError):
-            partial.unlink()
+            return os.fdopen(os.open(folder, os.O_TMPFILE | os.O_WRONLY, mode), "wb")
+    return None
+
+
+def _copy_permissions(source: Path, old: os.stat_result, descriptor: int) -> None:
+    """As far as this user may, and never so that more people can read the file."""
+    if sys.platform == "win32":
+        return
+    with suppress(OSError):
+        os.fchown(descriptor, -1, old.st_gid)
+    mode, has_group = old.st_mode & 0o777, os.fstat(descriptor).st_gid == old.st_gid
+    if not has_group:  # The new group gets no more than its members had, as others.
+        mode &= 0o707 | (mode & 0o007) << 3
+    if sys.platform == "linux":  # Under an ACL, the group's bits are the most that any entry grants.
+        with suppress(OSError):
+            os.removexattr(descriptor, _ACL)  # The folder may have passed one on.
+        with suppress(OSError):
+            if has_group:
+                os.setxattr(descriptor, _ACL, os.getxattr(source, _ACL))
+    with suppress(OSError):  # FAT has no modes.
+        os.fchmod(descriptor, mode)
+    with suppress(OSError):
+        os.fchown(descriptor, old.st_uid, -1)
+
+
+@contextmanager
+def unwinding_on_termination() -> Iterator[None]:
+    """SIGTERM and SIGHUP let the `finally` blocks within run, and then end the process as they would have."""
+    is_main = threading.current_thread() is threading.main_thread()  # No other thread may set a handler.
+    taken = [number for number in _TERMINATING if is_main and signal.getsignal(number) == signal.SIG_DFL]
+    received = []
+
+    def unwind(number: int, frame: object) -> NoReturn:
+        for each in taken:
+            signal.signal(each, signal.SIG_IGN)
+        received.append(number)
+        raise SystemExit(128 + number)
+
+    try:
+        for number in taken:
+            signal.signal(number, unwind)
+        yield
+    finally:
+        for number in taken:
+            signal.signal(number, signal.SIG_DFL)
+        if received:
+            signal.raise_signal(received[0])

@@ -120,6 +120,72 @@ def test_what_a_command_reads_is_never_replaced(cli, tmp_path, command, words):
     assert {each: each.read_bytes() for each in tmp_path.iterdir()} == before
 
 
+@pytest.mark.parametrize(
+    ("command", "words"),
+    [
+        ("run m.onnx --input data --output data/0.npz", "is a sample of data"),
+        ("run m.onnx --input linked --output data/deep/1.npz", "is a sample of linked"),
+        ("run m.onnx --input data --output link.npz", "is a sample of data"),
+        ("run m.onnx --input data --output hard.npz", "is a sample of data"),
+        ("run m.onnx --input data --output elsewhere/2.npz", "is a sample of data"),
+        ("build m.onnx --int8 --calib data -o data/deep/1.npz", "is a sample of data"),
+        ("build m.onnx --fp16 --eval data -o data/0.npz", "is a sample of data"),
+        ("build m.onnx --int8 --calib data --calib-cache data/0.npz -o e", "is a sample of data"),
+        ("build m.onnx --int8 --calib data --timing-cache data/0.npz -o e", "is a sample of data"),
+        ("build m.onnx --int8 --calib data --timing-cache c --calib-cache c -o e", "c is also read"),
+        ("export m.onnx --format onnx --int8 --calib data -o link.onnx", "is a sample of data"),
+        ("export m.onnx --format trtexec --int8 --calib data --calib-cache data/c.npy -o e", "from now on"),
+        ("profile m.onnx --input data --html data/0.npz", "is a sample of data"),
+        ("analyze m.onnx --input data --html data/0.npz", "is a sample of data"),
+        ("bench m.onnx --input data --html data/0.npz", "is a sample of data"),
+        ("run m.onnx --input data --output data/deep/new.npz", "from now on"),
+        ("run m.onnx --input data --output elsewhere/new.npz", "from now on"),
+        ("profile m.onnx --input linked --html data/new.PNG", "from now on"),
+        ("exec --onnx=m.onnx --timingCacheFile=m.onnx", "m.onnx is also read"),
+    ],
+)
+def test_the_samples_in_a_folder_are_neither_replaced_nor_added_to(cli, tmp_path, command, words):
+    def files():
+        return {each: each.read_bytes() for each in tmp_path.rglob("*") if each.is_file()}
+
+    save(tmp_path / "m.onnx", RELU)
+    for name in ("data/0.npz", "data/deep/1.npz", "elsewhere/2.npz"):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        np.savez(name, x=floats(1, 4))
+    links = {"linked": "data", "link.npz": "data/0.npz", "link.onnx": "data/0.npz", "data/more": "../elsewhere"}
+    for name, target in links.items():
+        (tmp_path / name).symlink_to(target)
+    (tmp_path / "hard.npz").hardlink_to("data/0.npz")
+    before, done = files(), cli(*command.split())
+    assert (done.status, words in done.err) == (2, True), done.err
+    assert files() == before
+
+
+def test_what_is_no_sample_may_be_written_among_them(cli, tmp_path):
+    save(tmp_path / "m.onnx", RELU)
+    np.savez("0.npz", x=floats(1, 4))
+    for _ in range(2):
+        assert cli("build", "m.onnx", "--fp16", "--eval", ".", "-o", "m.engine").status == 0
+        assert cli("run", "m.engine", "--input", ".", "--output", ".out.npz").status == 0
+
+
+def test_a_raw_dump_does_not_replace_the_input(cli, tmp_path):
+    save(tmp_path / "m.onnx", "(float[1,4] x) => (float[1,4] y) { y = Neg(x) }")
+    command = "exec", "--onnx=m.onnx", "--dumpRawBindingsToFile", "--duration=0", "--warmUp=0"
+    assert cli(*command).status == 0
+    (dump,) = tmp_path.glob("y.output.*")
+    before = dump.read_bytes()
+    assert "is also read" in cli(*command, f"--loadInputs=x:{dump.name}").err
+    assert dump.read_bytes() == before
+
+
+def test_an_engine_that_is_rebuilt_in_place_stays_private(cli, tmp_path):
+    assert cli("build", save(tmp_path / "m.onnx", RELU), "-o", "m.engine").status == 0
+    (tmp_path / "m.engine").chmod(0o600)
+    assert cli("build", "m.engine", "-o", "m.engine").status == 0
+    assert (tmp_path / "m.engine").stat().st_mode & 0o777 == 0o600
+
+
 @pytest.mark.parametrize("format", ["onnx", "trtexec", "deepstream"])
 def test_a_model_takes_no_source(cli, tmp_path, format):
     save(tmp_path / "m.onnx", RELU)

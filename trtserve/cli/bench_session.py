@@ -45,7 +45,9 @@ class Session(ExitStack):
         self._build_flags: list[str] = []
         self._journal = Journal(None)
         if given["html"] is not None:
-            check_destination(given["html"], *given["engines"], given["baseline"], given["input"])
+            check_destination(
+                given["html"], *given["engines"], given["baseline"], given["input"], *self._options.plugins
+            )
 
     def measure(self, concurrencies: list[int] | None, rates: list[float] | None) -> Outcome:
         given = self._given

@@ -69,6 +69,7 @@ def build(
         raise InputError(f"{output} is the name of a model, which the engine would replace: use the suffix .engine")
     rebuilding = holds_engine(model)  # An engine may be rebuilt in its own place.
     check_destination(output, None if rebuilding else model, *options.files_read(locals()))
+    options.check_caches(locals())
     options.check_source(model, source)
 
     from trtserve.backends.base import LoadOptions

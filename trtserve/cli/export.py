@@ -77,7 +77,8 @@ def export(
     if format in _FILE_FORMATS:
         check_destination(output, engine, *options.files_read(locals()))
     if format == "onnx" and (weights := output.with_name(f"{output.name}.data")).is_file():
-        check_destination(weights, engine, source)  # Where a large model's weights go.
+        check_destination(weights, engine, *options.files_read(locals()))  # Where a large model's weights go.
+    options.check_caches(locals())
     options.check_source(engine, source)
 
     from trtserve.report.engine import show_export

@@ -98,6 +98,15 @@ def files_read(arguments: Mapping[str, Any]) -> list[Path | None]:
     return [*map(arguments.get, names), *(arguments.get("plugins") or ())]
 
 
+def check_caches(arguments: Mapping[str, Any]) -> None:
+    """A build writes these too. Without data, it only reads a calibration cache."""
+    from trtserve.report.destination import check_destination
+
+    for name in ("timing_cache", "calib_cache") if arguments["calib"] else ("timing_cache",):
+        if (cache := arguments.get(name)) is not None:
+            check_destination(cache, *files_read({**arguments, name: None}))
+
+
 def check_preprocess(recipe: str | None, data: Path | None) -> None:
     if recipe is not None and data is None:
         raise InputError("--preprocess would have no effect without --input: add it")

@@ -50,7 +50,7 @@ def profile(
             return name, target.file, sampled or target.profile(inputs, shapes=shapes, runs=runs)
 
     if html is not None:
-        check_destination(html, engine, against, input)
+        check_destination(html, engine, against, input, *plugins or ())
     elif against is not None:
         raise InputError("--against would have no effect without --html: add it")
     if against is not None:

@@ -35,7 +35,7 @@ def run(
     if output is not None:
         if output.suffix.lower() != ".npz":
             raise InputError(f"the outputs are saved as an .npz file, so {output} needs that suffix")
-        check_destination(output, engine, input)
+        check_destination(output, engine, input, *plugins or ())
     with open_target(engine, BuilderConfig(), options.load_options(locals()), preprocess) as target:
         if input is None and target.info.inputs:
             raise InputError(f"give --input DATA for {quoted([spec.name for spec in target.info.inputs])}")

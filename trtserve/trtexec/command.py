@@ -84,13 +84,18 @@ def _execute(flags: Flags, log: Log) -> None:
 def _check_files(flags: Flags) -> None:
     if ("onnx" in flags) == ("loadEngine" in flags):
         raise InputError("give either --onnx=FILE or --loadEngine=FILE")
-    read = [flags.text(name) for name in ("onnx", "loadEngine", "calib", "timingCacheFile")] + flags.every("plugins")
-    read += [file for _, file in pairs("loadInputs", flags.text("loadInputs"))]
+    if cache := flags.text("timingCacheFile"):
+        check_destination(Path(cache), *_files_read(flags, but="timingCacheFile"))
     writers: dict[Path, str] = {}
     for name in (name for name in _WRITTEN if name in flags):
-        check_destination(target := Path(flags.text(name)), *read)
+        check_destination(target := Path(flags.text(name)), *_files_read(flags))
         if (first := writers.setdefault(target.resolve(), name)) != name:
             raise InputError(f"--{first} and --{name} would both write {target}: name two files")
+
+
+def _files_read(flags: Flags, but: str = "") -> list[str]:
+    named = [flags.text(name) for name in ("onnx", "loadEngine", "calib", "timingCacheFile") if name != but]
+    return [*named, *flags.every("plugins"), *(file for _, file in pairs("loadInputs", flags.text("loadInputs")))]
 
 
 def _start(backend: str, versions: dict[str, str], flags: Flags, log: Log) -> None:
@@ -193,7 +198,7 @@ def _run(driver: LocalDriver, inputs: Arrays, method: Method, flags: Flags, log:
         dumps.write_array(flags.text("exportOutput"), dumps.output_entries(outputs, log))
     if "dumpRawBindingsToFile" in flags:
         dumps.write_raw("input", inputs, log)
-        dumps.write_raw("output", outputs, log)
+        dumps.write_raw("output", outputs, log, _files_read(flags))
     if "dumpProfile" in flags or "exportProfile" in flags:
         runs = min(len(times.starts) // method.streams, MAX_PROFILE_RUNS)
         entries = dumps.profile_entries(driver.contexts(1)[0]._runner.trace(inputs, runs))

@@ -3,7 +3,7 @@
 import json
 import math
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,7 @@ from trtserve.core.tensors import Array, Arrays
 from trtserve.core.text import dotted
 from trtserve.core.timing import OPTIMISED_AWAY, Trace
 from trtserve.protocol.codec import to_raw
+from trtserve.report.destination import check_destination
 from trtserve.trtexec.log import Log
 
 _SHORT_TYPES = {"float32": "fp32", "float16": "fp16", "bfloat16": "bf16"}
@@ -88,11 +89,12 @@ def _values(array: Array) -> list[Any]:
     return values
 
 
-def write_raw(role: str, arrays: Arrays, log: Log) -> None:
-    """Into the working folder. No name from a model can lead out of it."""
+def write_raw(role: str, arrays: Arrays, log: Log, read: Sequence[str] = ()) -> None:
+    """Into the working folder. No name from a model can lead out of it, or replace one of the files `read`."""
     for name, array in arrays.items():
         dimensions, kind = dotted(array.shape), _SHORT_TYPES.get(array.dtype.name, array.dtype.name)
         file_name = re.sub(r"[^\w.,-]", "_", f"{name}.{role}.{dimensions}.{kind}.raw", flags=re.ASCII)
-        with atomic_write(Path(file_name[-_LONGEST_FILE_NAME:])) as file:
+        check_destination(path := Path(file_name[-_LONGEST_FILE_NAME:]), *read)
+        with atomic_write(path) as file:
             file.write(to_raw(array))
-        log.info(f"Wrote the {role} {name} to {file_name[-_LONGEST_FILE_NAME:]}")
+        log.info(f"Wrote the {role} {name} to {path}")

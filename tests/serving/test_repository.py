@@ -2,6 +2,7 @@
 
 import logging
 import shutil
+import subprocess
 from contextlib import contextmanager
 
 import onnx
@@ -11,7 +12,10 @@ from tritonclient.utils import InferenceServerException
 
 from tests.support import RELU, adding, build, f32, model, put_model, save, served, serving, unloaded_server
 from trtserve import InputError
+from trtserve.cluster import shipping
 from trtserve.serving.repository import building, cache
+from trtserve.serving.repository.layout import Source
+from trtserve.serving.repository.plan import make_plan
 
 
 @contextmanager
@@ -145,6 +149,31 @@ def test_a_model_cannot_read_outside_its_folder_even_once_it_is_cached(tmp_path,
             file.write_bytes(source.SerializeToString())
         with pytest.raises(InferenceServerException, match="outside"):
             client.load_model("m")
+
+
+def test_a_repository_in_another_containers_root_is_served(tmp_path):
+    """KServe's oci:// storage links to /proc/PID/root/models, and the link /proc/PID/root reads as "/"."""
+    with_external_weights(tmp_path / "image/m", f32([7, 0, 0, 0]))
+    (tmp_path / "image/m/config.pbtxt").write_text('output { name: "y" label_filename: "labels.txt" }')
+    (tmp_path / "image/m/labels.txt").write_text("cat\ndog\n")
+    (tmp_path / "models").mkdir()
+    command = ["unshare", "-rm", "sh", "-c", "mount --bind image models && echo $$ && exec cat"]
+    if not shutil.which("unshare"):
+        pytest.skip("unshare is not installed")
+    with subprocess.Popen(command, cwd=tmp_path, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as holder:
+        if not (number := holder.stdout.readline().strip()):
+            pytest.skip("this machine allows no user namespace")
+        (link := tmp_path / "mnt").symlink_to(f"/proc/{number}/root{tmp_path}/models")
+        with connected(link) as client:
+            tensor = triton.InferInput("x", [1, 4], "FP32").set_data_from_numpy(f32([[0] * 4]))
+            result = client.infer("m", [tensor], outputs=[triton.InferRequestedOutput("y", class_count=1)])
+            assert result.as_numpy("y").tolist() == [[b"7.000000:0:cat"]]
+            (parcel,) = shipping.pack(make_plan("m", Source(link / "m", True)), bytes).parcels
+            assert list(parcel.files) == ["model.onnx", "weights"]
+            (tmp_path / "image/m/1/weights").rename(tmp_path / "private")
+            (tmp_path / "image/m/1/weights").symlink_to("../../../private")
+            with pytest.raises(InferenceServerException, match="outside"):
+                client.load_model("m")
 
 
 def test_onnx_files_are_built_once_and_cached_by_content(tmp_path, monkeypatch, caplog):

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from trtserve.core.errors import ModelError
-from trtserve.core.files import is_beside, open_to_read
+from trtserve.core.files import is_beside, open_to_read, real_path
 from trtserve.core.machine import cache_folder
 from trtserve.serving.repository.plan import Plan, Version
 from trtserve.serving.repository.stamps import external_files, model_stamps, stamp
@@ -50,11 +50,11 @@ def _parcel(version: Version, put: Callable[[bytes], Any]) -> Parcel:
     # The search may name files that are not there. A node says so if one of them is needed.
     for file in (model, *filter(os.path.isfile, external_files(model, stamp(model)) or ())):
         name = os.path.relpath(file, model.parent)
-        if name.split(os.sep)[0] == os.pardir or not is_beside(Path(os.path.realpath(file)), model):  # noqa: PTH206
+        if name.split(os.sep)[0] == os.pardir or not is_beside(real := real_path(file), model):  # noqa: PTH206
             raise ModelError(
                 f"{model} keeps weights in {file}, outside its folder: keep the data file itself beside it"
             )
-        with open_to_read(file, ModelError) as opened:
+        with open_to_read(real, ModelError) as opened:
             digest.update(repr((name, os.fstat(opened.fileno()).st_size)).encode())
             files[name] = []
             while chunk := opened.read(_CHUNK):

@@ -1,7 +1,6 @@
 """Check a model's external data files, and fix each tensor to the file that was checked."""
 
 import math
-import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Protocol
@@ -9,8 +8,8 @@ from typing import Protocol
 import onnx
 import onnx_ir as ir
 
-from trtserve.core.errors import ModelError
-from trtserve.core.files import is_beside, open_to_read
+from trtserve.core.errors import InputError, ModelError
+from trtserve.core.files import is_beside, open_to_read, real_path
 from trtserve.graph.walk import proto_graphs
 from trtserve.graph.weights import stays_in_graph
 
@@ -80,8 +79,8 @@ def _locate(tensor: onnx.TensorProto, path: Path | None) -> tuple[Path, int, int
         length = math.ceil(math.prod(tensor.dims) * ir.DataType(tensor.data_type).bitwidth / 8)
         recorded = int(entries.get("length") or 0) or length
         # A model saved on Windows may use backslashes.
-        file = Path(os.path.realpath(path.parent / location.replace("\\", "/")))
-    except (ValueError, TypeError) as error:
+        file = real_path(path.parent / location.replace("\\", "/"))
+    except (ValueError, TypeError, InputError) as error:
         raise ModelError(f"{subject}, but its entry is faulty ({error}): export the model again") from None
     if offset < 0 or length < 0 or recorded != length:
         raise ModelError(

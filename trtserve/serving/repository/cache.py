@@ -9,8 +9,8 @@ from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
 from pathlib import Path
 
-from trtserve.core.errors import ModelError
-from trtserve.core.files import open_to_read
+from trtserve.core.errors import InputError, ModelError
+from trtserve.core.files import is_beside, open_to_read, real_path
 from trtserve.core.machine import cache_folder
 from trtserve.serving.repository.stamps import external_files, stamp
 
@@ -24,7 +24,7 @@ def reserved(model: Path, plugins: Sequence[Path], circumstances: object) -> Ite
     """Where this model's engine is or belongs, or None if it cannot be kept. Other processes wait meanwhile."""
     with ExitStack() as stack:
         kept = None
-        with suppress(OSError, ModelError, ValueError):  # The build explains a faulty model.
+        with suppress(OSError, InputError, ModelError, ValueError):  # The build explains a faulty model.
             if (key := _key(model, plugins, circumstances)) is not None:
                 folder = cache_folder() / "built"
                 folder.mkdir(0o700, parents=True, exist_ok=True)
@@ -43,8 +43,7 @@ def reserved(model: Path, plugins: Sequence[Path], circumstances: object) -> Ite
 
 def _key(model: Path, plugins: Sequence[Path], circumstances: object) -> str | None:
     weights = external_files(model, stamp(model))
-    folders = model.parent.resolve(), model.resolve().parent
-    if weights is None or not all(any(each.resolve().is_relative_to(own) for own in folders) for each in weights):
+    if weights is None or not all(is_beside(real_path(each), model) for each in weights):
         return None
     digest = hashlib.sha256(repr((_own_code(), model.name, circumstances)).encode())
     for path in (model, *weights, *plugins):

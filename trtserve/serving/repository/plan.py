@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from trtserve.core.errors import ModelError
+from trtserve.core.files import real_path
 from trtserve.core.text import decoded
 from trtserve.protocol.messages import Message, inference
 from trtserve.serving.repository.config import read_config, read_limited
@@ -112,8 +113,8 @@ def _labels(folder: Path, name: str) -> tuple[str, ...]:
 
 def _confined(folder: Path, name: str) -> Path:
     """Clients get to see labels, so not even a link may lead elsewhere. A cache may link all files into one folder."""
-    file = Path(os.path.realpath(folder / name.replace("\0", "?")))
-    is_link_beside_config = Path(name).name == name and file.parent == Path(os.path.realpath(folder / CONFIG)).parent
-    if not (file.is_relative_to(os.path.realpath(folder)) or is_link_beside_config):
+    file = real_path(folder / name.replace("\0", "?"))
+    is_link_beside_config = Path(name).name == name and file.parent == real_path(folder / CONFIG).parent
+    if not (file.is_relative_to(real_path(folder)) or is_link_beside_config):
         raise ModelError(f"{folder / CONFIG} names {name!r}, outside the model's folder: keep the file itself there")
     return file

@@ -11,7 +11,7 @@ import tritonclient.grpc as triton
 from tritonclient.utils import InferenceServerException
 
 from tests.support import RELU, adding, build, f32, model, put_model, save, served, serving, unloaded_server
-from trtserve import InputError
+from trtserve import Builder, InputError, ModelError, Network
 from trtserve.cluster import shipping
 from trtserve.serving.repository import building, cache
 from trtserve.serving.repository.layout import Source
@@ -151,6 +151,56 @@ def test_a_model_cannot_read_outside_its_folder_even_once_it_is_cached(tmp_path,
             client.load_model("m")
 
 
+def engine_of(path):
+    return Builder().build(Network.from_onnx(path))
+
+
+@pytest.mark.parametrize("stem", ["m/1/model", "m"])
+def test_an_engine_answers_only_beside_its_own_source(tmp_path, stem):
+    source, engine = tmp_path / f"{stem}.onnx", tmp_path / f"{stem}.engine"
+    source.parent.mkdir(parents=True, exist_ok=True)
+    engine_of(save(source, adding(1))).save(engine)
+    with connected(tmp_path) as client:
+        assert added(client) == 1
+        save(source, adding(2))
+        with pytest.raises(InferenceServerException, match=f"{engine} and {source} .* built from another model"):
+            client.load_model("m")
+        with pytest.raises(ModelError, match=f"{engine} and {source}"), serving(tmp_path):
+            pass
+        engine_of(source).save(engine)
+        client.load_model("m")
+        assert added(client) == 2
+
+
+@pytest.mark.parametrize(
+    ("config", "amount"),
+    [
+        ('default_model_filename: "model.engine"', 1),
+        ('default_model_filename: "model.onnx"', 2),
+        ('platform: "tensorrt_plan"', 1),
+        ('backend: "onnxruntime"', 2),
+    ],
+)
+def test_a_config_may_choose_between_files_that_disagree(tmp_path, config, amount):
+    put_model(put_model(tmp_path / "m", build(adding(1))), adding(2), config=config)
+    with connected(tmp_path) as client:
+        assert added(client) == amount
+
+
+@pytest.mark.slow
+def test_an_engines_source_includes_its_external_weights(tmp_path):
+    with_external_weights(folder := tmp_path / "m", f32([1] * 4))
+    put_model(folder, engine_of(folder / "1/model.onnx"))
+    with connected(tmp_path) as client:
+        assert added(client) == 1
+        f32([2] * 4).tofile(folder / "1/weights")
+        with pytest.raises(InferenceServerException, match="built from another model"):
+            client.load_model("m")
+        (folder / "1/weights").unlink()
+        with pytest.raises(InferenceServerException, match=r"cannot be compared .*weights is missing"):
+            client.load_model("m")
+
+
 def test_a_repository_in_another_containers_root_is_served(tmp_path):
     """KServe's oci:// storage links to /proc/PID/root/models, and the link /proc/PID/root reads as "/"."""
     with_external_weights(tmp_path / "image/m", f32([7, 0, 0, 0]))
@@ -208,6 +258,9 @@ def test_faulty_starts(tmp_path):
         unloaded_server(tmp_path / "a", start_with=("n",))
     with pytest.raises(InputError, match="both be served as 'm'"):
         unloaded_server(tmp_path / "a", put_model(tmp_path / "b/m", RELU))
+    save(tmp_path / "a/m.onnx", RELU)
+    with pytest.raises(InputError, match=r"m\.onnx and .*m would both be served as 'm'"):
+        unloaded_server(tmp_path / "a")
 
 
 def test_classification(tmp_path):

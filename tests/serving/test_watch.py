@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from tests.support import adding, f32, put_model, save, serving, wait_until
+from tests.support import adding, build, f32, put_model, save, serving, wait_until
 from trtserve import Client, ServerError
 from trtserve.serving import watch
 
@@ -105,3 +105,21 @@ def test_a_model_that_was_asked_for_returns_with_its_files(tmp_path, monkeypatch
         put_model(folder, adding(2))
         put_model(tmp_path / "other", adding(3))
         assert [watched.added(2), watched.added(0, "other")] == [2, None]
+
+
+@pytest.mark.parametrize(("name", "stem"), [("m", "m/1/model"), ("n", "n")])
+def test_a_source_that_leaves_its_engine_behind_fails_the_reload(watched, tmp_path, name, stem):
+    source, engine = save(tmp_path / f"models/{stem}.onnx", adding(1)), tmp_path / f"models/{stem}.engine"
+    build(adding(1)).save(engine)
+    assert (watched.added(2, name), watched.server.control.failures) == (1, {})
+    save(source, adding(2))
+    watched.added(2)
+    assert f"{engine} and {source}" in watched.server.control.failures[name]
+    engine.unlink()
+    assert (watched.added(2, name), watched.server.control.failures) == (2, {})
+
+
+def test_a_file_that_takes_a_models_name_fails_the_reload(watched, tmp_path):
+    save(tmp_path / "models/m.onnx", adding(2))
+    assert watched.added(2) == 1
+    assert "would both be served" in watched.server.control.failures["m"]

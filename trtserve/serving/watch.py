@@ -85,9 +85,10 @@ class Watcher:
 
 
 def _stamps(source: Source) -> Stamps:
+    siblings = tuple(each for sibling in source.siblings for each in model_stamps(sibling))
     if not source.has_versions:
-        return model_stamps(source.path)
-    return tuple(sorted((file, stamp(file)) for file in islice(_files(source.path), _MAX_FILES)))
+        return model_stamps(source.path) + siblings
+    return tuple(sorted((file, stamp(file)) for file in islice(_files(source.path), _MAX_FILES))) + siblings
 
 
 def _files(folder: Path) -> Iterator[Path]:

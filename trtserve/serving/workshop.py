@@ -135,3 +135,14 @@ def work() -> None:
             failure = str(error)
         print(json.dumps({"failure": failure}), file=answers, flush=True)
         gc.collect()
+
+
+def print_source_sha256() -> None:
+    """Of the ONNX model that the process's argument names, with its external weights."""
+    defer_sympy()
+    from trtserve.graph.importer import from_file
+
+    try:
+        print(from_file(Path(sys.argv[1])).sha256)
+    except TrtserveError as error:
+        sys.exit(str(error))

@@ -160,3 +160,26 @@ def test_instance_groups_choose_the_gpus_and_an_unload_frees_them(machine, tmp_p
         ask(client, rows=4)
         server.control.unload("m")
         assert contexts() == []
+
+
+@pytest.mark.parametrize("stem", ["m/1/model", "m"])
+def test_beside_an_engine_a_plan_must_be_its_export(machine, cli, tmp_path, stem):
+    trt, engine, plan = machine.install().trt, tmp_path / f"{stem}.engine", tmp_path / f"{stem}.plan"
+    engine.parent.mkdir(parents=True, exist_ok=True)
+    build(DENSE).save(engine)
+    assert cli("export", engine, "--format", "plan", "-o", plan).status == 0
+    with serving(engine.parents[stem.count("/")]) as server, Client(server.address) as client:
+        ask(client)
+        plan.write_bytes(bare_plan(trt, DENSE))
+        with pytest.raises(ServerError, match=f"{engine} and {plan} .* not an export"):
+            server.control.load("m")
+
+
+def test_a_bare_plan_beside_an_onnx_file_needs_the_configs_word(machine, tmp_path):
+    folder = put_model(tmp_path / "m", DENSE)
+    (folder / "1/model.plan").write_bytes(bare_plan(machine.install().trt, DENSE))
+    with pytest.raises(ModelError, match=r"model\.plan and .*model\.onnx.*default_model_filename"), serving(folder):
+        pass
+    (folder / "config.pbtxt").write_text('backend: "tensorrt"')
+    with serving(folder) as server, Client(server.address) as client:
+        assert client.engine_info("m").bare_plan

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from trtserve.core import formats
@@ -17,6 +17,7 @@ _VERSION = re.compile(r"0|[1-9][0-9]{0,17}")
 class Source:
     path: Path
     has_versions: bool  # A model's folder as Triton lays it out, and not a single file.
+    siblings: tuple[Path, ...] = field(default=(), compare=False)  # What else has the model's name.
 
 
 @dataclass
@@ -41,6 +42,7 @@ def find_models(paths: Sequence[Path]) -> Found:
         for source in sources:
             name = _name(source)
             if (other := found.sources.setdefault(name, source)) != source:
+                found.sources[name] = replace(other, siblings=(*other.siblings, source.path))
                 found.clashes[name] = (
                     f"{other.path} and {source.path} would both be served as {name!r}: rename one, or name only one"
                 )
@@ -56,22 +58,28 @@ def version_folders(folder: Path) -> tuple[list[int], list[Path]]:
 
 def _within(folder: Path, found: Found) -> list[Source]:
     entries = _visible(folder)
-    files = [each for each in entries if each.suffix.lower() in (".engine", ".onnx") and not _holds_a_model(each)]
-    # Beside those, a plan is their export.
-    files = files or [each for each in entries if each.suffix.lower() == ".plan" and not _holds_a_model(each)]
+    engines, models, plans = (
+        [each for each in entries if each.suffix.lower() == suffix and not _holds_a_model(each)]
+        for suffix in (".engine", ".onnx", ".plan")
+    )
+    files = sorted(engines + models) or plans  # Beside the others, a plan is their export.
     if not files and _holds_a_model(folder):
         return [Source(folder, True)]
-    sources, stems = [Source(file, False) for file in files], {file.stem for file in files}
+    siblings: dict[str, list[Path]] = {engine.stem: [] for engine in engines}
+    for each in (*models, *plans):
+        siblings.get(each.stem, []).append(each)
+    sources = [
+        Source(file, False, tuple(siblings.get(file.stem, ())))
+        for file in files
+        if file not in siblings.get(file.stem, ())
+    ]
     for each in entries:
         if not each.is_dir() or each in files:
             continue
-        if not _holds_a_model(each):
-            if not files:  # Beside model files, any folder may stand.
-                found.passed_over.append(f"{each} is not served: it has no {CONFIG}, and no file such as 1/model.onnx")
-        elif each.name in stems:
-            found.passed_over.append(f"{each} is not served: a file beside it has its name")
-        else:
+        if _holds_a_model(each):
             sources.append(Source(each, True))
+        elif not files:  # Beside model files, any folder may stand.
+            found.passed_over.append(f"{each} is not served: it has no {CONFIG}, and no file such as 1/model.onnx")
     return sources
 
 

@@ -10,6 +10,7 @@ from trtserve.core.text import decoded
 from trtserve.protocol.messages import Message, inference
 from trtserve.serving.repository.config import read_config, read_limited
 from trtserve.serving.repository.layout import CONFIG, MODEL_FILES, Source, version_folders
+from trtserve.serving.repository.siblings import check_siblings
 from trtserve.serving.repository.stamps import Stamps, model_stamps
 
 MAX_LABEL_BYTES, MAX_WARMUP_BYTES = 16 << 20, 256 << 20
@@ -23,6 +24,7 @@ class Version:
     number: str
     file: Path
     stamps: Stamps
+    in_repository: bool = False
     serialised_config: bytes = b""  # Our messages cannot be pickled.
     labels: dict[str, tuple[str, ...]] = field(default_factory=dict)  # By output.
     warmup_files: dict[str, bytes] = field(default_factory=dict)
@@ -46,6 +48,7 @@ class Plan:
 def make_plan(name: str, source: Source) -> Plan:
     folder = source.path
     if not source.has_versions:
+        check_siblings(source.path, source.siblings, "serve one by its own path")
         return Plan(name, (Version(name=name, number="1", file=source.path, stamps=model_stamps(source.path)),))
     config = read_config(folder / CONFIG, name) if os.path.lexists(folder / CONFIG) else inference.ModelConfig()
     try:
@@ -63,6 +66,7 @@ def make_plan(name: str, source: Source) -> Plan:
             number=str(number),
             file=file,
             stamps=model_stamps(file),
+            in_repository=True,
             serialised_config=config.SerializeToString(deterministic=True),
             labels=labels,
             warmup_files=warmup_files,
@@ -96,14 +100,20 @@ def _model_file(folder: Path, config: Message) -> Path:
             raise ModelError(f"the default_model_filename {given!r} is a path, expected the name of a file in {folder}")
         names: tuple[str, ...] = (given,)
     else:
-        names = MODEL_FILES[::-1] if "onnxruntime" in config.backend + config.platform else MODEL_FILES
-    for name in names:
-        # Triton lets a folder of that name hold an ONNX model with its weights.
-        if os.path.isdir(file := folder / name):  # noqa: PTH112 - Path.is_dir raises where access is denied.
-            return file / "model.onnx"
-        if os.path.lexists(file):
-            return file
-    raise ModelError(f"{folder} holds no {' or '.join(names)}: put it there, or name it by default_model_filename")
+        names = MODEL_FILES
+    present = [name for name in names if os.path.lexists(folder / name)]
+    if not present:
+        raise ModelError(f"{folder} holds no {' or '.join(names)}: put it there, or name it by default_model_filename")
+    runtimes = config.backend, config.platform
+    if any(each.startswith("onnxruntime") for each in runtimes):
+        present = [name for name in present if name == "model.onnx"] or present
+    elif any(each.startswith("tensorrt") for each in runtimes):
+        present = [name for name in present if name != "model.onnx"] or present
+    # Triton lets a folder of that name hold an ONNX model with its weights. Path.is_dir raises where access is denied.
+    paths = [folder / name for name in present]
+    file, *siblings = [path / "model.onnx" if os.path.isdir(path) else path for path in paths]  # noqa: PTH112
+    check_siblings(file, siblings, f"name the one to serve as default_model_filename in {CONFIG}")
+    return file
 
 
 def _labels(folder: Path, name: str) -> tuple[str, ...]:

@@ -1,15 +1,17 @@
 """What a config.pbtxt changes, what it may not ask for, and what is named as having no effect."""
 
 import codecs
+import importlib
 
 import numpy as np
 import pytest
 from google.protobuf import text_format
 from tritonclient.grpc import model_config_pb2
+from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 
 from tests.serving.local import Served
-from tests.support import RELU, build, f32, floats, model, put_model
-from trtserve import InputError, ModelError
+from tests.support import RELU, ask_http, build, f32, floats, model, put_model, serving
+from trtserve import Client, InputError, ModelError
 from trtserve.runtime import ExecutionContext
 from trtserve.serving.metadata import model_config, model_metadata
 
@@ -211,3 +213,106 @@ def test_inputs_must_have_the_same_batch(serve, last):
     assert served.send(x=floats(3, 4), z=floats(3, 4)).result(30)["y"].shape == (3, 4)
     with pytest.raises(InputError, match="'z' has a batch of 1, expected 3 as in input 'x'"):
         served.send(x=floats(3, 4), z=floats(1, 4))
+
+
+DETECTOR = """(float[N,4] x, float[N,4] a) => (float[N,4] scores, float[N,4] boxes, float[N,4] classes) {
+    scores = Relu(x)  boxes = Neg(x)  classes = Abs(a)
+}"""
+
+
+@pytest.mark.parametrize(
+    ("config", "in_metadata", "in_replies"),
+    [
+        (None, "x a scores boxes classes", "scores boxes classes"),
+        ("max_batch_size: 2", "x a scores boxes classes", "boxes classes scores"),
+        ('output [{ name: "boxes" }, { name: "scores" }]', "x a boxes scores", "boxes scores"),
+        ('input { name: "a" } output [{ name: "classes" }, { name: "boxes" }]', "a x classes boxes", "boxes classes"),
+    ],
+)
+def test_with_a_config_tensors_come_in_tritons_orders(tmp_path, config, in_metadata, in_replies):
+    put_model(tmp_path / "m", DETECTOR, config=config)
+    with serving(tmp_path) as server, Client(server.address) as client:
+        http, x = server.addresses["http"], f32([[1, -2, 3, -4]])
+        metadata, reported = (ask_http(http, "GET", f"/v2/models/m{route}")[1] for route in ("", "/config"))
+        assert [each["name"] for each in metadata["inputs"] + metadata["outputs"]] == in_metadata.split()
+        assert [each["name"] for each in reported["input"] + reported["output"]] == in_metadata.split()
+        for _ in range(2):
+            outputs = client.infer("m", {"x": x, "a": x})
+            assert (list(outputs), outputs["boxes"].tolist()) == (in_replies.split(), (-x).tolist())
+        backwards = in_replies.split()[::-1]
+        inputs = [{"name": name, "datatype": "FP32", "shape": [1, 4], "data": x.tolist()} for name in "xa"]
+        body = {"inputs": inputs, "outputs": [{"name": name} for name in backwards]}
+        named = [each["name"] for each in ask_http(http, "POST", "/v2/models/m/infer", body)[1]["outputs"]]
+        assert named == (in_replies.split() if config else backwards)
+
+
+@pytest.mark.parametrize("protocol", ["grpc", "http"])
+@pytest.mark.parametrize("prebuilt", [False, True])
+def test_a_size_of_minus_one_admits_empty_tensors(tmp_path, protocol, prebuilt):
+    source = """(float[A,B] x, string[C] s, bool[D] b) => (float[A,B] x2, string[C] s2, bool[D] b2) {
+        x2 = Identity(x)  s2 = Identity(s)  b2 = Identity(b)
+    }"""
+    dims = 'input [{ name: "x" dims: [-1, -1] }, { name: "s" dims: -1 }, { name: "b" dims: -1 }]'
+    put_model(tmp_path / "m", build(source) if prebuilt else source, config=f"max_batch_size: 0 {dims}")
+    put_model(tmp_path / "relu", build(RELU) if prebuilt else RELU, config=X.replace("[4]", "[-1, 4]"))
+    put_model(tmp_path / "batched", RELU, config=f"max_batch_size: 4 {X}")
+    triton = importlib.import_module(f"tritonclient.{protocol}")
+
+    def infer(name, **arrays):
+        tensors = [triton.InferInput(key, each.shape, np_to_triton_dtype(each.dtype)) for key, each in arrays.items()]
+        return client.infer(name, list(map(triton.InferInput.set_data_from_numpy, tensors, arrays.values())))
+
+    with serving(tmp_path) as server, triton.InferenceServerClient(server.addresses[protocol]) as client:
+        for shape, length in (((0, 3), 0), ((0, 0), 2), ((2, 0), 0), ((2, 2), 0)):
+            result = infer("m", x=floats(*shape), s=np.full(length, "a", object), b=np.ones(0, bool))
+            assert [result.as_numpy(name).shape for name in ("x2", "s2", "b2")] == [shape, (length,), (0,)]
+        for rows in (0, 0, 0, 1):
+            assert infer("relu", x=floats(rows, 4)).as_numpy("y").shape == (rows, 4)
+        with pytest.raises(InferenceServerException, match=r"expected \[1\.\.4, 4\]"):
+            infer("batched", x=floats(0, 4))
+
+
+@pytest.mark.parametrize("config", [None, "max_batch_size: 4", 'input { name: "n" data_type: TYPE_FP32 }'])
+def test_an_input_that_is_only_a_batch_may_come_as_triton_completes_it(serve, config):
+    served = serve(
+        "(float[N,2] x, float[N] n) => (float[N] y) { m = ReduceMax<axes=[1], keepdims=0>(x)  y = Add(m, n) }", config
+    )
+    x = f32([[1, 2], [3, 4]])
+    with served.busy():
+        answers = [served.send(x=x, n=n) for n in (f32([[10], [20]]), f32([30, 40]))]
+    assert [each.result(30)["y"].tolist() for each in answers] == [[12, 24], [32, 44]]
+    assert served.runs() == {4: 1}
+    for wrong in (floats(2, 2), floats(1, 2), floats(2, 1, 1)):
+        with pytest.raises(InputError, match="input 'n' has shape"):
+            served.send(x=x, n=wrong)
+
+
+def test_a_scalar_may_come_as_triton_completes_it_also_in_a_warm_up(serve):
+    inputs = 'inputs { key: "x" value { dims: [1, 2] } } inputs { key: "s" value { dims: 1 } }'
+    served = serve("(float[N,2] x, float s) => (float[N,2] y) { y = Mul(x, s) }", f"model_warmup {{ {inputs} }}")
+    for s in (f32(2), f32([2])):
+        assert served.send(x=f32([[1, 2]]), s=s).result(30)["y"].tolist() == [[2, 4]]
+    with pytest.raises(InputError, match="input 's' has shape"):
+        served.send(x=f32([[1, 2]]), s=f32([2, 2]))
+
+
+@pytest.mark.parametrize("config", [None, 'output { name: "y" }', X])
+@pytest.mark.parametrize(("max_batch", "taken"), [(64, 64), (4, 32)])
+def test_an_onnx_file_is_built_for_the_servers_max_batch(serve, config, max_batch, taken):
+    served = serve(RELU, config, max_batch=max_batch)
+    assert served.send(x=floats(taken, 4)).result(30)["y"].shape == (taken, 4)
+    assert (served.model.info.max_batch, served.model.settings.scheduling.max_rows) == (taken, max_batch)
+
+
+def test_a_model_that_cannot_reach_the_servers_max_batch_is_named(tmp_path, engine, caplog):
+    engine.save(tmp_path / "built.engine")
+    put_model(tmp_path / "configured", RELU, config="max_batch_size: 4")
+    put_model(tmp_path / "coupled", "(float[N,4] x) => (float[N,4] y) { y = Softmax<axis=0>(x) }")
+    put_model(tmp_path / "fixed", RELU.replace("N", "1"))
+    put_model(tmp_path / "free", RELU)
+    with serving(tmp_path, max_batch=64) as server, Client(server.address) as client:
+        assert client.is_ready() and client.infer("coupled", {"x": floats(100, 4)})["y"].shape == (100, 4)
+    built, configured, coupled, fixed = (each.getMessage() for each in caplog.records if each.levelname == "WARNING")
+    assert "--max-batch 64 is not reached, because it takes 8 rows: build it with --max-batch 64" in built
+    assert "takes 4 rows: raise max_batch_size" in configured
+    assert "requests are not merged" in coupled and "requests are not merged" in fixed

@@ -115,7 +115,7 @@ def serve(
         ),
     ] = True,
     max_batch: Annotated[
-        int | None, option("N", "Merge into at most so many rows. By default, all that the engine takes.", min=1)
+        int | None, option("N", "Merge into at most so many rows, and build ONNX files to take them.", min=1)
     ] = None,
     rows_are_independent: Annotated[bool, typer.Option("--independent-rows", hidden=True)] = False,
     max_request_size: Annotated[str, option("SIZE", "The most tensor data in one request.")] = _size(

@@ -61,6 +61,12 @@ def execute(context: ExecutionContext, jobs: Sequence[Job], on_run: OnRun) -> No
         job.done(value, started, compute_ns)
 
 
+def run_empty_batch(context: ExecutionContext, arrays: Arrays) -> dict[str, Array]:
+    """For independent rows, on a plan that takes at least one. A run on one row gives the outputs' other sizes."""
+    row = {name: np.zeros((1, *array.shape[1:]), array.dtype) for name, array in arrays.items()}
+    return {name: array[:0] for name, array in context._execute(row).items()}
+
+
 def merged(inputs: Sequence[Arrays]) -> Arrays:
     return {name: np.concatenate([each[name] for each in inputs]) for name in inputs[0]} if inputs[1:] else inputs[0]
 

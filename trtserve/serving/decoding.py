@@ -14,13 +14,19 @@ from trtserve.protocol.messages import Message
 from trtserve.serving.calls import Content
 from trtserve.serving.outputs import Wanted
 from trtserve.serving.regions import Place, Regions
+from trtserve.serving.settings import Interface
 
 _BOOL, _NUMBER, _STRING = ("bool_param",), ("int64_param", "uint64_param"), ("string_param",)
 _REGION, _OFFSET, _SIZE = "shared_memory_region", "shared_memory_offset", "shared_memory_byte_size"
 
 
 def decode_inputs(
-    tensors: Sequence[Message], raws: Sequence[Content], signature: Signature, max_bytes: int, regions: Regions
+    tensors: Sequence[Message],
+    raws: Sequence[Content],
+    interface: Interface,
+    signature: Signature,
+    max_bytes: int,
+    regions: Regions,
 ) -> dict[str, Array]:
     """`raws` is empty, or has an entry for each input that is not in shared memory."""
     names = [tensor.name for tensor in tensors]
@@ -37,7 +43,7 @@ def decode_inputs(
         dtype = signature.dtypes[name]
         if tensor.datatype != dtype.wire:
             raise InputError(f"input {name!r} has datatype {tensor.datatype!r}, expected {dtype.wire}")
-        shape = tuple(tensor.shape)
+        shape = interface.input_shape(name, tensor.shape) if interface.completed_ranks else tuple(tensor.shape)
         signature.check_shape(name, shape)
         if place is None and not raws:
             _check_size(name, size := size + tensor.contents.ByteSize(), max_bytes)
@@ -78,7 +84,10 @@ def check_same_batch(arrays: Mapping[str, Array]) -> None:
             raise InputError(f"input {name!r} has a batch of {rows}, expected {expected} as in input {first!r}")
 
 
-def requested_outputs(request: Message, datatypes: Mapping[str, str], regions: Regions) -> tuple[Wanted, ...]:
+def requested_outputs(
+    request: Message, datatypes: Mapping[str, str], order: Sequence[str], regions: Regions
+) -> tuple[Wanted, ...]:
+    """In `order`, unless that is empty."""
     found: dict[str, Wanted] = {}
     for tensor in request.outputs:
         name = tensor.name
@@ -89,7 +98,8 @@ def requested_outputs(request: Message, datatypes: Mapping[str, str], regions: R
         )
         if found.setdefault(name, wanted) != wanted:
             raise InputError(f"output {name!r} is asked for in two ways, expected one")
-    return tuple(found.values()) or tuple(Wanted(*output) for output in datatypes.items())
+    found = found or {name: Wanted(name, datatype) for name, datatype in datatypes.items()}
+    return tuple([found[name] for name in order if name in found] if order else found.values())
 
 
 def wants_layer_times(request: Message) -> bool:

@@ -20,7 +20,7 @@ from trtserve.protocol import details
 from trtserve.protocol.messages import Message
 from trtserve.runtime import ExecutionContext
 from trtserve.serving import decoding
-from trtserve.serving.batch import Job
+from trtserve.serving.batch import Job, run_empty_batch
 from trtserve.serving.calls import Call, Content, Done, Outcome
 from trtserve.serving.darkroom import Darkroom
 from trtserve.serving.options import ServingOptions
@@ -58,7 +58,7 @@ class Order:
     size: int  # Of the inputs, in bytes.
     level: int
     timeout_ns: int
-    traced: bool
+    work: Callable[..., Arrays | Trace] | None  # In place of a plain run. It takes a context and `arrays`.
     is_plain: bool  # The engine takes its inputs as they came, and the reply holds its outputs as they are.
     has_files: bool = False  # Its one input holds JPEG or PNG files, which are still to be decoded.
 
@@ -92,6 +92,7 @@ class ServedModel:
         self._engine_signature = Signature(replace(self.engine.info, batching=self.info.batching))
         is_configured = settings.config.max_batch_size or settings.config.input  # Otherwise only the graph has a say.
         self._needs_same_batch = bool(is_configured and settings.interface.max_batch and len(self.info.inputs) > 1)
+        self._skips_empty_batch = bool(self.devices) and self.engine.info.batching.mergeable
         self._datatypes = {spec.name: dtypes.BY_NAME[spec.dtype].wire for spec in self.info.outputs}
         self._writer = lru_cache(_MAX_OUTPUT_CHOICES)(partial(ReplyWriter, name, version))
         self._scheduler = Scheduler(contexts, settings.scheduling, statistics, self.sampler)
@@ -133,7 +134,9 @@ class ServedModel:
         try:
             files = self._files(request.inputs, raws)
             inputs, as_run = files or self._tensors(request.inputs, raws)
-            outputs = decoding.requested_outputs(request, self._datatypes, self._surroundings.regions)
+            outputs = decoding.requested_outputs(
+                request, self._datatypes, interface.reply_order, self._surroundings.regions
+            )
             traced = decoding.wants_layer_times(request)
             has_policy = self.settings.config.HasField("dynamic_batching")
             level, timeout_ns = (
@@ -149,14 +152,17 @@ class ServedModel:
         kind = key
         if key is None and self.info.steady:
             kind = "whole", *(as_run[name].shape for name in self._signature.dtypes)
-        if traced:
-            key = None
+        work: Callable[..., Arrays | Trace] | None = None
+        if key is None and self._skips_empty_batch and not any(map(len, as_run.values())):
+            work, kind = run_empty_batch, None
+        elif traced:
+            work, key = ExecutionContext._trace, None
         if traced or any(each.classes for each in outputs):  # Neither belongs on the dispatch thread.
             kind = None
         is_plain = not any(each.classes or each.place for each in outputs)
         is_plain &= not (interface.input_reshapes or interface.output_reshapes)
         writer = self._writer(tuple((each.name, each.datatype, each.place is None) for each in outputs))
-        order = Order(self, outputs, writer, rows, key, kind, size, level, timeout_ns, traced, is_plain, bool(files))
+        order = Order(self, outputs, writer, rows, key, kind, size, level, timeout_ns, work, is_plain, bool(files))
         return order, inputs
 
     def infer(self, order: Order, inputs: Arrays, request_id: bytes, received: int, call: Call, done: Done) -> None:
@@ -211,7 +217,7 @@ class ServedModel:
     def _job(self, order: Order, inputs: Arrays, request_id: bytes, received: int, call: Call, done: Done) -> Job:
         queued = perf_counter_ns()
         complete = partial(self._complete, order, request_id, received, queued, call, done)
-        work = partial(ExecutionContext._trace, arrays=inputs) if order.traced else None
+        work = order.work and partial(order.work, arrays=inputs)
         rows, key, kind, size = order.rows, order.key, order.kind, order.size
         return Job(call, complete, inputs, rows, key, work, kind, size, order.level, order.timeout_ns, queued)
 
@@ -248,7 +254,7 @@ class ServedModel:
 
     def _decode(self, tensors: Sequence[Message], raws: Sequence[Content]) -> dict[str, Array]:
         limit, regions = self._surroundings.options.max_request_bytes, self._surroundings.regions
-        inputs = decoding.decode_inputs(tensors, raws, self._signature, limit, regions)
+        inputs = decoding.decode_inputs(tensors, raws, self.settings.interface, self._signature, limit, regions)
         if self._needs_same_batch:
             decoding.check_same_batch(inputs)
         return inputs

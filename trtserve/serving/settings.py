@@ -1,6 +1,6 @@
 """How one model is served."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from trtserve.core.errors import ExecutionError
@@ -71,6 +71,13 @@ class Interface:
     implies_batch: bool = False  # No dims are stated and every first axis varies, which Triton takes for a batch.
     input_reshapes: Mapping[str, Reshape] = field(default_factory=dict)
     output_reshapes: Mapping[str, Reshape] = field(default_factory=dict)
+    completed_ranks: Mapping[str, int] = field(default_factory=dict)  # Of inputs that may have one more axis, of 1.
+    reply_order: tuple[str, ...] = ()  # Of the outputs. Empty for the request's, or else the graph's.
+
+    def input_shape(self, name: str, given: Sequence[int]) -> Shape:
+        """Without the axis that Triton would have added."""
+        is_completed = self.completed_ranks.get(name) == len(given) - 1 and given[-1] == 1
+        return tuple(given[:-1] if is_completed else given)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -12,17 +12,22 @@ import subprocess
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any, cast
 
 from trtserve.core.children import python_command
 from trtserve.core.deferral import defer_sympy
 from trtserve.core.errors import InputError, ModelError, TrtserveError
+from trtserve.core.shapes import OPEN
 
 if TYPE_CHECKING:
+    from trtserve.core.config import BuilderConfig
     from trtserve.enginefile.container import EngineFile
+    from trtserve.graph.network import Network
 
 ANY_BATCH = 2**31 - 1  # As `max_batch`: no limit on the first axis, if the graph allows that.
+LEAST_BATCH = "least_batch"  # A choice: the rows that the engine should take, where by default it would take fewer.
 
 
 class Workshop:
@@ -89,7 +94,7 @@ def _holds_onnx(path: Path) -> bool:
 
 
 def build(model: Path, choices: dict[str, Any], target: Path | None) -> "EngineFile":
-    """`choices` are fields of `BuilderConfig`. The engine is also saved as `target`, if there is room."""
+    """`choices` are fields of `BuilderConfig`, or `LEAST_BATCH`. It is also saved as `target`, if there is room."""
     from trtserve.backends.base import LoadOptions
     from trtserve.builder import build_engine
     from trtserve.core.config import BuilderConfig
@@ -102,8 +107,12 @@ def build(model: Path, choices: dict[str, Any], target: Path | None) -> "EngineF
         name: each for name, each in choices.get("shapes", {}).items() if ranks.get(name, -1) in (None, len(each))
     }
     fitting: dict[str, Any] = choices | {"shapes": shapes or None}
+    least_batch = fitting.pop(LEAST_BATCH, None)
     try:
-        engine = build_engine(network, BuilderConfig(**fitting, keep_source=False), LoadOptions(), lazy=True)
+        config = BuilderConfig(**fitting, keep_source=False)
+        if least_batch and _needs_max_batch(network, config, least_batch):
+            config = replace(config, max_batch=least_batch)
+        engine = build_engine(network, config, LoadOptions(), lazy=True)
     except (InputError, ModelError) as error:
         if choices.get("max_batch") == ANY_BATCH:  # The graph may fix its first axes. The dims are checked later.
             return build(model, choices | {"max_batch": None}, target)
@@ -116,6 +125,17 @@ def build(model: Path, choices: dict[str, Any], target: Path | None) -> "EngineF
         with suppress(InputError):
             engine.save(target)
     return engine._file
+
+
+def _needs_max_batch(network: "Network", config: "BuilderConfig", rows: int) -> bool:
+    """Only to raise a limit, or to give TensorRT the one that it needs. A batch that the graph fixes stays."""
+    from trtserve.backends.selection import choose
+    from trtserve.draft import Draft
+
+    backend, _ = choose(config)
+    info = Draft.of(network, config, backend).info
+    limits = [info.shape_ranges[spec.name].max[0] for spec in info.inputs if spec.shape and spec.shape[0] == OPEN]
+    return any(backend.name != "cpu" if limit == OPEN else limit < rows for limit in limits)
 
 
 def work() -> None:

@@ -183,3 +183,21 @@ def test_a_bare_plan_beside_an_onnx_file_needs_the_configs_word(machine, tmp_pat
     (folder / "config.pbtxt").write_text('backend: "tensorrt"')
     with serving(folder) as server, Client(server.address) as client:
         assert client.engine_info("m").bare_plan
+
+
+def test_an_empty_first_axis_is_answered_where_the_config_has_no_batch(machine, tmp_path):
+    machine.install()
+    put_model(tmp_path / "m", DENSE, config='max_batch_size: 0 input { name: "x" dims: [-1, 16] }')
+    with serving(tmp_path / "m") as server, Client(server.address) as client:
+        for rows in (0, 2, 0):
+            assert client.infer("m", {"x": floats(rows, 16)})["y"].shape == (rows, 8)
+        ask(client)
+
+
+@pytest.mark.parametrize("operator", ["Relu", "Softmax<axis=0>"])
+def test_the_servers_max_batch_bounds_an_onnx_files_profile(machine, tmp_path, operator):
+    machine.install()
+    path = save(tmp_path / "m.onnx", f"(float[N,4] x) => (float[N,4] y) {{ y = {operator}(x) }}")
+    with serving(path, max_batch=64) as server, Client(server.address) as client:
+        assert client.engine_info("m").backend == "tensorrt"
+        assert client.infer("m", {"x": floats(64, 4)})["y"].shape == (64, 4)

@@ -19,7 +19,7 @@ from trtserve.serving.repository import cache
 from trtserve.serving.repository.interface import model_dims
 from trtserve.serving.repository.placement import Placement
 from trtserve.serving.repository.plan import Version
-from trtserve.serving.workshop import ANY_BATCH, Workshop, build
+from trtserve.serving.workshop import ANY_BATCH, LEAST_BATCH, Workshop, build
 
 log = logging.getLogger("trtserve")
 
@@ -34,6 +34,8 @@ def built(
     model, choices = version.file, _hardware(placement, options)
     backend, _ = choose(BuilderConfig(**choices))  # This imports its library, while the other process gets ready.
     choices |= _shapes(version.config, on_cpu=backend.name == "cpu")
+    if options.max_batch and not choices["max_batch"]:
+        choices[LEAST_BATCH] = options.max_batch
     circumstances = choices, backend.name, backend.environment(choices.get("device"))
     with cache.reserved(model, options.plugins, circumstances) if options.cache else nullcontext() as kept:
         if kept is not None and kept.exists():

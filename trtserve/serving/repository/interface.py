@@ -30,40 +30,80 @@ def model_dims(tensor: Message) -> Shape | None:
     return tuple(tensor.reshape.shape) if tensor.HasField("reshape") else tuple(tensor.dims) or None
 
 
-def interface_of(info: EngineInfo, config: Message, *, rows_are_independent: bool) -> Interface:
+def interface_of(
+    info: EngineInfo, config: Message, *, rows_are_independent: bool, max_rows: int | None, in_repository: bool
+) -> Interface:
+    """`max_rows` is the server's --max-batch."""
     if info.bare_plan:
         info = replace(info, batching=_on_trust(info, rows_are_independent))
     inputs, outputs = _listed("input", config.input, info.inputs), _listed("output", config.output, info.outputs)
     implies_batch = all(model_dims(tensor) is None for tensor in (*config.input, *config.output)) and all(
         spec.shape and spec.shape[0] == OPEN for spec in (*info.inputs, *info.outputs)
     )
+    shown = _in_order(outputs, info.outputs)[: len(outputs) or None]
+    interface = Interface(
+        info=info,
+        max_batch=info.max_batch,
+        implies_batch=implies_batch,
+        completed_ranks=_completed_ranks(info, inputs) if in_repository else {},
+        reply_order=_reply_order(info, shown) if config.ByteSize() else (),
+    )
     if not (inputs or outputs or config.max_batch_size):
-        return Interface(info=info, max_batch=info.max_batch, implies_batch=implies_batch)
-    max_batch = _max_batch(info, config, inputs, outputs)
+        return interface
+    max_batch = _max_batch(info, config, inputs, outputs, max(_USUAL_BATCH, max_rows or 0))
     lead = (OPEN,) if max_batch else ()
     input_shapes = {spec.name: _shapes("input", spec, inputs.get(spec.name), lead) for spec in info.inputs}
-    shown = [spec for spec in info.outputs if spec.name in outputs or not outputs]
     output_shapes = {spec.name: _shapes("output", spec, outputs.get(spec.name), lead) for spec in shown}
     ranges = {
-        name: _narrowed(name, info.shape_ranges.get(name), *shapes, max_batch)
+        name: _narrowed(name, _with_empty_axes(info, name), *shapes, max_batch)
         for name, shapes in input_shapes.items()
         if shapes is not None
     }
     is_turned_off = info.batching.mergeable and not max_batch
     seen = replace(
         info,
-        inputs=tuple(_as_seen(spec, input_shapes[spec.name]) for spec in info.inputs),
+        inputs=tuple(_as_seen(spec, input_shapes[spec.name]) for spec in _in_order(inputs, info.inputs)),
         outputs=tuple(_as_seen(spec, output_shapes[spec.name]) for spec in shown),
         shape_ranges=ranges,
         batching=Batching(False, "its config.pbtxt has no max_batch_size") if is_turned_off else info.batching,
     )
-    return Interface(
+    return replace(
+        interface,
         info=seen,
         max_batch=max_batch,
-        implies_batch=implies_batch,
         input_reshapes={name: Reshape(*two) for name, two in input_shapes.items() if two and two[0] != two[1]},
         output_reshapes={name: Reshape(*two[::-1]) for name, two in output_shapes.items() if two and two[0] != two[1]},
     )
+
+
+def _in_order(listed: dict[str, Message], specs: tuple[TensorSpec, ...]) -> list[TensorSpec]:
+    """Those that the configuration lists, in its order, and then the others."""
+    by_name = {spec.name: spec for spec in specs}
+    return [by_name[name] for name in {**listed, **by_name}]
+
+
+def _reply_order(info: EngineInfo, shown: list[TensorSpec]) -> tuple[str, ...]:
+    """Triton's TensorRT backend answers in the plan's order, and its ONNX backend by name."""
+    names = [spec.name for spec in info.outputs if spec in shown]
+    return tuple(names if info.bare_plan else sorted(names))
+
+
+def _completed_ranks(info: EngineInfo, listed: dict[str, Message]) -> dict[str, int]:
+    """Triton's dims cannot be empty, so it completes those of a scalar, or of a bare batch, as [1]."""
+    return {
+        spec.name: len(spec.shape)
+        for spec in info.inputs
+        if spec.shape in ((), (OPEN,)) and (spec.name not in listed or model_dims(listed[spec.name]) is None)
+    }
+
+
+def _with_empty_axes(info: EngineInfo, name: str) -> ShapeRange | None:
+    """A size of -1 in dims admits 0. The CPU runs any size, and a batch of no independent rows needs no run."""
+    if (limits := info.shape_ranges.get(name)) is None:
+        return None
+    count = len(limits.min) if info.backend == "cpu" else int(info.batching.mergeable and not info.bare_plan)
+    axes = enumerate(zip(limits.min, limits.max, strict=True))
+    return replace(limits, min=tuple(0 if axis < count and low == 1 != high else low for axis, (low, high) in axes))
 
 
 def _on_trust(info: EngineInfo, rows_are_independent: bool) -> Batching:
@@ -91,7 +131,9 @@ def _listed(role: str, tensors: list[Message], specs: tuple[TensorSpec, ...]) ->
     return listed
 
 
-def _max_batch(info: EngineInfo, config: Message, inputs: dict[str, Message], outputs: dict[str, Message]) -> int:
+def _max_batch(
+    info: EngineInfo, config: Message, inputs: dict[str, Message], outputs: dict[str, Message], usual: int
+) -> int:
     if config.max_batch_size < 0:
         raise ModelError(f"config.pbtxt has max_batch_size {config.max_batch_size}, expected 0 or more")
     if config.max_batch_size:
@@ -108,7 +150,7 @@ def _max_batch(info: EngineInfo, config: Message, inputs: dict[str, Message], ou
         return 0
     # As Triton does, take dims that all lack one axis to mean that it is the batch.
     limits = [each.max[0] for each in info.shape_ranges.values() if each.max and 0 < each.max[0] < ANY_BATCH]
-    return min(limits, default=_USUAL_BATCH)
+    return min(limits, default=usual)
 
 
 def _shapes(role: str, spec: TensorSpec, tensor: Message | None, lead: Shape) -> tuple[Shape, Shape] | None:

@@ -41,6 +41,7 @@ def load_version(
     contexts = [engine.create_context() for _ in range(settings.contexts)]
     warm_up(contexts, settings, version.warmup_files)
     remarks = _remarks(version, engine, placement, settings)
+    remarks += [(logging.WARNING, each) for each in _max_batch_warnings(settings, options.max_batch)]
     remarks += [(logging.INFO, f"it was built before, and is loaded from {cached}")] if cached else []
     model = ServedModel(version.name, version.number, contexts, settings, statistics, surroundings)
     model.load_seconds = time.monotonic() - started
@@ -79,7 +80,13 @@ def _settings(version: Version, engine: Engine, placement: Placement, options: S
             f"{engine.info.backend} backend: change the kind, or build the engine with another --backend"
         )
     is_vouched_for = options.rows_are_independent or config.HasField("dynamic_batching")
-    interface = interface_of(engine.info, config, rows_are_independent=is_vouched_for)
+    interface = interface_of(
+        engine.info,
+        config,
+        rows_are_independent=is_vouched_for,
+        max_rows=options.max_batch,
+        in_repository=version.in_repository,
+    )
     batching = interface.info.batching
     reason = (
         batching.reason
@@ -119,3 +126,13 @@ def _remarks(version: Version, engine: Engine, placement: Placement, settings: S
         elif nvidia.find_gpus().names or placement.devices:
             warnings.append(f"it runs on the CPU, and uses no GPU: {found}")
     return [*((logging.INFO, each) for each in (*notes, *info.notes)), *((logging.WARNING, each) for each in warnings)]
+
+
+def _max_batch_warnings(settings: Settings, max_batch: int | None) -> list[str]:
+    if max_batch is None or settings.scheduling.max_rows >= max_batch:
+        return []
+    if settings.unmerged_because is not None:
+        return [f"--max-batch {max_batch} is not reached, because {settings.batching_summary}"]
+    is_configured = settings.config.max_batch_size
+    remedy = "raise max_batch_size in its config.pbtxt" if is_configured else f"build it with --max-batch {max_batch}"
+    return [f"--max-batch {max_batch} is not reached, because it takes {settings.scheduling.max_rows} rows: {remedy}"]

@@ -31,7 +31,8 @@ def warm_up(contexts: Sequence[ExecutionContext], settings: Settings, files: Map
 
 def _inputs(sample: Message, interface: Interface, files: Mapping[str, bytes]) -> dict[str, Array]:
     lead = (sample.batch_size or 1,) if interface.max_batch else ()
-    arrays = generate_inputs(interface.info, {name: (*lead, *given.dims) for name, given in sample.inputs.items()})
+    shapes = {name: (*lead, *given.dims) for name, given in sample.inputs.items()}
+    arrays = generate_inputs(interface.info, {name: interface.input_shape(name, shapes[name]) for name in shapes})
     for spec in interface.info.inputs:
         name, dtype = spec.name, dtypes.BY_NAME[spec.dtype]
         if name not in sample.inputs:
@@ -42,7 +43,7 @@ def _inputs(sample: Message, interface: Interface, files: Mapping[str, bytes]) -
         if given.input_data_file:  # Its first row stands for each, as for Triton.
             size = None if dtype is dtypes.STRING else math.prod(given.dims) * dtype.numpy.itemsize
             row = codec.from_raw(name, dtype, tuple(given.dims), files[given.input_data_file][:size])
-            arrays[name] = np.broadcast_to(row, arrays[name].shape).copy()
+            arrays[name] = np.broadcast_to(row, shapes[name]).reshape(arrays[name].shape).copy()
         elif not given.random_data:
             arrays[name][...] = "" if dtype is dtypes.STRING else 0
     return arrays

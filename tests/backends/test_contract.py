@@ -10,7 +10,7 @@ import pytest
 from tests import support
 from tests.standin.cuda import ORIN
 from tests.support import RELU, f32, floats, heavy_model, model, run
-from trtserve import Engine, ExecutionError, InputError, ModelError
+from trtserve import Engine, InputError, ModelError
 from trtserve.backends import nvidia
 from trtserve.backends.selection import availability
 from trtserve.core import dtypes
@@ -153,11 +153,26 @@ def test_inputs_that_disagree_are_named(build):
 def test_a_failed_run_names_the_node_and_the_context_lives_on(build):
     source = "(float[4] x, int64[2] s) => (float[] y) { y = Reshape(x, s) }"
     context = build(source, shape_values="s:1x1..2x2..4x4").create_context()
-    with pytest.raises((ExecutionError, InputError), match=r"node 'y' \(Reshape\)") as failure:
+    with pytest.raises(InputError, match=r"node 'y' \(Reshape\)") as failure:
         context.run({"x": floats(4), "s": np.array([3, 3])})
     assert ".h:" not in str(failure.value)
     assert context.run({"x": floats(4), "s": np.array([2, 2])})["y"].shape == (2, 2)
     assert context.run({"x": floats(4), "s": np.array([4, 1])})["y"].tolist() == floats(4, 1).tolist()
+
+
+def test_sizes_that_an_operator_cannot_take_are_the_inputs_fault(build):
+    source = model(
+        """(float[1,3,H,W] x) => (float[1,3,H,W] y) {
+            small = MaxPool<kernel_shape=[4,4], strides=[4,4]>(x)
+            large = Resize(small, , scales)
+            y = Add(x, large)
+        }""",
+        scales=np.array([1, 1, 4, 4], np.float32),
+    )
+    context = build(source, min_shapes="x:1x3x4x4", opt_shapes="x:1x3x8x8", max_shapes="x:1x3x16x16").create_context()
+    with pytest.raises(InputError, match="node 'y'"):
+        context.run({"x": floats(1, 3, 8, 9)})
+    assert context.run({"x": floats(1, 3, 8, 12)})["y"].shape == (1, 3, 8, 12)
 
 
 def test_contexts_in_threads_do_not_cross_answers(build):

@@ -26,11 +26,11 @@ class UnavailableError(TrtserveError):
 
 
 class ExecutionError(TrtserveError):
-    """The backend failed while it ran the model."""
+    """The backend failed while it ran the model, through no fault of the inputs."""
 
 
 class OutOfMemoryError(ExecutionError):
-    """A GPU has no room. It goes on working."""
+    """A GPU, or the machine, has no room for a run. It goes on working."""
 
 
 class DeviceLostError(ExecutionError):

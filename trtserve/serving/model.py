@@ -10,7 +10,7 @@ from typing import Protocol
 import numpy as np
 
 from trtserve.core import dtypes
-from trtserve.core.errors import DeviceLostError, InputError, ServerError
+from trtserve.core.errors import DeviceLostError, ExecutionError, InputError, ServerError
 from trtserve.core.signature import Signature
 from trtserve.core.tensors import Array, Arrays
 from trtserve.core.timing import Profile, Trace
@@ -31,7 +31,7 @@ from trtserve.serving.sampler import Sampler
 from trtserve.serving.scheduler import Scheduler
 from trtserve.serving.settings import Settings, reshaped
 from trtserve.serving.statistics import BACKEND, CANCELED, OTHER, REJECTED, Report, Samples, Statistics
-from trtserve.serving.status import cancellation
+from trtserve.serving.status import FaultLog, cancellation
 
 log = logging.getLogger("trtserve")
 _MAX_OUTPUT_CHOICES = 64
@@ -88,6 +88,7 @@ class ServedModel:
         self.load_seconds = 0.0
         self.sampler = Sampler(name, self.engine, surroundings.options.sample_layers)
         self._surroundings = surroundings
+        self._faults = FaultLog(f"{name!r}: ", {"model": name, "version": version, "reason": BACKEND})
         self._signature = Signature(self.info)
         self._engine_signature = Signature(replace(self.engine.info, batching=self.info.batching))
         is_configured = settings.config.max_batch_size or settings.config.input  # Otherwise only the graph has a say.
@@ -273,7 +274,9 @@ class ServedModel:
     ) -> None:
         answered, queue_ns, layers = perf_counter_ns(), started - queued, None
         if isinstance(value, Exception):
-            self._fail(done, value, BACKEND if started else REJECTED, received)
+            self._fail(
+                done, value, OTHER if isinstance(value, InputError) else BACKEND if started else REJECTED, received
+            )
             return
         if isinstance(value, Trace):
             # Only the layers count as compute. The profiler's own work counts as waiting.
@@ -288,7 +291,7 @@ class ServedModel:
             waited_ns = queue_ns + queued - received if order.has_files else queue_ns
             reply = order.writer.write(value, request_id, waited_ns // 1000, -(-compute_ns // 1000), layers)
         except Exception as error:  # Such as no memory for the copy. The context's thread must live on.
-            self._fail(done, error, OTHER, received)
+            self._fail(done, error, BACKEND if isinstance(error, ExecutionError) else OTHER, received)
             return
         now = perf_counter_ns()
         self.statistics.record_success(now - received, queue_ns, queued - received, compute_ns, now - answered)
@@ -315,4 +318,6 @@ class ServedModel:
     def _noticed(self, outcome: Outcome) -> Outcome:
         if isinstance(outcome, DeviceLostError):
             self._surroundings.on_device_lost(outcome)
+        elif isinstance(outcome, ExecutionError | MemoryError):
+            self._faults.report(outcome)
         return outcome

@@ -1,6 +1,9 @@
 """From a failure to the status and the words that the client gets."""
 
 import logging
+import threading
+import time
+from collections.abc import Mapping
 
 from trtserve.core.errors import DeviceLostError, InputError, OutOfMemoryError, ServerError, TrtserveError
 from trtserve.core.sizes import format_size
@@ -21,6 +24,28 @@ CODES = {
     "UNAUTHENTICATED": 16,
 }
 _MAX_MESSAGE_BYTES = 2000  # Percent-encoded, a longer one could pass the 8 KB that clients allow for metadata.
+_FAULT_LOG_SECONDS = 10
+
+
+class FaultLog:
+    """Logs the server's own faults, at most one in ten seconds, so that a client cannot fill the log."""
+
+    def __init__(self, subject: str = "", fields: Mapping[str, str] | None = None) -> None:
+        self._subject, self._fields = subject, fields
+        self._lock, self._silent_until, self._unlogged = threading.Lock(), 0.0, 0
+
+    def report(self, error: Exception) -> None:
+        with self._lock:
+            if (now := time.monotonic()) < self._silent_until:
+                self._unlogged += 1
+                return
+            self._silent_until, unlogged, self._unlogged = now + _FAULT_LOG_SECONDS, self._unlogged, 0
+        more = f" (as did {unlogged:,} more since the last such line)" if unlogged else ""
+        trace = None if isinstance(error, TrtserveError) else error
+        log.error("%sa request failed%s: %.2000s", self._subject, more, str(error), exc_info=trace, extra=self._fields)
+
+
+_unexpected = FaultLog()
 
 
 def cancellation() -> ServerError:
@@ -51,7 +76,7 @@ def refusal(error: Exception) -> ServerError:
     elif isinstance(error, MemoryError):
         status, message = "RESOURCE_EXHAUSTED", "the server ran out of memory: send a smaller request"
     else:
-        log.error("a request failed unexpectedly", exc_info=error)
+        _unexpected.report(error)
         status, message = "INTERNAL", f"trtserve failed unexpectedly ({type(error).__name__}): see the server's log"
     encoded = message.encode(errors="replace")
     if len(encoded) > _MAX_MESSAGE_BYTES:

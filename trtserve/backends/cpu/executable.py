@@ -1,5 +1,8 @@
 """Run a CPU payload."""
 
+import os
+import re
+import sys
 import threading
 from typing import TYPE_CHECKING
 
@@ -17,7 +20,7 @@ from trtserve.backends.cpu.session import (
 from trtserve.backends.cpu.values import from_value, to_value
 from trtserve.core import dtypes
 from trtserve.core.blob import Files
-from trtserve.core.errors import ExecutionError, InputError, ModelError
+from trtserve.core.errors import ExecutionError, InputError, ModelError, OutOfMemoryError, TrtserveError
 from trtserve.core.info import EngineInfo
 from trtserve.core.machine import usable_cores
 from trtserve.core.tensors import Array, Arrays
@@ -28,6 +31,9 @@ if TYPE_CHECKING:
 
 _MAX_DUPLICATED_BYTES = 256 << 20
 _LONE_RUNS = 2  # Under load a run often starts in another context's short pause, so one lone run proves nothing.
+_NO_MEMORY = re.compile(r"Failed to allocate memory\D*(?P<size>\d*)|bad_alloc|bad allocation")
+_WRONG_PLAN = "attempting to re-use buffer"  # The graph's declared shapes misled the memory planner.
+_KERNEL_FAILED = re.compile(r": (?:FAIL|RUNTIME_EXCEPTION) : .*Non-zero status code returned while running")
 
 
 class CpuExecutable:
@@ -106,14 +112,27 @@ class CpuExecutable:
                     for name, dtype in self._input_types.items()
                 }
                 arrays = session.run(self._output_names, feed)
-        except INVALID_ARGUMENT as error:
-            raise InputError(f"the model refused its inputs: {plain_message(error)}") from None
         except ORT_ERRORS as error:
-            raise ExecutionError(f"the model failed on these inputs: {plain_message(error)}") from None
+            raise _failure(error, has_inputs=bool(inputs)) from None
         outputs = dict(zip(self._output_names, arrays, strict=True))
         for name in self._echoed:  # Older ONNX Runtimes return the caller's own buffer.
             outputs[name] = outputs[name].copy()
         return outputs
+
+
+def _failure(error: Exception, *, has_inputs: bool) -> TrtserveError:
+    """ONNX Runtime's status seldom tells whose fault it is. A kernel fails only on its operands, or for memory."""
+    text, message = str(error), plain_message(error)
+    if (shortage := _NO_MEMORY.search(text)) and not _exceeds_memory(int(shortage["size"] or 0)):
+        return OutOfMemoryError(f"the machine ran out of memory ({message}): send smaller inputs, or fewer at once")
+    if has_inputs and _WRONG_PLAN not in text and (isinstance(error, INVALID_ARGUMENT) or _KERNEL_FAILED.search(text)):
+        return InputError(f"the model refused its inputs: {message}")
+    return ExecutionError(f"the model failed: {message}")
+
+
+def _exceeds_memory(size: int) -> bool:
+    """Then no later try could succeed."""
+    return sys.platform != "win32" and size > os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
 
 
 def _share_of_cores(info: EngineInfo, options: LoadOptions) -> int | None:

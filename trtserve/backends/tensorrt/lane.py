@@ -167,7 +167,9 @@ class Lane:
             if late.failure is not None:
                 raise late.failure
         if not queued:
-            raise self._failure(mark, ExecutionError, "the model failed on these inputs")
+            if self._ports.inputs and self._log.blames_shapes(mark):
+                raise self._failure(mark, InputError, "the model refused its inputs")
+            raise self._failure(mark, ExecutionError, "the model failed")
 
     def _bind(self, inputs: Arrays) -> None:
         self._replay.forget()

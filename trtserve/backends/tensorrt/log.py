@@ -15,6 +15,8 @@ _CODED = re.compile(r"Error Code \d+: (?P<kind>[\w ]+?) \((?P<text>.*)\)")
 _NO_DRIVER = "CUDA driver version is insufficient"  # TensorRT-RTX says so whenever it builds without a GPU.
 _SOURCE_PLACES = re.compile(r"\s+In \S+ at /\S+?:\d+|\[\w+\.\w+:[^\]]*\] |^\d+: ")
 _OUT_OF_MEMORY = re.compile(r"out ?of ?memory|insufficient (?:device )?memory|could not be allocated", re.IGNORECASE)
+# A failed check of shapes has the code of any failed execution, so those that name CUDA or the DLA are left out.
+_BAD_SHAPES = re.compile(r"Error Code 7: (?!.*\b(?:CUDA|Cuda|cuda|DLA))|Shape Error|Condition '.*' violated")
 
 
 class Log:
@@ -42,6 +44,12 @@ class Log:
         own = [message for thread, message in recent if thread == threading.get_ident()]
         messages = own or [message for _, message in recent if any_thread]
         return list(dict.fromkeys(map(plain, messages)))
+
+    def blames_shapes(self, mark: int) -> bool:
+        """Whether the calling thread has since had sizes that the model's operators cannot take."""
+        with self._lock:
+            own = [text for number, thread, text in self._recent if number > mark and thread == threading.get_ident()]
+        return any(map(_BAD_SHAPES.search, own))
 
 
 def plain(message: str) -> str:

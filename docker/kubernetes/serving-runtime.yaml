@@ -33,8 +33,8 @@ spec:
         httpGet: {path: /v2/health/ready, port: 8080}
         periodSeconds: 5
         timeoutSeconds: 3
-      livenessProbe: # Not /live: after a fatal CUDA error the server is live, but only a restart makes it ready.
-        httpGet: {path: /v2/health/ready, port: 8080}
+      livenessProbe: # It fails after a fatal CUDA error, which only a restart cures.
+        httpGet: {path: /v2/health/live, port: 8080}
         periodSeconds: 10
         timeoutSeconds: 5
         failureThreshold: 6

@@ -172,6 +172,18 @@ def test_a_gpu_image_serves_on_tensorrt_or_not_at_all(sandbox, name):
         assert server.status() == 0
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["tensorrt", "jetson"])
+def test_a_gpu_image_exits_after_a_fatal_cuda_error(sandbox, name):
+    image = Dockerfile(name)
+    sandbox.mount("/models", ASSETS)
+    with sandbox.start([*image.enter(sandbox), *image.command], gpu=True) as server:
+        server.until(lambda: sandbox.classify(8000) == 7)
+        server.signal(signal.SIGUSR1)
+        server.until(lambda: sandbox.classify(8000) == 503)
+        assert server.status() == 1
+
+
 def test_compose_accepts_the_file_and_publishes_only_on_loopback(tmp_path):
     found = services()
     assert {port.get("host_ip") for service in found.values() for port in service["ports"]} == {"127.0.0.1"}

@@ -57,6 +57,16 @@ def test_its_command_serves_and_stops(sandbox, service, options, host):
 
 
 @pytest.mark.slow
+def test_after_a_fatal_cuda_error_it_fails_and_so_is_started_again(sandbox, service):
+    sandbox.mount("/srv/models", ASSETS)
+    with sandbox.start(shlex.split(service["ExecStart"].replace("$OPTIONS", "")), gpu=True) as server:
+        server.until(lambda: sandbox.classify(8000) == 7)
+        server.signal(signal.SIGUSR1)
+        server.until(lambda: sandbox.classify(8000) == 503)
+        assert (server.status(), service["Restart"]) == (1, "on-failure")
+
+
+@pytest.mark.slow
 def test_without_the_gpu_it_fails_and_so_is_started_again(sandbox, service):
     sandbox.mount("/srv/models", ASSETS)
     status, text = sandbox.run(shlex.split(service["ExecStart"].replace("$OPTIONS", "")))

@@ -13,6 +13,8 @@ from tritonclient.utils import InferenceServerException
 from tests.support import RELU, ask_http, floats, other_addresses, save, server_process, serving
 from trtserve import Client, ServerError
 from trtserve.protocol.messages import ENGINE_SERVICE, INFERENCE_SERVICE, POOL
+from trtserve.serving.options import ServingOptions
+from trtserve.transport.origins import OriginPolicy
 
 TOKEN = "0123abcd"
 BEARER = {"authorization": f"Bearer {TOKEN}"}
@@ -125,7 +127,69 @@ def test_opened_wider_a_token_or_the_flag_allows_loading(path, caplog, options, 
 
 def test_a_web_page_cannot_unload(path, caplog):
     with serving(path) as server:
-        page = {"Origin": "https://example.org"}
+        page = {"Origin": "http://localhost:3000"}
         assert ask_http(server.addresses["http"], "POST", "/v2/repository/models/m/unload", None, page)[0] == 403
         assert server.control.plans
     assert not warnings(caplog)
+
+
+def statuses(addresses, host=None, origin=None):
+    """From the HTTP port, the metrics port and the gRPC port. The headers are only sent, and never looked up."""
+    headers = {name: value for name, value in (("host", host), ("origin", origin)) if value}
+    with grpc.insecure_channel(addresses["grpc"], host and [("grpc.default_authority", host)]) as channel:
+        call = channel.unary_unary(f"/{INFERENCE_SERVICE}/ServerLive").future(b"", 60, origin and [("origin", origin)])
+        over_grpc = {"OK": 200, "PERMISSION_DENIED": 403}[call.code().name]
+    routes = ("http", "/v2/health/live"), ("metrics", "/metrics")
+    return {*(ask_http(addresses[name], "GET", route, None, headers)[0] for name, route in routes), over_grpc}
+
+
+def test_on_loopback_every_port_refuses_a_foreign_host_or_origin(path, transport):
+    with serving(path, transport=transport) as server:
+        assert statuses(server.addresses, "localhost:1", "http://localhost:3000") == {200}
+        assert statuses(server.addresses, host="page.example:8000") == {403}
+        assert statuses(server.addresses, origin="https://page.example") == {403}
+        body = {"inputs": [{"name": "x", "datatype": "FP32", "shape": [1, 4], "data": [0] * 4}]}
+        for name, flag in (("Host", "--allow-host"), ("Origin", "--allow-origin")):
+            status, reply = ask_http(server.addresses["http"], "POST", "/v2/models/m/infer", body, {name: "null"})
+            assert (status, flag in reply["error"]) == (403, True)
+
+
+@pytest.mark.slow
+def test_flags_let_a_proxys_names_in_on_every_worker(path, tmp_path, cli):
+    flags = "--allow-host", "Models.Example", "--allow-origin", "https://app.example:443/", "--workers", 2
+    with server_process(tmp_path / "log", path, *flags) as (_, address):
+        addresses = dict(zip(("http", "metrics", "grpc"), (*other_addresses(tmp_path / "log"), address), strict=True))
+        for _ in range(2):
+            assert statuses(addresses, "models.example:443", "https://app.example") == statuses(addresses) == {200}
+        for _ in range(2):
+            assert statuses(addresses, "other.example") == statuses(addresses, origin="http://app.example") == {403}
+    assert "expected one name" in cli("serve", path, "--allow-host", "https://models.example").refusal
+    assert "expected a scheme" in cli("serve", path, "--allow-origin", "app.example").refusal
+
+
+def admits(host=None, origin=None, *, is_loopback=True, has_tls=False, **options):
+    policy = OriginPolicy("own.example", ServingOptions(**options), is_loopback=is_loopback, has_tls=has_tls)
+    try:
+        policy.check(*(None if header is None else header.encode() for header in (host, origin)))
+    except ServerError:
+        return False
+    return True
+
+
+def test_loopback_has_many_spellings_and_no_other_name_passes_for_it():
+    local = ["LocalHost.:80", "a.localhost", "127.0.0.2", "[::1]:1", "[::ffff:127.0.0.1]", "0.0.0.0:8000"]
+    foreign = ["localhost.example", "127.0.0.1.example", "localhost@a.example", "localhost:1@a.example", "xlocalhost"]
+    foreign += ["192.0.2.1", "[2001:db8::1]", "localhost,a.example", "a.example/.localhost", "é", "[::1"]
+    assert [name for name in local + foreign if admits(name)] == local
+    assert [name for name in local + foreign if admits(origin=f"http://{name}")] == local
+    assert admits("own.example") and admits("%5B::1%5D:1,127.0.0.1:1") and admits("")
+    assert not admits(origin="null") and not admits(origin="")
+    assert admits("a.example", "null", allowed_hosts=("*",), allowed_origins=("*",))
+
+
+def test_beyond_loopback_only_what_a_flag_lists_is_checked_and_under_tls_the_certificate_names_the_host():
+    assert admits("a.example", "https://a.example", is_loopback=False)
+    listed = {"is_loopback": False, "allowed_hosts": ("a.example",)}
+    assert [admits(name, **listed) for name in ("a.example", "192.0.2.1:8000", "b.example")] == [True, True, False]
+    assert not admits(origin="https://a.example", is_loopback=False, allowed_origins=("https://b.example:443",))
+    assert admits("a.example", has_tls=True) and not admits(origin="https://a.example", has_tls=True)

@@ -71,7 +71,12 @@ class Raw:
 
 
 def post(body, path=b"/echo", more=b"", size=None):
-    return b"POST %b HTTP/1.1\r\nHost: a\r\n%bContent-Length: %d\r\n\r\n%b" % (path, more, size or len(body), body)
+    return b"POST %b HTTP/1.1\r\nHost: localhost\r\n%bContent-Length: %d\r\n\r\n%b" % (
+        path,
+        more,
+        size or len(body),
+        body,
+    )
 
 
 def chunked(*pieces):

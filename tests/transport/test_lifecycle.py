@@ -10,6 +10,8 @@ from tritonclient.grpc import service_pb2, service_pb2_grpc
 
 from tests.support import RELU, build, floats, save, served, server_process, serving, unloaded_server, wait_until
 from trtserve import Client, ServerError
+from trtserve.cli import serve
+from trtserve.serving import member
 
 STEPS = 100_000  # Some tenths of a second.
 
@@ -88,10 +90,41 @@ def test_clients_that_vanish_leave_nothing_open(models, transport):
 
 
 def test_a_port_in_use_is_refused(cli, models, address, transport):
-    serve = "serve", models, "--transport", transport
-    assert "already in use" in cli(*serve, "--grpc-port", address.rpartition(":")[2]).refusal
+    command = "serve", models, "--transport", transport
+    assert "already in use" in cli(*command, "--grpc-port", address.rpartition(":")[2]).refusal
     with socket.create_server(("127.0.0.1", 0), reuse_port=True) as other:
-        assert "already in use" in cli(*serve, "--host", "localhost", "--grpc-port", other.getsockname()[1]).refusal
+        assert "already in use" in cli(*command, "--host", "localhost", "--grpc-port", other.getsockname()[1]).refusal
+
+
+@pytest.mark.parametrize("name", ["http", "metrics"])
+@pytest.mark.parametrize(("family", "host"), [(socket.AF_INET, "127.0.0.1"), (socket.AF_INET6, "::1")])
+def test_a_default_port_that_another_server_has_on_localhost_is_refused(cli, models, monkeypatch, name, family, host):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        grpc_port = free.getsockname()[1]
+    try:
+        other = socket.create_server((host, 0), family=family)
+    except OSError:
+        pytest.skip("this machine has no IPv6")
+    with other:
+        monkeypatch.setattr(serve, "_DEFAULT_PORTS", {"http": 0, "metrics": 0, name: other.getsockname()[1]})
+        assert f"--{name}-port, or give --no-{name}" in cli("serve", models, "--grpc-port", grpc_port).refusal
+
+
+def test_without_strict_readiness_it_still_waits_for_every_first_load(tmp_path, monkeypatch):
+    def load(version, *others):
+        seen.append((version.name, client.is_ready()))
+        return real(version, *others)
+
+    seen, real = [], member.load_version
+    monkeypatch.setattr(member, "load_version", load)
+    (tmp_path / "b.onnx").touch()
+    for name in "ac":
+        save(tmp_path / f"{name}.onnx", RELU)
+    with unloaded_server(tmp_path, strict_readiness=False) as server, Client(server.address) as client:
+        server.load()
+        save(tmp_path / "b.onnx", RELU)
+        server.control.load("b")
+    assert seen == [("a", False), ("b", False), ("c", False), ("b", True)]
 
 
 @pytest.mark.parametrize("strict", [True, False])

@@ -4,6 +4,7 @@ import signal
 import sys
 import uuid
 from contextlib import suppress
+from pathlib import Path
 
 import psutil
 import pytest
@@ -119,3 +120,35 @@ def test_ctrl_c_does_not_wait_for_a_build(tmp_path):
             for each in (builder, process):
                 with suppress(psutil.NoSuchProcess):
                     each.kill()
+
+
+STAND_IN_GPU = """
+import pathlib, signal, types
+from tests.standin.machine import Machine
+patch = types.SimpleNamespace(setattr=setattr, setitem=dict.__setitem__)
+device = Machine(patch).install().cuda.device(0)
+device.used += device.gpu.memory_bytes * pathlib.Path(__file__).with_name("full").exists()
+signal.signal(signal.SIGUSR1, lambda *received: setattr(device, "fault", 700))
+"""
+
+
+@pytest.mark.slow
+def test_after_a_fatal_cuda_error_no_worker_serves_until_it_has_every_model(tmp_path, monkeypatch):
+    def added():
+        body = {"inputs": [{"name": "x", "datatype": "FP32", "shape": [1, 4], "data": [0] * 4}]}
+        with suppress(ConnectionError):
+            return ask_http(other_addresses(log)[0], "POST", "/v2/models/m/infer", body)[0]
+
+    (tmp_path / "sitecustomize.py").write_text(STAND_IN_GPU)
+    monkeypatch.setenv("PYTHONPATH", f"{tmp_path}:{Path(__file__).parents[2]}")
+    log = tmp_path / "log"
+    with server_process(log, save(tmp_path / "m.onnx", adding(1)), "--workers", 2) as (process, _):
+        (tmp_path / "full").touch()
+        for worker in psutil.Process(process.pid).children():
+            worker.send_signal(signal.SIGUSR1)
+        while log.read_text().count("no longer live") < 2:
+            assert added() in (200, 503, None)
+        wait_until(lambda: log.read_text().count("cannot serve") >= 2)
+        assert "serves again" not in log.read_text()
+        (tmp_path / "full").unlink()
+        wait_until(lambda: added() == 200)

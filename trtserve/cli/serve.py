@@ -50,8 +50,8 @@ def serve(
     ],
     host: Annotated[str, option("ADDRESS", "The address to listen on.")] = "127.0.0.1",
     grpc_port: Annotated[int, _port("0 takes a free port, and makes that the default of the other two.")] = 8001,
-    http_port: Annotated[int | None, _port("By default, 8000 if that is free.")] = None,
-    metrics_port: Annotated[int | None, _port("By default, 8002 if that is free.")] = None,
+    http_port: Annotated[int | None, _port("By default, 8000.")] = None,
+    metrics_port: Annotated[int | None, _port("By default, 8002.")] = None,
     metrics_host: Annotated[str | None, option("ADDRESS", "Another address for the metrics.")] = None,
     http: Annotated[bool, typer.Option(help="Serve KServe v2 over HTTP too.")] = True,
     metrics: Annotated[bool, typer.Option(help="Serve Prometheus metrics.")] = True,
@@ -86,6 +86,12 @@ def serve(
     ] = None,
     model_control: Annotated[
         bool | None, typer.Option(help="Let clients load and unload. By default, on loopback or with authentication.")
+    ] = None,
+    allow_host: Annotated[
+        list[str] | None, option("NAME", "Answer requests for this host name too, or * for any. It may be repeated.")
+    ] = None,
+    allow_origin: Annotated[
+        list[str] | None, option("URL", "Answer web pages of this origin too, or * for any. It may be repeated.")
     ] = None,
     shared_memory: Annotated[
         bool, typer.Option("--allow-shared-memory", help="Let clients pass tensors in system shared memory.")
@@ -136,6 +142,9 @@ def serve(
     exit_timeout: Annotated[
         float, option("SECONDS", "How long a shutdown or an unload waits for accepted requests.", min=0, max=86400)
     ] = ServingOptions.exit_timeout,
+    exit_on_gpu_fault: Annotated[
+        bool, typer.Option("--exit-on-gpu-fault", help="Exit 1 after a fatal CUDA error, in order to be restarted.")
+    ] = False,
 ) -> None:
     """Serve models over gRPC and HTTP (KServe v2), each under its file's stem or its folder's name."""
     arguments = dict(locals())
@@ -175,6 +184,7 @@ def _cluster(given: Mapping[str, Any]) -> ClusterOptions | None:
 def _options(given: Mapping[str, Any]) -> ServingOptions:
     from trtserve.core.gpu_options import parse_devices, plugin_paths
     from trtserve.serving.access import read_token
+    from trtserve.transport.origins import checked_host, checked_origin
 
     if not 0 < (limit := parse_size(given["max_request_size"])) <= LARGEST_REQUEST_BYTES:
         raise InputError(
@@ -190,6 +200,8 @@ def _options(given: Mapping[str, Any]) -> ServingOptions:
     same = {field.name: given[field.name] for field in fields(ServingOptions) if field.name in given}
     others = {
         "token": read_token(given["token_file"]),
+        "allowed_hosts": tuple(map(checked_host, given["allow_host"] or ())),
+        "allowed_origins": tuple(map(checked_origin, given["allow_origin"] or ())),
         "start_with": () if given["start_empty"] else tuple(given["load_model"] or ()) or None,
         "devices": parse_devices(",".join(given["device"]) if given["device"] else None),
         "plugins": plugin_paths(given["plugins"]),
@@ -210,7 +222,7 @@ def _addresses(given: Mapping[str, Any]) -> "dict[str, Address]":
             if port is not None or host is not None:
                 raise InputError(f"--no-{name} leaves no use for its port or its host: give one or the other")
         elif port is None:
-            addresses[name] = Address(host or given["host"], usual if given["grpc_port"] else 0, is_optional=not host)
+            addresses[name] = Address(host or given["host"], usual if given["grpc_port"] else 0)
         else:
             addresses[name] = Address(host or given["host"], port)
     return addresses

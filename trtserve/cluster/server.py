@@ -74,7 +74,7 @@ class ClusterServer:
         self._tender = threading.Thread(target=self._keep_tending, name="trtserve-fleet", daemon=True)
         self._balancer = Balancer(self._front_ends.loop.dispatcher, self._secret, options)
         self._balancer.on_change = self._on_change
-        warn_of_exposure(options, {name: addresses[name] for name in sockets})
+        warn_of_exposure(options, addresses)
 
     def __enter__(self) -> "ClusterServer":
         self._front_ends.start()
@@ -103,6 +103,9 @@ class ClusterServer:
 
     def settle(self) -> None:
         settle_in()
+
+    def check_live(self) -> None:
+        """Ray replaces a replica that has lost its GPU."""
 
     def _deploy(self) -> None:
         cluster = self._with_gpus(*self._fleet.resources())
@@ -186,6 +189,7 @@ def _for_replicas(options: ServingOptions, secret: str, gpus: float) -> ServingO
         tls_cert=None,
         tls_key=None,
         tls_client_ca=None,
+        allowed_hosts=("*",),  # The gateway has checked the client's.
         rebuild=True,
         threads=options.threads or 1,
         contexts=options.contexts or 2 * max(1, int(gpus)),

@@ -134,12 +134,16 @@ class Control:
         with self._registering:
             self._unregister(name)
 
-    def admit(self, member: Agent[Member]) -> None:
-        """Bring a new process to where the others are, or raise."""
+    def admit(self, member: Agent[Member], *, needs_every_model: bool = False) -> None:
+        """Bring a new process to where the others are, or raise.
+
+        One that is alone drops a model that it cannot load. After a GPU's fault it `needs_every_model`, or the server
+        would be live again with nothing to bring that model back.
+        """
         ask_all([member], Member.report)  # It may be slow to start, which must hold up no load.
         with self._changing:
             for plan in list(self.plans.values()):
-                self._catch_up(member, plan)
+                self._catch_up(member, plan, needs_every_model)
             if self.plans:
                 ask_all([member], Member.rest)
             self._publish([member])
@@ -231,11 +235,11 @@ class Control:
 
     def _publish(self, members: Members) -> None:
         absent = dict.fromkeys(self.failures, FAILED) | dict.fromkeys(self._loading, LOADING)
-        tell_all(
-            members, Member.expect, self._awaited, {name: absent[name] for name in absent if name not in self.plans}
-        )
+        excused = self.failures if self.plans and not self._options.strict_readiness else {}
+        awaited = [name for name in self._awaited if name not in excused]
+        tell_all(members, Member.expect, awaited, {name: absent[name] for name in absent if name not in self.plans})
 
-    def _catch_up(self, member: Agent[Member], plan: Plan) -> None:
+    def _catch_up(self, member: Agent[Member], plan: Plan, is_needed: bool) -> None:
         name, others = plan.name, self.crew.members
         try:
             ask_all([member], Member.prepare, plan)
@@ -248,7 +252,7 @@ class Control:
         log.warning("a new worker cannot load %r as the others did, so all load its present files", name)
         if self._try_to_load(name, [*others, member], even_if_unchanged=True):
             tell_all(others, Member.rest)
-        elif others:
+        elif others or is_needed:
             raise ModelError(f"{name!r} failed to load: {self.failures[name]}")
         else:
             log.error("%r failed to load: %s", name, self.failures[name], extra={"model": name})

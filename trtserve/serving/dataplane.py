@@ -76,7 +76,7 @@ class DataPlane:
         return self._health.routes() | routes_for(handlers, self.options.token)
 
     def _server_live(self, request: Message) -> Message:
-        return inference.ServerLiveResponse(live=True)
+        return inference.ServerLiveResponse(live=self.shelf.live)
 
     def _server_ready(self, request: Message) -> Message:
         return inference.ServerReadyResponse(ready=self.ready)

@@ -22,7 +22,7 @@ _Loaded = dict[str, tuple[Version, ServedModel]]  # By version.
 
 class Member:
     def __init__(self, options: ServingOptions, workshop: Workshop | None) -> None:
-        self.shelf = Shelf(strict_readiness=options.strict_readiness)
+        self.shelf = Shelf()
         self.regions = Regions(is_allowed=options.shared_memory)
         self._surroundings = Surroundings(options, self.regions, self.shelf.lose_device)
         self._workshop = workshop

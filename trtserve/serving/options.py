@@ -17,6 +17,7 @@ class ServingOptions:
     transport: str = "grpcio" if sys.platform == "win32" else "nghttp2"  # uvloop does not run on Windows.
     workers: int = 1
     exit_timeout: float = 30
+    exit_on_gpu_fault: bool = False
     log_format: str = "text"
     log_level: str = "info"
 
@@ -26,6 +27,9 @@ class ServingOptions:
     token: bytes | None = field(default=None, repr=False)
     model_control: bool | None = None  # None: on loopback, or where clients must prove who they are.
     shared_memory: bool = False
+    allowed_hosts: tuple[str, ...] = ()  # In a Host header, beside loopback's names. "*" for any.
+    allowed_origins: tuple[str, ...] = ()
+    metrics_host: str | None = None  # None where it is that of the other ports.
 
     start_with: tuple[str, ...] | None = None  # The models to load at the start. None for all.
     strict_readiness: bool = True

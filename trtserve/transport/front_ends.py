@@ -9,8 +9,9 @@ from trtserve.serving.options import ServingOptions
 from trtserve.serving.rest.exchange import Router
 from trtserve.transport.limits import Limits
 from trtserve.transport.loop import Loop
+from trtserve.transport.origins import OriginPolicy
 from trtserve.transport.payloads import HEADER_ALLOWANCE
-from trtserve.transport.ports import GRPC, HTTP, METRICS, Sockets
+from trtserve.transport.ports import GRPC, HTTP, METRICS, Sockets, is_loopback
 from trtserve.transport.tls import load_tls
 
 _FOR_SCRAPES = Limits(message_bytes=64 << 10, connections=256)
@@ -38,12 +39,13 @@ class FrontEnds:
         limits = limits or Limits(message_bytes=options.max_request_bytes + HEADER_ALLOWANCE)
         tls, is_on_the_loop = load_tls(options), options.transport != "grpcio"
         for_grpc, for_http = (tls.for_grpc, tls.for_http) if tls else (None, None)
+        policy = OriginPolicy(host, options, is_loopback=is_loopback(host), has_tls=tls is not None)
         try:
             self.loop = loop = Loop(limits)
             if is_on_the_loop:
                 from trtserve.transport.http2.service import Http2Service
 
-                loop.add(GRPC, Http2Service(routes, limits, loop.dispatcher), sockets[GRPC], for_grpc)
+                loop.add(GRPC, Http2Service(routes, policy, limits, loop.dispatcher), sockets[GRPC], for_grpc)
             if sockets.keys() - {GRPC}:
                 from trtserve.transport.http1.service import Http1Service
         except ImportError as error:
@@ -51,10 +53,12 @@ class FrontEnds:
                 f"a front end does not import ({error}): install trtserve again, or give --transport grpcio"
             ) from None
         if HTTP in sockets:
-            service = Http1Service(routers[HTTP], limits, loop.dispatcher, may_run_models=is_on_the_loop)
+            service = Http1Service(routers[HTTP], policy, limits, loop.dispatcher, may_run_models=is_on_the_loop)
             loop.add(HTTP, service, sockets[HTTP], for_http)
         if METRICS in sockets:
-            service = Http1Service(routers[METRICS], _FOR_SCRAPES, loop.dispatcher, may_run_models=False)
+            metrics_host = options.metrics_host or host
+            plain = OriginPolicy(metrics_host, options, is_loopback=is_loopback(metrics_host), has_tls=False)
+            service = Http1Service(routers[METRICS], plain, _FOR_SCRAPES, loop.dispatcher, may_run_models=False)
             loop.add(METRICS, service, sockets[METRICS], None)
         self._all: list[_FrontEnd] = [loop]
         if not is_on_the_loop:
@@ -63,7 +67,7 @@ class FrontEnds:
             port = sockets[GRPC][0].getsockname()[1]
             for each in sockets[GRPC]:  # grpcio binds its own.
                 each.close()
-            self._all.append(GrpcServer(routes, host, port, limits.message_bytes, tls))
+            self._all.append(GrpcServer(routes, policy, host, port, limits.message_bytes, tls))
 
     def start(self) -> None:
         for front_end in self._all:

@@ -20,6 +20,7 @@ from trtserve.protocol.messages import Message
 from trtserve.serving.access import check_authorization
 from trtserve.serving.calls import Metadata, Outcome, Route
 from trtserve.serving.status import CODES, refusal
+from trtserve.transport.origins import OriginPolicy
 from trtserve.transport.payloads import parse, serialise
 from trtserve.transport.ports import spelled
 from trtserve.transport.tls import Tls
@@ -37,9 +38,16 @@ _Work = Callable[[], None]
 
 class GrpcServer:
     def __init__(
-        self, routes: Mapping[str, Route], host: str, port: int, max_message_bytes: int, tls: Tls | None
+        self,
+        routes: Mapping[str, Route],
+        policy: OriginPolicy,
+        host: str,
+        port: int,
+        max_message_bytes: int,
+        tls: Tls | None,
     ) -> None:
         self._routes = {path.encode(): route for path, route in routes.items()}
+        self._policy = policy
         self._deferred: deque[_Work] = deque()
         self._stopped = threading.Event()
         self._accepting = threading.Lock()  # Asking for a call after the shutdown has begun is an error.
@@ -102,7 +110,7 @@ class GrpcServer:
         if route is None:
             method = event.call_details.method.decode(errors="replace")
             call.finish(ServerError("UNIMPLEMENTED", f"this server has no method {method!r}"))
-        elif route.token is not None and (refused := call.check_token(route.token)):
+        elif refused := call.check_access(self._policy, event.call_details.host):
             call.finish(refused)
         elif route.client_streams:
             call.handle(None)
@@ -131,10 +139,13 @@ class _Call:
     def metadata(self) -> Metadata:
         return [(name, value) for name, value in self._metadata]
 
-    def check_token(self, token: bytes) -> ServerError | None:
-        header = dict(self.metadata()).get("authorization")
+    def check_access(self, policy: OriginPolicy, host: bytes) -> ServerError | None:
+        given = dict(self._metadata)
         try:
-            check_authorization(token, header.encode(errors="replace") if isinstance(header, str) else header)
+            policy.check(host, given["origin"].encode(errors="replace") if "origin" in given else None)
+            if self._route.token is not None:
+                header = given.get("authorization")
+                check_authorization(self._route.token, None if header is None else header.encode(errors="replace"))
         except ServerError as error:
             return error
         return None

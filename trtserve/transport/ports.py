@@ -2,35 +2,32 @@
 
 import errno
 import ipaddress
-import logging
 import socket
+import sys
 from dataclasses import dataclass
 from typing import Any
 
 from trtserve.core.errors import InputError, UnavailableError
 
-log = logging.getLogger("trtserve")
 GRPC, HTTP, METRICS = "grpc", "http", "metrics"
 Sockets = dict[str, list[socket.socket]]  # By what they serve.
+_OTHER_LOCALHOST = {"127.0.0.1": (socket.AF_INET6, "::1"), "::1": (socket.AF_INET, "127.0.0.1")}
 
 
 @dataclass(frozen=True)
 class Address:
     host: str
     port: int  # 0 takes a free one.
-    is_optional: bool = False  # Nobody asked for it, so the server can do without.
 
 
 def bind_all(addresses: dict[str, Address]) -> Sockets:
     sockets: Sockets = {}
-    for name, address in sorted(addresses.items(), key=lambda entry: entry[1].is_optional):
-        try:
+    try:
+        for name, address in addresses.items():
             sockets[name] = bind(address.host, address.port, name)
-        except (InputError, UnavailableError) as error:
-            if not address.is_optional:
-                close_all(sockets)
-                raise
-            log.warning("there is no %s port, because %s", "HTTP" if name == HTTP else name, str(error))
+    except BaseException:
+        close_all(sockets)
+        raise
     return sockets
 
 
@@ -69,27 +66,46 @@ def _resolved(host: str, port: int) -> list[tuple[socket.AddressFamily, Any]]:
 def bind(host: str, port: int, name: str) -> list[socket.socket]:
     """A socket for each of the host's addresses, all on one port."""
     bound: list[socket.socket] = []
-    failures = []
-    for family, address in _resolved(host, port):
+    failures, resolved = [], _resolved(host, port)
+    if port and len(resolved) == 1:
+        _check_other_localhost(resolved[0][1][0], port, name)
+    for family, address in resolved:
         try:
             bound.append(_bound(family, (address[0], bound[0].getsockname()[1] if bound else port, *address[2:])))
         except OSError as error:
             if error.errno == errno.EADDRINUSE:
                 for each in bound:
                     each.close()
-                raise UnavailableError(
-                    f"port {port} on {host} is already in use: stop what holds it, or choose another with --{name}-port"
-                ) from None
+                raise _in_use(host, port, name) from None
             failures.append(error.strerror)
     if not bound:
         raise UnavailableError(f"cannot listen on {host}:{port} ({failures[0]}): change --host or --{name}-port")
     return bound
 
 
+def _check_other_localhost(address: str, port: int, name: str) -> None:
+    """`localhost` stands for two addresses, so clients would reach a server that holds the port on the other one."""
+    if address in _OTHER_LOCALHOST:
+        family, other = _OTHER_LOCALHOST[address]
+        try:
+            _bound(family, (other, port)).close()
+        except OSError as error:
+            if error.errno == errno.EADDRINUSE:
+                raise _in_use(f"localhost ({other})", port, name) from None
+
+
+def _in_use(host: str, port: int, name: str) -> UnavailableError:
+    without = "" if name == GRPC else f", or give --no-{name}"
+    return UnavailableError(
+        f"port {port} on {host} is already in use: stop what holds it, or choose another with --{name}-port{without}"
+    )
+
+
 def _bound(family: socket.AddressFamily, address: tuple[object, ...]) -> socket.socket:
     listener = socket.socket(family, socket.SOCK_STREAM)
     try:
-        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        if sys.platform != "win32":  # There it would let two servers share a port.
+            listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         if family == socket.AF_INET6:
             listener.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 1)
         listener.bind(address)

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import NoReturn, Protocol
 
+from trtserve.core.errors import DeviceLostError
 from trtserve.serving.options import ServingOptions
 from trtserve.transport.logs import logging_to_stderr
 
@@ -33,6 +34,9 @@ class _Server(Protocol):
 
     def settle(self) -> None: ...
 
+    def check_live(self) -> None:
+        """Raise if the process should end, so that it is started again."""
+
 
 def serve_until_signal(make_server: Callable[[], _Server], options: ServingOptions) -> None:
     earlier = {number: signal.getsignal(number) for number in _STOP_SIGNALS}
@@ -56,6 +60,7 @@ def _allow_many_connections() -> None:
 
 
 def _serve(server: _Server) -> None:
+    is_lost = False
     with server:
         try:
             for number in _STOP_SIGNALS:
@@ -64,12 +69,18 @@ def _serve(server: _Server) -> None:
             server.settle()
             while True:
                 time.sleep(_SIGNAL_POLL_SECONDS)
+                server.check_live()
         except _Stop:
             log.info("stopping: finishing the accepted requests; a second signal ends the process at once")
+        except DeviceLostError as error:
+            log.error("stopping, as --exit-on-gpu-fault asks: %s", str(error))
+            is_lost = True
     if server.cut_off_calls:
         log.error("stopped, cutting off the calls that outlasted --exit-timeout")
         os._exit(1)  # A run may still be going on, and tearing the interpreter down under it would crash.
     log.info("stopped")
+    if is_lost:
+        os._exit(1)  # Freeing what a lost GPU holds may hang.
 
 
 def _stop(*received: object) -> NoReturn:

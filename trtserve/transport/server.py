@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from trtserve.core.errors import InputError, ModelError
+from trtserve.core.errors import DeviceLostError, InputError, ModelError
 from trtserve.core.text import listed
 from trtserve.serving.agents import Direct, Threaded
 from trtserve.serving.allocator import settle_in
@@ -64,7 +64,7 @@ class Server:
         except BaseException:
             close_all(sockets)
             raise
-        warn_of_exposure(options, {name: addresses[name] for name in sockets})
+        warn_of_exposure(options, addresses)
 
     def __enter__(self) -> "Server":
         self._agent.start()
@@ -105,6 +105,12 @@ class Server:
     def settle(self) -> None:
         """After `load`, where the server is all that its processes do."""
         settle_in() if isinstance(self._processes, Station) else self._processes.settle()
+
+    def check_live(self) -> None:
+        """A worker that has lost its GPU is replaced instead."""
+        fault = self._processes.member.shelf.device_fault if isinstance(self._processes, Station) else None
+        if fault is not None and self._options.exit_on_gpu_fault:
+            raise DeviceLostError(fault)
 
     def _make_processes(self, host: str, sockets: Sockets, workshop: Workshop | None) -> "Station | Supervisor":
         if self._options.workers == 1:

@@ -97,7 +97,7 @@ class Supervisor:
         return made
 
     def _keep(self, number: int, current: _Worker) -> None:
-        pause = 0.0
+        pause, lost_device = 0.0, False
         while True:
             started, status = time.monotonic(), current.process.wait()
             self._control.crew.remove(current.link)
@@ -105,13 +105,15 @@ class Supervisor:
             if self._stopping.is_set():
                 return
             log.error("worker %d ended with status %d, and is being replaced", number, status)
+            lost_device |= status == worker.DEVICE_LOST
             pause = 0 if time.monotonic() - started > _LASTING_SECONDS else pause
             if self._stopping.wait(pause):
                 return
             pause = min(max(2 * pause, _FIRST_PAUSE_SECONDS), _LONGEST_PAUSE_SECONDS)
             try:
                 current = self._spawn(number)
-                self._control.admit(current.link)
+                self._control.admit(current.link, needs_every_model=lost_device)
+                lost_device = False
                 current.link.ask(worker.settle).result()
                 log.info("worker %d serves again", number)
             except (TrtserveError, OSError) as error:

@@ -20,7 +20,7 @@ from trtserve.transport.logs import logging_to_stderr
 from trtserve.transport.station import Station
 
 log = logging.getLogger("trtserve")
-CUT_OFF = 1  # An exit status.
+CUT_OFF, DEVICE_LOST = 1, 3  # Exit statuses.
 _POLL_SECONDS = 0.1
 _LONGEST_NAME = 16
 
@@ -63,7 +63,8 @@ def work() -> None:
             pass
         doorway.shutdown(socket.SHUT_RDWR)  # The supervisor then passes this worker over.
         is_clean = station.stop(0 if link.ended.is_set() else options.exit_timeout)
-    os._exit(0 if is_clean else CUT_OFF)  # A load may still be going on.
+    status = DEVICE_LOST if station.member.shelf.device_fault and not signalled else 0 if is_clean else CUT_OFF
+    os._exit(status)  # A load may still be going on.
 
 
 def _adopt(doorway: socket.socket, station: Station) -> None:

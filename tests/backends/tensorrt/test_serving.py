@@ -15,8 +15,8 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from tests.backends.tensorrt.models import DENSE, dense_answer, field_case_17
 from tests.serving.local import Served
 from tests.standin.cuda import ILLEGAL_ADDRESS, ORIN, T4
-from tests.standin.tensorrt import bare_plan
-from tests.support import build, floats, put_model, save, serving
+from tests.standin.tensorrt import bare_plan, launch
+from tests.support import ask_http, build, floats, model, put_model, save, serving
 from trtserve import Client, ModelError, ServerError
 from trtserve.backends import nvidia
 
@@ -60,7 +60,7 @@ def test_an_onnx_file_a_bare_plan_and_a_dla_engine_are_served(machine, tmp_path)
         assert client.engine_info("c") == dla.info
 
 
-def test_out_of_memory_fails_one_request_and_a_fatal_error_ends_readiness(machine, path, tmp_path):
+def test_out_of_memory_fails_one_request_and_a_fatal_error_ends_liveness(machine, path, tmp_path):
     device = machine.install().cuda.device(0)
     build(DENSE).save(path)
     build(DENSE, backend="cpu").save(tmp_path / "cpu.engine")
@@ -75,17 +75,22 @@ def test_out_of_memory_fails_one_request_and_a_fatal_error_ends_readiness(machin
             health = health_pb2_grpc.HealthStub(channel).Check(health_pb2.HealthCheckRequest())
             return stock.is_server_ready(), health.status == health.SERVING, stock.is_model_ready("m")
 
+        def liveness():
+            return stock.is_server_live(), ask_http(server.addresses["http"], "GET", "/v2/health/live")[0]
+
         device.used += (taken := T4.memory_bytes - device.used)
         with pytest.raises(ServerError, match="ran out of memory") as failure:
             ask(client)
         assert (failure.value.status, readiness()) == ("RESOURCE_EXHAUSTED", (True, True, True))
         device.used -= taken
         ask(client)
+        assert liveness() == (True, 200)
         device.fault = ILLEGAL_ADDRESS
         for _ in range(2):
             with pytest.raises(ServerError, match="start the process again") as failure:
                 ask(client)
             assert (failure.value.status, readiness()) == ("UNAVAILABLE", (False, False, False))
+        assert liveness() == (False, 400)
         ask(client, "cpu")
 
 
@@ -201,3 +206,20 @@ def test_the_servers_max_batch_bounds_an_onnx_files_profile(machine, tmp_path, o
     with serving(path, max_batch=64) as server, Client(server.address) as client:
         assert client.engine_info("m").backend == "tensorrt"
         assert client.infer("m", {"x": floats(64, 4)})["y"].shape == (64, 4)
+
+
+def test_a_failed_launch_is_the_clients_fault_only_if_tensorrt_blames_the_shapes(machine, path, monkeypatch, caplog):
+    def status(x):
+        with pytest.raises(ServerError) as failure:
+            client.infer("m", {"x": x})
+        return failure.value.status
+
+    machine.install()
+    source = "(float[4] x) => (int64[1,2] y) { found = NonZero(x)  y = Reshape(found, to) }"
+    build(model(source, to=[1, 2])).save(path)
+    with serving(path) as server, Client(server.address) as client:
+        assert client.infer("m", {"x": np.float32([0, 1, 0, 1])})["y"].tolist() == [[1, 3]]
+        assert (status(np.float32([1, 1, 1, 0])), "a request failed" in caplog.text) == ("INVALID_ARGUMENT", False)
+        monkeypatch.setattr(launch, "enqueue", lambda context, _: context._library.error("enqueueV3", 1, "no kernel"))
+        assert status(np.float32([0, 1, 0, 1])) == "INTERNAL"
+        assert "'m': a request failed: the model failed: no kernel" in caplog.text

@@ -15,18 +15,20 @@ Versions = Mapping[str, ServedModel]  # From the oldest to the newest.
 class Shelf:
     """One thread at a time changes it. Any may read it, because a change replaces a whole collection."""
 
-    def __init__(self, *, strict_readiness: bool) -> None:
+    def __init__(self) -> None:
         self.loaded: Mapping[str, Versions] = {}
         self.absent: Mapping[str, str] = {}  # LOADING or FAILED, by name.
-        self.awaited: frozenset[str] | None = None  # Given at the start, and neither loaded nor unloaded since.
+        self.awaited: frozenset[str] | None = None  # Of the models given at the start, those that readiness waits for.
         self.device_fault: str | None = None  # It outlasts the process's every use of the GPU.
         self.listeners: list[Callable[[], None]] = []
-        self._strict_readiness = strict_readiness
+
+    @property
+    def live(self) -> bool:
+        return self.device_fault is None
 
     @property
     def ready(self) -> bool:
-        is_complete = self.awaited == frozenset() or (not self._strict_readiness and bool(self.loaded))
-        return self.device_fault is None and is_complete
+        return self.live and self.awaited == frozenset()
 
     def changed(self) -> None:
         for listener in self.listeners:
@@ -43,7 +45,7 @@ class Shelf:
     def lose_device(self, error: DeviceLostError) -> None:
         if self.device_fault is None:
             self.device_fault = str(error)
-            log.error("the server is no longer ready: %s", self.device_fault)
+            log.error("this process is no longer live: %s", self.device_fault)
             self.changed()
 
     def get(self, name: str, version: str) -> ServedModel:

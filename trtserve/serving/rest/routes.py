@@ -100,6 +100,8 @@ def _through_grpc(name: str, route: Route, fields: dict[str, str], headers: Head
 
 def _reply(name: str, message: Message) -> Outcome:
     document: Any = as_document(message)
+    if name == "ServerLive" and not message.live:
+        return HttpError(400, "the server is not live, because it has lost its GPU: start it again")
     if name in ("ServerReady", "ModelReady") and not message.ready:  # With Triton's status.
         return HttpError(400, f"the {name.removesuffix('Ready').lower()} is not ready")
     if name == "ModelConfig":

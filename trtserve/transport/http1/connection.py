@@ -123,6 +123,7 @@ class Connection(asyncio.Protocol):
         headers, limit = request.headers, self._limits.message_bytes
         self._body_left = int(headers.get(b"content-length", b"").lstrip(b"0") or 0)
         try:
+            self.service.policy.check(headers.get(b"host"), headers.get(b"origin"))
             method = b"GET" if request.method == b"HEAD" else request.method
             request.endpoint = self.service.router(method, request.target, headers)
             if self._body_left > limit:

@@ -6,11 +6,15 @@ from trtserve.serving.rest.exchange import Router
 from trtserve.transport.dispatcher import Dispatcher
 from trtserve.transport.http1.connection import Connection
 from trtserve.transport.limits import Limits
+from trtserve.transport.origins import OriginPolicy
 
 
 class Http1Service:
-    def __init__(self, router: Router, limits: Limits, dispatcher: Dispatcher, *, may_run_models: bool) -> None:
+    def __init__(
+        self, router: Router, policy: OriginPolicy, limits: Limits, dispatcher: Dispatcher, *, may_run_models: bool
+    ) -> None:
         self.router, self.limits, self.dispatcher, self.may_run_models = router, limits, dispatcher, may_run_models
+        self.policy = policy
         self.connections: dict[Connection, None] = {}
         self.held = 0  # The bytes of the bodies that are not answered yet.
         self.stopping = False

@@ -21,6 +21,7 @@ from trtserve.transport.http2.budget import Budget
 from trtserve.transport.http2.call import Call
 from trtserve.transport.http2.messages import PREFIX_BYTES, WINDOW_BITS
 from trtserve.transport.limits import Limits
+from trtserve.transport.origins import OriginPolicy
 
 log = logging.getLogger("trtserve")
 _LARGEST_WINDOW = 2**31 - 1  # For the connection, so that a paused stream holds up no other.
@@ -39,6 +40,7 @@ class Shared:
     """What a server's connections have in common."""
 
     routes: Mapping[bytes, Route]
+    policy: OriginPolicy
     limits: Limits
     dispatcher: Dispatcher
     budget: Budget
@@ -143,6 +145,7 @@ class Connection(asyncio.BufferedProtocol):
             self._refuse_plain_http(call, b"415" if fields.get(b":method") == b"POST" else b"405", event.end_stream)
             return
         try:
+            self._shared.policy.check(fields.get(b":authority") or fields.get(b"host"), fields.get(b"origin"))
             if route is _NO_ROUTE:
                 method = fields.get(b":path", b"").decode(errors="replace")
                 raise ServerError("UNIMPLEMENTED", f"this server has no method {method!r}")

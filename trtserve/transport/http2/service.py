@@ -8,6 +8,7 @@ from trtserve.transport.dispatcher import Dispatcher
 from trtserve.transport.http2.budget import Budget
 from trtserve.transport.http2.connection import Connection, Shared
 from trtserve.transport.limits import Limits
+from trtserve.transport.origins import OriginPolicy
 
 _READ_BYTES = 2 << 20
 _INFLATERS = 2
@@ -15,9 +16,12 @@ _GOODBYE_SECONDS = 0.5  # For a client to answer the first GOAWAY, and again to 
 
 
 class Http2Service:
-    def __init__(self, routes: Mapping[str, Route], limits: Limits, dispatcher: Dispatcher) -> None:
+    def __init__(
+        self, routes: Mapping[str, Route], policy: OriginPolicy, limits: Limits, dispatcher: Dispatcher
+    ) -> None:
         self._shared = Shared(
             {path.encode(): route for path, route in routes.items()},
+            policy,
             limits,
             dispatcher,
             Budget(limits.buffered_bytes),

@@ -219,3 +219,15 @@ def test_the_least_integer_over_minus_one_does_not_end_the_process(build, target
     least = np.iinfo("int32" if target == "8.6" else kind).min
     outputs = run(engine, a=np.array([least, 7, -7, 7], kind), b=np.array([-1, -1, 2, -2], kind))
     assert (outputs["q"].tolist(), outputs["r"].tolist()) == ([least, -7, -3, -3], [0, 0, 1, -1])
+
+
+def test_an_index_past_its_table_is_refused(build):
+    text = """(int64[1,2] ids, int64[2] pair) => (float[1,2,1] y, float[1] z) {
+        y = Gather(table, ids)  first = Slice(pair, start, end)  picked = Gather(table, first)  z = Squeeze(picked, end)
+    }"""
+    engine = build(model(text, table=f32([[10], [11], [12]]), start=[0], end=[1]))
+    answer = run(engine, ids=np.array([[2, -3]]), pair=np.array([1, 99]))
+    assert (answer["y"].ravel().tolist(), answer["z"].tolist()) == ([12, 10], [11])
+    for index in (3, -4):
+        with pytest.raises(InputError):
+            run(engine, ids=np.array([[0, index]]), pair=np.array([1, 0]))

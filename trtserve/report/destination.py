@@ -5,7 +5,8 @@ from pathlib import Path
 
 from trtserve.core.errors import InputError
 from trtserve.core.files import StrPath, check_writable, real_path
-from trtserve.data.samples import data_files, is_image
+from trtserve.data.images import is_image
+from trtserve.data.samples import data_files
 from trtserve.serving.repository.stamps import external_files, stamp
 
 

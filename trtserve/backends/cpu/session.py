@@ -24,6 +24,7 @@ ORT_ERRORS: tuple[type[Exception], ...] = (
 )
 INVALID_ARGUMENT: type[Exception] = bindings.InvalidArgument
 _FATAL_ONLY = 4  # Errors reach the caller as exceptions, so logging them would say everything twice.
+ort.set_default_logger_severity(_FATAL_ONLY)  # A client could otherwise flood a server's log through it.
 
 
 def session_options(threads: int | None, *, shares_cores: bool = False) -> SessionOptions:

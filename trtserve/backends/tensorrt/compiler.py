@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from trtserve.analysis.indices import binding_limits
 from trtserve.backends.base import Job, LoadOptions
 from trtserve.backends.cuda.interface import Device
 from trtserve.backends.tensorrt import blockers, dla, payload
@@ -86,6 +87,7 @@ def _settings(parsed: Parsed, job: Job) -> payload.Settings:
         version_compatible=bool(options.version_compatible),
         hardware_compatible=bool(options.hardware_compatible),
         shares_profile=True,
+        table_rows=binding_limits(graph.model),
     )
 
 

@@ -34,6 +34,7 @@ class Settings:
     version_compatible: bool = False
     hardware_compatible: bool = False
     shares_profile: bool = False
+    table_rows: dict[str, int] = field(default_factory=dict)  # By input, of the table that all its values index.
 
 
 SETTINGS_JSON = TypeAdapter(Settings)

@@ -23,6 +23,7 @@ class Port:
     on_host: bool
     is_dynamic: bool
     values: ShapeRange | None = None  # Of an input that decides shapes.
+    table_rows: int | None = None  # Of an input that holds indices. TensorRT answers one out of range with zeros.
 
     def check(self, array: Array) -> None:
         """Refuse values that the plan would change, or was not built for."""
@@ -32,6 +33,11 @@ class Port:
             raise InputError(
                 f"input {self.name!r} decides a shape and holds {array.ravel().tolist()}, expected from "
                 f"{list(self.values.min)} to {list(self.values.max)}: build an engine with wider --shape-values"
+            )
+        if (rows := self.table_rows) and array.size and not -rows <= array.min() <= array.max() < rows:
+            raise InputError(
+                f"input {self.name!r} holds {array.min()} to {array.max()}, and indexes a table of {rows:,} rows: "
+                f"send values from 0 to {rows - 1}"
             )
         if self.stored != self.dtype and array.size:
             is_whole = self.stored.kind == "i"
@@ -83,6 +89,7 @@ def read_ports(plan: LoadedPlan, info: EngineInfo, settings: Settings, origin: s
                 on_host=plan.engine.get_tensor_location(tensor).name == "HOST",
                 is_dynamic=OPEN in tuple(plan.engine.get_tensor_shape(tensor)),
                 values=info.shape_values.get(spec.name) if mode == "INPUT" else None,
+                table_rows=settings.table_rows.get(spec.name) if mode == "INPUT" else None,
             )
             for tensor, spec in by_tensor.items()
             if tensor in present

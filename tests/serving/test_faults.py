@@ -43,7 +43,7 @@ def failures(server):
     ids=["too long", "negative size", "impossible size", "zero divisor", "no number"],
 )
 def test_shapes_or_values_that_an_operator_refuses_are_the_inputs_fault(source, inputs):
-    with pytest.raises(InputError, match="the model refused its inputs: node 'y'"):
+    with pytest.raises(InputError, match=r"the model refused its inputs: node 'y(/divides_by_zero)?'"):
         run(build(source), **inputs)
 
 

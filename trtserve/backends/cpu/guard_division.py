@@ -1,4 +1,7 @@
-"""On x86 the least integer divided by -1 traps, and ends the whole process. A request must not be able to do that."""
+"""An integer division by 0, or of the least integer by -1, ends the whole process on x86. A request must not do that.
+
+On Arm a division by 0 gives 0 instead. Only newer ONNX Runtimes refuse it by themselves.
+"""
 
 import numpy as np
 import onnx_ir as ir
@@ -13,23 +16,34 @@ _TRAPPING = (ir.DataType.INT32, ir.DataType.INT64)
 
 
 def guard_division(prepared: Prepared) -> Prepared:
-    """Where a divisor may be -1, both operands change sign in that case. The result wraps, as NumPy's does."""
+    """Where a divisor may be -1, both operands change sign in that case. The result wraps, as NumPy's does.
+
+    A divisor of 0 picks an index past a table, which is the one error that every ONNX Runtime raises.
+    """
     if not _candidates(prepared.model):
         return prepared
     prepared = prepared.copy()
     editor, facts = Editor(prepared.model), nested_facts(prepared.model)
     for node, divisor in _candidates(prepared.model):
         fact, name = facts[divisor], f"{node.name}/guard"
-        if fact.dtype not in _TRAPPING or (fact.elements is not None and all(map(dims.is_size, fact.elements.flat))):
+        if fact.dtype not in _TRAPPING or (fact.elements is not None and all(map(_is_positive, fact.elements.flat))):
             continue
-        minus_one, minus_two, one = (
-            editor.constant(name, np.array(n, ir.DataType(fact.dtype).numpy())) for n in (-1, -2, 1)
+        zero, minus_one, minus_two, ones = (
+            editor.constant(name, np.array(n, ir.DataType(fact.dtype).numpy())) for n in (0, -1, -2, [1])
         )
-        found = editor.add(node, "Cast", [editor.add(node, "Equal", [divisor, minus_one], name)], name, to=fact.dtype)
-        sign = editor.add(node, "Add", [editor.add(node, "Mul", [found, minus_two], name), one], name)
+        is_zero, is_minus_one = (
+            editor.add(node, "Cast", [editor.add(node, "Equal", [divisor, each], name)], name, to=fact.dtype)
+            for each in (zero, minus_one)
+        )
+        one = editor.add(node, "Gather", [ones, is_zero], f"{node.name}/divides_by_zero")
+        sign = editor.add(node, "Add", [editor.add(node, "Mul", [is_minus_one, minus_two], name), one], name)
         for index in (0, 1):
             node.replace_input_with(index, editor.add(node, "Mul", [node.inputs[index], sign], name))
     return prepared
+
+
+def _is_positive(element: dims.Dim) -> bool:
+    return isinstance(element, int) and element > 0
 
 
 def _candidates(model: ir.Model) -> list[tuple[ir.Node, ir.Value]]:
@@ -37,5 +51,5 @@ def _candidates(model: ir.Model) -> list[tuple[ir.Node, ir.Value]]:
         (node, divisor)
         for node in model.graph.all_nodes()
         if operator_of(node) in ("Div", "Mod") and len(node.inputs) == 2 and (divisor := node.inputs[1]) is not None
-        if (known := constant_of(divisor)) is None or (known == -1).any()
+        if (known := constant_of(divisor)) is None or (known.dtype.kind == "i" and np.isin(known, (0, -1)).any())
     ]

@@ -4,7 +4,6 @@ Its aarch64 wheels abort on some Jetsons, which no `except` catches. So another 
 """
 
 import hashlib
-import importlib
 import importlib.util
 import platform
 import signal
@@ -34,7 +33,9 @@ _ELSEWHERE = (
 def load_onnxruntime() -> Any:
     if problem := onnxruntime_problem():
         raise UnavailableError(problem)
-    return importlib.import_module("onnxruntime")
+    import onnxruntime
+
+    return onnxruntime
 
 
 @cache

@@ -42,7 +42,7 @@ class Lane:
         release, device = plan.library.release, plan.device
         self.plan = plan
         self._ports, self._settings, self._mapped, self._log = ports, settings, mapped, plan.library.log
-        self._checked = [port for port in ports.inputs if port.values is not None or port.stored != port.dtype]
+        self._checked = [port for port in ports.inputs if port.values or port.table_rows or port.stored != port.dtype]
         self._deciding = [port for port in ports.inputs if port.on_host]
         self._late: dict[str, LateOutput] = {}
         self._key: Hashable = None

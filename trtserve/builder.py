@@ -154,16 +154,16 @@ def _build_file(
     graph = lower_unplanned(draft.prepared, lowering)
     if backend is CPU or plan_of is not None or wants_plan(config):  # TensorRT's compiler starts with the same checks.
         backend.check(Job(graph, config, draft.info, journal))
+    measured_as = "cpu" if backend is CPU else "tensorrt"
     if plan_of is not None:
         draft = draft.with_stored_plan(plan_of, config)
+        draft.check_accuracy(measured_as)
         asked |= {name: value for name, value in plan_of.options.items() if name in PRECISION_OPTIONS}
         asked["fp16"] = asked["fp16"] or uses_dla(config)
         if backend is not CPU and draft.info.evidence:
             journal.note("the error was measured for an earlier build, not for this engine: run `trtserve validate`")
     elif wants_plan(config):
-        draft = draft.with_new_plan(config, Journal(journal.progress), backend.weight_limit())
-
-    draft.check_accuracy("cpu" if backend is CPU else "tensorrt")
+        draft = draft.with_new_plan(config, Journal(journal.progress), backend.weight_limit(), lowering=measured_as)
 
     plan: Files = {}
     if (planned := draft.planned) is None:

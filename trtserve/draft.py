@@ -30,6 +30,7 @@ from trtserve.graph import importer, weights
 from trtserve.graph.network import Network
 from trtserve.graph.precisions import node_precisions
 from trtserve.graph.prepare import Prepared, prepare
+from trtserve.precision.cache import discarding_on_failure
 from trtserve.precision.lowering import graph_for, user_precisions
 from trtserve.precision.planner import Planned, make_plan, with_the_rest_in_fp16, without_hazards
 from trtserve.precision.rounding import ALL_8_BITS
@@ -81,8 +82,12 @@ class Draft:
         )
         return cls(source, prepared, info)
 
-    def with_new_plan(self, config: BuilderConfig, journal: Journal, weight_limit: int = ALL_8_BITS) -> "Draft":
-        planned = make_plan(self.prepared, config, self.info, weight_limit, journal)
+    def with_new_plan(
+        self, config: BuilderConfig, journal: Journal, weight_limit: int = ALL_8_BITS, *, lowering: str = "tensorrt"
+    ) -> "Draft":
+        with discarding_on_failure(config.calib_cache):
+            planned = make_plan(self.prepared, config, self.info, weight_limit, journal)
+            replace(self, planned=planned).check_accuracy(lowering)
         planned = replace(
             planned, plan=replace(planned.plan, notes=tuple(journal.notes), warnings=tuple(journal.warnings))
         )
@@ -99,7 +104,9 @@ class Draft:
                 planned = with_the_rest_in_fp16(planned, config)
             planned = without_hazards(planned, config, reshaped=info.shape_ranges != self.info.shape_ranges)
         return self._with(
-            planned, timing_only=info.timing_only, warnings=info.warnings if plan.warnings is None else plan.warnings
+            planned,
+            timing_only=info.timing_only,
+            warnings=info.warnings if planned.plan.warnings is None else planned.plan.warnings,
         )
 
     def check_accuracy(self, lowering: str) -> None:

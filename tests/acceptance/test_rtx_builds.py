@@ -8,6 +8,7 @@ from tests.precision.rtx import require_rtx
 from tests.support import PHOTOGRAPHS, real_model
 
 pytestmark = pytest.mark.slow
+ONLY_MOVE = ("tiny", "image")  # FP16 would round their inputs and save nothing.
 SHAPES = {"minilm": ("--opt-shapes", "input_ids:1x128", "--max-shapes", "input_ids:8x256")}
 
 
@@ -27,7 +28,7 @@ def built(cli, tmp_path, name, *options):
 @pytest.mark.parametrize("name", ["tiny", "image", "mobilenetv2-7", "googlenet", "resnet18", "resnet50", "minilm"])
 def test_fp32_and_fp16(cli, tmp_path, name):
     (fp32, whole), (fp16, half) = built(cli, tmp_path, name), built(cli, tmp_path, name, "--fp16")
-    assert (fp32["precision"], fp16["precision"].split("+")[0]) == ("fp32", "fp16")
+    assert (fp32["precision"], fp16["precision"].split("+")[0]) == ("fp32", "fp32" if name in ONLY_MOVE else "fp16")
     assert fp32["outputs"] == fp16["outputs"]
     assert whole > 0.8 * fp32["weight_bytes"]
     assert fp16["weight_bytes"] < 0.55 * fp32["weight_bytes"] or fp32["weight_bytes"] < 1 << 20

@@ -157,12 +157,21 @@ def renamed_batch(first, body="y = Reshape(x, target)", target=(1, 3, -1)):
     return model(text, target=list(target), back=[-1, 3, 2, 2], one=[1])
 
 
-@pytest.mark.parametrize("body", ["y = Reshape(x, target)", "r = Reshape(x, target)  y, i = TopK(r, one)"])
+@pytest.mark.parametrize(
+    "body",
+    [
+        "y = Reshape(x, target)",
+        "r = Reshape(x, target)  y, i = TopK(r, one)",
+        "r = Reshape(x, back)  s = Softmax(r)  y = Reshape(s, target)",
+        "y = Flatten<axis=0>(x)",
+        "t = Transpose(x)  y = Reshape(t, target)",
+    ],
+)
 def test_a_reshape_that_would_join_samples_fixes_the_batch_at_1(body):
     source = renamed_batch("N", body)
     assert build(source).inputs[0].shape == (1, 3, 2, 2)
     for options in ({"max_batch": 4}, {"shapes": "x:2x3x2x2"}, {"max_shapes": "x:4x3x2x2"}):
-        with pytest.raises(ModelError, match=r"\(Reshape\) would join several samples"):
+        with pytest.raises(ModelError, match="would join several samples"):
             build(source, **options)
 
 
@@ -178,3 +187,10 @@ def test_a_reshape_that_would_join_samples_fixes_the_batch_at_1(body):
 def test_a_reshape_that_keeps_samples_apart_or_joins_frames_takes_many(source):
     x = floats(2, 3, 2, 2)
     np.testing.assert_array_equal(run(build(source), x=x)["y"], reference(source, x=x)["y"])
+
+
+def test_a_batch_that_ends_up_behind_a_1_must_be_declared_there():
+    text = "(float[N,3,2,2] x) => (float[{}] y) {{ y = Reshape(x, target) }}"
+    assert build(model(text.format("1,N,12"), target=[1, -1, 12]), max_batch=4).inputs[0].shape[0] == -1
+    with pytest.raises(ModelError, match="would join"):
+        build(model(text.format("N,1,12"), target=[1, -1, 12]), max_batch=4)

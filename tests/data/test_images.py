@@ -50,10 +50,19 @@ def deep_color(value):
         (65535, "scale=1,bits=8", 255),
         (65535, "scale=255", 1),
         (100, "scale=255", 100 / 65535),
+        (65535, "scale=255,std=2", 0.5),
     ],
 )
 def test_a_16_bit_image_keeps_its_low_byte(kind, value, recipe, wanted):
     np.testing.assert_allclose(prepared(deep_gray(value, kind), recipe, (1, 4, 4)), wanted, rtol=1e-6)
+
+
+def test_a_file_may_state_its_own_white():
+    twelve_bits = b"P5 4 4 4095\n" + struct.pack(">H", 4095) * 16
+    for recipe in ("scale=4095", "scale=255"):
+        np.testing.assert_allclose(prepared(twelve_bits, recipe, (1, 4, 4)), 1, rtol=1e-6)
+    inverted = deep_gray(0, "TIFF").replace(struct.pack("<HHIH", 262, 3, 1, 1), struct.pack("<HHIH", 262, 3, 1, 0))
+    np.testing.assert_allclose(prepared(inverted, "scale=255", (1, 4, 4)), 1, rtol=1e-6)
 
 
 def test_a_16_bit_image_is_refused_where_its_range_is_unclear_or_unreadable():
@@ -121,6 +130,12 @@ def test_a_jpeg_with_a_quirk_decodes_as_in_pillow_unless_it_is_cut(content, quir
             prepared(quirk(content[: int(len(content) * share)] + END))
 
 
+@pytest.mark.parametrize("content", JPEGS.values(), ids=JPEGS)
+def test_a_jpeg_whose_end_is_filled_with_zeros_is_refused(content):
+    with pytest.raises(InputError, match="damaged"):
+        prepared(content[: len(content) // 3].ljust(len(content), b"\0") + END)
+
+
 @pytest.mark.parametrize("kind", ["baseline", "progressive", "restart markers"])
 def test_a_gap_that_breaks_a_jpegs_structure_is_refused(kind):
     content = JPEGS[kind]
@@ -143,6 +158,7 @@ def test_every_image_of_a_folder_counts_or_is_named(tmp_path):
     for name in ("notes.txt", "labels.csv", "weights.h5", "Thumbs.db"):
         (tmp_path / name).write_text("BMW and P1 are no signatures")
     assert validate(engine, tmp_path).samples == len(kinds)
-    (tmp_path / "g.heic").write_bytes(b"\0\0\0\x18ftypheic\0\0\0\0mif1heic")
-    with pytest.raises(InputError, match=r"g\.heic .*JPEG or PNG"):
-        validate(engine, tmp_path)
+    for name in ("z.heic", "y"):
+        (tmp_path / name).write_bytes(b"\0\0\0\x18ftypheic\0\0\0\0mif1heic")
+        with pytest.raises(InputError, match=f"{name} is .*JPEG or PNG"):
+            validate(engine, tmp_path)

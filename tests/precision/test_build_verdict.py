@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from tests.precision.test_search import with_one_fragile_layer
-from tests.support import build, floats, model, run, save
+from tests.support import build, f32, floats, model, save
 from trtserve import BudgetError, Builder, BuilderConfig, Engine, validate
 from trtserve.precision.calibration import Calibrator
 
@@ -77,10 +77,35 @@ def test_the_error_is_measured_on_other_samples_where_there_are_enough(monkeypat
     assert len(calibrated) == count - measured * held_out
 
 
-def test_a_held_out_sample_that_overflows_fp16_joins_the_calibration():
-    text = "(float[N,8] x) => (float[N,8] y) { a = MatMul(x, eye)  b = MatMul(a, eye)  y = MatMul(b, eye) }"
-    data = floats(40, 8)
-    data[2] = 1e6
-    engine = build(model(text, eye=np.eye(8, dtype=np.float32)), fp16=True, calib=data)
-    np.testing.assert_allclose(run(engine, x=data[2:3])["y"], 1e6)
-    assert not engine.info.evidence[0].held_out
+def with_one_large_sample(place, size):
+    data = floats(20, 8)
+    data[place] *= size
+    return data
+
+
+@pytest.mark.parametrize(("options", "size"), [({"fp16": True}, 1e6), ({"int8": True}, 20)])
+def test_a_rare_sample_is_calibrated_on_wherever_it_lies(options, size):
+    text = "(float[N,8] x) => (float[N,8] y) { a = MatMul(x, eye)  y = MatMul(a, eye) }"
+    for place in range(5):  # One of these is held out at first.
+        data = with_one_large_sample(place, size)
+        engine = build(model(text, eye=np.eye(8, dtype=np.float32)), calib=data, **options)
+        assert validate(engine, data).relative_error < 0.2
+
+
+def test_a_failed_build_leaves_no_cache(cli, fragile):
+    assert cli("build", fragile, "-o", "m.engine", *INT8, "--calib-cache", "c.cache").status == 1
+    assert not Path("c.cache").exists()
+
+
+def test_a_rebuild_mends_an_fp16_plan_of_an_older_release(tmp_path, monkeypatch):
+    source = model(
+        "(float[N,8] x) => (float[N,8] y) { a = Sub(x, big)  y = MatMul(a, w) }", big=f32(3e4), w=floats(8, 8)
+    )
+    data = 3e4 + floats(8, 8)
+    with monkeypatch.context() as patch:
+        patch.setattr("trtserve.precision.fp16_rules.from_position", lambda graph, facts: {})
+        patch.setattr("trtserve.draft.refuse_ruinous", lambda *arguments: None)
+        (old := build(source, fp16=True, calib=data)).save(tmp_path / "old.engine")
+    mended = Builder().rebuild(tmp_path / "old.engine")
+    assert (bool(validate(old, data).failures), mended.info.warnings) == (True, ())
+    assert validate(mended, data).relative_error < 0.01

@@ -169,12 +169,13 @@ def test_known_hazards_are_kept_and_what_follows_is_not(body, value):
 @pytest.mark.parametrize(("size", "words"), [(3000, "reached"), (1e-8, "as small as")])
 def test_measured_ranges_keep_what_no_pattern_shows(size, words):
     source = model(
-        """(float[N,64] x, float[N,64] k) => (float[N,64] y) {
-            m = MatMul(x, eye)  p = Mul(m, k)  q = Div(p, k)  y = MatMul(q, eye)
+        """(float[N,64] x, float[N,64] k, float[N,64] r) => (float[N,64] y) {
+            m = MatMul(x, eye)  p = Mul(m, k)  q = Mul(p, r)  y = MatMul(q, eye)
         }""",
         eye=np.eye(64, dtype=np.float32),
     )
     data = {"x": 100 * floats(8, 64), "k": np.full((8, 64), size, np.float32)}
+    data["r"] = 1 / data["k"]
     blind, seeing = build(source, fp16=True), build(source, fp16=True, calib=data)
     assert validate(blind, data).relative_error > 0.005
     assert any("not checked" in note for note in blind.info.notes)

@@ -14,6 +14,7 @@ INDEX_MOVES = {
     "through a Relu": "r = Relu(c)  y = Concat<axis=1>(v, r)",
     "selected": "p = Greater(v, zero)  w = Where(p, c, v)  y = Concat<axis=1>(v, w)",
     "beside a layer that reads it too": "y = Concat<axis=1>(v, c)  t = Tile(y, four)  z = MatMul(t, eye)  u = Relu(z)",
+    "bounded first": "j = Concat<axis=1>(v, c)  y = Max(j, zero)  t = Tile(y, four)  u = MatMul(t, eye)",
     "looked up in a table": "g = Gather(table, i)  y = Concat<axis=1>(v, g)",
 }
 
@@ -56,6 +57,37 @@ def test_the_areas_of_boxes_do_not_overflow(start, end):
     source = model(f"(float[N,2] p, float[N,2] q) => (float[N,K] y) {{ {start} {IOU} {end} }}", eye=EYE, eight=[1, 8])
     found = run(build(source, fp16=True), p=f32([[300, 300]]), q=f32([[300, 270]]))["y"]
     np.testing.assert_allclose(found, 0.9, atol=1e-3)
+
+
+AREAS = {
+    "times a reciprocal": ("r = Reciprocal(first)  z = Mul(second, r)", 0.9),
+    "its root": ("z = Sqrt(first)", 300),
+    "over a constant": ("z = Div(first, thousand)", 90),
+    "against a threshold": ("g = Greater(first, second)  z = Cast<to=1>(g)", 1),
+}
+
+
+@pytest.mark.parametrize(("body", "wanted"), AREAS.values(), ids=AREAS)
+def test_other_uses_of_an_area_between_layers(body, wanted):
+    areas = FROM_A_LAYER + IOU.partition("w = Min")[0]
+    text = (
+        f"(float[N,2] p, float[N,2] q) => (float[N,8] y) {{ {areas} {body}  t = Tile(z, eight)  y = MatMul(t, eye) }}"
+    )
+    engine = build(model(text, eye=EYE, eight=[1, 8], thousand=f32(1000)), fp16=True)
+    np.testing.assert_allclose(run(engine, p=f32([[300, 300]]), q=f32([[300, 270]]))["y"], wanted, rtol=1e-3)
+
+
+@pytest.mark.parametrize("body", ["y = MatMul(x, eye)", "t = Transpose(x)  y = MatMul(x, t)"])
+def test_products_of_points_are_no_heavy_layers(body):
+    source, x = model(f"(float[5,3] x) => (float[5,K] y) {{ {body} }}", eye=EYE[:3, :3]), np.full((5, 3), 3001, "f")
+    np.testing.assert_allclose(run(build(source, fp16=True), x=x)["y"], reference(source, x=x)["y"], rtol=1e-6)
+
+
+def test_a_spelled_out_hardswish_is_no_area():
+    body = "m = MatMul(x, eye)  a = Add(m, three)  c = Clip(a, zero, six)  p = Mul(m, c)"
+    body += "  d = Div(p, six)  y = MatMul(d, eye)"
+    source = model(f"(float[1,8] x) => (float[1,8] y) {{ {body} }}", eye=EYE, three=f32(3), zero=f32(0), six=f32(6))
+    assert build(source, fp16=True).info.precision == "fp16"
 
 
 SAMPLERS = {

@@ -39,8 +39,8 @@ def test_a_residual_network_runs_in_integers_and_stays_close(engine):
     error = relative_error(run(engine, x=x)["y"], reference(resnet(), x=x)["y"])
     assert 1e-4 < error < 0.02
     assert [(each.lowering, each.samples, each.held_out) for each in engine.info.evidence] == [
-        ("cpu", 13, True),
-        ("tensorrt", 13, True),
+        ("cpu", 12, True),
+        ("tensorrt", 12, True),
     ]
     assert engine.info.evidence[0].relative_error == pytest.approx(error, rel=0.5)
     assert not engine.info.warnings

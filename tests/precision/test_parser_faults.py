@@ -51,6 +51,19 @@ def test_what_the_parser_cannot_do_in_fp16_reaches_it_in_fp32(tmp_path, name, bo
     np.testing.assert_allclose(reference(lowered, x=x)["y"], reference(source, x=x)["y"], atol=0.02)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("body", FAULTY.values(), ids=FAULTY)
+@pytest.mark.parametrize("config", [{"fp16": True}, {"layer_precision": "*=fp16"}], ids=["planned", "pinned"])
+def test_real_tensorrt_rtx_builds_each(tmp_path, body, config):
+    assert build_plan(exported(between_layers(body), tmp_path, **config), {}) == []
+
+
+def test_an_export_drops_a_name_that_unequal_axes_share(tmp_path):
+    source = model("(float[1,L] a, float[1,L] b) => (float[1,M] y) { y = Concat<axis=1>(a, b) }")
+    lowered = exported(source, tmp_path, max_shapes="a:1x6,b:1x3")
+    assert [each.type.tensor_type.shape.dim[1].dim_param for each in lowered.graph.input] == ["", ""]
+
+
 def test_an_lstm_with_its_initial_states_keeps_fp16(tmp_path):
     source = between_layers('s, n = LSTM<hidden_size=8>(a, gates4, gates4, "", "", state, state)')
     assert first_operand_types(exported(source, tmp_path, fp16=True))["LSTM"] == "FLOAT16"
@@ -65,6 +78,7 @@ def test_the_real_parser_gets_the_factor_of_a_mean_that_arrived_in_fp16(tmp_path
 BYTES = {
     "transposed": ("float", "t = Transpose<perm=[0,3,1,2]>(x)  y = Cast<to=1>(t)"),
     "reordered and padded": ("float", "g = Gather<axis=3>(x, bgr)  p = Pad(g, pads, gray)  y = Cast<to=1>(p)"),
+    "enlarged": ("float", 'r = Resize(x, "", twice)  y = CastLike(r, share)'),
     "to integers": ("int32", "y = Cast<to=6>(x)"),
     "by its shape": ("float", "s = Shape(x)  r = Reshape(x, s)  y = Cast<to=1>(r)"),
     "passed on": ("uint8", "y = Transpose<perm=[0,3,1,2]>(x)"),
@@ -75,6 +89,7 @@ BYTES = {
 @pytest.mark.parametrize(("kind", "body"), BYTES.values(), ids=BYTES)
 def test_uint8_is_moved_as_float(tmp_path, kind, body):
     constants = {"bgr": [2, 1, 0], "pads": [0, 1, 1, 0] * 2, "gray": np.uint8(114), "share": f32(0.7)}
+    constants["twice"] = f32([1, 1, 2, 2])
     source = model(f"(uint8[1,8,8,3] x) => ({kind}[A,B,C,D] y) {{ {body} }}", **constants)
     lowered, x = exported(source, tmp_path), np.arange(64, 256, dtype=np.uint8).reshape(1, 8, 8, 3)
     np.testing.assert_array_equal(reference(lowered, x=x)["y"], reference(source, x=x)["y"], strict=True)

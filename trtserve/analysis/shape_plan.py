@@ -1,11 +1,11 @@
 """Decide the shapes that an engine accepts, and check before the build that the graph can run them."""
 
-import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import onnx_ir as ir
 
+from trtserve.analysis.folded_batch import folding_node, has_batch_axis
 from trtserve.analysis.rows import batch_shapes, check_rows
 from trtserve.analysis.shape_options import Span, Spans, requested_spans
 from trtserve.core import machine
@@ -20,13 +20,10 @@ from trtserve.graph.dims import Dims
 from trtserve.graph.inference import Inference
 from trtserve.graph.prepare import Prepared
 from trtserve.graph.specs import input_spec, output_spec
-from trtserve.graph.walk import values_read_by
 
 _OPEN_SPAN = Span(0, OPEN, OPEN)
 _PROBE_BATCH = 13  # Not a size that a graph is likely to allow by chance.
 _MAX_CANDIDATES = 8
-_IMAGE_RANK = 4
-_NOT_A_BATCH = re.compile("^t$|time|frame|seq|tile|patch|crop|view", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -196,9 +193,9 @@ def _fix_folded_batch(
 ) -> Batching | None:
     """A batch axis that was renamed after the export runs without an error, and gives one row for many samples."""
     open_first = [spec for spec in inputs if spec.shape and spec.shape[0] == OPEN]
-    if not (config.max_batch or any(map(_has_batch_axis, open_first))) or not (node := _folding_reshape(prepared)):
+    if not (config.max_batch or any(map(has_batch_axis, open_first))) or not (node := folding_node(prepared)):
         return None
-    reason = f"the graph fixes the batch at 1: node {node!r} (Reshape) would join several samples into one row"
+    reason = f"the graph fixes the batch at 1: node {node!r} would join several samples into one row"
     for spec in open_first:
         if (span := spans[spec.name][0]) is not None and span.max != 1:
             raise ModelError(
@@ -207,30 +204,3 @@ def _fix_folded_batch(
             )
         spans[spec.name][0] = Span.fixed(1)
     return Batching(False, reason, node)
-
-
-def _has_batch_axis(spec: TensorSpec) -> bool:
-    name = spec.dim_names[0]
-    return "batch" in name.lower() or (len(spec.dim_names) >= _IMAGE_RANK and not _NOT_A_BATCH.search(name))
-
-
-def _folding_reshape(prepared: Prepared) -> str | None:
-    """A Reshape that merges the batch into another axis behind a 1, where nothing undoes that before an output."""
-    graph = prepared.model.graph
-    facts = Inference(prepared.model, batch_shapes(graph))
-
-    def shape(value: ir.Value | None) -> Dims:
-        return () if value is None else facts[value].shape or ()
-
-    def has_rows(value: ir.Value) -> bool:
-        return dims.BATCH in shape(value) or any(map(dims.mentions_batch, shape(value)[:1]))
-
-    causes: dict[ir.Value, ir.Node] = {}
-    for node in graph:
-        cause = next((causes[value] for value in values_read_by(node) if value in causes), None)
-        if cause is None and node.op_type == "Reshape" and shape(node.inputs[0])[:1] == (dims.BATCH,):
-            result = shape(node.outputs[0])
-            cause = node if result[:1] == (1,) and any(map(dims.mentions_batch, result)) else None
-        if cause is not None and node.op_type not in ("Shape", "Size"):
-            causes.update({value: cause for value in node.outputs if not has_rows(value)})
-    return next((prepared.origins()[causes[value]] for value in graph.outputs if value in causes), None)

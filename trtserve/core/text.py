@@ -15,8 +15,9 @@ def decoded(content: bytes) -> str:
     """A text file, in whichever encoding it was saved."""
     import chardet  # It takes 50 ms, which `--help` is spared.
 
-    encoding = chardet.detect(content, max_bytes=len(content) + 1)["encoding"]
-    return content.decode(encoding or "utf-8", errors="replace")
+    # With the code pages of DOS and old Macs among the candidates, it misreads more of the common ones.
+    found = chardet.detect(content, encoding_era=chardet.EncodingEra.MODERN_WEB, max_bytes=len(content) + 1)
+    return content.decode(found["encoding"] or "utf-8", errors="replace")
 
 
 def quoted(names: Collection[object], limit: int = 12) -> str:

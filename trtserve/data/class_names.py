@@ -1,5 +1,6 @@
 """Read the names of a classifier's classes, and find the outputs that they belong to."""
 
+import csv
 import json
 import re
 from collections.abc import Sequence
@@ -17,7 +18,9 @@ MAX_BYTES = 2 << 20  # Of the names. They travel with an engine's details, in on
 _MAX_FILE_BYTES = 16 << 20
 _MAX_YAML_BYTES = 1 << 20  # The parser takes seconds for each MiB.
 _FORMS = "one name on each line, a list in JSON or YAML, or a mapping from each index to its name"
-_INDEXED_LINE = re.compile(r"\s*([0-9]{1,7})(?:\s*[:,;=]\s*|[.)]?\s+)(\S.*)")
+_LARGEST_INDEX = 100_000
+_INDEX_FIRST = re.compile(r"\s*(?P<index>[0-9]{1,7})(?:\s*[:,;=]\s*|\s+-\s+|[.)]?\s+)(?P<name>\S.*)")
+_INDEX_LAST = re.compile(r"(?P<name>.*[^\s:,;=])[\s:,;=]{1,9}(?P<index>[0-9]{1,7})\s{0,9}")
 _JSON_START = re.compile(r'\s*[\[{]\s*"')
 _YAML_START = re.compile(r"\s*(?:\{|\[\s*['\n]|- |---)|.*?^names\s*:", re.DOTALL | re.MULTILINE)
 _LABEL_MAP = re.compile(r"^\s*item\s*:?\s*\{", re.MULTILINE)
@@ -105,24 +108,40 @@ def _from_document(document: Any, path: Path) -> Any:
 def _from_lines(lines: list[str], path: Path) -> list[str]:
     if len(set(lines)) == 1 and ";" in lines[0]:  # DeepStream's form has one such line for each output.
         return lines[0].removesuffix(";").split(";")
-    rows = [_indexed(line) for line in lines if line.strip()]
-    indexed = [row for row in rows if row is not None]
-    indices = {index for index, _ in indexed}
-    has_heading = len(indexed) > 1 and 0 in indices
-    # Numbers that are far apart belong to the names, as in "30 km/h" and "50 km/h".
-    if not indexed or None in rows[has_heading:] or max(indices) >= 2 * len(indexed):
+    filled = [line for line in lines if line.strip()]
+    if rows := _indexed_rows(_name_column(filled), _INDEX_FIRST):
+        indices = {index for index, _ in rows}
+        if 0 not in indices or len(indices) < len(rows) or max(indices) > max(_LARGEST_INDEX, len(rows)):
+            raise InputError(
+                f"each line of {path} starts with a number, but those repeat, leap or do not start at 0: "
+                "number the classes from 0, or give a JSON list if the numbers belong to the names"
+            )
+    else:
+        rows = _indexed_rows(filled, _INDEX_LAST)
+        if sorted(index for index, _ in rows) != list(range(len(rows))):
+            return lines
+    by_index = dict(rows)
+    return [by_index.get(index, "") for index in range(max(by_index) + 1)] if rows else lines
+
+
+def _name_column(lines: list[str]) -> list[str]:
+    """Of a CSV table with an index and several other columns, such as AudioSet's, only the index and the name."""
+    headings = lines[0].lower().split(",") if lines else []
+    named = [place for place, heading in enumerate(headings) if "name" in heading]
+    if len(headings) < 3 or len(named) != 1 or not all(map(_INDEX_FIRST.fullmatch, lines[1:])):
         return lines
-    if 0 not in indices or len(indices) < len(indexed):
-        raise InputError(
-            f"each line of {path} starts with a number, but those {'repeat' if 0 in indices else 'do not start at 0'}: "
-            "number the classes from 0, or give a JSON list if the numbers belong to the names"
-        )
-    by_index = dict(indexed)
-    return [by_index.get(index, "") for index in range(max(indices) + 1)]
+    return [f"{row[0]},{''.join(row[named[0] :][:1])}" for row in csv.reader(line[:1000] for line in lines)]
 
 
-def _indexed(line: str) -> tuple[int, str] | None:
-    if (found := _INDEXED_LINE.fullmatch(line)) is None:
-        return None
-    name = found[2].strip()
-    return int(found[1]), name[1:-1] if len(name) > 1 and name[0] == name[-1] and name[0] in "'\"" else name
+def _indexed_rows(lines: list[str], form: re.Pattern[str]) -> list[tuple[int, str]]:
+    """Nothing, unless every line under a heading has that form."""
+    matches = [form.fullmatch(line) for line in lines]
+    rows = [(int(each["index"]), _unquoted(each["name"].strip())) for each in matches if each is not None]
+    may_have_heading = len(rows) > 1 and any(index == 0 for index, _ in rows)
+    # Where the rest does not tell the classes apart, the numbers belong to the names, as in "30 km/h" and "50 km/h".
+    is_distinct = len({name for _, name in rows}) >= 0.8 * len(rows)
+    return rows if is_distinct and None not in matches[may_have_heading:] else []
+
+
+def _unquoted(name: str) -> str:
+    return name[1:-1] if len(name) > 1 and name[0] == name[-1] and name[0] in "'\"" else name

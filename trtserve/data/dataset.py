@@ -102,6 +102,11 @@ class Dataset:
     def __getitem__(self, part: slice) -> "Dataset":
         return self._view(self._chosen[part])
 
+    def one_in(self, count: int, turn: int) -> "Dataset":
+        """One of each `count` requests in a row, and another on each turn. A fixed stride could meet just one class."""
+        places = np.random.default_rng(0).integers(count, size=len(self) // count) + turn
+        return self._view([self._chosen[run * count + place % count] for run, place in enumerate(places.tolist())])
+
     def without(self, other: "Dataset") -> "Dataset":
         """`other` is a part of this one."""
         return self._view(sorted({*self._chosen}.difference(other._chosen)))

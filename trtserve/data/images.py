@@ -18,10 +18,13 @@ from trtserve.data import jpeg
 # Pillow only recognizes these, or hands them to another program.
 _NOT_DECODED = ("BUFR", "EPS", "GRIB", "HDF5", "MPEG", "WMF")
 # Cameras and phones write these. Pillow would find no more than a preview in some.
-_CAMERA_SUFFIXES = (".arw", ".cr2", ".cr3", ".dng", ".nef", ".orf", ".raf", ".rw2")
-_OTHER_SUFFIXES = (".avif", ".dcm", ".exr", ".heic", ".heif", ".hif", ".jxl", ".mpo", *_CAMERA_SUFFIXES)
+_CAMERA_SUFFIXES = (".arw", ".cr2", ".cr3", ".dng", ".nef", ".nrw", ".orf", ".pef", ".raf", ".rw2", ".srw", ".x3f")
+_OTHER_SUFFIXES = (".avif", ".dcm", ".exr", ".heic", ".heif", ".hif", ".jxl", ".jxr", ".mpo", *_CAMERA_SUFFIXES)
+_HEIF_START = re.compile(rb"....ftyp(?:hei[cmsx]|hev[cx]|m[is]f1|avi[fs])", re.DOTALL)
 _JPEG_START, _PNG_START = b"\xff\xd8\xff", b"\x89PNG\r\n\x1a\n"
 _DEEP_LAYOUT = re.compile(r";16[BLN]")  # How Pillow names a file's layout of 16 bits for each channel.
+_DEEP_WHITE = 65535
+_PHOTOMETRIC, _WHITE_IS_ZERO = 262, 0  # Of a TIFF file. Pillow heeds it only up to 8 bits.
 _ORIENTATION = 0x0112
 _TURNS = {
     2: "FLIP_LEFT_RIGHT",
@@ -70,7 +73,7 @@ def _formats() -> tuple[str, ...]:
 
 
 def is_image(path: Path) -> bool:
-    """By its suffix, even if Pillow cannot read it, or else by its content. No image is then passed over in silence."""
+    """By its suffix or its content. Common kinds count even where Pillow cannot read them, so that they are named."""
     from PIL import Image
 
     suffix = path.suffix.lower()
@@ -81,9 +84,10 @@ def is_image(path: Path) -> bool:
     # A format with no signature would claim files of other kinds.
     signed = [name for name in _formats() if Image.OPEN[name][1] is not None]
     try:
-        with _opening, warnings.catch_warnings():
+        with path.open("rb") as file, _opening, warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            Image.open(path, formats=signed).close()
+            if not (is_jpeg_or_png(head := file.read(16)) or _HEIF_START.match(head)):
+                Image.open(file, formats=signed)
     except Image.DecompressionBombError:
         return True
     except Exception:  # Pillow's readers raise many kinds.
@@ -119,12 +123,17 @@ def open_image(
 def has_16_bits(image: Any) -> bool:
     """Of an image that was only opened. Pillow gives a color image an 8-bit mode, and drops its low bytes."""
     if image.format == "PPM":
-        return image.mode == "I" or any(isinstance(tile[3], tuple) and _is_deep(tile[3][-1]) for tile in image.tile)
+        return image.mode == "I" or white_level(image) in _ppm_arguments(image)
     return bool(image.mode.startswith("I;16")) or any(_DEEP_LAYOUT.search(str(tile[3])) for tile in image.tile)
 
 
-def _is_deep(largest: object) -> bool:
-    return isinstance(largest, int) and largest > 255
+def white_level(image: Any) -> int:
+    """The stored value that Pillow reads as 65,535. A PGM file states its own, such as 4,095."""
+    return next((each for each in _ppm_arguments(image) if isinstance(each, int) and each > 255), _DEEP_WHITE)
+
+
+def _ppm_arguments(image: Any) -> tuple[object, ...]:
+    return next((tile[3] for tile in image.tile if image.format == "PPM" and isinstance(tile[3], tuple)), ())
 
 
 def decoded(image: Any, content: bytes, mode: str, background: tuple[int, ...] | None, origin: str) -> Any:
@@ -145,13 +154,15 @@ def decoded(image: Any, content: bytes, mode: str, background: tuple[int, ...] |
     turn = _turn(image)
     if is_deep_gray:
         values = np.asarray(pixels).astype(np.float32)
+        if image.format == "TIFF" and image.tag_v2.get(_PHOTOMETRIC) == _WHITE_IS_ZERO:
+            values = _DEEP_WHITE - values
         if background is not None and "transparency" in pixels.info:
             values[values == pixels.info["transparency"]] = 257 * sum(background) / len(background)
         pixels = Image.fromarray(values)
     elif pixels.mode in ("I", "F"):
         raise InputError(f"{origin} has 32-bit pixels, whose range is unknown: save it with 8 bits, or as .npy")
     else:
-        pixels = _opaque(pixels, background)
+        pixels = pixels.convert("RGB") if pixels.mode == "LAB" else _opaque(pixels, background)
         pixels = pixels if pixels.mode == mode else pixels.convert(mode)
     return pixels if turn is None else pixels.transpose(Image.Transpose[turn])
 

@@ -13,6 +13,8 @@ _MARKER = re.compile(rb"\xff([^\x00\x01\xd0-\xd8\xff])")  # Those that end a sca
 _RESTART = re.compile(rb"\xff([\xd0-\xd7])")
 _START_OF_SCAN, _END_OF_IMAGE = 0xDA, 0xD9
 _DAMAGE = re.compile("premature end|bad Huffman|bad arithmetic|instead of RST|Inconsistent progression", re.IGNORECASE)
+_UNREAD_AT_THE_END = re.compile(r"(\d+) extraneous bytes before marker 0xd9")
+_ZEROS_IN_A_SCAN = 24  # libjpeg reads up to 8 bytes ahead.
 _COLOR_SPACES = {"L": "GRAY", "RGB": "RGB", "CMYK": "CMYK"}
 _COEFFICIENTS = 64
 _MAX_SEGMENTS = 10_000
@@ -33,7 +35,9 @@ def load(image: Any, content: bytes) -> Any:
     try:
         pixels = simplejpeg.decode_jpeg(content, _COLOR_SPACES[image.mode], strict=True)
     except ValueError as warning:
-        if _DAMAGE.search(str(warning)) or _skips_a_restart(content) or _last_scan_is_short(image, content):
+        if _DAMAGE.search(str(warning)) or _is_filled_with_zeros(content, str(warning)):
+            raise
+        if _skips_a_restart(content) or _last_scan_is_short(image, content):
             raise
         return image
     if image.mode == "CMYK":  # Pillow knows which programs store these inverted.
@@ -65,6 +69,17 @@ def _has_every_coefficient(scans: list[bytes], components: int) -> bool:
     return len(finished) >= components * _COEFFICIENTS
 
 
+def _is_filled_with_zeros(content: bytes, warning: str) -> bool:
+    """As a download that never finished. Zeros that are only padding lie wholly past the scan's last code."""
+    if (unread := _UNREAD_AT_THE_END.search(warning)) is None:
+        return False
+    return content[: _end_of_image(content) - int(unread[1])].endswith(bytes(_ZEROS_IN_A_SCAN))
+
+
+def _end_of_image(content: bytes) -> int:
+    return next((start for marker, start, _ in _segments(content) if marker == _END_OF_IMAGE), len(content))
+
+
 def _skips_a_restart(content: bytes) -> bool:
     """The restart markers within a scan count from 0 to 7, over and over."""
     for (_, _, start), (_, end, _) in pairwise(_segments(content)):
@@ -77,6 +92,6 @@ def _last_scan_is_short(image: Any, content: bytes) -> bool:
     """For a file whose first warning hides any later one. Bytes after a whole scan cannot change the picture."""
     from PIL import Image
 
-    end = next((start for marker, start, _ in _segments(content) if marker == _END_OF_IMAGE), len(content))
+    end = _end_of_image(content)
     with Image.open(io.BytesIO(content[:end] + bytes(range(85, 213)) + content[end:]), formats=["JPEG"]) as padded:
         return bool(padded.tobytes() != image.tobytes())

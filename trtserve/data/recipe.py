@@ -14,7 +14,7 @@ from trtserve.core.shapes import OPEN, format_shape
 from trtserve.core.sizes import MAX_PIXELS
 from trtserve.core.tensors import Array, TensorSpec
 from trtserve.core.text import quoted
-from trtserve.data.images import decoded, has_16_bits, open_image
+from trtserve.data.images import decoded, has_16_bits, open_image, white_level
 
 _USAGE = (
     "use `imagenet`, settings such as `resize=stretch,scale=255,mean=0.5,std=0.5,order=bgr,size=224x224`, "
@@ -88,11 +88,12 @@ class Recipe:
         """As `apply`, for what `open_image` made of `content`."""
         height, width, channels, first = self.geometry(spec)
         keeps_16_bits = has_16_bits(opened) and self._takes_16_bits(spec, channels, origin)
+        white = white_level(opened) if keeps_16_bits else 255
         image = decoded(opened, content, "RGB" if channels == 3 else "L", self.background, origin)
         if keeps_16_bits and image.mode != "F":
             raise InputError(f"{origin} has 16-bit color or alpha, of which only 8 bits can be read: save it as .npy")
-        if image.mode == "F" and not keeps_16_bits:
-            image = image.point(lambda value: value / 257)
+        if image.mode == "F":
+            image = image.point(lambda value: value * (white / 65535))
         image = self._resized(image, width, height, max_pixels)
         if image is None:
             raise InputError(f"{origin} is too long and thin to scale and crop: cut it, or use `resize=stretch`")
@@ -109,8 +110,8 @@ class Recipe:
     def _takes_16_bits(self, spec: TensorSpec, channels: int, origin: str) -> bool:
         if spec.dtype == "uint8" or self.bits is not None:
             return spec.dtype != "uint8" and self.bits == 16
-        if self.scale * max(1, *map(abs, (*self.mean, *self.std))) > 256:  # It cannot be meant for 8 bits.
-            return True
+        if max(self.scale, *(map(abs, (*self.mean, *self.std)) if self.scale == 1 else (0,))) > 256:
+            return True  # It cannot be meant for 8 bits.
         if channels == 1 and (self.scale, self.mean, self.std) == (1, (0,), (1,)):
             raise InputError(
                 f"{origin} has 16 bits, and the recipe does not show which range the model takes: "

@@ -43,9 +43,8 @@ def new_graph(path: Path, config: BuilderConfig, progress: Progress | None) -> t
     draft = Draft.of(Network.from_onnx(path), config, CPU)
     refuse_unknown_operators(graph := draft.prepared)
     if wants_plan(config):
-        draft = draft.with_new_plan(config, Journal(progress), CPU.weight_limit())
+        draft = draft.with_new_plan(config, Journal(progress), CPU.weight_limit(), lowering="cpu")
         assert draft.planned is not None
-        draft.check_accuracy("cpu")
         graph = lower(draft.planned.graph, draft.planned.plan, "cpu")
     return guard_division(graph).model, draft.info
 

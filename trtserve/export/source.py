@@ -25,10 +25,10 @@ def planned_draft(
     draft = Draft.of(network, config, CPU)
     if stored is not None and stored.plan and not wants_plan(config):
         draft = draft.with_stored_plan(stored, config)
+        draft.check_accuracy("tensorrt")
     else:
         draft = draft.with_new_plan(with_dla_precision(config), Journal(progress))
     assert draft.planned is not None
-    draft.check_accuracy("tensorrt")
     return draft, draft.planned, config
 
 

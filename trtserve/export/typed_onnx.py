@@ -3,6 +3,7 @@
 from dataclasses import replace
 from pathlib import Path
 
+from trtserve.backends.tensorrt.edges import drop_loose_names
 from trtserve.core.config import BuilderConfig
 from trtserve.core.errors import ModelError
 from trtserve.core.info import EngineInfo
@@ -38,4 +39,5 @@ def write_checked(graph: Prepared, draft: Draft, output: Path) -> None:
         )
     for value, declared in zip(graph.model.graph.outputs, draft.source.graph.outputs, strict=True):
         value.type, value.shape = declared.type, declared.shape
+    drop_loose_names(graph.model.graph, draft.info)
     onnx_file.write(graph.model, output)

@@ -11,3 +11,4 @@ MOVEMENT = (
     *("DepthToSpace", "ReverseSequence", "SpaceToDepth"),
 )
 RANDOM = ("RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Bernoulli", "Multinomial")
+COMPARISONS = ("Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual")

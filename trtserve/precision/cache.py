@@ -3,12 +3,13 @@
 import math
 import re
 import struct
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 
 from trtserve.backends import nvidia
-from trtserve.core.errors import InputError
-from trtserve.core.files import atomic_write, open_to_read
+from trtserve.core.errors import BudgetError, InputError
+from trtserve.core.files import StrPath, atomic_write, open_to_read
 from trtserve.core.sizes import format_size
 from trtserve.core.text import decoded
 
@@ -48,6 +49,18 @@ def write_cache(path: Path, scales: Mapping[str, float], method: str) -> None:
     lines += [f"{name}: {struct.pack('>f', scale).hex()}" for name, scale in scales.items() if name.isprintable()]
     with atomic_write(path) as file:
         file.write("".join(f"{line}\n" for line in lines).encode())
+
+
+@contextmanager
+def discarding_on_failure(cache: StrPath | None) -> Iterator[None]:
+    """A new cache goes with a build that fails its verdict. Read without data, it would give that engine unchecked."""
+    is_new = cache is not None and not Path(cache).exists()
+    try:
+        yield
+    except BudgetError:
+        if is_new and cache is not None:
+            Path(cache).resolve().unlink(missing_ok=True)
+        raise
 
 
 def _version() -> int:

@@ -15,7 +15,7 @@ from trtserve.core.text import listed, quoted
 from trtserve.data.dataset import Origin, Request
 from trtserve.data.generate import generate_inputs
 from trtserve.graph.inference import Inference
-from trtserve.graph.operators import HEAVY, RANDOM, READS_ONLY_SIZES
+from trtserve.graph.operators import COMPARISONS, HEAVY, RANDOM, READS_ONLY_SIZES
 from trtserve.graph.prepare import Prepared
 from trtserve.graph.walk import subgraphs_of, values_read_by
 from trtserve.precision.comparison import Comparison, Expected, Reference
@@ -30,8 +30,7 @@ _NEGLIGIBLE = 1e-3  # An absolute one. A detector's scores for noise are all abo
 _NOISE_MARGIN = 4
 _TF32_ROUNDING = 2.0**-10
 _RANKINGS = ("ArgMax", "ArgMin", "Hardmax", "NonMaxSuppression", "Unique")
-_THRESHOLDS = ("Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual", "NonZero")
-_STEPS = ("Ceil", "Floor", "Mod", "Round", "Sign")
+_THRESHOLDS = (*COMPARISONS, "Ceil", "Floor", "Mod", "NonZero", "Round", "Sign")
 _FLOATS = (ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.BFLOAT16, ir.DataType.DOUBLE)
 _WAY_OUT = (
     "Nothing was written. This is often a fault in TensorRT: try another release, another --opt-level or more "
@@ -89,6 +88,11 @@ def check_on_generated(run: Run, source: Prepared, planned: Planned | None, info
         if isinstance(error, DeviceLostError):
             raise
         raise BudgetError(f"the new engine fails on an input that the CPU runs ({error}). {_WAY_OUT}") from None
+    if planned is not None and not planned.plan.pinned and (overflowed := simulation.overflowed(found)):
+        raise BudgetError(
+            f"on a generated input, {quoted(overflowed)} is NaN or infinite, and the source's is not. Nothing was "
+            "written. Give real inputs as --calib DATA, which finds the nodes that overflow FP16, or --no-verify"
+        )
     if faults := list(simulation.gross_errors(found)):
         raise BudgetError(
             f"on a generated input, the engine disagrees with the CPU's simulation of it. {_WAY_OUT}{listed(faults)}"
@@ -105,6 +109,15 @@ class _Simulation:
         if planned is not None:
             probe = probe_lowering(planned.graph, planned.plan, "tensorrt", names)
             self._lowered = probe.run(self._exact.request)
+
+    def overflowed(self, found: Arrays) -> list[str]:
+        """The outputs that the plan itself spoils, so that the engine and the simulation agree on NaN."""
+
+        def is_finite(outputs: Arrays, name: str) -> bool:
+            return outputs[name].dtype.kind != "f" or bool(np.isfinite(outputs[name]).all())
+
+        spoiled = (name for name in self._names if not is_finite(found, name) and not is_finite(self._lowered, name))
+        return [name for name in spoiled if is_finite(self._exact.outputs, name)]
 
     def gross_errors(self, found: Arrays) -> Iterator[str]:
         errors = [each for each in self._errors(found) if each.relative_error > _GROSS]
@@ -152,7 +165,7 @@ def _unstable_values(graph: ir.Graph, facts: Inference) -> set[ir.Value]:
             not unstable.isdisjoint(read)
             or not operators.isdisjoint(RANDOM)
             or (on_data and not operators.isdisjoint((*_RANKINGS, *(("TopK",) if subgraphs_of(node) else ()))))
-            or (is_rounded and (to_integers or not operators.isdisjoint((*_THRESHOLDS, *_STEPS))))
+            or (is_rounded and (to_integers or not operators.isdisjoint(_THRESHOLDS)))
         ):
             unstable.update(node.outputs)
         elif on_data and node.op_type in ("MaxPool", "TopK"):

@@ -11,7 +11,7 @@ import onnx_ir as ir
 
 from trtserve.graph.edit import constant_of, input_of
 from trtserve.graph.inference import Inference
-from trtserve.graph.operators import HEAVY, MOVEMENT, READS_ONLY_SIZES
+from trtserve.graph.operators import COMPARISONS, HEAVY, MOVEMENT, READS_ONLY_SIZES
 from trtserve.graph.precisions import is_integer_operator
 from trtserve.graph.walk import subgraphs_of, values_read_by
 
@@ -28,6 +28,11 @@ _HARMLESS = (
     *("Cast", "Clip", "Dropout", "Resize", "Softmax", "Upsample"),
     *("AveragePool", "GlobalAveragePool", "GlobalMaxPool", "MaxPool", "ReduceMax", "ReduceMean", "ReduceMin"),
     *("Constant", "DequantizeLinear", "QuantizeLinear", *READS_ONLY_SIZES),
+)
+# Between heavy layers too, these pass on an index or a coordinate, or decide by one.
+_CARRYING = (
+    *(*MOVEMENT, *COMPARISONS, *_RANKING, "ScatterElements", "ScatterND"),
+    *("Abs", "Add", "Cast", "Clip", "Div", "Max", "Min", "Mul", "Neg", "Relu", "Sub"),
 )
 _COORDINATE_INPUTS = {"GridSample": 1, "MaxRoiPool": 1, "NonMaxSuppression": 0, "RoiAlign": 1}
 _ROUNDING = ("Ceil", "Floor", "Mod", "Round")
@@ -79,10 +84,10 @@ def from_position(graph: ir.Graph, facts: Inference) -> dict[str, str]:
         is_outside = node in before or node in after
         # In a model of activations alone, --fp16 can mean nothing but those.
         rounds = node in heavy or (not heavy and not arithmetic and node.op_type in _ACTIVATIONS)
-        carries = (is_outside or node.op_type in (*MOVEMENT, "Cast")) and not rounds
-        if node in arithmetic or (carries and _reads_exact(node, exact, facts)):
+        carries = (is_outside or node.op_type in _CARRYING) and not rounds
+        if node in arithmetic or (carries and _reads_exact(node, exact, facts, is_outside=is_outside)):
             exact.update(node.outputs)
-            arithmetic.update([node] if node.op_type in _RANKING else ())
+            arithmetic.update([node] if node.op_type in (*_RANKING, *COMPARISONS) else ())
     kept = {node.name or "": _OUTSIDE for node in arithmetic}
     pending = [*graph.outputs, *(value for node in arithmetic for value in _data_of(node))]
     while pending:
@@ -97,7 +102,9 @@ def from_position(graph: ir.Graph, facts: Inference) -> dict[str, str]:
 
 def _heavy_layers(graph: ir.Graph, facts: Inference) -> set[ir.Node]:
     layers = {node for node in graph.all_nodes() if node.op_type in HEAVY or is_integer_operator(node)}
-    layers = {node for node in layers if not _transforms_points(node, facts)} or layers
+    small = {node for node in layers if _transforms_points(node, facts)}
+    # A model's only layers may be 4 wide. Matrices of 2 or 3 are geometry wherever they are.
+    layers = layers - small or {node for node in small if _has_4_wide_weights(node)}
     # An embedding is often most of a model's weights.
     lookups = {node for node in graph if node.op_type == "Gather" and constant_of(node.inputs[0]) is not None}
     embeddings = {node for node in lookups if len(facts.site(node).shape()) == 2}
@@ -105,11 +112,22 @@ def _heavy_layers(graph: ir.Graph, facts: Inference) -> set[ir.Node]:
 
 
 def _transforms_points(node: ir.Node, facts: Inference) -> bool:
-    """Whether it multiplies by a matrix as small as a rotation or a change of box format."""
-    shapes = (facts[value].shape or () for value in node.inputs[:2] if value is not None)
-    return node.op_type in ("Einsum", "Gemm", "MatMul") and any(
-        len(shape) > 1 and all(isinstance(size, int) and 1 < size <= _POINT for size in shape[-2:]) for shape in shapes
+    """Whether it multiplies by a matrix as small as a rotation or a change of box format, or points by points."""
+
+    def is_short(size: object) -> bool:
+        return isinstance(size, int) and 1 < size <= _POINT
+
+    if node.op_type not in ("Einsum", "Gemm", "MatMul"):
+        return False
+    shapes = [facts[value].shape or () for value in node.inputs[:2] if value is not None]
+    is_pairwise = node.op_type == "MatMul" and all(constant_of(value) is None for value in node.inputs)
+    return any(len(shape) > 1 and all(map(is_short, shape[-2:])) for shape in shapes) or (
+        is_pairwise and any(map(is_short, shapes[0][-1:]))
     )
+
+
+def _has_4_wide_weights(node: ir.Node) -> bool:
+    return any(each is not None and _POINT in each.shape for each in map(constant_of, node.inputs[:2]))
 
 
 def _outside(graph: ir.Graph, heavy: set[ir.Node], *, starts: bool, ends: bool) -> tuple[set[ir.Node], set[ir.Node]]:
@@ -156,12 +174,15 @@ def _data_of(node: ir.Node) -> Iterable[ir.Value]:
     return values_read_by(node)[: 1 if node.op_type in ("Clip", "PRelu", "Resize", "Upsample") else None]
 
 
-def _reads_exact(node: ir.Node, exact: set[ir.Value], facts: Inference) -> bool:
-    """Whether an operand may hold more than FP16 does."""
+def _reads_exact(node: ir.Node, exact: set[ir.Value], facts: Inference, *, is_outside: bool) -> bool:
+    """Whether an operand may hold more than FP16 does. Between heavy layers, a small constant is only a weight."""
     if node.op_type == "Cast" and facts.site(node).fact(0).dtype in (*_WIDE_INTEGERS, ir.DataType.DOUBLE):
         return True
-    floats = (value for value in _data_of(node) if _is_float(value, facts))
-    return any(value in exact or (node.op_type in MOVEMENT and constant_of(value) is not None) for value in floats)
+    floats = [value for value in _data_of(node) if _is_float(value, facts)]
+    constants = [each for each in map(constant_of, floats) if each is not None]
+    if is_outside and node.op_type in MOVEMENT and constants:
+        return True
+    return not exact.isdisjoint(floats) or any(np.abs(each).max(initial=0) > _LARGEST_BIAS for each in constants)
 
 
 def _is_float(value: ir.Value | None, facts: Inference) -> bool:

@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from trtserve.graph.edit import constant_of, input_of
 from trtserve.graph.inference import Inference
-from trtserve.graph.operators import MOVEMENT, WEIGHTED
+from trtserve.graph.operators import COMPARISONS, MOVEMENT, WEIGHTED
 from trtserve.graph.walk import subgraphs_of
 from trtserve.precision.fp16_regions import from_coordinates, from_position
 from trtserve.precision.histogram import Histogram
@@ -25,6 +25,7 @@ _NORMALISERS = ("GroupNormalization", "InstanceNormalization", "LayerNormalizati
 _BOUNDED = ("Cos", "Erf", "HardSigmoid", "Hardmax", "Log", "Sigmoid", "Sign", "Sin", "Softmax", "Softsign", "Tanh")
 _SELF_CONTAINED = ("LpNormalization", "LRN", "MeanVarianceNormalization", "ReduceL2", "ReduceLogSumExp")
 _SUMS = ("CumSum", "ReduceL1", "ReduceSum")
+_SHRINK_A_PRODUCT = ("Div", "Pow", "Reciprocal", "Sqrt", *COMPARISONS)
 _BEFORE_DIVISOR = ("Abs", "Add", "Cast", "Clip", "Expand", "Identity", "Max", "Reshape", "Sqrt", "Sum", "Unsqueeze")
 
 
@@ -159,8 +160,12 @@ def _is_huge_floor(node: ir.Node) -> bool:
 
 
 def _needs_exact_input(node: ir.Node) -> str | None:
-    if node.op_type == "Div" and _holds_a_product(node.inputs[1]):
-        return "it leads to a ratio of products, such as areas, which overflow FP16 from 256 by 256"
+    scales_down = node.op_type == "Mul" and (
+        any(0 < _magnitude(value) < 1 / 16 for value in node.inputs)
+        or any(each.op_type in ("Pow", "Reciprocal") for each in node.predecessors())
+    )
+    if (scales_down or node.op_type in _SHRINK_A_PRODUCT) and any(map(_holds_a_product, node.inputs)):
+        return "it works on products, such as areas, which overflow FP16 from 256 by 256"
     if node.op_type in ("Cos", "Sin", "Tan"):
         return "it leads to an angle, which FP16 holds too coarsely once it is large"
     return "it leads to a logarithm, whose operand FP16 may round to 0" if node.op_type == "Log" else None
@@ -171,8 +176,15 @@ def _holds_a_product(value: ir.Value | None, depth: int = _REACH) -> bool:
     if node is None or node.op_type not in (*_BEFORE_DIVISOR, *MOVEMENT, "Min", "Mul", "Relu", "Sub"):
         return False
     if node.op_type == "Mul" and all(constant_of(each) is None for each in node.inputs):
-        return True
+        return not any(map(_is_a_gate, node.predecessors()))
     return any(_holds_a_product(each, depth - 1) for each in node.inputs)
+
+
+def _is_a_gate(node: ir.Node) -> bool:
+    """Whether its result is about 0 to 1, as the second factor in a spelled-out SiLU, GELU or HardSwish."""
+    is_shifted = node.op_type in ("Add", "Div", "Mul") and any(constant_of(each) is not None for each in node.inputs)
+    is_clipped = node.op_type == "Clip" and 0 < _magnitude(input_of(node, 2)) + node.attributes.get_float("max", 0) <= 6
+    return node.op_type in _BOUNDED or is_clipped or (is_shifted and any(map(_is_a_gate, node.predecessors())))
 
 
 def _arithmetic_up_to(last: ir.Node) -> set[ir.Node]:

@@ -3,6 +3,7 @@
 The faults were read in onnx-tensorrt 10.1, the nearest public source to JetPack 6's 10.3.
 """
 
+import numpy as np
 import onnx_ir as ir
 
 from trtserve.graph import opsets
@@ -11,7 +12,7 @@ from trtserve.graph.facts import operator_of
 from trtserve.graph.fold_constants import known_content
 from trtserve.graph.inference import Inference, nested_facts
 from trtserve.graph.naming import name_nodes
-from trtserve.graph.operators import MOVEMENT, READS_ONLY_SIZES, RECURRENT
+from trtserve.graph.operators import COMPARISONS, MOVEMENT, READS_ONLY_SIZES, RECURRENT
 from trtserve.graph.prepare import Prepared, forget_recorded_shapes
 
 _FLOAT, _UINT8 = int(ir.DataType.FLOAT), int(ir.DataType.UINT8)
@@ -23,7 +24,7 @@ _EXACT_IN_FLOAT = (
     *MOVEMENT,
     *READS_ONLY_SIZES,
     *("ArgMax", "ArgMin", "Cast", "Clip", "Max", "MaxPool", "Min", "ReduceMax", "ReduceMin"),
-    *("Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual"),
+    *COMPARISONS,
 )
 
 
@@ -60,6 +61,17 @@ def avoid_parser_faults(graph: Prepared) -> None:
         _keep_uint8_at_the_edges(graph.model.graph, editor, facts)
         for node in filter(fp16_fault, nodes):
             _compute_in_fp32(node, editor, facts)
+            if node.op_type in RECURRENT and _comes_from_a_cast(node.inputs[0]):
+                # TensorRT-RTX 1.7 fails to build a recurrent layer straight after a Cast. Only a sum keeps them apart.
+                zero = editor.constant(f"{node.name}/zero", np.float32(0))
+                node.replace_input_with(0, editor.add(node, "Add", [node.inputs[0], zero], f"{node.name}/Add"))
+
+
+def _comes_from_a_cast(value: ir.Value | None) -> bool:
+    node = None if value is None else value.producer()
+    if node is not None and node.op_type in MOVEMENT:
+        return _comes_from_a_cast(node.inputs[0])
+    return node is not None and node.op_type == "Cast" and node.attributes.get_int("to") == _FLOAT
 
 
 def _has_old_shrinking_resize(model: ir.Model) -> bool:
@@ -96,7 +108,9 @@ def _keep_uint8_at_the_edges(graph: ir.Graph, editor: Editor, facts: Inference) 
     touching = [node for node in graph if any(map(is_bytes, (*node.inputs, *node.outputs)))]
     widened: dict[ir.Value, ir.Value] = {}
     for node in touching:
-        if operator_of(node) not in _EXACT_IN_FLOAT:
+        is_nearest = operator_of(node) == "Resize" and node.attributes.get_string("mode", "nearest") == "nearest"
+        is_widening = operator_of(node) == "CastLike" and not is_bytes(node.inputs[1])
+        if not (operator_of(node) in _EXACT_IN_FLOAT or is_nearest or is_widening):
             continue
         to_float = node.op_type == "Cast" and node.attributes.get_int("to") in (_FLOAT, ir.DataType.FLOAT16)
         for index, value in enumerate(node.inputs):

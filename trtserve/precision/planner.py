@@ -21,7 +21,7 @@ from trtserve.precision.probe import measurable_outputs, out_of_reach
 from trtserve.precision.search import meet_budget
 from trtserve.precision.verdicts import LOWERING_NAMES, RUINOUS, Budget, large_errors
 
-_HELD_OUT_EVERY, _MOST_HELD_OUT = 5, 128
+_ENOUGH_TO_HOLD_OUT, _HELD_OUT_EVERY, _MOST_HELD_OUT = 20, 5, 128
 _FEW_SAMPLES = 16
 _OTHER_SHAPES = "the ranges and the error were measured before the shapes changed: check them with `trtserve validate`"
 
@@ -44,12 +44,15 @@ def make_plan(
         return attempt(data, evaluation, journal, held_out=not _overlap(data, evaluation, journal))
     if budget_of(config):
         return attempt(*_halves(data, journal), journal, held_out=True)
-    held = data[_HELD_OUT_EVERY // 2 :: _HELD_OUT_EVERY].spread(_MOST_HELD_OUT)
-    if len(data) - len(held) >= _FEW_SAMPLES:
+    # The first samples to be held out may be the only ones of their kind, so there is a second turn.
+    for turn in range(2 if len(data) >= _ENOUGH_TO_HOLD_OUT else 0):
+        held = data.one_in(_HELD_OUT_EVERY, turn).spread(_MOST_HELD_OUT)
         trial = Journal(journal.progress)
         planned = attempt(data.without(held), held, trial, held_out=True)
         # FP16's ranges only keep nodes in FP32, so a held-out sample that overflows is worth more in calibration.
-        if not (config.fp16 and any(_may_have_overflowed(each, config) for each in planned.evidence)):
+        if config.fp16 and any(_may_have_overflowed(each, config) for each in planned.evidence):
+            break
+        if turn or planned.error_is_accepted or not any(map(RUINOUS.breaches, planned.evidence)):
             journal.note(f"{len(held)} of {len(data)} requests were held out of calibration, to measure the error on")
             journal.notes += trial.notes
             journal.warnings += trial.warnings
@@ -118,6 +121,9 @@ def without_hazards(planned: Planned, config: BuilderConfig, *, reshaped: bool) 
     raised = {name: hazards[name] for name in free if name in hazards}
     notes = [f"{quoted(raised, 5)} went from FP16 back to FP32: `trtserve inspect` says why"] if raised else []
     notes += [_OTHER_SHAPES] if reshaped and planned.evidence and _OTHER_SHAPES not in plan.notes else []
+    if raised and not plan.nodes_in(INT8) and any(large_errors(each, is_classifier=False) for each in planned.evidence):
+        notes.append("the engine's large error was measured before that: check it again with `trtserve validate`")
+        planned, plan = replace(planned, evidence=()), replace(plan, warnings=())
     types = {name: precision for name, precision in plan.types.items() if name not in raised}
     return replace(planned, plan=replace(plan, types=types, reasons=plan.reasons | raised, notes=(*plan.notes, *notes)))
 

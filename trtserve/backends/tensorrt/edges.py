@@ -26,7 +26,7 @@ def with_plain_edges(graph: Prepared, info: EngineInfo, *, casts_on_host: bool) 
             value.name = alias.name
             graph.stands_for[alias.name or ""] = ("",)
         value.type = ir.TensorType(ir.DataType(dtypes.BY_NAME[spec.dtype].onnx))
-    _drop_loose_names(nodes, info)
+    drop_loose_names(nodes, info)
     if casts_on_host:
         _drop_edge_casts(graph, editor)
     return graph
@@ -54,7 +54,7 @@ def _drop_edge_casts(graph: Prepared, editor: Editor) -> None:
     remove_dead_nodes(nodes)
 
 
-def _drop_loose_names(graph: ir.Graph, info: EngineInfo) -> None:
+def drop_loose_names(graph: ir.Graph, info: EngineInfo) -> None:
     """TensorRT demands that axes of one name be equal. Exporters reuse names loosely, as differing ranges show."""
     spans = defaultdict(set)
     for spec in info.inputs:

@@ -74,12 +74,13 @@ def _formats() -> tuple[str, ...]:
 
 def is_image(path: Path) -> bool:
     """By its suffix or its content. Common kinds count even where Pillow cannot read them, so that they are named."""
+    if (suffix := path.suffix.lower()) in (".npy", ".npz"):  # Arrays are spared the import of Pillow's readers.
+        return False
     from PIL import Image
 
-    suffix = path.suffix.lower()
     if suffix in _OTHER_SUFFIXES or Image.registered_extensions().get(suffix) in _formats():
         return True
-    if suffix in (".npy", ".npz") or not path.is_file():
+    if not path.is_file():
         return False
     # A format with no signature would claim files of other kinds.
     signed = [name for name in _formats() if Image.OPEN[name][1] is not None]

@@ -228,7 +228,7 @@ def test_the_flags_of_a_run_are_reported_only_where_they_are_idle(trtexec):
 def test_a_model_with_nothing_for_int8_is_built_without(trtexec, machine, tmp_path, release, flag, precision):
     if release:
         machine.install(release)
-    save(tmp_path / "r.onnx", "(float[2,2] x) => (float[2,2] y) { y = MatMul(x, x) }")
+    save(tmp_path / "r.onnx", "(float[8,8] x) => (float[8,8] y) { y = MatMul(x, x) }")
     done = trtexec("--onnx=r.onnx", flag)
     assert "INT8 is left out" in done.err and "timing" not in done.err and f"Precision: {precision}" in done.out
 

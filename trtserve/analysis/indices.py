@@ -3,10 +3,10 @@
 import onnx_ir as ir
 
 from trtserve.graph.inference import Inference
+from trtserve.graph.operators import KEEPS_EVERY_ELEMENT
 
 _WIDE = (ir.DataType.INT32, ir.DataType.INT64)
-_KEEPING_ALL = ("Expand", "Flatten", "Identity", "Reshape", "Squeeze", "Tile", "Transpose", "Unsqueeze")
-_REARRANGING = (*_KEEPING_ALL, "Gather", "GatherElements", "Slice", "Split")
+_REARRANGING = (*KEEPS_EVERY_ELEMENT, "Gather", "GatherElements", "Slice", "Split")
 _TAKING_ANY = ("Equal", "Greater", "Less", "Shape", "Size")
 _FUSED_TABLES = {0: 2, 1: 4}  # Of an EmbedLayerNormalization: the table's operand, by that of its indices.
 
@@ -28,7 +28,7 @@ def binding_limits(model: ir.Model) -> dict[str, int]:
     if not (inputs := [value for value in model.graph.inputs if value.dtype in _WIDE]):
         return {}
     facts = Inference(model)
-    sizes = {value.name or "": list(filter(None, _table_sizes(value, facts, _KEEPING_ALL))) for value in inputs}
+    sizes = {value.name or "": list(filter(None, _table_sizes(value, facts, KEEPS_EVERY_ELEMENT))) for value in inputs}
     return {name: min(known) for name, known in sizes.items() if known}
 
 

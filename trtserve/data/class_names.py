@@ -118,10 +118,10 @@ def _from_lines(lines: list[str], path: Path) -> list[str]:
             )
     else:
         rows = _indexed_rows(filled, _INDEX_LAST)
-        if sorted(index for index, _ in rows) != list(range(len(rows))):
+        if not rows or sorted(index for index, _ in rows) != list(range(len(rows))):
             return lines
     by_index = dict(rows)
-    return [by_index.get(index, "") for index in range(max(by_index) + 1)] if rows else lines
+    return [by_index.get(index, "") for index in range(max(by_index) + 1)]
 
 
 def _name_column(lines: list[str]) -> list[str]:

@@ -23,7 +23,7 @@ _OTHER_SUFFIXES = (".avif", ".dcm", ".exr", ".heic", ".heif", ".hif", ".jxl", ".
 _HEIF_START = re.compile(rb"....ftyp(?:hei[cmsx]|hev[cx]|m[is]f1|avi[fs])", re.DOTALL)
 _JPEG_START, _PNG_START = b"\xff\xd8\xff", b"\x89PNG\r\n\x1a\n"
 _DEEP_LAYOUT = re.compile(r";16[BLN]")  # How Pillow names a file's layout of 16 bits for each channel.
-_DEEP_WHITE = 65535
+DEEP_WHITE = 65535
 _PHOTOMETRIC, _WHITE_IS_ZERO = 262, 0  # Of a TIFF file. Pillow heeds it only up to 8 bits.
 _ORIENTATION = 0x0112
 _TURNS = {
@@ -130,7 +130,7 @@ def has_16_bits(image: Any) -> bool:
 
 def white_level(image: Any) -> int:
     """The stored value that Pillow reads as 65,535. A PGM file states its own, such as 4,095."""
-    return next((each for each in _ppm_arguments(image) if isinstance(each, int) and each > 255), _DEEP_WHITE)
+    return next((each for each in _ppm_arguments(image) if isinstance(each, int) and each > 255), DEEP_WHITE)
 
 
 def _ppm_arguments(image: Any) -> tuple[object, ...]:
@@ -156,7 +156,7 @@ def decoded(image: Any, content: bytes, mode: str, background: tuple[int, ...] |
     if is_deep_gray:
         values = np.asarray(pixels).astype(np.float32)
         if image.format == "TIFF" and image.tag_v2.get(_PHOTOMETRIC) == _WHITE_IS_ZERO:
-            values = _DEEP_WHITE - values
+            values = DEEP_WHITE - values
         if background is not None and "transparency" in pixels.info:
             values[values == pixels.info["transparency"]] = 257 * sum(background) / len(background)
         pixels = Image.fromarray(values)

@@ -14,7 +14,7 @@ from trtserve.core.shapes import OPEN, format_shape
 from trtserve.core.sizes import MAX_PIXELS
 from trtserve.core.tensors import Array, TensorSpec
 from trtserve.core.text import quoted
-from trtserve.data.images import decoded, has_16_bits, open_image, white_level
+from trtserve.data.images import DEEP_WHITE, decoded, has_16_bits, open_image, white_level
 
 _USAGE = (
     "use `imagenet`, settings such as `resize=stretch,scale=255,mean=0.5,std=0.5,order=bgr,size=224x224`, "
@@ -93,7 +93,7 @@ class Recipe:
         if keeps_16_bits and image.mode != "F":
             raise InputError(f"{origin} has 16-bit color or alpha, of which only 8 bits can be read: save it as .npy")
         if image.mode == "F":
-            image = image.point(lambda value: value * (white / 65535))
+            image = image.point(lambda value: value * (white / DEEP_WHITE))
         image = self._resized(image, width, height, max_pixels)
         if image is None:
             raise InputError(f"{origin} is too long and thin to scale and crop: cut it, or use `resize=stretch`")

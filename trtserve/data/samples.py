@@ -48,9 +48,13 @@ def data_files(path: Path) -> list[Path]:
         visited.add(real)
         folders[:] = [] if repeated else sorted(name for name in folders if not name.startswith((".", "__MACOSX")))
         files += [Path(folder, name) for name in names if not repeated and not name.startswith(".")]
-    if not (files := sorted(file for file in files if file.suffix.lower() in (".npy", ".npz") or is_image(file))):
+    if not (files := sorted(filter(is_sample, files))):
         raise InputError(f"{path} holds no .npy, .npz or image file: name a folder that does")
     return files
+
+
+def is_sample(file: Path) -> bool:
+    return file.suffix.lower() in (".npy", ".npz") or is_image(file)
 
 
 def _unreadable(error: OSError) -> None:

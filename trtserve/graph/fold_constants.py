@@ -41,8 +41,10 @@ def fold_constants(model: ir.Model) -> None:
 
 def known_content(value: ir.Value | None, facts: Inference, depth: int = 12) -> Array | None:
     """What a small tensor holds, if constants and fixed sizes decide it."""
-    if value is None or (content := constant_of(value)) is not None:
-        return None if value is None else content
+    if value is None:
+        return None
+    if (content := constant_of(value)) is not None:
+        return content
     fact, node = facts[value], value.producer()
     if fact.dtype == ir.DataType.INT64 and fact.elements is not None:
         return fact.elements.astype(np.int64) if all(isinstance(each, int) for each in fact.elements.flat) else None

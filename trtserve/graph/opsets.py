@@ -15,7 +15,7 @@ from trtserve.graph.inference import Inference, nested_facts
 from trtserve.graph.weights import large_weights, without_weights
 
 _CONVERTER_ERRORS = (RuntimeError, version_converter.ConvertError, onnx.shape_inference.InferenceError)
-_FIRST_WITH_COORDINATE_MODES, _FIRST_WITH_ONE_AXIS = 11, 13
+_CHANGED_IN = {"Resize": 11, "Hardmax": 13}  # The opset that gave each its newer meaning.
 
 
 def convert(model: ir.Model, newest: int) -> tuple[ir.Model, str | None]:
@@ -45,14 +45,25 @@ def upgrade(model: ir.Model, opset: int) -> ir.Model:
         raise ModelError(
             f"cannot upgrade opset {current} to {opset} ({_why(error)}): export the model at opset {opset} or later"
         ) from None
-    # ONNX's converter gives these the newer meaning, without an error.
-    editor, facts = Editor(upgraded), nested_facts(upgraded)
-    for node in list(upgraded.graph.all_nodes()):
-        if operator_of(node) == "Resize" and current < _FIRST_WITH_COORDINATE_MODES <= opset:
-            _keep_old_coordinates(node, known_content(node.inputs[2], facts), editor, only_enlarges=current < 10)
-        elif operator_of(node) == "Hardmax" and current < _FIRST_WITH_ONE_AXIS <= opset:
-            _keep_flattening(node, editor, facts)
+    _keep_old_meanings(upgraded, current, opset)
     return upgraded
+
+
+def is_nearest_resize(node: ir.Node) -> bool:
+    return operator_of(node) == "Resize" and node.attributes.get_string("mode", "nearest") == "nearest"
+
+
+def _keep_old_meanings(model: ir.Model, old: int, new: int) -> None:
+    """ONNX's converter gives these operators their newer meaning, without an error."""
+    changed = [operator for operator, opset in _CHANGED_IN.items() if old < opset <= new]
+    if not (nodes := [node for node in model.graph.all_nodes() if operator_of(node) in changed]):
+        return
+    editor, facts = Editor(model), nested_facts(model)
+    for node in nodes:
+        if node.op_type == "Resize":
+            _keep_old_coordinates(node, known_content(node.inputs[2], facts), editor, only_enlarges=old < 10)
+        else:
+            _keep_flattening(node, editor, facts)
 
 
 def _keep_old_coordinates(resize: ir.Node, scales: Array | None, editor: Editor, *, only_enlarges: bool) -> None:
@@ -60,7 +71,7 @@ def _keep_old_coordinates(resize: ir.Node, scales: Array | None, editor: Editor,
     asymmetric = {"coordinate_transformation_mode": "asymmetric"}
     may_shrink = not only_enlarges if scales is None else bool(scales.min() < 1)
     may_enlarge = scales is None or bool(scales.max() > 1)
-    if may_shrink and may_enlarge and resize.attributes.get_string("mode") in (None, "nearest"):
+    if may_shrink and may_enlarge and is_nearest_resize(resize):
         one = editor.constant(f"{resize.name}/one", np.float32(1))
         down, up = (
             editor.add(resize, bound, [resize.inputs[2], one], f"{resize.name}/{bound}")

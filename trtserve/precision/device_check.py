@@ -21,7 +21,7 @@ from trtserve.graph.walk import subgraphs_of, values_read_by
 from trtserve.precision.comparison import Comparison, Expected, Reference
 from trtserve.precision.lowering import probe_lowering
 from trtserve.precision.planner import Planned
-from trtserve.precision.probe import Probe, measurable_outputs
+from trtserve.precision.probe import measurable_outputs
 from trtserve.precision.verdicts import Budget, large_errors, refuse_ruinous
 
 Run = Callable[[Arrays], Arrays]
@@ -84,9 +84,9 @@ def check_on_generated(run: Run, source: Prepared, planned: Planned | None, info
     except OutOfMemoryError as error:
         journal.warn(f"{skipped}: {error}")
         return
+    except DeviceLostError:
+        raise
     except (ExecutionError, InputError) as error:
-        if isinstance(error, DeviceLostError):
-            raise
         raise BudgetError(f"the new engine fails on an input that the CPU runs ({error}). {_WAY_OUT}") from None
     if planned is not None and not planned.plan.pinned and (overflowed := simulation.overflowed(found)):
         raise BudgetError(
@@ -102,7 +102,7 @@ def check_on_generated(run: Run, source: Prepared, planned: Planned | None, info
 
 class _Simulation:
     def __init__(self, source: Prepared, planned: Planned | None, names: Collection[str], inputs: Arrays) -> None:
-        self.inputs, self._source, self._names = inputs, source, names
+        self.inputs, self._names = inputs, names
         self._reference = Reference(source.model, only_outputs=True, names=names)
         self._exact = self._reference.answer(self._request(inputs))
         self._lowered = self._exact.outputs
@@ -136,7 +136,7 @@ class _Simulation:
             for name, array in self.inputs.items()
             if array.dtype.kind == "f"
         }
-        moved = Probe(self._source.model, self._names, exact=True).run(self._request({**self.inputs, **nudged}))
+        moved = self._reference.answer(self._request({**self.inputs, **nudged})).outputs
         errors = (*self._errors(self._exact.outputs), *self._errors(moved))
         return {each.name: each.relative_error for each in sorted(errors, key=lambda each: each.relative_error)}
 

@@ -50,7 +50,7 @@ def from_coordinates(graph: ir.Graph, facts: Inference) -> dict[str, str]:
     """What computes a position or a whole number, back to the heavy layers. The reasons are by node name."""
     heavy, sources = _heavy_layers(graph, facts), _sources_across_bodies(graph)
     kept: dict[str, str] = {}
-    seen: set[ir.Value | None] = {None}
+    seen: set[ir.Value] = set()
     for last in graph.all_nodes():
         target = last.attributes.get_int("to") if last.op_type == "Cast" else None
         if last.op_type in _COORDINATE_INPUTS:
@@ -61,7 +61,7 @@ def from_coordinates(graph: ir.Graph, facts: Inference) -> dict[str, str]:
             continue
         kept.setdefault(last.name or "", reason)
         while pending:
-            if (value := pending.pop()) in seen or value is None or not _is_float(value, facts):
+            if (value := pending.pop()) is None or value in seen or not _is_float(value, facts):
                 continue
             seen.add(value)
             pending += sources.get(value, ())

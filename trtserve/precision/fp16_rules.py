@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from trtserve.graph.edit import constant_of, input_of
 from trtserve.graph.inference import Inference
-from trtserve.graph.operators import COMPARISONS, MOVEMENT, WEIGHTED
+from trtserve.graph.operators import COMPARISONS, MOVEMENT, READS_ONLY_SIZES, WEIGHTED
 from trtserve.graph.walk import subgraphs_of
 from trtserve.precision.fp16_regions import from_coordinates, from_position
 from trtserve.precision.histogram import Histogram
@@ -38,7 +38,7 @@ class _Hazard:
     small: bool = False
 
 
-def from_patterns(model: ir.Model, facts: Inference, *, has_fp32: bool = True) -> dict[str, str]:
+def from_patterns(model: ir.Model, facts: Inference, *, has_fp32: bool) -> dict[str, str]:
     """The reason for each node to keep, by its name. This needs no data.
 
     A DLA with no GPU behind it has no FP32, so there only a known hazard counts, and not a node's position.
@@ -48,7 +48,7 @@ def from_patterns(model: ir.Model, facts: Inference, *, has_fp32: bool = True) -
     sizes: set[ir.Value] = set()
     for node in model.graph.all_nodes():
         name, variables = node.name or "", [value for value in node.inputs if value and constant_of(value) is None]
-        if node.op_type in ("Shape", "Size") or (variables and sizes.issuperset(variables)):
+        if node.op_type in READS_ONLY_SIZES or (variables and sizes.issuperset(variables)):
             sizes.update(node.outputs)
             kept.setdefault(name, "it computes with sizes, which FP16 holds exactly only up to 2,048")
         elif node.op_type in ("Div", "Mul") and any(_is_large_size(value, sizes, facts) for value in variables):
@@ -193,7 +193,7 @@ def _arithmetic_up_to(last: ir.Node) -> set[ir.Node]:
     for _ in range(_REACH):
         open_ended = (node for node in frontier if node is last or node.op_type not in (*_BOUNDED, *_NORMALISERS))
         earlier = {each for node in open_ended for each in node.predecessors()}
-        frontier = {node for node in earlier if node.op_type not in (*WEIGHTED, "Shape", "Size")} - found
+        frontier = {node for node in earlier if node.op_type not in (*WEIGHTED, *READS_ONLY_SIZES)} - found
         found = found | frontier
     return found
 

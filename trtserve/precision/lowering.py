@@ -3,13 +3,10 @@
 from collections.abc import Collection
 from dataclasses import replace
 
-import numpy as np
 import onnx_ir as ir
 
 from trtserve.core.errors import ModelError
 from trtserve.core.text import quoted
-from trtserve.graph.edit import Editor, input_of
-from trtserve.graph.facts import operator_of
 from trtserve.graph.inference import nested_facts
 from trtserve.graph.precisions import quantised_nodes
 from trtserve.graph.prepare import Prepared, remove_dead_nodes
@@ -55,8 +52,6 @@ def lower(graph: Prepared, plan: Plan, lowering: str) -> Prepared:
     remove_dead_nodes(lowered.model.graph)
     if lowering != "cpu":
         avoid_parser_faults(lowered)
-        remove_dead_nodes(lowered.model.graph)
-        _spell_out_loop_conditions(lowered.model)
         lowered.faults = int8_faults(lowered.model)
         for node in lowered.model.graph.all_nodes():
             lowered.stands_for.setdefault(node.name or "", ("",))
@@ -73,17 +68,6 @@ def lower_unplanned(prepared: Prepared, lowering: str) -> Prepared:
     graph = float_graph(prepared, for_int8=arrived, may_merge=lambda *_: False)
     types = {node.name or "": INT8 for node in quantised_nodes(graph.model.graph)}
     return lower(graph, Plan(tuple(graph.stands_for), types, prequantised=arrived), lowering)
-
-
-def _spell_out_loop_conditions(model: ir.Model) -> None:
-    """TensorRT's parser refuses a counted Loop whose body passes on a condition that was left out."""
-    editor = Editor(model)
-    for node in model.graph.all_nodes():
-        if operator_of(node) == "Loop" and input_of(node, 1) is None:
-            body = node.attributes["body"].as_graph()
-            last = body.outputs[0].producer()
-            if body.inputs[1] is (last.inputs[0] if last and last.op_type == "Identity" else body.outputs[0]):
-                editor.set_input(node, 1, editor.constant(f"{node.name}/condition", np.array(True)))
 
 
 def probe_lowering(graph: Prepared, plan: Plan, lowering: str, tensors: Collection[str]) -> Probe:

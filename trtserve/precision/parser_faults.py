@@ -13,7 +13,7 @@ from trtserve.graph.fold_constants import known_content
 from trtserve.graph.inference import Inference, nested_facts
 from trtserve.graph.naming import name_nodes
 from trtserve.graph.operators import COMPARISONS, MOVEMENT, READS_ONLY_SIZES, RECURRENT
-from trtserve.graph.prepare import Prepared, forget_recorded_shapes
+from trtserve.graph.prepare import Prepared, forget_recorded_shapes, remove_dead_nodes
 
 _FLOAT, _UINT8 = int(ir.DataType.FLOAT), int(ir.DataType.UINT8)
 _NARROW_FLOATS = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
@@ -65,6 +65,19 @@ def avoid_parser_faults(graph: Prepared) -> None:
                 # TensorRT-RTX 1.7 fails to build a recurrent layer straight after a Cast. Only a sum keeps them apart.
                 zero = editor.constant(f"{node.name}/zero", np.float32(0))
                 node.replace_input_with(0, editor.add(node, "Add", [node.inputs[0], zero], f"{node.name}/Add"))
+    remove_dead_nodes(graph.model.graph)
+    _spell_out_loop_conditions(graph.model)
+
+
+def _spell_out_loop_conditions(model: ir.Model) -> None:
+    """TensorRT's parser refuses a counted Loop whose body passes on a condition that was left out."""
+    editor = Editor(model)
+    for node in model.graph.all_nodes():
+        if operator_of(node) == "Loop" and input_of(node, 1) is None:
+            body = node.attributes["body"].as_graph()
+            last = body.outputs[0].producer()
+            if body.inputs[1] is (last.inputs[0] if last and last.op_type == "Identity" else body.outputs[0]):
+                editor.set_input(node, 1, editor.constant(f"{node.name}/condition", np.array(True)))
 
 
 def _comes_from_a_cast(value: ir.Value | None) -> bool:
@@ -75,11 +88,11 @@ def _comes_from_a_cast(value: ir.Value | None) -> bool:
 
 
 def _has_old_shrinking_resize(model: ir.Model) -> bool:
-    old = [node for node in model.graph.all_nodes() if operator_of(node) == "Resize" and len(node.inputs) == 2]
-    nearest = [node for node in old if node.attributes.get_string("mode", "nearest") == "nearest"]
-    facts = nested_facts(model) if nearest else None
-    scales = (known_content(node.inputs[1], facts) for node in nearest if facts is not None)
-    return any(each is None or each.min() < 1 for each in scales)
+    old = [node for node in model.graph.all_nodes() if len(node.inputs) == 2 and opsets.is_nearest_resize(node)]
+    if not old:
+        return False
+    facts = nested_facts(model)
+    return any((scales := known_content(node.inputs[1], facts)) is None or scales.min() < 1 for node in old)
 
 
 def _compute_in_fp32(node: ir.Node, editor: Editor, facts: Inference) -> None:
@@ -108,9 +121,8 @@ def _keep_uint8_at_the_edges(graph: ir.Graph, editor: Editor, facts: Inference) 
     touching = [node for node in graph if any(map(is_bytes, (*node.inputs, *node.outputs)))]
     widened: dict[ir.Value, ir.Value] = {}
     for node in touching:
-        is_nearest = operator_of(node) == "Resize" and node.attributes.get_string("mode", "nearest") == "nearest"
         is_widening = operator_of(node) == "CastLike" and not is_bytes(node.inputs[1])
-        if not (operator_of(node) in _EXACT_IN_FLOAT or is_nearest or is_widening):
+        if not (operator_of(node) in _EXACT_IN_FLOAT or opsets.is_nearest_resize(node) or is_widening):
             continue
         to_float = node.op_type == "Cast" and node.attributes.get_int("to") in (_FLOAT, ir.DataType.FLOAT16)
         for index, value in enumerate(node.inputs):

@@ -5,8 +5,7 @@ from pathlib import Path
 
 from trtserve.core.errors import InputError
 from trtserve.core.files import StrPath, check_writable, real_path
-from trtserve.data.images import is_image
-from trtserve.data.samples import data_files
+from trtserve.data.samples import data_files, is_sample
 from trtserve.serving.repository.stamps import external_files, stamp
 
 
@@ -32,7 +31,7 @@ def _check_no_sample(output: Path, data: Path) -> None:
         return
     folders = {real_path(folder) for folder in {data, *(sample.parent for sample in samples)}}
     for place in (real_path(output), real_path(output.parent) / output.name):
-        if (place.suffix.lower() in (".npy", ".npz") or is_image(place)) and _is_visible_in(place, folders):
+        if is_sample(place) and _is_visible_in(place, folders):
             raise InputError(f"{output} would be read as a sample of {data} from now on: name a file outside it")
 
 

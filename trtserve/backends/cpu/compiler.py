@@ -7,11 +7,7 @@ import onnx_ir as ir
 from trtserve.backends.cpu import payload
 from trtserve.backends.cpu.guard_division import guard_division
 from trtserve.backends.cpu.operators import IR_VERSION
-from trtserve.backends.cpu.session import (
-    Session,
-    SessionOptions,
-    open_with_weights,
-)
+from trtserve.backends.cpu.session import Session, SessionOptions, open_with_weights
 from trtserve.backends.cpu.values import raw_value
 from trtserve.core.blob import Files, MemoryBlob
 from trtserve.graph import lineage

@@ -39,17 +39,17 @@ class Log:
 
     def since(self, mark: int, *, any_thread: bool = False) -> list[str]:
         """The calling thread's errors: another's may speak of another client's request."""
-        with self._lock:
-            recent = [(thread, message) for number, thread, message in self._recent if number > mark]
-        own = [message for thread, message in recent if thread == threading.get_ident()]
-        messages = own or [message for _, message in recent if any_thread]
-        return list(dict.fromkeys(map(plain, messages)))
+        return list(dict.fromkeys(map(plain, self._raw_since(mark, any_thread=any_thread))))
 
     def blames_shapes(self, mark: int) -> bool:
         """Whether the calling thread has since had sizes that the model's operators cannot take."""
+        return any(map(_BAD_SHAPES.search, self._raw_since(mark, any_thread=False)))
+
+    def _raw_since(self, mark: int, *, any_thread: bool) -> list[str]:
         with self._lock:
-            own = [text for number, thread, text in self._recent if number > mark and thread == threading.get_ident()]
-        return any(map(_BAD_SHAPES.search, own))
+            recent = [(thread, message) for number, thread, message in self._recent if number > mark]
+        own = [message for thread, message in recent if thread == threading.get_ident()]
+        return own or [message for _, message in recent if any_thread]
 
 
 def plain(message: str) -> str:

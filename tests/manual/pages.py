@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 NOT_RUN = {
     r"trtserve build .*--dla-core|trtserve serve .*--device": "needs a GPU",
     r"scripts/(demo|test)|pip install|\. \S+/activate": ".ci/run installs and runs these itself",

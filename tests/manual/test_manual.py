@@ -87,4 +87,4 @@ def test_every_link_leads_somewhere_and_the_readme_lists_every_page():
             if not target.exists() or (anchor and anchor not in anchors(target)):
                 broken.append(f"{page.name}: {file}#{anchor}")
     assert broken == []
-    assert [page.name for page in PAGES[1:] if f"](docs/{page.name}) |" not in PAGES[0].read_text()] == []
+    assert [page for page in PAGES[1:] if f"]({page.relative_to(ROOT)}) |" not in PAGES[0].read_text()] == []

@@ -163,6 +163,18 @@ def test_a_dla_core_reaches_the_build_and_glib_reads_the_keys(cli, tmp_path):
     assert {key: glib.g_key_file_get_string(file, b"property", key.encode(), None).decode() for key in given} == given
 
 
+@pytest.mark.parametrize("batch", [1, 2])
+def test_a_plan_without_its_source_needs_one_only_to_check_a_fixed_batch(machine, cli, tmp_path, batch):
+    machine.install()
+    source = save(tmp_path / "m.onnx", f"(float[{batch},3,4,4] x) => (float[{batch},3,4,4] y) {{ y = Relu(x) }}")
+    assert cli("build", source, "-o", "m.engine", "--no-source").status == 0
+    command = "export", "m.engine", *DEEPSTREAM, "--preprocess", "scale=1"
+    refused, accepted = (("--source", source), ()) if batch == 1 else ((), ("--source", source))
+    assert "--source" in cli(*command, *refused).refusal
+    assert cli(*command, *accepted).status == 0
+    assert files() == ["config_infer.txt", "model.plan"]
+
+
 def test_a_plan_that_fits_goes_alone(machine, cli, tmp_path):
     machine.install("10.3", [ORIN], dla_cores=2)
     engine = build(resnet(), dla_core=1, allow_gpu_fallback=True, shapes="x:2x3x16x16")
@@ -170,7 +182,6 @@ def test_a_plan_that_fits_goes_alone(machine, cli, tmp_path):
     command = "export", "m.engine", *DEEPSTREAM, "--preprocess", (recipe := "order=bgr,mean=0.1:0.2:0.3,std=0.5")
     cropping = "export", "m.engine", "--format", "deepstream", "-o", "other", "--preprocess", "imagenet,std=1"
     assert "a plan sees the margin" in cli(*cropping).err
-    assert "--source would have no effect" in cli(*command, "--source", "m.onnx").refusal
     assert cli(*command).status == 0
     assert (files(), Path("out/model.plan").read_bytes()) == (["config_infer.txt", "model.plan"], plan_of(engine))
     assert keys().items() >= {

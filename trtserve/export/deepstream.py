@@ -47,10 +47,10 @@ def export_deepstream(
     if stored is not None and PLAN in stored.payload:
         settings = read_settings(stored.payload, str(path))
         if (obstacle := _against_the_plan(stored.info, settings, config)) is None:
-            if source is not None:
+            if source is not None and not _needs_frame_check(stored.info):
                 raise InputError("--source would have no effect, because the plan is exported as it is: leave it out")
             check_stored(stored)
-            _check_frames(stored.info, lambda: planned_draft(path, BuilderConfig(), None, progress)[0])
+            _check_frames(stored.info, lambda: planned_draft(path, BuilderConfig(), source, progress)[0])
             return _export_plan(stored, settings, folder, config)
         if not stored.source and source is None:
             raise InputError(
@@ -123,11 +123,16 @@ def _add_plugins(nvinfer: Nvinfer, settings: Settings) -> None:
         nvinfer.notes.append(f"its plugins are not copied: load {quoted(settings.plugins)} with LD_PRELOAD")
 
 
+def _needs_frame_check(info: EngineInfo) -> bool:
+    """Whether the batch is over 1, and its rows were not proved to be independent."""
+    return not info.batching.mergeable and next(iter(info.shape_ranges.values())).min[0] > 1
+
+
 def _check_frames(info: EngineInfo, draft: Callable[[], Draft]) -> None:
     """nvinfer fills a short batch with stale frames, so no row may depend on another. Try what was not proved."""
-    (name, limits), *_ = info.shape_ranges.items()
-    if info.batching.mergeable or limits.min[0] <= 1:
+    if not _needs_frame_check(info):
         return
+    (name, limits), *_ = info.shape_ranges.items()
     probe = Probe(draft().prepared.model, [spec.name for spec in info.outputs])
     frames = generate_inputs(info, {name: (limits.min[0], *limits.opt[1:])})[name]
     usual = probe.run(Request({name: frames}, (Origin("generated frames"),)))

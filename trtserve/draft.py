@@ -88,10 +88,9 @@ class Draft:
         with discarding_on_failure(config.calib_cache):
             planned = make_plan(self.prepared, config, self.info, weight_limit, journal)
             replace(self, planned=planned).check_accuracy(lowering)
-        planned = replace(
-            planned, plan=replace(planned.plan, notes=tuple(journal.notes), warnings=tuple(journal.warnings))
-        )
-        return self._with(planned, timing_only=config.timing_only, warnings=tuple(journal.warnings))
+        notes, warnings = tuple(journal.notes), tuple(journal.warnings)
+        plan = replace(planned.plan, notes=notes, warnings=warnings, error_accepted=planned.error_is_accepted)
+        return self._with(replace(planned, plan=plan), timing_only=config.timing_only, warnings=warnings)
 
     def with_stored_plan(self, stored: EngineFile, config: BuilderConfig | None = None) -> "Draft":
         """With the `config` of a new build, the plan is fitted to that. Without one it is the engine's, as it runs."""

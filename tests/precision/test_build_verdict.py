@@ -1,5 +1,6 @@
 """A build writes nothing that `validate` would fail, and measures on samples that it did not calibrate on."""
 
+import json
 from dataclasses import replace
 from pathlib import Path
 
@@ -9,6 +10,7 @@ import pytest
 from tests.precision.test_search import with_one_fragile_layer
 from tests.support import build, f32, floats, model, save
 from trtserve import BudgetError, Builder, BuilderConfig, Engine, validate
+from trtserve.core.blob import MemoryBlob
 from trtserve.precision.calibration import Calibrator
 
 INT8 = "--int8", "--calib", "x.npy"
@@ -52,11 +54,15 @@ def test_agreement_alone_does_not_excuse_a_ruinous_error(fragile):
     assert not validate(engine, "x.npy").failures
 
 
-def test_a_wrong_engine_of_an_older_release_opens_but_is_not_passed_on(cli, fragile):
-    engine = build(with_one_fragile_layer(2000), int8=True, calib="x.npy", max_error=99)
-    engine._file = replace(engine._file, options=engine._file.options | {"max_error": None})
+@pytest.mark.parametrize("pins", [None, {"first": "fp16"}])
+def test_a_wrong_engine_of_an_older_release_opens_but_is_not_passed_on(cli, fragile, pins):
+    engine = build(with_one_fragile_layer(2000), int8=True, calib="x.npy", max_error=99, layer_precision=pins)
+    plan = json.loads(bytes(engine._file.plan["plan.json"].read()))
+    del plan["error_accepted"]
+    plan_files = engine._file.plan | {"plan.json": MemoryBlob(json.dumps(plan).encode())}
+    engine._file = replace(engine._file, options=engine._file.options | {"max_error": None}, plan=plan_files)
     engine.save("old.engine")
-    assert Engine.load("old.engine").info.precision == "fp32+int8"
+    assert "int8" in Engine.load("old.engine").info.precision
     assert cli("export", "old.engine", "--format", "triton", "-o", "out").status == 1
     with pytest.raises(BudgetError):
         Builder().rebuild("old.engine")

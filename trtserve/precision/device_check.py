@@ -1,6 +1,7 @@
 """Run a new TensorRT engine before it is written. Its plan was only simulated, and TensorRT has faults of its own."""
 
 from collections.abc import Callable, Collection, Iterator
+from dataclasses import replace
 
 import numpy as np
 import onnx_ir as ir
@@ -10,7 +11,7 @@ from trtserve.core.errors import BudgetError, DeviceLostError, ExecutionError, I
 from trtserve.core.evidence import ON_DEVICE, Deviation, Evidence
 from trtserve.core.info import EngineInfo
 from trtserve.core.progress import Journal
-from trtserve.core.tensors import Arrays
+from trtserve.core.tensors import Array, Arrays
 from trtserve.core.text import listed, quoted
 from trtserve.data.dataset import Origin, Request
 from trtserve.data.generate import generate_inputs
@@ -88,7 +89,7 @@ def check_on_generated(run: Run, source: Prepared, planned: Planned | None, info
         raise
     except (ExecutionError, InputError) as error:
         raise BudgetError(f"the new engine fails on an input that the CPU runs ({error}). {_WAY_OUT}") from None
-    if planned is not None and not planned.plan.pinned and (overflowed := simulation.overflowed(found)):
+    if (overflowed := simulation.overflowed(found)) and not simulation.pins_overflow():
         raise BudgetError(
             f"on a generated input, {quoted(overflowed)} is NaN or infinite, and the source's is not. Nothing was "
             "written. Give real inputs as --calib DATA, which finds the nodes that overflow FP16, or --no-verify"
@@ -100,9 +101,13 @@ def check_on_generated(run: Run, source: Prepared, planned: Planned | None, info
     journal.note("on a generated input, the engine agrees with the CPU's simulation of it")
 
 
+def _is_finite(array: Array) -> bool:
+    return array.dtype.kind != "f" or bool(np.isfinite(array).all())
+
+
 class _Simulation:
     def __init__(self, source: Prepared, planned: Planned | None, names: Collection[str], inputs: Arrays) -> None:
-        self.inputs, self._names = inputs, names
+        self.inputs, self._names, self._planned = inputs, names, planned
         self._reference = Reference(source.model, only_outputs=True, names=names)
         self._exact = self._reference.answer(self._request(inputs))
         self._lowered = self._exact.outputs
@@ -112,12 +117,16 @@ class _Simulation:
 
     def overflowed(self, found: Arrays) -> list[str]:
         """The outputs that the plan itself spoils, so that the engine and the simulation agree on NaN."""
+        spoiled = (name for name in self._names if not _is_finite(found[name]) and not _is_finite(self._lowered[name]))
+        return [name for name in spoiled if _is_finite(self._exact.outputs[name])]
 
-        def is_finite(outputs: Arrays, name: str) -> bool:
-            return outputs[name].dtype.kind != "f" or bool(np.isfinite(outputs[name]).all())
-
-        spoiled = (name for name in self._names if not is_finite(found, name) and not is_finite(self._lowered, name))
-        return [name for name in spoiled if is_finite(self._exact.outputs, name)]
+    def pins_overflow(self) -> bool:
+        """Whether the pinned nodes overflow by themselves. A harmless pin excuses nothing."""
+        assert self._planned is not None
+        plan = self._planned.plan
+        pins = replace(plan, types={name: plan.types[name] for name in plan.pinned if name in plan.types})
+        outputs = probe_lowering(self._planned.graph, pins, "tensorrt", self._names).run(self._exact.request)
+        return bool(self.overflowed(outputs))
 
     def gross_errors(self, found: Arrays) -> Iterator[str]:
         errors = [each for each in self._errors(found) if each.relative_error > _GROSS]

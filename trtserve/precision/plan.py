@@ -42,6 +42,7 @@ class Plan:
     weights: dict[str, Int8Weights] = field(default_factory=dict)  # By node.
     notes: tuple[str, ...] = ()
     warnings: tuple[str, ...] | None = None  # None in the first release's engines, whose warnings are all the plan's.
+    error_accepted: bool = False  # A pin or an error budget asked for the measured error, however large.
 
     def nodes_in(self, precision: str) -> list[str]:
         return [name for name, found in self.types.items() if found == precision]

@@ -35,6 +35,7 @@ class _Stored:
     weights: dict[str, tuple[_Place, _Place, _Place | None]]
     notes: tuple[str, ...]
     warnings: tuple[str, ...] | None = None
+    error_accepted: bool = False
 
 
 _JSON = TypeAdapter(_Stored)

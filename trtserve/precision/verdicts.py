@@ -8,6 +8,7 @@ from trtserve.core.errors import BudgetError, InputError
 from trtserve.core.evidence import ON_DEVICE, Evidence
 from trtserve.enginefile.container import EngineFile
 from trtserve.precision.errors import Z_95
+from trtserve.precision.store import read_plan
 
 
 @dataclass(frozen=True)
@@ -69,15 +70,19 @@ def refuse_ruinous(evidence: Iterable[Evidence], *lowerings: str) -> None:
 
 
 def accepts_error(stored: EngineFile) -> bool:
-    """Whether the engine's own options asked for whatever error it has."""
-    pins = (stored.options.get("layer_precision") or {}).values()
-    return stored.options.get("max_error") is not None or any(pin != "fp32" for pin in pins)
+    """Whether the engine's own options asked for whatever error it has.
+
+    The first release did not record that. Its pins are known to be the cause only where nothing else lowered a node.
+    """
+    options = stored.options
+    only_pins = not (options.get("fp16") or options.get("int8"))
+    return only_pins or options.get("max_error") is not None or read_plan(stored.plan).error_accepted
 
 
 def check_stored(stored: EngineFile) -> None:
     """For an export of an engine as it is. An older release wrote engines whatever it had measured."""
     info = stored.info
-    if not accepts_error(stored):
+    if stored.plan and not accepts_error(stored):
         measured = info.evidence if info.device_evidence is None else [info.device_evidence]
         refuse_ruinous(measured, ON_DEVICE, "cpu" if info.backend == "cpu" else "tensorrt")
 

@@ -124,3 +124,12 @@ def test_an_overflow_that_the_simulation_shares_is_no_agreement(machine):
     with pytest.raises(BudgetError, match="--calib DATA"):
         build(source, fp16=True)
     assert build(source, fp16=True, calib=np.ones((1, 8), "f")).info.device_evidence.non_finite == 0
+
+
+def test_only_a_pin_that_overflows_excuses_an_overflow(machine):
+    machine.install()
+    text = "(float[1,8] x) => (float[1,8] y) { a = Abs(x)  b = MatMul(a, w)  c = MatMul(b, w)  y = Relu(c) }"
+    source = model(text, w=np.full((8, 8), 300, np.float32))
+    with pytest.raises(BudgetError, match="NaN or infinite"):
+        build(source, fp16=True, layer_precision={"a": "fp16"})
+    assert build(source, fp16=True, layer_precision={"c": "fp16"}).info.precisions["c"] == "fp16"

@@ -5,9 +5,11 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+GETTING_STARTED = ROOT / "docs/tutorials/getting-started.md"
+TROUBLESHOOTING = ROOT / "docs/troubleshooting.md"
 NOT_RUN = {
     r"trtserve build .*--dla-core|trtserve serve .*--device": "needs a GPU",
-    r"scripts/(demo|test)|pip install|\. \S+/activate": ".ci/run installs and runs these itself",
+    r"scripts/(demo|test)|python3 -m venv|pip install|\. \S+/activate": ".ci/run installs and runs these itself",
     r"(MODELS=\S+ )?docker |kubectl |sudo |journalctl |/usr/bin/python3 ": "changes a machine: see tests/deploy",
     r"curl 192\.0\.2\.7": "runs on a second machine",
     r"TRTSERVE_TOKEN=|OPTIONS=": "a file's content",

@@ -56,7 +56,8 @@ def traffic(x):
 
 def follow(page):
     """`serve` runs until the next one. A page that calls a server before it starts any gets `model.engine`'s."""
-    names, is_serving = {"x": np.load("x.npy"), "samples": np.load("data.npz")["input"]}, False
+    names = {"x": np.load("x.npy"), "samples": np.load("data.npz")["input"]} if Path("x.npy").exists() else {}
+    is_serving = False
     with ExitStack() as running:
         for language, text in steps(page):
             print(f"$ {text}", flush=True)

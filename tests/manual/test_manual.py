@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from tests.manual.pages import NOT_RUN, PAGES, ROOT, blocks, steps
+from tests.manual.pages import GETTING_STARTED, NOT_RUN, PAGES, ROOT, blocks, steps
 from tests.namespace import isolated
 from tests.support import build, floats, model, put_model, save
 from tests.transport.installs import perf_analyzer
@@ -34,20 +34,19 @@ def readers_files(tmp_path_factory):
     save(folder / "minilm.onnx", EMBEDDING, table=floats(100, 8))
     save(folder / "tiny.onnx", "(float[N,2] input) => (float[N,2] output) { output = Relu(input) }")
     put_model(folder / "models/resnet", classifier)
-    for name in ("photos", "other-photos"):
+    for name in ("images", "test-images"):
         (folder / name).mkdir()
         for index in range(16):
             pixels = random.integers(0, 256, (6, 8, 3), np.uint8)
             Image.fromarray(pixels).resize((64, 48)).save(folder / f"{name}/{index}.jpg")
-    for name in ("cat.jpg", "photo.jpg"):
-        shutil.copy(folder / "photos/0.jpg", folder / name)
+    shutil.copy(folder / "images/0.jpg", folder / "cat.jpg")
     (folder / "labels.csv").write_text("file,label\n" + "".join(f"{index}.jpg,{index % 10}\n" for index in range(16)))
     (folder / "names.txt").write_text("".join(f"class {index}\n" for index in range(10)))
     np.save(folder / "x.npy", floats(1, 3, 32, 32))
     np.savez(folder / "data.npz", input=floats(32, 3, 32, 32))
     for name in ("model", "fp32", "old"):
         build(classifier, preprocess="imagenet").save(folder / f"{name}.engine")
-    build(classifier, preprocess="imagenet", int8=True, calib=folder / "photos").save(folder / "int8.engine")
+    build(classifier, preprocess="imagenet", int8=True, calib=folder / "images").save(folder / "int8.engine")
     shutil.copytree(ROOT / "trtserve/assets", folder / "trtserve/assets")
     return folder
 
@@ -55,7 +54,11 @@ def readers_files(tmp_path_factory):
 @pytest.mark.slow
 @pytest.mark.parametrize("page", [each for each in PAGES if steps(each)], ids=lambda page: page.stem)
 def test_the_commands_run(page, readers_files, tmp_path):
-    folder, text = shutil.copytree(readers_files, tmp_path / "home"), "\n".join(text for _, text in steps(page))
+    folder, text = tmp_path / "home", "\n".join(text for _, text in steps(page))
+    if page == GETTING_STARTED:  # It promises to need only what ships with the package.
+        folder.mkdir()
+    else:
+        shutil.copytree(readers_files, folder)
     if "--ray" in text:
         pytest.importorskip("ray", reason="the extra `ray` is not installed")
     for program in ("curl", "grpcurl"):

@@ -12,10 +12,10 @@ from pathlib import Path
 import numpy as np
 
 import trtserve
-from trtserve.analysis.analyse import Question
+from trtserve.analysis.analyze import Subject
+from trtserve.analysis.analyzer import Question
+from trtserve.analysis.fit import Room
 from trtserve.analysis.targets import find_target
-from trtserve.analysis.verdict import Room
-from trtserve.analyzer import Subject
 
 ROUNDS, NODES = 5, (600, 6_000)
 

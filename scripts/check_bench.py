@@ -14,7 +14,7 @@ from pathlib import Path
 
 from trtserve.bench.local import LocalLoop
 from trtserve.bench.recording import Span
-from trtserve.transport.trial import trial_server
+from trtserve.bench.server_process import trial_server
 
 CASES = (("mobilenetv2-7", 1), ("mobilenetv2-7", 4), ("image", 4), ("tiny", 1), ("tiny", 16), ("tiny", 128))
 

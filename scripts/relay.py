@@ -17,12 +17,12 @@ from pathlib import Path
 import psutil
 
 import trtserve
+from trtserve.bench.grpc_load import open_wire
 from trtserve.bench.recording import Span
 from trtserve.bench.remote import RemoteLoop
+from trtserve.client.channels import Destination
 from trtserve.data.generate import generate_inputs
 from trtserve.data.samples import data_files
-from trtserve.transport.bench_wire import open_wire
-from trtserve.transport.channels import Destination
 
 
 @contextmanager

@@ -19,9 +19,9 @@ from onnx import numpy_helper
 from prometheus_client.parser import text_string_to_metric_families
 
 import trtserve
-from trtserve.serving.options import ServingOptions
-from trtserve.transport.ports import GRPC, HTTP, METRICS, Address
-from trtserve.transport.server import Server
+from trtserve.server.options import ServingOptions
+from trtserve.server.server import Server
+from trtserve.server.transport.ports import GRPC, HTTP, METRICS, Address
 
 SHARED = Path(__file__).resolve().parents[2] / "shared"
 PHOTOGRAPHS = SHARED / "data/imagenet"

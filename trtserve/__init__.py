@@ -14,6 +14,7 @@ os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 if TYPE_CHECKING:
     from trtserve.builder import Builder
+    from trtserve.client.client import AsyncClient, Client, InferResult
     from trtserve.core.config import BuilderConfig
     from trtserve.core.errors import (
         BudgetError,
@@ -31,7 +32,6 @@ if TYPE_CHECKING:
     from trtserve.core.timing import LayerTime, Profile
     from trtserve.graph.network import Network, Tensor
     from trtserve.runtime import Engine, ExecutionContext
-    from trtserve.transport.client import AsyncClient, Client, InferResult
     from trtserve.validation import validate
 
 __all__ = [
@@ -73,7 +73,7 @@ _HOMES = {
     "core.timing": ("LayerTime", "Profile"),
     "graph.network": ("Network", "Tensor"),
     "runtime": ("Engine", "ExecutionContext"),
-    "transport.client": ("AsyncClient", "Client", "InferResult"),
+    "client.client": ("AsyncClient", "Client", "InferResult"),
     "validation": ("validate",),
 }
 

@@ -28,18 +28,19 @@ from trtserve.core.files import StrPath
 from trtserve.core.progress import Journal, Progress
 from trtserve.core.tensors import Arrays
 from trtserve.core.text import listed
-from trtserve.draft import Draft, stored_network, with_stored_options
 from trtserve.enginefile import container
 from trtserve.enginefile.container import EngineFile
-from trtserve.graph import importer, weights
+from trtserve.graph import weights
+from trtserve.graph.importers import onnx_importer
 from trtserve.graph.network import Network
-from trtserve.graph.prepare import Prepared
-from trtserve.precision.device_check import check_on_data, check_on_generated
-from trtserve.precision.lowering import lower, lower_unplanned, planned_weight_bytes
+from trtserve.graph.passes.prepare import Prepared
+from trtserve.precision.accuracy.device_check import check_on_data, check_on_generated
+from trtserve.precision.lowering.lower import lower, lower_unplanned, planned_weight_bytes
+from trtserve.precision.lowering.qdq_check import check_qdq
 from trtserve.precision.plan import FP16
 from trtserve.precision.planner import Planned, budget_of
-from trtserve.precision.qdq_check import check_qdq
 from trtserve.precision.store import LOWERED_WEIGHTS, plan_files, plan_tensors
+from trtserve.prepared_model import Draft, stored_network, with_stored_options
 from trtserve.runtime import Engine
 
 log = logging.getLogger("trtserve")
@@ -212,7 +213,7 @@ def _logged(engine: Engine) -> Engine:
 
 def _source_files(source: ir.Model, weight_file: weights.WeightFile) -> Files:
     graph = weights.serialise(source, weight_file)
-    return {importer.SOURCE_FILE: MemoryBlob(graph.SerializeToString()), weight_file.name: weight_file.blob}
+    return {onnx_importer.SOURCE_FILE: MemoryBlob(graph.SerializeToString()), weight_file.name: weight_file.blob}
 
 
 def _digest(files: Files) -> str:

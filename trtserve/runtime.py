@@ -20,15 +20,15 @@ from trtserve.core.errors import (
 from trtserve.core.files import StrPath
 from trtserve.core.gpu_options import parse_devices, plugin_paths
 from trtserve.core.info import EngineInfo
+from trtserve.core.input_validation import Signature
 from trtserve.core.shapes import ShapesLike
-from trtserve.core.signature import Signature
 from trtserve.core.tensors import Array, Arrays, TensorSpec
 from trtserve.core.timing import Profile, Trace
 from trtserve.data.generate import generate_inputs
-from trtserve.data.photographs import Photographs
 from trtserve.enginefile import container
 from trtserve.enginefile.bare import ULTRALYTICS, read_any
 from trtserve.enginefile.container import EngineFile
+from trtserve.processing.preprocessors.image import Photographs
 
 MAX_PROFILE_RUNS = 1000
 _DEFAULT_PROFILE_RUNS = 100

@@ -12,14 +12,14 @@ from trtserve.core.progress import Journal, Progress
 from trtserve.core.tensors import Arrays
 from trtserve.data.dataset import Dataset, Request
 from trtserve.data.labels import Labels
-from trtserve.draft import Draft, stored_network, with_stored_options
 from trtserve.enginefile.container import EngineFile
 from trtserve.graph.network import Network
-from trtserve.precision.classes import Tally
-from trtserve.precision.comparison import Comparison, Reference
-from trtserve.precision.divergence import first_jump, tensor_errors
-from trtserve.precision.lowering import probe_lowering
-from trtserve.precision.verdicts import RUINOUS, Budget, large_errors
+from trtserve.precision.accuracy.budget import RUINOUS, Budget, large_errors
+from trtserve.precision.accuracy.comparison import Comparison, Reference
+from trtserve.precision.accuracy.divergence import first_jump, tensor_errors
+from trtserve.precision.accuracy.top1 import Tally
+from trtserve.precision.lowering.lower import probe_lowering
+from trtserve.prepared_model import Draft, stored_network, with_stored_options
 from trtserve.runtime import Engine
 
 MAX_CONFUSION_CLASSES = 20

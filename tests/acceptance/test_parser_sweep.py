@@ -57,5 +57,5 @@ def test_the_parser_makes_the_same_constants_in_fp16(tmp_path):
 
 
 def test_the_sweep_sees_the_fault_in_mean(tmp_path, monkeypatch):
-    monkeypatch.setattr("trtserve.precision.parser_faults.fp16_fault", lambda node: None)
+    monkeypatch.setattr("trtserve.precision.lowering.parser_faults.fp16_fault", lambda node: None)
     assert disagreement(model("(float[2] a, float[2] b) => (float[2] y) { y = Mean(a, b) }"), tmp_path) == [0]

@@ -6,7 +6,7 @@ import re
 
 import pytest
 
-from tests.analysis.analysed import analysed
+from tests.analysis.analyzed import analysed
 from tests.backends.tensorrt.models import DENSE, field_case_17
 from tests.support import build, floats, model, real_model, save
 from trtserve import ModelError

@@ -7,7 +7,7 @@ import numpy as np
 import onnx
 import pytest
 
-from tests.analysis.analysed import analysed
+from tests.analysis.analyzed import analysed
 from tests.support import SHARED, f32, floats, model, real_model, reference
 from trtserve import InputError, ModelError
 

@@ -7,13 +7,13 @@ import numpy as np
 import onnx
 import pytest
 
-from tests.analysis.analysed import analysed
+from tests.analysis.analyzed import analysed
 from tests.support import floats, model
 from trtserve import Network
 from trtserve.analysis.cost.sizes import Sizes
 from trtserve.analysis.cost.tally import Tally, imagined
 from trtserve.analysis.memory import arena, lifetimes
-from trtserve.graph.prepare import prepare
+from trtserve.graph.passes.prepare import prepare
 
 
 def random_model(rng):

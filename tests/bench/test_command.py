@@ -13,8 +13,8 @@ import pytest
 from tritonclient.grpc import service_pb2, service_pb2_grpc
 
 from tests.backends.tensorrt.models import DENSE
+from tests.server.conftest import tls  # noqa: F401
 from tests.support import RELU, build, floats, save, served, serving
-from tests.transport.conftest import tls  # noqa: F401
 
 BRIEF = ("--duration", 0.05, "--warm-up", 0.01)
 

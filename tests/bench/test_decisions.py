@@ -11,7 +11,7 @@ from tests.bench.fakes import setting
 from trtserve import InputError
 from trtserve.bench import tuning
 from trtserve.bench.baseline import Baseline
-from trtserve.bench.contest import compare, measure
+from trtserve.bench.compare import compare, measure
 from trtserve.bench.outcome import Outcome
 from trtserve.bench.recording import Recording, Span
 from trtserve.bench.results import Load

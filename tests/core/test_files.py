@@ -10,14 +10,14 @@ import pytest
 from trtserve import InputError
 from trtserve.core import files
 from trtserve.core.files import atomic_write, real_path
-from trtserve.export.folder import check_empty, filling
+from trtserve.exporters.folder import check_empty, filling
 
 ACL = "system.posix_acl_access"
 INTERRUPTED = """
 import signal, sys
 from pathlib import Path
 from trtserve.core import files
-from trtserve.export.folder import filling
+from trtserve.exporters.folder import filling
 
 way, path, number = sys.argv[1], Path(sys.argv[2]), int(sys.argv[3])
 signal.signal(signal.SIGHUP, signal.SIG_DFL)

@@ -5,7 +5,7 @@ import onnx
 
 from tests.support import floats, model
 from trtserve import BuilderConfig
-from trtserve.export.typed_onnx import export_onnx
+from trtserve.exporters.typed_onnx import export_onnx
 
 
 def uneven(*shape, seed):

@@ -12,7 +12,7 @@ from trtserve.core.tensors import Array, Arrays
 from trtserve.core.timing import Phases, Trace
 
 if TYPE_CHECKING:
-    from trtserve.graph.prepare import Prepared
+    from trtserve.graph.passes.prepare import Prepared
     from trtserve.graph.weights import WeightFile
 
 

@@ -10,9 +10,9 @@ import numpy as np
 
 from trtserve.core.errors import ExecutionError, InputError, ServerError
 from trtserve.core.info import EngineInfo
+from trtserve.core.input_validation import Signature
 from trtserve.core.progress import Journal
 from trtserve.core.shapes import OPEN, ShapesLike
-from trtserve.core.signature import Signature
 from trtserve.core.sizes import format_size
 from trtserve.core.tensors import Array, Arrays
 from trtserve.data.dataset import Dataset

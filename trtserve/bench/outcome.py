@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from trtserve.bench.baseline import Verdict
-from trtserve.bench.contest import Comparison
+from trtserve.bench.compare import Comparison
 from trtserve.bench.results import Result
 from trtserve.bench.tuning import Choice
 

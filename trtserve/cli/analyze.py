@@ -58,15 +58,15 @@ def analyze(
     if output is not None and html is not None and output.resolve() == html.resolve():
         raise InputError(f"--output and --html would both write {html}: name two files")
 
-    from trtserve.analysis.analyse import Question
+    from trtserve.analysis.analyze import Subject
+    from trtserve.analysis.analyzer import Question
+    from trtserve.analysis.fit import Room
     from trtserve.analysis.targets import find_target
-    from trtserve.analysis.verdict import Room
-    from trtserve.analyzer import Subject
     from trtserve.core.config import BuilderConfig
     from trtserve.core.sizes import parse_size
+    from trtserve.data.destination import check_destination
     from trtserve.report import terminal
     from trtserve.report.analysis import analysis_document, analysis_text, terminal_width, write_analysis
-    from trtserve.report.destination import check_destination
 
     for written in filter(None, (output, html)):
         check_destination(written, model, against, source, input)

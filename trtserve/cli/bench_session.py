@@ -13,7 +13,7 @@ from typing import Any
 
 from trtserve.backends.base import LoadOptions
 from trtserve.bench.baseline import Baseline
-from trtserve.bench.contest import compare, measure
+from trtserve.bench.compare import compare, measure
 from trtserve.bench.inputs import Inputs, Run
 from trtserve.bench.outcome import Outcome
 from trtserve.bench.recording import Span
@@ -28,10 +28,10 @@ from trtserve.core.info import EngineInfo
 from trtserve.core.machine import processor
 from trtserve.core.progress import Journal
 from trtserve.core.shapes import parse_shapes
+from trtserve.data.destination import check_destination
 from trtserve.enginefile.container import holds_engine
 from trtserve.report import terminal
 from trtserve.report.bench import gathered_warnings
-from trtserve.report.destination import check_destination
 from trtserve.report.progress import showing_progress
 
 _SECONDS, _SWEEP_SECONDS = 3, 1
@@ -134,8 +134,8 @@ class Session(ExitStack):
 
     @contextmanager
     def _served(self, name: str, target: str, load: LoadOptions) -> Iterator[Subject]:
-        from trtserve.transport.bench_wire import open_wire
-        from trtserve.transport.foreign import totals
+        from trtserve.bench.grpc_load import open_wire
+        from trtserve.client.model_metadata import totals
 
         with open_served(target, load) as (client, model, info):
             connect, counted = partial(open_wire, client._destination, model), partial(totals, client, model)
@@ -164,7 +164,7 @@ class Session(ExitStack):
 
     @contextmanager
     def _trial(self, path: Path, contexts: int, max_batch: int | None) -> Iterator[Subject]:
-        from trtserve.transport.trial import trial_server
+        from trtserve.bench.server_process import trial_server
 
         name = shlex.join(
             ["serve", "--contexts", str(contexts), *(["--max-batch", str(max_batch)] if max_batch else [])]

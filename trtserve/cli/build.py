@@ -59,8 +59,8 @@ def build(
     json: options.Json = False,
 ) -> None:
     """Build an engine file from an ONNX model."""
+    from trtserve.data.destination import check_destination
     from trtserve.enginefile.container import holds_engine
-    from trtserve.report.destination import check_destination
 
     if timing_cache is not None and no_timing_cache:
         raise InputError("--timing-cache and --no-timing-cache contradict each other: give one")

@@ -23,9 +23,9 @@ def _demonstrate(path: Path, digit: int) -> None:
     from trtserve import Builder, Client, Network
     from trtserve.report import terminal
     from trtserve.report.profile import layer_table
-    from trtserve.serving.options import ServingOptions
-    from trtserve.transport.ports import GRPC, Address
-    from trtserve.transport.server import Server
+    from trtserve.server.options import ServingOptions
+    from trtserve.server.server import Server
+    from trtserve.server.transport.ports import GRPC, Address
 
     engine = Builder().build(Network.from_onnx(ASSETS / "digits.onnx"))
     engine.save(path)

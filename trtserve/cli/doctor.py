@@ -13,8 +13,8 @@ _SelfTest = Annotated[
 
 def doctor(self_test: _SelfTest = False, device: Device = None, json: Json = False) -> None:
     """Show the backends, devices and libraries of this machine."""
-    from trtserve.diagnosis.examination import examine
-    from trtserve.diagnosis.self_test import FAILED, run_self_test
+    from trtserve.doctor.examination import examine
+    from trtserve.doctor.self_test import FAILED, run_self_test
     from trtserve.report import doctor as views
     from trtserve.report import terminal
 

@@ -52,7 +52,7 @@ def export(
 ) -> None:
     """Write an engine, or a model with its precision plan, for other tools."""
     from trtserve.core.config import changed_options, given_flags
-    from trtserve.report.destination import check_destination
+    from trtserve.data.destination import check_destination
 
     config = options.config_from(locals())
     idle_by_format = {
@@ -85,21 +85,21 @@ def export(
     from trtserve.report.progress import showing_progress
 
     if format == "plan":
-        from trtserve.export.bare_plan import export_plan
+        from trtserve.exporters.bare_plan import export_plan
 
         show_export(output, export_plan(engine, output), format)
         return
     if format == "triton":
-        from trtserve.export.triton import export_triton
+        from trtserve.exporters.triton import export_triton
 
         name = engine.stem if name is None else name
         with showing_progress() as progress:
             info = export_triton(engine, output, name, config, progress=progress)
         show_export(output / name, info, format)
         return
-    from trtserve.export.deepstream import export_deepstream
-    from trtserve.export.trtexec import export_trtexec
-    from trtserve.export.typed_onnx import export_onnx
+    from trtserve.exporters.deepstream import export_deepstream
+    from trtserve.exporters.trtexec import export_trtexec
+    from trtserve.exporters.typed_onnx import export_onnx
 
     with showing_progress() as progress:
         write = {"onnx": export_onnx, "trtexec": export_trtexec, "deepstream": export_deepstream}[format]

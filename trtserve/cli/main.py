@@ -9,8 +9,8 @@ import typer
 
 from trtserve.cli import analyze, bench, build, demo, doctor, exec, export, inspect, profile, run, serve, validate
 from trtserve.cli.options import BAD_INPUT, VERDICT_FAILED
-from trtserve.core.deferral import defer_sympy
 from trtserve.core.errors import BudgetError, TrtserveError
+from trtserve.core.lazy_sympy import defer_sympy
 from trtserve.core.progress import BUILDER_THREAD
 from trtserve.core.text import printable
 from trtserve.core.version import VERSION

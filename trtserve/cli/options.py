@@ -100,7 +100,7 @@ def files_read(arguments: Mapping[str, Any]) -> list[Path | None]:
 
 def check_caches(arguments: Mapping[str, Any]) -> None:
     """A build writes these too. Without data, it only reads a calibration cache."""
-    from trtserve.report.destination import check_destination
+    from trtserve.data.destination import check_destination
 
     for name in ("timing_cache", "calib_cache") if arguments["calib"] else ("timing_cache",):
         if (cache := arguments.get(name)) is not None:

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from trtserve.analysis.analyse import Question
-from trtserve.analysis.findings import Analysis
+from trtserve.analysis.analyze import USUAL_JETSON, Subject
+from trtserve.analysis.analyzer import Question
+from trtserve.analysis.fit import Room
+from trtserve.analysis.results import Analysis
 from trtserve.analysis.targets import find_target
-from trtserve.analysis.verdict import Room
-from trtserve.analyzer import USUAL_JETSON, Subject
 from trtserve.core.config import BuilderConfig
 from trtserve.core.errors import InputError, ModelError
 from trtserve.core.timing import Profile

@@ -38,9 +38,9 @@ def profile(
 
     from trtserve.cli.target import check_target, open_target
     from trtserve.core.config import BuilderConfig
+    from trtserve.data.destination import check_destination
     from trtserve.data.samples import read_batch
     from trtserve.report import terminal
-    from trtserve.report.destination import check_destination
     from trtserve.report.profile import profile_document, show_profile
 
     def measure(name: str) -> "tuple[str, EngineFile | None, Profile]":

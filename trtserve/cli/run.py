@@ -24,11 +24,11 @@ def run(
     from trtserve.core.config import BuilderConfig
     from trtserve.core.errors import InputError
     from trtserve.core.text import quoted
-    from trtserve.data.images import is_image
+    from trtserve.data.destination import check_destination
     from trtserve.data.samples import data_files, read_batch, save_arrays
+    from trtserve.processing.preprocessors.image_files import is_image
     from trtserve.report import terminal
     from trtserve.report.classes import top_classes
-    from trtserve.report.destination import check_destination
     from trtserve.report.outputs import outputs_document, show_outputs
 
     options.check_preprocess(preprocess, input)

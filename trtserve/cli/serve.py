@@ -8,13 +8,13 @@ import typer
 from typer.core import TyperCommand
 
 from trtserve.cli.options import AllowHostCode, CudaGraphs, Plugins, option
-from trtserve.cluster.options import ClusterOptions, parse_replicas
 from trtserve.core.errors import InputError
 from trtserve.core.sizes import format_size, parse_size
-from trtserve.serving.options import LARGEST_REQUEST_BYTES, LOG_FORMATS, LOG_LEVELS, ServingOptions
+from trtserve.server.options import LARGEST_REQUEST_BYTES, LOG_FORMATS, LOG_LEVELS, ServingOptions
+from trtserve.server.ray.options import ClusterOptions, parse_replicas
 
 if TYPE_CHECKING:
-    from trtserve.transport.ports import Address
+    from trtserve.server.transport.ports import Address
 
 _DEFAULT_PORTS = {"http": 8000, "metrics": 8002}
 _BATCHING = {"auto": ["--batching"], "on": ["--batching", "--independent-rows"], "off": ["--no-batching"]}
@@ -151,17 +151,17 @@ def serve(
     options = _options(arguments)
 
     if (cluster := _cluster(arguments)) is not None:
-        from trtserve.cluster.server import ClusterServer
-        from trtserve.transport.process import serve_until_signal
+        from trtserve.server.ray.server import ClusterServer
+        from trtserve.server.signals import serve_until_signal
 
         serve_until_signal(partial(ClusterServer, paths, options, _addresses(arguments), cluster), options)
         return
 
-    from trtserve.serving.workshop import open_workshop
+    from trtserve.server.repository.build_worker import open_workshop
 
     with open_workshop(paths if workers == 1 and not start_empty else ()) as workshop:
-        from trtserve.transport.process import serve_until_signal
-        from trtserve.transport.server import Server
+        from trtserve.server.server import Server
+        from trtserve.server.signals import serve_until_signal
 
         serve_until_signal(partial(Server, paths, options, _addresses(arguments), workshop), options)
 
@@ -183,8 +183,8 @@ def _cluster(given: Mapping[str, Any]) -> ClusterOptions | None:
 
 def _options(given: Mapping[str, Any]) -> ServingOptions:
     from trtserve.core.gpu_options import parse_devices, plugin_paths
-    from trtserve.serving.access import read_token
-    from trtserve.transport.origins import checked_host, checked_origin
+    from trtserve.protocol.auth import read_token
+    from trtserve.server.transport.origins import checked_host, checked_origin
 
     if not 0 < (limit := parse_size(given["max_request_size"])) <= LARGEST_REQUEST_BYTES:
         raise InputError(
@@ -213,7 +213,7 @@ def _options(given: Mapping[str, Any]) -> ServingOptions:
 
 
 def _addresses(given: Mapping[str, Any]) -> "dict[str, Address]":
-    from trtserve.transport.ports import GRPC, Address
+    from trtserve.server.transport.ports import GRPC, Address
 
     addresses = {GRPC: Address(given["host"], given["grpc_port"])}
     for name, usual in _DEFAULT_PORTS.items():

@@ -15,13 +15,13 @@ from trtserve.core.files import open_to_read
 from trtserve.core.info import EngineInfo
 from trtserve.core.tensors import Arrays
 from trtserve.core.timing import Profile
-from trtserve.data.recipe import Recipe
+from trtserve.processing.preprocessors.image_transform import Recipe
 from trtserve.report import terminal
 
 if TYPE_CHECKING:
+    from trtserve.client.client import Client
     from trtserve.enginefile.container import EngineFile
     from trtserve.runtime import Engine
-    from trtserve.transport.client import Client
 
 
 @dataclass(frozen=True)
@@ -76,8 +76,8 @@ def is_served(target: str) -> bool:
 def open_served(target: str, options: LoadOptions) -> Iterator[tuple["Client", str, EngineInfo]]:
     if options != LoadOptions():
         raise InputError("a server has already loaded its models, so give the GPU options to `trtserve serve` instead")
-    from trtserve.transport.client import Client
-    from trtserve.transport.foreign import describe
+    from trtserve.client.client import Client
+    from trtserve.client.model_metadata import describe
 
     address, model, access = served_model(target)
     with Client(address, **access) as client:

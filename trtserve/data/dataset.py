@@ -14,12 +14,12 @@ import numpy as np
 from trtserve.core.config import Data
 from trtserve.core.errors import InputError
 from trtserve.core.info import EngineInfo
+from trtserve.core.input_validation import Signature, as_array
 from trtserve.core.progress import Journal
-from trtserve.core.signature import Signature, as_array
 from trtserve.core.tensors import Array, Arrays
 from trtserve.core.text import quoted
-from trtserve.data.images import is_image
 from trtserve.data.samples import Rows, data_files, fitted, named_inputs, open_inputs
+from trtserve.processing.preprocessors.image_files import is_image
 
 _IMAGE_RANK = 4
 _LISTED = 5

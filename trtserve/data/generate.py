@@ -8,8 +8,8 @@ import numpy as np
 from trtserve.core import dtypes
 from trtserve.core.errors import InputError
 from trtserve.core.info import EngineInfo
+from trtserve.core.input_validation import Signature
 from trtserve.core.shapes import OPEN, Shape, ShapesLike, format_shapes, parse_shapes, shapes_needed
-from trtserve.core.signature import Signature
 from trtserve.core.sizes import format_size
 from trtserve.core.tensors import Array
 

@@ -15,8 +15,8 @@ from trtserve.core.info import EngineInfo
 from trtserve.core.tensors import Array, Arrays, TensorSpec
 from trtserve.core.text import quoted
 from trtserve.data.array_files import StoredArray, stored_arrays
-from trtserve.data.images import is_image
-from trtserve.data.recipe import Recipe
+from trtserve.processing.preprocessors.image_files import is_image
+from trtserve.processing.preprocessors.image_transform import Recipe
 
 Note = Callable[[str], None]
 Rows = Array | StoredArray

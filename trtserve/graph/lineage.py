@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from trtserve.core.lineage import Lineage, Step
-from trtserve.graph.facts import MAX_TRACKED_ELEMENTS, operator_of
-from trtserve.graph.prepare import Prepared
+from trtserve.graph.passes.prepare import Prepared
+from trtserve.graph.shape_inference.facts import MAX_TRACKED_ELEMENTS, operator_of
 from trtserve.graph.walk import values_read_by
 
 

@@ -14,9 +14,9 @@ from trtserve.core.errors import ModelError
 from trtserve.core.files import StrPath
 from trtserve.core.shapes import OPEN
 from trtserve.core.text import quoted, unique_name
-from trtserve.graph import importer
-from trtserve.graph.facts import Fact
-from trtserve.graph.inference import Inference
+from trtserve.graph.importers import onnx_importer
+from trtserve.graph.shape_inference.facts import Fact
+from trtserve.graph.shape_inference.inference import Inference
 from trtserve.graph.walk import tensor_names
 
 _ACTIVATIONS = {
@@ -88,9 +88,9 @@ class Network:
         """Import a file, or a model in memory. External data files are read when the network is built."""
         if isinstance(model, onnx.ModelProto | bytes):
             name = "model"
-            imported = importer.from_bytes(model if isinstance(model, bytes) else model.SerializeToString())
+            imported = onnx_importer.from_bytes(model if isinstance(model, bytes) else model.SerializeToString())
         else:
-            name, imported = Path(model).name, importer.from_file(Path(model))
+            name, imported = Path(model).name, onnx_importer.from_file(Path(model))
         network = cls(name)
         network._adopt(imported.model, imported.sha256, imported.notes)
         return network

@@ -5,9 +5,9 @@ from collections import Counter
 import onnx_ir as ir
 
 from trtserve.core import dtypes
-from trtserve.graph.inference import Inference
 from trtserve.graph.operators import WEIGHTED
-from trtserve.graph.prepare import Prepared
+from trtserve.graph.passes.prepare import Prepared
+from trtserve.graph.shape_inference.inference import Inference
 
 _INTEGER_OPERATORS = ("ConvInteger", "DynamicQuantizeMatMul", "MatMulInteger", "MatMulIntegerToFloat", "QGemm")
 _BYTES = (ir.DataType.INT8, ir.DataType.UINT8)

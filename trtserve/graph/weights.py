@@ -10,7 +10,7 @@ import onnx_ir as ir
 from trtserve.core.blob import MemoryBlob
 from trtserve.core.errors import ModelError
 from trtserve.core.text import unique_name
-from trtserve.graph.facts import operator_of
+from trtserve.graph.shape_inference.facts import operator_of
 from trtserve.graph.walk import tensor_names
 
 WEIGHTS_FILE = "weights.bin"

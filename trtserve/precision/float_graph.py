@@ -7,12 +7,12 @@ import onnx_ir as ir
 
 from trtserve.core.tensors import Array
 from trtserve.core.text import unique_name
-from trtserve.graph import opsets
 from trtserve.graph.edit import Editor, constant_of, only_reader
-from trtserve.graph.facts import operator_of
-from trtserve.graph.fold_constants import fold_constants
-from trtserve.graph.naming import name_nodes
-from trtserve.graph.prepare import Prepared, forget_recorded_shapes, remove_dead_nodes
+from trtserve.graph.passes import opsets
+from trtserve.graph.passes.fold_constants import fold_constants
+from trtserve.graph.passes.naming import name_nodes
+from trtserve.graph.passes.prepare import Prepared, forget_recorded_shapes, remove_dead_nodes
+from trtserve.graph.shape_inference.facts import operator_of
 from trtserve.graph.walk import subgraphs_of
 from trtserve.precision.layers import Layer, layers_of
 

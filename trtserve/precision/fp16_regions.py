@@ -10,9 +10,9 @@ import numpy as np
 import onnx_ir as ir
 
 from trtserve.graph.edit import constant_of, input_of
-from trtserve.graph.inference import Inference
 from trtserve.graph.operators import COMPARISONS, HEAVY, MOVEMENT, READS_ONLY_SIZES
 from trtserve.graph.precisions import is_integer_operator
+from trtserve.graph.shape_inference.inference import Inference
 from trtserve.graph.walk import subgraphs_of, values_read_by
 
 _ACTIVATIONS = (

@@ -8,12 +8,12 @@ import numpy as np
 import onnx_ir as ir
 
 from trtserve.graph.edit import constant_of, input_of
-from trtserve.graph.inference import Inference
 from trtserve.graph.operators import COMPARISONS, MOVEMENT, READS_ONLY_SIZES, WEIGHTED
+from trtserve.graph.shape_inference.inference import Inference
 from trtserve.graph.walk import subgraphs_of
+from trtserve.precision.calibration.histogram import Histogram
 from trtserve.precision.fp16_regions import from_coordinates, from_position
-from trtserve.precision.histogram import Histogram
-from trtserve.precision.parser_faults import fp16_fault
+from trtserve.precision.lowering.parser_faults import fp16_fault
 
 LARGEST = 65504 / 2  # FP16's largest number, with room for a sum or for inputs beyond the calibration data.
 SMALLEST = 2.0**-14  # Below this FP16 loses digits, and below 2^-24 everything.

@@ -9,8 +9,8 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from trtserve.core.tensors import Array
 from trtserve.graph.edit import Editor, constant_of, input_of
-from trtserve.graph.facts import operator_of
 from trtserve.graph.operators import WEIGHTED
+from trtserve.graph.shape_inference.facts import operator_of
 
 
 def output_axis(node: ir.Node) -> int:

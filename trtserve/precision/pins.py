@@ -7,7 +7,7 @@ from fnmatch import fnmatchcase
 from trtserve.core.errors import InputError
 from trtserve.core.progress import Journal
 from trtserve.core.text import quoted
-from trtserve.graph.prepare import Prepared
+from trtserve.graph.passes.prepare import Prepared
 from trtserve.precision.plan import FP32
 
 _NO_FORM = "holds only constants or whole numbers, or has no form in that precision"

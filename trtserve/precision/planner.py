@@ -10,16 +10,16 @@ from trtserve.core.info import TIMING_ONLY, EngineInfo
 from trtserve.core.progress import Journal
 from trtserve.core.text import quoted
 from trtserve.data.dataset import Dataset
-from trtserve.graph.inference import nested_facts
-from trtserve.graph.prepare import Prepared
+from trtserve.graph.passes.prepare import Prepared
+from trtserve.graph.shape_inference.inference import nested_facts
 from trtserve.precision import fp16_rules
-from trtserve.precision.choices import Choices, gather_choices
-from trtserve.precision.judge import Judge
-from trtserve.precision.lower_fp16 import half_slots
+from trtserve.precision.accuracy.budget import LOWERING_NAMES, RUINOUS, Budget, large_errors
+from trtserve.precision.accuracy.evaluator import Judge
+from trtserve.precision.candidates import Choices, gather_choices
+from trtserve.precision.lowering.fp16 import half_slots
 from trtserve.precision.plan import FP16, FP32, INT8, Plan
 from trtserve.precision.probe import measurable_outputs, out_of_reach
 from trtserve.precision.search import meet_budget
-from trtserve.precision.verdicts import LOWERING_NAMES, RUINOUS, Budget, large_errors
 
 _ENOUGH_TO_HOLD_OUT, _HELD_OUT_EVERY, _MOST_HELD_OUT = 20, 5, 128
 _FEW_SAMPLES = 16

@@ -9,7 +9,7 @@ from trtserve.backends.cpu.operators import lacking_nodes
 from trtserve.core.errors import ExecutionError, ModelError
 from trtserve.core.tensors import Array
 from trtserve.data.dataset import Request
-from trtserve.graph.prepare import remove_dead_nodes
+from trtserve.graph.passes.prepare import remove_dead_nodes
 from trtserve.graph.walk import values_read_by
 
 

@@ -8,10 +8,10 @@ from trtserve.core.evidence import Evidence
 from trtserve.core.progress import Journal
 from trtserve.core.text import listed
 from trtserve.data.dataset import Dataset
-from trtserve.precision.choices import Choices
-from trtserve.precision.judge import Judge
+from trtserve.precision.accuracy.budget import LOWERING_NAMES, Budget
+from trtserve.precision.accuracy.evaluator import Judge
+from trtserve.precision.candidates import Choices
 from trtserve.precision.plan import FP16, INT8, Plan
-from trtserve.precision.verdicts import LOWERING_NAMES, Budget
 
 _RANKING_SAMPLES = 16
 _MAX_PROBES = 96

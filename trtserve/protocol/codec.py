@@ -8,8 +8,8 @@ import numpy as np
 from trtserve.core import dtypes
 from trtserve.core.dtypes import DType
 from trtserve.core.errors import InputError
+from trtserve.core.input_validation import as_text
 from trtserve.core.shapes import Shape
-from trtserve.core.signature import as_text
 from trtserve.core.tensors import Array
 from trtserve.protocol.messages import Message
 

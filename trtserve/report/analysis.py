@@ -11,7 +11,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from trtserve.analysis.findings import Analysis, LayerCost, Need
+from trtserve.analysis.results import Analysis, LayerCost, Need
 from trtserve.core.files import atomic_write
 from trtserve.core.sizes import format_size
 from trtserve.core.text import printable, quoted

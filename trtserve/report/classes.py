@@ -8,7 +8,7 @@ import numpy as np
 
 from trtserve.core.info import EngineInfo
 from trtserve.core.tensors import Array, Arrays
-from trtserve.data.class_names import classes_of, named_outputs
+from trtserve.processing.postprocessors.class_names import classes_of, named_outputs
 from trtserve.report import terminal
 
 _TOP, _SHOWN_SAMPLES = 5, 32

@@ -9,8 +9,8 @@ from rich.console import RenderableType
 
 from trtserve.core.sizes import format_size
 from trtserve.core.text import printable
-from trtserve.diagnosis.examination import Findings, GpuFacts
-from trtserve.diagnosis.self_test import FAILED, PASSED, SKIPPED, SelfTest
+from trtserve.doctor.examination import Findings, GpuFacts
+from trtserve.doctor.self_test import FAILED, PASSED, SKIPPED, SelfTest
 from trtserve.report import terminal
 
 _LONGEST_LOG_LINE = 400

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from trtserve.analysis.findings import Analysis
+from trtserve.analysis.results import Analysis
 from trtserve.core.shapes import OPEN, Shape
 from trtserve.core.text import printable
 

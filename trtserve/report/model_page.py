@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from trtserve.analysis.findings import Analysis, LayerCost
+from trtserve.analysis.results import Analysis, LayerCost
 from trtserve.core.info import EngineInfo
 from trtserve.core.text import printable
 from trtserve.core.timing import OPTIMISED_AWAY, Profile

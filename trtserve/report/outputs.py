@@ -9,7 +9,7 @@ import numpy as np
 from trtserve.core import dtypes
 from trtserve.core.info import EngineInfo
 from trtserve.core.tensors import Array, Arrays
-from trtserve.data.class_names import classes_of
+from trtserve.processing.postprocessors.class_names import classes_of
 from trtserve.report import terminal
 from trtserve.report.classes import Ranking, show_rankings
 

@@ -14,8 +14,8 @@ from trtserve.core.errors import InputError
 from trtserve.core.gpu_options import DLA_POOLS
 from trtserve.core.shapes import OPEN, Shape, format_shape
 from trtserve.core.text import quoted
-from trtserve.graph.edges import retype_edges
 from trtserve.graph.network import Network, Tensor
+from trtserve.graph.passes.retype_io import retype_edges
 from trtserve.trtexec.flags import Flags
 from trtserve.trtexec.log import Log
 from trtserve.trtexec.names import holds_values, matching, pairs, shapes_by_input

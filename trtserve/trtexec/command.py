@@ -17,9 +17,9 @@ from trtserve.core.files import atomic_write
 from trtserve.core.gpu_options import parse_devices, plugin_paths
 from trtserve.core.tensors import Arrays
 from trtserve.core.timing import OPTIMISED_AWAY
+from trtserve.data.destination import check_destination
 from trtserve.enginefile.bare import read_any
-from trtserve.export.bare_plan import plan_differences
-from trtserve.report.destination import check_destination
+from trtserve.exporters.bare_plan import plan_differences
 from trtserve.runtime import MAX_PROFILE_RUNS, Engine
 from trtserve.trtexec import dumps
 from trtserve.trtexec.feeding import inputs_for

@@ -14,8 +14,8 @@ from trtserve.core.shapes import format_shape
 from trtserve.core.tensors import Array, Arrays
 from trtserve.core.text import dotted
 from trtserve.core.timing import OPTIMISED_AWAY, Trace
+from trtserve.data.destination import check_destination
 from trtserve.protocol.codec import to_raw
-from trtserve.report.destination import check_destination
 from trtserve.trtexec.log import Log
 
 _SHORT_TYPES = {"float32": "fp32", "float16": "fp16", "bfloat16": "bf16"}

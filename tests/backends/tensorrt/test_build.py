@@ -8,15 +8,15 @@ import numpy as np
 import pytest
 
 from tests.backends.tensorrt.models import DENSE, VERSIONS, dense_answer, detector
+from tests.precision.lowering.test_prequantized import FORMS, quantised_by_onnxruntime
 from tests.precision.models import attention, images, relative_error, resnet, sequences
 from tests.precision.test_fp16 import LAYER_NORM, LOOP, MASKED, PADDED, ROWS
-from tests.precision.test_prequantised import FORMS, quantised_by_onnxruntime
 from tests.standin.cuda import ORIN, T4
 from tests.standin.tensorrt import Plugin
 from tests.support import RELU, build, f32, floats, model, reference, run, save
 from trtserve import BudgetError, Engine, EngineError, InputError, ModelError, UnavailableError, validate
 from trtserve.backends.tensorrt import configure
-from trtserve.precision import device_check
+from trtserve.precision.accuracy import device_check
 
 A100 = replace(T4, name="A100", capability=(8, 0))
 each_version = pytest.mark.parametrize("version", VERSIONS)

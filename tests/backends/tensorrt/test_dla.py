@@ -1,12 +1,12 @@
-"""Builds for a DLA. `tests/analysis/test_dla.py` has the rules."""
+"""Builds for a DLA. `tests/graph/test_dla.py` has the rules."""
 
 import numpy as np
 import pytest
 
 from tests.backends.tensorrt.models import DLA_VERSIONS, field_case_17
+from tests.precision.lowering.test_prequantized import FORMS, quantised_by_onnxruntime
 from tests.precision.models import images, relative_error, resnet
 from tests.precision.test_fp16 import LAYER_NORM, ROWS
-from tests.precision.test_prequantised import FORMS, quantised_by_onnxruntime
 from tests.standin.cuda import ORIN, T4
 from tests.support import build, f32, floats, model, reference, run, save
 from trtserve import Builder, BuilderConfig, Engine, EngineError, ModelError

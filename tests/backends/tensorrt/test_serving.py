@@ -13,7 +13,7 @@ import tritonclient.grpc as triton
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from tests.backends.tensorrt.models import DENSE, dense_answer, field_case_17
-from tests.serving.local import Served
+from tests.server.local import Served
 from tests.standin.cuda import ILLEGAL_ADDRESS, ORIN, T4
 from tests.standin.tensorrt import bare_plan, launch
 from tests.support import ask_http, build, floats, model, put_model, save, serving

@@ -9,7 +9,7 @@ from tests.backends.tensorrt.models import VERSIONS, detector
 from tests.precision.models import attention, images, resnet
 from tests.support import build, f32, floats, model, save
 from trtserve import BudgetError, Builder, ExecutionError
-from trtserve.backends.tensorrt.lane import Lane
+from trtserve.backends.tensorrt.context import Lane
 
 ATTENTION_SHAPES = "x:1x8x16,pad:1x1x8"
 AGREES = "on a generated input, the engine agrees with the CPU's simulation of it"

@@ -11,8 +11,8 @@ from trtserve.analysis.cost.extra_shapes import known_shape
 from trtserve.analysis.cost.operators import is_contributed, kind_of
 from trtserve.analysis.cost.sizes import Sizes
 from trtserve.core.shapes import Shape
-from trtserve.graph.facts import Site, Unknown, operator_of
-from trtserve.graph.inference import RULE_FAILURES
+from trtserve.graph.shape_inference.facts import Site, Unknown, operator_of
+from trtserve.graph.shape_inference.inference import RULE_FAILURES
 from trtserve.graph.walk import subgraphs_of
 
 _SOFTMAX, _NORMALISATION = 3, 5

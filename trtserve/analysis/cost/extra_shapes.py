@@ -6,7 +6,7 @@ from collections.abc import Callable
 import onnx
 
 from trtserve.core.shapes import Shape
-from trtserve.graph.facts import Fact, Site, whole_numbers
+from trtserve.graph.shape_inference.facts import Fact, Site, whole_numbers
 
 _FLOAT, _INT32 = onnx.TensorProto.FLOAT, onnx.TensorProto.INT32
 

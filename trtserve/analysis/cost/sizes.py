@@ -9,11 +9,11 @@ import onnx
 import onnx_ir as ir
 
 from trtserve.analysis.cost.extra_shapes import BOUNDS, CONTRIBUTED
-from trtserve.analysis.dla.layer import BuildFacts
 from trtserve.core.shapes import Shape
+from trtserve.graph.dla.layer import BuildFacts
 from trtserve.graph.edit import input_of
-from trtserve.graph.facts import Fact, Unknown, operator_of, whole_numbers
-from trtserve.graph.inference import RULE_FAILURES
+from trtserve.graph.shape_inference.facts import Fact, Unknown, operator_of, whole_numbers
+from trtserve.graph.shape_inference.inference import RULE_FAILURES
 from trtserve.graph.walk import subgraphs_of, values_read_by
 
 _INT64, _BOOL = onnx.TensorProto.INT64, onnx.TensorProto.BOOL

@@ -10,7 +10,7 @@ from trtserve.analysis.cost import operators
 from trtserve.analysis.cost.fusion import BIAS, SCALE, Fused, added_bias, fuse
 from trtserve.analysis.cost.operators import kind_of
 from trtserve.analysis.cost.sizes import Sizes
-from trtserve.graph.facts import MAX_TRACKED_ELEMENTS
+from trtserve.graph.shape_inference.facts import MAX_TRACKED_ELEMENTS
 from trtserve.graph.walk import subgraphs_of
 
 _SCALE_BYTES = 4

@@ -11,7 +11,7 @@ from trtserve.analysis.cost import operators
 from trtserve.analysis.cost.operators import kind_of
 from trtserve.analysis.cost.sizes import Sizes
 from trtserve.core.shapes import Shape
-from trtserve.graph.facts import Site
+from trtserve.graph.shape_inference.facts import Site
 
 _SLIDING = ("Conv", "ConvInteger", "QLinearConv", *operators.WINDOW_POOLS)
 _BY_ROWS = ("Gemm", "MatMul", "MatMulInteger", "QGemm", "QLinearMatMul")

@@ -11,7 +11,7 @@ from trtserve.backends.cpu.session import Session, SessionOptions, open_with_wei
 from trtserve.backends.cpu.values import raw_value
 from trtserve.core.blob import Files, MemoryBlob
 from trtserve.graph import lineage
-from trtserve.graph.prepare import Prepared
+from trtserve.graph.passes.prepare import Prepared
 from trtserve.graph.walk import proto_graphs
 from trtserve.graph.weights import WeightFile, large_weights, serialise, without_weights
 

@@ -6,11 +6,11 @@ On Arm a division by 0 gives 0 instead. Only newer ONNX Runtimes refuse it by th
 import numpy as np
 import onnx_ir as ir
 
-from trtserve.graph import dims
 from trtserve.graph.edit import Editor, constant_of
-from trtserve.graph.facts import operator_of
-from trtserve.graph.inference import nested_facts
-from trtserve.graph.prepare import Prepared
+from trtserve.graph.passes.prepare import Prepared
+from trtserve.graph.shape_inference import dims
+from trtserve.graph.shape_inference.facts import operator_of
+from trtserve.graph.shape_inference.inference import nested_facts
 
 _TRAPPING = (ir.DataType.INT32, ir.DataType.INT64)
 

@@ -15,8 +15,8 @@ from pathlib import Path
 from typing import Any
 
 from trtserve.core import machine
-from trtserve.core.children import python_command
 from trtserve.core.errors import UnavailableError
+from trtserve.core.subprocesses import python_command
 
 # The ONNX model `int32 y = MatMulInteger(uint8 x, int8 w)`, serialized, because a server imports no graph tooling.
 INTEGER_PRODUCT = bytes.fromhex(

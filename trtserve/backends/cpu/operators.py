@@ -10,9 +10,9 @@ from onnx import helper
 from trtserve.backends.cpu.library import load_onnxruntime, onnxruntime_problem
 from trtserve.core.errors import ModelError
 from trtserve.core.text import listed, quoted
-from trtserve.graph.facts import operator_of
-from trtserve.graph.legacy_opsets import FIRST_MODERN_OPSET
-from trtserve.graph.prepare import Prepared
+from trtserve.graph.passes.legacy_opsets import FIRST_MODERN_OPSET
+from trtserve.graph.passes.prepare import Prepared
+from trtserve.graph.shape_inference.facts import operator_of
 
 # Later IR versions add only element types and metadata, and older ONNX Runtimes refuse the number alone.
 IR_VERSION = 10

@@ -15,9 +15,9 @@ from trtserve.backends.cpu.values import OrtValue, from_value, to_value
 from trtserve.core import dtypes
 from trtserve.core.tensors import Array
 from trtserve.graph.edit import Editor, constant_of, input_of
-from trtserve.graph.facts import operator_of
-from trtserve.graph.inference import nested_facts
-from trtserve.graph.prepare import remove_dead_nodes
+from trtserve.graph.passes.prepare import remove_dead_nodes
+from trtserve.graph.shape_inference.facts import operator_of
+from trtserve.graph.shape_inference.inference import nested_facts
 from trtserve.graph.weights import large_weights, without_weights
 
 _SHIFT = 128

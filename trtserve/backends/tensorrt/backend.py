@@ -74,7 +74,7 @@ class TensorRtBackend:
         self, payload: Files, info: EngineInfo, options: LoadOptions, origin: str
     ) -> tuple[Executable, EngineInfo]:
         """Also gives `info` with the plan's inputs and outputs."""
-        from trtserve.backends.tensorrt.bare import load_bare
+        from trtserve.backends.tensorrt.bare_plan import load_bare
 
         devices = self._run_devices(info, options, origin)
         return load_bare(libraries.load_library(self.name), devices, payload, info, options, origin)

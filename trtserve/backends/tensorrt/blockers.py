@@ -8,7 +8,6 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from trtserve.analysis.bounds import how_to_bound, unbounded_inputs
 from trtserve.backends.tensorrt.parsing import Parsed
 from trtserve.backends.tensorrt.release import Release
 from trtserve.core.errors import BlockedError, InputError
@@ -16,10 +15,11 @@ from trtserve.core.gpu_options import parse_shape_values
 from trtserve.core.info import EngineInfo
 from trtserve.core.shapes import OPEN
 from trtserve.core.text import listed, quoted
+from trtserve.graph.dynamic_shapes.bounds import how_to_bound, unbounded_inputs
 from trtserve.graph.edit import constant_of
-from trtserve.graph.facts import operator_of
-from trtserve.graph.inference import nested_facts
-from trtserve.graph.prepare import Prepared
+from trtserve.graph.passes.prepare import Prepared
+from trtserve.graph.shape_inference.facts import operator_of
+from trtserve.graph.shape_inference.inference import nested_facts
 from trtserve.graph.walk import subgraphs_of
 
 _MAX_LISTED = 40

@@ -5,7 +5,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from trtserve.analysis.indices import binding_limits
 from trtserve.backends.base import Job, LoadOptions
 from trtserve.backends.cuda.interface import Device
 from trtserve.backends.tensorrt import blockers, dla, payload
@@ -25,6 +24,7 @@ from trtserve.core.config import uses_dla, wants_plan
 from trtserve.core.errors import BlockedError, ModelError
 from trtserve.core.gpu_options import parse_shape_values, plugin_paths
 from trtserve.core.info import EngineInfo
+from trtserve.graph.dynamic_shapes.indices import binding_limits
 
 
 def check(library: Library, device: Device | None, job: Job) -> None:

@@ -12,7 +12,7 @@ from trtserve.core.config import BuilderConfig, given_flags, uses_dla
 from trtserve.core.errors import InputError, ModelError, UnavailableError
 from trtserve.core.gpu_options import parse_dla_pools, workspace_bytes
 from trtserve.core.shapes import OPEN
-from trtserve.graph.prepare import TypeHints
+from trtserve.graph.passes.prepare import TypeHints
 
 _DLA_POOLS = {"sram": "DLA_MANAGED_SRAM", "local": "DLA_LOCAL_DRAM", "global": "DLA_GLOBAL_DRAM"}
 _PINNED_TYPES = {"fp32": "FLOAT", "fp16": "HALF"}

@@ -3,8 +3,6 @@
 from dataclasses import replace
 from typing import Any
 
-from trtserve.analysis.dla.placement import Prediction, count_segments, generation_of, predict
-from trtserve.analysis.dla.rules import MANY_SEGMENTS
 from trtserve.backends.base import Job
 from trtserve.backends.cuda.interface import Gpu
 from trtserve.backends.tensorrt.attribution import EngineLayer, steps_of
@@ -14,6 +12,8 @@ from trtserve.backends.tensorrt.parsing import Parsed, inputs_of, outputs_of
 from trtserve.backends.tensorrt.payload import Settings
 from trtserve.core.errors import UnavailableError
 from trtserve.core.info import EngineInfo
+from trtserve.graph.dla.placement import Prediction, count_segments, generation_of, predict
+from trtserve.graph.dla.rules import MANY_SEGMENTS
 
 _NO_KNOWN_RULE = "TensorRT keeps it off the DLA, by no rule that trtserve knows"
 _MOVED = "the DLA takes it alone, but TensorRT moved it while compiling its segment"

@@ -7,8 +7,8 @@ import onnx_ir as ir
 from trtserve.core import dtypes
 from trtserve.core.info import EngineInfo
 from trtserve.graph.edit import Editor
-from trtserve.graph.inference import Inference
-from trtserve.graph.prepare import Prepared, remove_dead_nodes
+from trtserve.graph.passes.prepare import Prepared, remove_dead_nodes
+from trtserve.graph.shape_inference.inference import Inference
 
 
 def with_plain_edges(graph: Prepared, info: EngineInfo, *, casts_on_host: bool) -> Prepared:

@@ -11,11 +11,11 @@ from trtserve.backends.base import LoadOptions, Runner, Stopwatch
 from trtserve.backends.cuda.interface import Device
 from trtserve.backends.tensorrt import payload as members
 from trtserve.backends.tensorrt.attribution import attribute, read_layers
-from trtserve.backends.tensorrt.lane import Lane
+from trtserve.backends.tensorrt.context import Lane
+from trtserve.backends.tensorrt.io_tensors import read_ports
 from trtserve.backends.tensorrt.library import Library
 from trtserve.backends.tensorrt.loaded import LoadedPlan
 from trtserve.backends.tensorrt.log import subclass
-from trtserve.backends.tensorrt.ports import read_ports
 from trtserve.core.blob import Files
 from trtserve.core.info import EngineInfo
 from trtserve.core.tensors import Array, Arrays

@@ -4,8 +4,8 @@ import math
 from typing import Any
 
 from trtserve.backends.cuda.interface import Stream
+from trtserve.backends.tensorrt.io_tensors import Port
 from trtserve.backends.tensorrt.log import subclass
-from trtserve.backends.tensorrt.ports import Port
 from trtserve.backends.tensorrt.staging import Staging
 from trtserve.core.errors import ExecutionError
 from trtserve.core.shapes import Shape

@@ -10,9 +10,9 @@ from trtserve.backends.tensorrt.blockers import Blocker
 from trtserve.backends.tensorrt.release import Release
 from trtserve.core.info import EngineInfo
 from trtserve.core.text import quoted
-from trtserve.graph.inference import nested_facts
 from trtserve.graph.operators import READS_ONLY_SIZES
-from trtserve.graph.prepare import Prepared
+from trtserve.graph.passes.prepare import Prepared
+from trtserve.graph.shape_inference.inference import nested_facts
 from trtserve.graph.walk import values_read_by
 
 _UNRANGED = "with ranges in place of Q/DQ, a layer whose result stays in floating point cannot be INT8"

@@ -13,7 +13,7 @@ from trtserve.backends.tensorrt.log import plain, reasons
 from trtserve.core.config import BuilderConfig, uses_dla
 from trtserve.core.errors import UnavailableError
 from trtserve.graph import onnx_file
-from trtserve.graph.prepare import Prepared
+from trtserve.graph.passes.prepare import Prepared
 
 _ASSERTION = re.compile(r'.*&& "(?P<quoted>.*)"|Assertion failed: .*?(?<!:): (?P<bare>.*)', re.DOTALL)
 

@@ -1,0 +1,272 @@
+"""The folder for nvinfer. DeepStream cannot run here, so the tests apply its formula to the written values."""
+
+import ctypes
+import io
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+from PIL import Image
+
+from tests.exporters.test_triton import POOLED, named
+from tests.precision.models import images, relative_error, resnet
+from tests.precision.rtx import build_plan, plan_of
+from tests.standin.cuda import ORIN
+from tests.support import PHOTOGRAPHS, RELU, build, model, real_model, reference, save
+from trtserve.core.tensors import TensorSpec
+from trtserve.enginefile import container
+from trtserve.precision.calibration.cache import read_cache
+from trtserve.processing.preprocessors.image_transform import Recipe
+
+DEEPSTREAM = "--format", "deepstream", "-o", "out"
+CONFIG = Path("out/config_infer.txt")
+
+
+def keys():
+    """Stricter than GLib: a line is a comment, the group or a key that is given once, and no value has an escape."""
+    lines = [line for line in CONFIG.read_text(encoding="utf-8").split("\n") if line and not line.startswith("#")]
+    pairs = [line.split("=") for line in lines[1:]]
+    assert (lines[0], len(dict(pairs))) == ("[property]", len(pairs))
+    assert all(line.isascii() and not {*line} & {*" \\\r"} for line in lines)
+    return dict(pairs)
+
+
+def files():
+    return sorted(each.name for each in CONFIG.parent.iterdir())
+
+
+def photograph(height, width):
+    return Image.fromarray(np.random.default_rng(0).integers(0, 256, (height, width, 3), np.uint8))
+
+
+def as_nvinfer(image):
+    given = keys()
+    channels, height, width = map(int, given["infer-dims"].split(";"))
+    size = width, height
+    if given["maintain-aspect-ratio"] == "1":
+        ratio = min(width / image.width, height / image.height)
+        size = int(image.width * ratio), int(image.height * ratio)
+    corner = ((width - size[0]) // 2, (height - size[1]) // 2) if given["symmetric-padding"] == "1" else (0, 0)
+    frame = Image.new("L" if given["model-color-format"] == "2" else "RGB", (width, height))
+    frame.paste(
+        image.convert(frame.mode).resize(size, {"1": Image.Resampling.BILINEAR}[given["scaling-filter"]]), corner
+    )
+    pixels = np.asarray(frame, np.float32).reshape(height, width, channels)
+    pixels = pixels[..., ::-1] if given["model-color-format"] == "1" else pixels
+    factor, offsets = np.float32(given["net-scale-factor"]), np.array(given["offsets"].split(";"), np.float32)
+    assert (factor > 0, len(offsets)) == (True, channels)  # Or it would pass over both, or fail.
+    values = factor * (pixels - offsets)
+    return (values if given["network-input-order"] == "1" else values.transpose(2, 0, 1))[None]
+
+
+def by_recipe(recipe, spec, image):
+    image.save(content := io.BytesIO(), "PNG")
+    return Recipe.parse(recipe).apply(content.getvalue(), spec, "the photograph")[None]
+
+
+@pytest.mark.parametrize(
+    ("dtype", "shape", "recipe"),
+    [
+        ("float32", (-1, 3, 8, 12), "imagenet,resize=stretch"),
+        ("float32", (-1, 8, 12, 3), "order=bgr,scale=1,mean=103:116:123,std=57:-58:59"),
+        ("float32", (1, 3, -1, -1), "resize=letterbox,pad=0,mean=0.5,std=0.5,size=16x12"),
+        ("float32", (-1, 1, 8, 12), "mean=0.1,std=-0.3"),
+        ("float16", (-1, 3, 8, 12), "imagenet,resize=stretch,order=bgr"),
+        ("uint8", (-1, 8, 12, 3), "scale=1"),
+    ],
+)
+def test_nvinfer_and_the_exported_graph_together_make_what_the_recipe_does(cli, tmp_path, dtype, shape, recipe):
+    axes = ",".join(str(size) if size > 0 else name for size, name in zip(shape, "NCHW", strict=True))
+    source = model(f"({dtype.removesuffix('32')}[{axes}] x) => (float[{axes}] y) {{ y = Cast<to=1>(x) }}")
+    done = cli("export", save(tmp_path / "m.onnx", source), *DEEPSTREAM, "--preprocess", recipe)
+    assert (done.status, done.err) == (0, "")
+    image = photograph(20, 30)
+    found = reference(tmp_path / "out" / keys()["onnx-file"], x=as_nvinfer(image))["y"]
+    expected = by_recipe(recipe, TensorSpec("x", dtype, shape), image)
+    np.testing.assert_allclose(found, expected, atol=2e-3 if dtype == "float16" else 1e-5)
+    assert keys()["batch-size"] == ("1" if shape[0] == 1 else "32")
+
+
+@pytest.mark.parametrize(("shape", "opset"), [((1, 3, 6, 9), 17), ((1, 6, 9, 3), 9)])
+def test_the_graph_crops_a_frame_of_its_own_proportions_exactly(cli, tmp_path, shape, opset):
+    source = model(f"(float{list(shape)} x) => (float{list(shape)} y) {{ y = Identity(x) }}", opset=opset)
+    recipe, image = "imagenet,crop=0.75", photograph(20, 30)
+    out = cli("export", save(tmp_path / "m.onnx", source), *DEEPSTREAM, "--preprocess", recipe).out
+    assert ("add resize=stretch,std=0.229 to the recipe" in out, keys()["infer-dims"]) == (True, "3;8;12")
+    found = reference(tmp_path / "out/model.onnx", x=as_nvinfer(image))["y"]
+    np.testing.assert_allclose(found, by_recipe(recipe, TensorSpec("x", "float32", shape), image), atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("recipe", "warning"), [("imagenet", "stretches a frame"), ("resize=letterbox", "the grey 114")]
+)
+def test_what_it_cannot_do_is_said_twice(cli, tmp_path, recipe, warning):
+    path = save(tmp_path / "a\nnet-scale-factor=9.onnx", resnet())
+    assert warning in cli("export", path, *DEEPSTREAM, "--preprocess", recipe).err
+    assert warning in CONFIG.read_text().partition("# WARNING")[2]
+    assert float(keys()["net-scale-factor"]) < 1
+
+
+def test_an_int8_classifier_goes_with_a_cache_and_labels(cli, tmp_path):
+    recipe, image = "imagenet,resize=stretch", photograph(16, 16)
+    engine = build(resnet(), int8=True, calib=images(8), max_batch=4, preprocess=recipe)
+    named(engine, "m.engine", "a;b", "c\nd", *"efghijkl")
+    assert "add std=0.229 to the recipe" in cli("export", "m.engine", *DEEPSTREAM).out
+    assert files() == ["calibration.cache", "config_infer.txt", "labels.txt", "model.onnx"]
+    assert keys().items() >= {
+        ("network-mode", "1"),
+        ("int8-calib-file", "calibration.cache"),
+        ("model-engine-file", "model.onnx_b4_gpu0_int8.engine"),
+        ("network-type", "1"),
+        ("labelfile-path", "labels.txt"),
+    }
+    assert (tmp_path / "out/labels.txt").read_text() == "a,b;c d;e;f;g;h;i;j;k;l\n"
+    exported, scales = onnx.load("out/model.onnx"), read_cache(tmp_path / "out/calibration.cache")
+    onnx.checker.check_model(exported)
+    assert "x" not in scales
+    assert all(node.input[0] in scales for node in exported.graph.node if node.op_type == "Conv")
+    expected = reference(resnet(), x=by_recipe(recipe, engine.inputs[0], image))["y"]
+    assert relative_error(reference(exported, x=as_nvinfer(image))["y"], expected) < 0.03
+
+
+def test_a_pin_that_nvinfer_would_ignore_means_fp32_or_a_refusal(cli, tmp_path):
+    save(tmp_path / "m.onnx", resnet())
+    np.save("x.npy", images(4))
+    inner = next(node.name for node in resnet().graph.node[1:] if node.op_type == "Conv")
+    command = "export", "m.onnx", *DEEPSTREAM, "--preprocess", "scale=255", "--layer-precision", f"{inner}=fp32"
+    for options in (("--dla-core", 1), ("--int8", "--calib", "x.npy")):
+        assert f"{inner!r} must stay out of" in cli(*command, *options).refusal
+    assert "so it builds in FP32" in cli(*command, "--fp16").err
+    assert keys()["network-mode"] == "0"
+
+
+def test_a_fixed_batch_whose_rows_mix_is_refused(cli, tmp_path):
+    save(tmp_path / "m.onnx", "(float[2,3,4,4] x) => (float[2,3,4,4] y) { y = Softmax<axis=0>(x) }")
+    assert "may depend on the others" in cli("export", "m.onnx", *DEEPSTREAM, "--preprocess", "scale=1").refusal
+
+
+def test_a_dla_core_reaches_the_build_and_glib_reads_the_keys(cli, tmp_path):
+    options = "--preprocess", "scale=255", "--dla-core", 1, "--fp16"
+    assert cli("export", save(tmp_path / "m.onnx", resnet()), *DEEPSTREAM, *options).status == 0
+    given = keys()
+    assert (given["enable-dla"], given["use-dla-core"], given["network-mode"]) == ("1", "1", "2")
+    assert given["model-engine-file"] == "model.onnx_b1_dla1_fp16.engine"
+    try:
+        glib = ctypes.CDLL("libglib-2.0.so.0")
+    except OSError:
+        pytest.skip("GLib is not installed")
+    glib.g_key_file_new.restype, glib.g_key_file_get_string.restype = ctypes.c_void_p, ctypes.c_char_p
+    file = ctypes.c_void_p(glib.g_key_file_new())
+    assert glib.g_key_file_load_from_file(file, bytes(CONFIG), 0, None)
+    assert {key: glib.g_key_file_get_string(file, b"property", key.encode(), None).decode() for key in given} == given
+
+
+@pytest.mark.parametrize("batch", [1, 2])
+def test_a_plan_without_its_source_needs_one_only_to_check_a_fixed_batch(machine, cli, tmp_path, batch):
+    machine.install()
+    source = save(tmp_path / "m.onnx", f"(float[{batch},3,4,4] x) => (float[{batch},3,4,4] y) {{ y = Relu(x) }}")
+    assert cli("build", source, "-o", "m.engine", "--no-source").status == 0
+    command = "export", "m.engine", *DEEPSTREAM, "--preprocess", "scale=1"
+    refused, accepted = (("--source", source), ()) if batch == 1 else ((), ("--source", source))
+    assert "--source" in cli(*command, *refused).refusal
+    assert cli(*command, *accepted).status == 0
+    assert files() == ["config_infer.txt", "model.plan"]
+
+
+def test_a_plan_that_fits_goes_alone(machine, cli, tmp_path):
+    machine.install("10.3", [ORIN], dla_cores=2)
+    engine = build(resnet(), dla_core=1, allow_gpu_fallback=True, shapes="x:2x3x16x16")
+    engine.save("m.engine")
+    command = "export", "m.engine", *DEEPSTREAM, "--preprocess", (recipe := "order=bgr,mean=0.1:0.2:0.3,std=0.5")
+    cropping = "export", "m.engine", "--format", "deepstream", "-o", "other", "--preprocess", "imagenet,std=1"
+    assert "a plan sees the margin" in cli(*cropping).err
+    assert cli(*command).status == 0
+    assert (files(), Path("out/model.plan").read_bytes()) == (["config_infer.txt", "model.plan"], plan_of(engine))
+    assert keys().items() >= {
+        ("model-engine-file", "model.plan"),
+        ("network-mode", "2"),
+        ("batch-size", "2"),
+        ("use-dla-core", "1"),
+        ("network-type", "100"),
+        ("output-tensor-meta", "1"),
+    }
+    image = photograph(20, 30)
+    np.testing.assert_allclose(as_nvinfer(image), by_recipe(recipe, engine.inputs[0], image), atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("version", "dtype", "built", "options", "reason"),
+    [
+        ("10.13", "float", {"preprocess": "imagenet,size=8x8"}, (), "differs between channels"),
+        ("10.13", "float", {"preprocess": "size=4x4"}, (), "not the recipe's size"),
+        ("10.13", "float16", {}, (), "the plan takes float16"),
+        ("10.13", "float", {"version_compatible": True}, (), "native code"),
+        ("10.13", "float", {}, ("--fp16",), "not built for --fp16"),
+        ("rtx", "float", {}, (), "TensorRT-RTX"),
+    ],
+)
+def test_a_plan_that_would_answer_wrongly_or_not_load_gives_way(machine, cli, version, dtype, built, options, reason):
+    machine.install(version)
+    shapes = {"min_shapes": "x:1x3x4x4", "opt_shapes": "x:1x3x8x8", "max_shapes": "x:2x3x8x8"}
+    source = f"({dtype}[N,3,H,W] x) => ({dtype}[N,3,H,W] y) {{ y = Relu(x) }}"
+    engine = build(source, **shapes, **{"preprocess": "size=8x8"} | built)
+    container.write(Path("m.engine"), replace(engine._file, source={}))
+    assert reason in cli("export", "m.engine", *DEEPSTREAM, *options).refusal
+    engine.save("m.engine")
+    assert reason in cli("export", "m.engine", *DEEPSTREAM, *options).out
+    assert files() == ["config_infer.txt", "model.onnx"]
+
+
+@pytest.mark.slow
+def test_resnet_18_answers_a_square_photograph_as_its_source_does(cli):
+    path = real_model("resnet18")
+    assert cli("export", path, *DEEPSTREAM, "--preprocess", "imagenet").status == 0
+    image = Image.open(min((PHOTOGRAPHS / "calibration").iterdir())).crop((0, 0, 300, 300))
+    expected = reference(path, input=by_recipe("imagenet", TensorSpec("input", "float32", (1, 3, 224, 224)), image))
+    found = reference(Path("out/model.onnx"), input=as_nvinfer(image))
+    np.testing.assert_allclose(found["logits"], expected["logits"], atol=1e-3)
+    assert build_plan(onnx.load("out/model.onnx"), {"input": (1, 3, 256, 256)}) == []
+
+
+def test_rows_that_mix_run_alone_and_an_open_output_draws_a_warning(cli, tmp_path):
+    save(tmp_path / "m.onnx", "(float[N,3,4,4] x) => (float[N,3,4,4] y) { y = Softmax<axis=0>(x) }")
+    assert "not proved for 'y'" in cli("export", "m.onnx", *DEEPSTREAM, "--preprocess", "scale=1").err
+    assert keys()["batch-size"] == "1"
+
+
+def test_refusals_leave_nothing_behind(cli, tmp_path):
+    for source, message in (
+        (RELU, "is Nx4"),
+        ("(float[1,3,4,4] x, float k) => (float[1,3,4,4] y) { y = Mul(x, k) }", "has 'x', 'k'"),
+        ("(float[1,3,4,4] x) => (float[1,3,4,4] y) { y = Relu(x) }", "give --preprocess"),
+    ):
+        assert message in cli("export", save(tmp_path / "m.onnx", source), *DEEPSTREAM).refusal
+    command = "export", "m.onnx", *DEEPSTREAM, "--preprocess", "scale=1"
+    for source, message in (
+        ("(float[3,4,4] x) => (float[3,4,4] y) { y = Relu(x) }", "Nx3xHxW"),
+        ("(float[1,3,4,4] x) => (float[3,16] y) { y = Flatten<axis=2>(x) }", "'y' is 3x16"),
+        ("(float[1,3,4,4] x) => (int16[1,3,4,4] y) { y = Cast<to=5>(x) }", "int16, which nvinfer lacks"),
+        ("(uint8[1,3,4,4] x) => (uint8[1,3,4,4] y) { y = Add(x, x) }", "as uint8"),
+    ):
+        save(tmp_path / "m.onnx", source)
+        assert message in cli(*command).refusal
+    assert "--no-tf32 would have no effect" in cli(*command, "--no-tf32").refusal
+    assert "is not an engine" in cli(*command, "--source", "m.onnx").refusal
+    assert "new or empty folder" in cli("export", "m.onnx", "--format", "deepstream", "-o", ".").refusal
+    assert [path.name for path in tmp_path.iterdir()] == ["m.onnx"]
+
+
+@pytest.mark.parametrize(("given", "written"), [("m.onnx", "model.onnx"), ("m.engine", "model.plan")])
+def test_class_names_make_a_classifier_of_a_model_or_a_plan(machine, cli, tmp_path, given, written):
+    machine.install()
+    save(tmp_path / "m.onnx", POOLED)
+    build(POOLED).save("m.engine")
+    command = "export", given, *DEEPSTREAM, "--preprocess", "scale=1", "--class-names", "names.txt"
+    Path("names.txt").write_text("red\ngreen\n")
+    assert "has 3 classes" in cli(*command).refusal
+    Path("names.txt").write_text("red\ngreen\nblue\n")
+    assert cli(*command).status == 0
+    assert (files(), keys()["network-type"]) == (["config_infer.txt", "labels.txt", written], "1")
+    assert Path("out/labels.txt").read_text() == "red;green;blue\n"

@@ -1,0 +1,165 @@
+"""Seeded fuzzing of the inference path's own reading and writing, with protobuf and the full checks as the oracle."""
+
+import math
+import random
+
+import numpy as np
+import pytest
+
+from tests.support import save, serving
+from trtserve.core import dtypes
+from trtserve.core.errors import TrtserveError
+from trtserve.protocol import wire
+from trtserve.protocol.messages import inference
+from trtserve.server.api import replies
+from trtserve.server.api.request_cache import Templates
+
+Request, Reply = inference.ModelInferRequest, inference.ModelInferResponse
+ONE = "(float[N,4] x) => (float[N,4] y) { y = Identity(x) }"
+THREE = """(uint8[A] a, int64[B] b, float16 c) => (uint8[A] y, int64[B] z, float16 w) {
+    y = Identity(a)  z = Identity(b)  w = Identity(c)
+}"""
+MODELS = {
+    "m": (ONE, {"x": "FP32"}),
+    "n": (ONE, {"x": "FP32"}),
+    "l" * 130: (ONE, {"x": "FP32"}),
+    "three": (THREE, {"a": "UINT8", "b": "INT64", "c": "FP16"}),
+    "flags": ("(bool[A] a) => (bool[A] y) { y = Identity(a) }", {"a": "BOOL"}),
+}
+IDS = ["", "", "1", "22", "?", "é", "\x1a\x01x", "i" * 127, "i" * 128]
+UNKNOWN_FIELD, EMPTY_ID, FAULTY_ID = b"\xfa\x01\x02ab", b"\x1a\x00", b"\x1a\x01\xff"
+
+
+@pytest.fixture(scope="module")
+def shelf(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("models")
+    with serving(*(save(folder / f"{name}.onnx", text) for name, (text, _) in MODELS.items())) as server:
+        assert not server.control.failures
+        yield server._processes.member.shelf
+
+
+def field(**one):
+    return Request(**one).SerializeToString()
+
+
+def layout(rng):
+    """A client's habit: its fields in order. None stands for the id, and a number for a tensor of so many bytes."""
+    name = rng.choice([*MODELS, "three", "three"])
+    fields, sizes = [field(model_name=name), field(model_version=rng.choice(["", "1"])), None], []
+    for tensor, datatype in rng.sample(list(MODELS[name][1].items()), len(MODELS[name][1])):
+        shape = {"x": [rng.randint(1, 2), 4], "c": []}.get(tensor, [rng.choice([0, 1, 3, 8, 16, 9000])])
+        fields.append(field(inputs=[{"name": tensor, "datatype": datatype, "shape": shape}]))
+        sizes.append(math.prod(shape) * dtypes.BY_WIRE[datatype].numpy.itemsize)
+    fields += sizes
+    extras = [None, EMPTY_ID, UNKNOWN_FIELD, field(id="?"), field(model_name="n"), field(outputs=[{"name": "y"}])]
+    extras += [field(parameters={"layer_times": {"bool_param": True}}), field(parameters={"p" * 5000: {}})]
+    for _ in range(rng.choice([0, 0, 1, 2])):
+        extra = rng.choice(extras) if rng.random() < 0.6 else fields.pop(rng.randrange(len(fields)))
+        fields.insert(rng.randint(0, len(fields)), extra)
+    return fields
+
+
+def written(fields, rng):
+    def part(each):
+        if each is None:
+            return rng.choice([EMPTY_ID, FAULTY_ID]) if rng.random() < 0.1 else field(id=rng.choice(IDS))
+        return field(raw_input_contents=[rng.randbytes(each)]) if isinstance(each, int) else each
+
+    return b"".join(map(part, fields))
+
+
+def mutated(content, rng):
+    place = rng.randrange(rng.choice([min(len(content), 8), min(len(content), 120), len(content)]))
+    byte = bytes([rng.choice([rng.randrange(256), content[place] ^ 1, 0x0A, 0x12, 0x1A, 0x3A])])
+    before, after = content[:place], content[place + 1 :]
+    return rng.choice([before + byte + after] * 4 + [before + after, before, content + byte, content + UNKNOWN_FIELD])
+
+
+def checked(shelf, content):
+    try:
+        request = wire.parse(Request, content)
+        return request, *shelf.get(request.model_name, request.model_version).check(request, request.raw_input_contents)
+    except TrtserveError:
+        return None
+
+
+def described(inputs):
+    return [(name, array.dtype, array.shape, array.tobytes()) for name, array in inputs.items()]
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_match_is_exactly_what_protobuf_and_the_checks_give(shelf, seed):
+    rng, templates, matches, refusals = random.Random(seed), Templates(), 0, 0
+    for _ in range(250):
+        fields = layout(rng)
+        for attempt in range(24):
+            data = written(fields, rng)
+            data = mutated(data, rng) if attempt > 3 else data
+            content = rng.choice([data, memoryview(b"12345" + data)[5:]])
+            found, expected = templates.match(content), checked(shelf, data)
+            refusals += expected is None
+            if found is not None:
+                matches += 1
+                assert expected is not None, data[:300]
+                (order, inputs, id_field), (request, true_order, true_inputs) = found, expected
+                assert (order, described(inputs)) == (true_order, described(true_inputs)), data[:300]
+                assert Reply.FromString(id_field) == Reply(id=request.id), data[:300]
+                assert all(array.flags.aligned for array in inputs.values())
+            elif expected is not None:
+                templates.learn(content, *expected)
+    assert matches > 300 and refusals > 300
+
+
+@pytest.mark.parametrize("view", [bytes, memoryview])
+def test_a_stock_request_matches_whatever_its_id_and_values(shelf, view):
+    def request(request_id, values):
+        inputs = [{"name": "x", "datatype": "FP32", "shape": [1, 4]}]
+        return view(field(model_name="m", id=request_id, inputs=inputs, raw_input_contents=[values]))
+
+    templates, first = Templates(), request("9", bytes(16))
+    templates.learn(first, *checked(shelf, first))
+    for request_id in ("", "10", "i" * 127):
+        _, inputs, id_field = templates.match(request(request_id, bytes(range(16))))
+        assert (inputs["x"].tobytes(), id_field) == (bytes(range(16)), field(id=request_id))
+
+
+def output(datatype, rng):
+    """An array, in any order in memory, and its bytes on the wire."""
+    shape = rng.choice([(), (0,), (2, 0), (1,), (2, 3), (3, 2), (127,), (128,), (70, 70)])
+    if datatype == "BYTES":
+        items = rng.choices(["", "é", "a\0"], k=math.prod(shape))
+        raw = b"".join(len(each.encode()).to_bytes(4, "little") + each.encode() for each in items)
+        return np.array(items, object).reshape(shape), raw
+    dtype = dtypes.BY_WIRE[datatype].numpy
+    raw = rng.randbytes(math.prod(shape) * dtype.itemsize)
+    return np.frombuffer(raw, dtype).reshape(shape).copy(rng.choice("CF")), raw
+
+
+def test_replies_parse_to_what_protobuf_would_have_written():
+    rng, final = random.Random(0), {"triton_final_response": {"bool_param": True}}
+    for _ in range(60):
+        outputs = [
+            (name, rng.choice(list(dtypes.BY_WIRE))) for name in rng.sample(["y", "é", "o" * 200], rng.randint(1, 3))
+        ]
+        model = rng.choice(list(MODELS))
+        writer = replies.ReplyWriter(model, "1", [(*each, True) for each in outputs])
+        for _ in range(12):
+            made, request_id = {name: output(datatype, rng) for name, datatype in outputs}, rng.choice(IDS)
+            times = {name: (1 << 7 * rng.randrange(9)) - rng.randrange(2) for name in ("queue_us", "compute_us")}
+            expected = {
+                "model_name": model,
+                "model_version": "1",
+                "id": request_id,
+                "parameters": {name: {"int64_param": value} for name, value in times.items()},
+                "outputs": [{"name": name, "datatype": kind, "shape": made[name][0].shape} for name, kind in outputs],
+                "raw_output_contents": [raw for _, raw in made.values()],
+            }
+            reply = writer.write(
+                {name: each[0] for name, each in made.items()}, replies.id_field(request_id), **times, layers=None
+            )
+            assert Reply.FromString(reply) == Reply(**expected)
+            expected["parameters"] |= final
+            streamed = inference.ModelStreamInferResponse
+            assert streamed.FromString(replies.streamed(reply)) == streamed(infer_response=expected)
+            failure = replies.streamed_error("é", replies.id_field(request_id))
+            assert streamed.FromString(failure) == streamed(error_message="é", infer_response={"id": request_id})

@@ -1,0 +1,70 @@
+"""A served model with no front end before it."""
+
+import threading
+import time
+from concurrent.futures import Future
+from contextlib import contextmanager
+
+from trtserve.client.messages import infer_request, infer_result
+from trtserve.protocol.messages import inference
+from trtserve.server.control.model_host import Member
+from trtserve.server.options import ServingOptions
+from trtserve.server.repository.layout import Source
+from trtserve.server.repository.load_spec import make_plan
+from trtserve.server.scheduling.batch import Job
+
+
+class LocalCall:
+    may_run_models = True
+
+    def __init__(self):
+        self.cancelled, self.deferred = False, []
+
+    def watch(self):
+        pass
+
+    def defer(self, work):
+        self.deferred.append(work)
+
+
+@contextmanager
+def occupied(model):
+    """Hold one of a served model's contexts, so that what is waiting is known exactly."""
+    entered, release = threading.Event(), threading.Event()
+    model._scheduler.submit(Job(LocalCall(), lambda *_: None, {}, work=lambda _: (entered.set(), release.wait(60))))
+    assert entered.wait(30)
+    try:
+        yield
+    finally:
+        release.set()
+
+
+class Served:
+    def __init__(self, folder, **options):
+        self.member = Member(ServingOptions(**{"contexts": 1} | options), None)
+        self.member.prepare(make_plan("m", Source(folder, True)))
+        self.member.commit("m")
+        self.model = self.member.shelf.get("m", "")
+        self.answered = []  # The futures, as they were completed.
+
+    def send(self, call=None, parameters=None, **inputs):
+        future, request = Future(), infer_request("m", inputs, None, False)
+        for name, value in (parameters or {}).items():
+            request.parameters[name].uint64_param = value
+
+        def done(outcome):
+            self.answered.append(future)
+            if isinstance(outcome, Exception):
+                future.set_exception(outcome)
+            else:
+                future.set_result(infer_result(inference.ModelInferResponse.FromString(outcome)))
+
+        order, arrays = self.model.check(request, request.raw_input_contents)
+        self.model.infer(order, arrays, b"", time.perf_counter_ns(), call or LocalCall(), done)
+        return future
+
+    def busy(self):
+        return occupied(self.model)
+
+    def runs(self):
+        return dict(self.model.statistics.counts().runs_by_rows)

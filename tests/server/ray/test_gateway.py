@@ -1,0 +1,318 @@
+"""The gateway and real replicas in one process. Only Ray is left out: `inside_namespace.py` has it."""
+
+import pickle
+import queue
+import shutil
+import threading
+import time
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
+
+import numpy as np
+import onnx
+import pytest
+import tritonclient.grpc as triton
+import tritonclient.http as triton_http
+
+from tests.server.local import occupied
+from tests.standin.cuda import ILLEGAL_ADDRESS, ORIN, T4
+from tests.support import RELU, adding, ask_http, build, f32, floats, metric, model, put_model, save, scrape, wait_until
+from trtserve import Client, ModelError, ServerError, UnavailableError
+from trtserve.core.version import VERSION
+from trtserve.server.control.worker_group import summed
+from trtserve.server.options import ServingOptions
+from trtserve.server.ray import balancer, model_transfer, replica, server
+from trtserve.server.ray.options import ClusterOptions
+from trtserve.server.repository.layout import Source
+from trtserve.server.repository.load_spec import make_plan
+from trtserve.server.scheduling import dynamic_batcher
+from trtserve.server.transport.ports import GRPC, HTTP, METRICS, Address
+
+X = f32([[1, -2, 3, -4]])
+
+
+class LocalFleet:
+    def __init__(self, gpus=0):
+        self.replicas, self.store, self.endpoints, self.gpus = [], [], (), gpus
+
+    def resources(self):
+        return ({"CPU": 64, "GPU": self.gpus},) * 2
+
+    def put(self, content):
+        self.store.append(content)
+        return len(self.store) - 1
+
+    def deploy(self, shipments, options, cluster):
+        self.sent = pickle.dumps((shipments, options))
+        for _ in range(cluster.fewest):
+            self.add()
+
+    def add(self):
+        arguments = VERSION, *pickle.loads(self.sent), self.store.__getitem__, lambda: "127.0.0.1"
+        self.replicas = [*self.replicas, replica.Replica(*arguments)]
+
+    def kill(self, victim):
+        """As a process that dies: its connections end with no word."""
+        self.replicas = [each for each in self.replicas if each is not victim]
+        loop = victim.station.front_ends.loop
+        loop.dispatcher.post(lambda: [each.abort() for each in list(loop._ports[GRPC].service.connections)])
+        self.store.append(victim)
+
+    def status(self):
+        return len(self.replicas), None
+
+    def reports(self):
+        census = [each.census() for each in self.replicas]
+        self.endpoints = tuple(each.endpoint for each in census)
+        (future := Future()).set_result(summed([each.reports for each in census]))
+        return future
+
+    def close(self):
+        for each in (*self.replicas, *self.store):
+            if isinstance(each, replica.Replica):
+                each.close()
+
+    def models(self):
+        return [each.station.member.shelf.get("m", "") for each in self.replicas]
+
+
+@contextmanager
+def on_cluster(*paths, replicas=2, gpus=0, **options):
+    fleet = LocalFleet(gpus)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(server, "_open_fleet", lambda *_: fleet)
+        patch.setattr(server, "_TEND_SECONDS", 0.02)
+        patch.setattr(dynamic_batcher, "QUICK_NS", 0)
+        patch.setattr(replica, "settle_in", lambda: None)
+        patch.setattr(replica, "open_workshop", lambda _: contextmanager(lambda: (yield))())
+        patch.setattr(replica, "logging_to_stderr", lambda _: contextmanager(lambda: (yield))())
+        patch.setattr(replica.Member, "rest", lambda _: None)
+        addresses = dict.fromkeys((GRPC, HTTP, METRICS), Address("127.0.0.1", 0))
+        cluster = ClusterOptions(address="local", fewest=replicas, most=replicas)
+        options = ServingOptions(**{"contexts": 1} | options)
+        with server.ClusterServer(paths, options, addresses, cluster) as running:
+            running.load()
+            wait_until(lambda: running._serving == replicas)
+            running.fleet = fleet
+            with Client(running.addresses[GRPC], token=options.token and options.token.decode()) as running.client:
+                yield running
+        assert not running.cut_off_calls
+
+
+@pytest.fixture(scope="module")
+def repository(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("repository")
+    put_model(folder / "m", build(adding(1)), 1)
+    put_model(folder / "m", build(adding(2)), 2, config="version_policy { all {} }")
+    return folder
+
+
+@pytest.fixture(scope="module")
+def cluster(repository):
+    with on_cluster(repository) as running:
+        yield running
+
+
+def waiting(fleet):
+    return sum(each.report().waiting for each in fleet.models())
+
+
+@pytest.mark.parametrize(("library", "port"), [(triton, GRPC), (triton_http, HTTP)])
+def test_stock_clients_get_what_one_server_gives(cluster, library, port):
+    with library.InferenceServerClient(cluster.addresses[port]) as client:
+        tensor = library.InferInput("x", [1, 4], "FP32").set_data_from_numpy(X)
+        assert np.array_equal(client.infer("m", [tensor]).as_numpy("y"), X + 2)
+        assert np.array_equal(client.infer("m", [tensor], model_version="1").as_numpy("y"), X + 1)
+        assert client.is_server_ready() and client.is_model_ready("m", "01") and client.is_model_ready("m")
+        assert not client.is_model_ready("m", "3") and not client.is_model_ready("n")
+        assert "FP32" in str(client.get_model_metadata("m")) and "TYPE_FP32" in str(client.get_model_config("m"))
+        assert str(client.get_model_repository_index()).count("READY") == 2
+        for call, words in (
+            (lambda: client.infer("n", [tensor]), "there is no model 'n'"),
+            (lambda: client.get_inference_statistics("n"), "there is no model 'n'"),
+            (lambda: client.unload_model("m"), "a server on Ray has no RepositoryModelUnload"),
+        ):
+            with pytest.raises(triton.InferenceServerException, match=words):
+                call()
+
+
+def test_json_layer_times_and_profiles_pass_through(cluster):
+    body = {"id": "é", "inputs": [{"name": "x", "datatype": "FP32", "shape": [1, 4], "data": X.tolist()}]}
+    status, reply = ask_http(cluster.addresses[HTTP], "POST", "/v2/models/m/infer", body)
+    assert (status, reply["id"], reply["outputs"][0]["data"]) == (200, "é", (X + 2).ravel().tolist())
+    assert ask_http(cluster.addresses[HTTP], "POST", "/v2/models/m/infer", b"{")[0] == 400
+    assert cluster.client.infer("m", {"x": X}, layer_times=True).layer_times[0].nodes == ("y",)
+    assert (cluster.client.profile("m", runs=1).runs, cluster.client.engine_info("m").backend) == (1, "cpu")
+
+
+def test_a_stream_keeps_its_order_across_replicas_and_outlives_a_fault(cluster):
+    replies = queue.Queue()
+    with triton.InferenceServerClient(cluster.addresses[GRPC]) as client:
+        client.start_stream(lambda result, error: replies.put(error or result.as_numpy("y")[0, 0]))
+        for number in range(40):
+            tensor = triton.InferInput("x", [1, 4], "FP32").set_data_from_numpy(X * number)
+            client.async_stream_infer("n" if number == 7 else "m", [tensor], request_id=str(number))
+        answers = [replies.get(timeout=30) for _ in range(40)]
+    assert "there is no model 'n'" in str(answers.pop(7))
+    assert answers == [number + 2 for number in range(40) if number != 7]
+
+
+def test_the_replicas_share_the_load_and_their_counts_add_up(repository):
+    with on_cluster(repository) as cluster, ThreadPoolExecutor(8) as pool:
+        answers = pool.map(lambda number: cluster.client.infer("m", {"x": X * number})["y"][0, 0], range(100))
+        assert list(answers) == list(range(2, 102))
+        assert all(each.statistics.counts().successes for each in cluster.fleet.models())
+        samples = scrape(cluster.addresses[METRICS])
+        assert (metric(samples, "nv_inference_request_success"), metric(samples, "trtserve_replicas")) == (100, 2)
+        stats = ask_http(cluster.addresses[HTTP], "GET", "/v2/models/m/versions/2/stats")[1]["model_stats"]
+        assert [each["inference_count"] for each in stats] == [100]
+
+
+def test_a_request_whose_replica_dies_goes_to_the_next_but_only_once(repository):
+    with on_cluster(repository, replicas=1) as cluster, ThreadPoolExecutor() as pool:
+        fleet, client = cluster.fleet, cluster.client
+        with occupied(fleet.models()[0]):
+            answer = pool.submit(client.infer, "m", {"x": X})
+            wait_until(lambda: waiting(fleet))
+            fleet.kill(fleet.replicas[0])
+            wait_until(lambda: not client.is_ready())
+            assert not answer.done()
+            fleet.add()
+            assert np.array_equal(answer.result(30)["y"], X + 2)
+        fleet.add()
+        wait_until(lambda: cluster._serving == 2)
+        with occupied(fleet.models()[0]), occupied(fleet.models()[1]):
+            answer = pool.submit(client.infer, "m", {"x": X})
+            for _ in range(2):
+                wait_until(lambda: waiting(fleet))
+                fleet.kill(
+                    next(
+                        each for each, held in zip(fleet.replicas, fleet.models(), strict=True) if held.report().waiting
+                    )
+                )
+            assert "2 replicas in turn ended" in str(answer.exception(30))
+
+
+def test_a_replica_that_is_scaled_away_answers_what_it_has(repository):
+    with on_cluster(repository, replicas=1) as cluster, ThreadPoolExecutor() as pool:
+        fleet, (leaving,), (held,) = cluster.fleet, cluster.fleet.replicas, cluster.fleet.models()
+        with occupied(held):
+            answer = pool.submit(cluster.client.infer, "m", {"x": X})
+            wait_until(lambda: waiting(fleet))
+            closed = pool.submit(leaving.close)
+            wait_until(lambda: not cluster._serving)
+        assert np.array_equal(answer.result(30)["y"], X + 2)
+        closed.result(30)
+
+
+def test_a_silent_replica_is_given_up_and_with_none_a_request_fails(repository, monkeypatch):
+    with on_cluster(repository) as cluster:
+        thaw = threading.Event()
+        try:
+            for name, seconds in (("PROBE_SECONDS", 0), ("SILENT_SECONDS", 0.5)):
+                monkeypatch.setattr(balancer, name, seconds)
+            cluster.fleet.replicas[0].station.front_ends.loop.dispatcher.post(thaw.wait)
+            for _ in range(10):
+                assert np.array_equal(cluster.client.infer("m", {"x": X}, timeout=30)["y"], X + 2)
+            monkeypatch.setattr(balancer, "WAIT_SECONDS", 0)
+            cluster.fleet.kill(cluster.fleet.replicas[1])
+            wait_until(lambda: not cluster._serving)
+            with pytest.raises(ServerError, match="no replica has served"):
+                cluster.client.infer("m", {"x": X}, timeout=30)
+        finally:
+            thaw.set()
+
+
+def test_the_queue_is_bounded_and_an_expired_request_never_runs(repository):
+    with on_cluster(repository, replicas=1, max_queue_requests=1) as cluster, ThreadPoolExecutor() as pool:
+        (held,) = cluster.fleet.models()
+        with occupied(held):
+            expiring = pool.submit(cluster.client.infer, "m", {"x": X}, timeout=1)
+            wait_until(lambda: waiting(cluster.fleet))
+            with pytest.raises(ServerError, match="the replicas already hold 1 requests"):
+                cluster.client.infer("m", {"x": X})
+            assert expiring.exception(30).status == "DEADLINE_EXCEEDED"
+            wait_until(lambda: all(job.call.cancelled for job in held._scheduler.backlog._in_order()))
+        cluster.client.infer("m", {"x": X})
+        assert held.statistics.counts().runs_by_rows == {1: 1}
+
+
+def test_each_port_needs_its_own_token(repository):
+    with on_cluster(repository, replicas=1, token=b"for-the-clients") as cluster:
+        assert cluster.client.infer("m", {"x": X}) and b"for-the-clients" not in cluster.fleet.sent
+        behind = "{}:{}".format(*cluster.fleet.endpoints[0])
+        for address, token in ((cluster.addresses[GRPC], None), (behind, None), (behind, "for-the-clients")):
+            with Client(address, token=token) as client, pytest.raises(ServerError) as raised:
+                client.infer("m", {"x": X})
+            assert raised.value.status == "UNAUTHENTICATED"
+
+
+def test_the_load_that_autoscaling_sees(repository):
+    with on_cluster(repository, replicas=1) as cluster, ThreadPoolExecutor(3) as pool:
+        (only,) = cluster.fleet.replicas
+        assert only.record_autoscaling_stats() == {"open_requests": 0}
+        with occupied(cluster.fleet.models()[0]):
+            answers = [pool.submit(cluster.client.infer, "m", {"x": X}) for _ in range(3)]
+            wait_until(lambda: only.record_autoscaling_stats() == {"open_requests": 3})
+            time.sleep(0.01)
+        assert all(each.result(30) for each in answers)
+        assert only.record_autoscaling_stats()["open_requests"] > 0 == only.record_autoscaling_stats()["open_requests"]
+
+
+def test_a_node_with_another_gpu_rebuilds_and_one_that_loses_it_leaves(machine, tmp_path):
+    machine.install(gpus=(T4,))
+    build(RELU, backend="tensorrt").save(path := tmp_path / "m.engine")
+    with pytest.raises(UnavailableError, match=r"need 1 GPU\(s\), and Ray has 0"), on_cluster(path, replicas=1):
+        pass
+    machine.install(gpus=(ORIN,))
+    with on_cluster(path, replicas=1, gpus=1) as cluster:
+        assert np.array_equal(cluster.client.infer("m", {"x": X})["y"], np.maximum(X, 0))
+        assert ORIN.name in cluster.client.engine_info("m").built_for.values()
+        (only,) = cluster.fleet.replicas
+        assert any("rebuilding it" in line for _, line in only.census().remarks)
+        machine.cuda.device(0).fault = ILLEGAL_ADDRESS
+        with pytest.raises(ServerError):
+            cluster.client.infer("m", {"x": X})
+        with pytest.raises(RuntimeError):
+            only.check_health()
+        wait_until(lambda: not cluster.client.is_ready())
+
+
+def test_files_travel_whole_and_only_from_the_models_folder(tmp_path, monkeypatch):
+    monkeypatch.setattr(model_transfer, "_CHUNK", 1000)
+    (folder := tmp_path / "models").mkdir()
+    source = model("(float[N,64] x) => (float[N,64] y) { y = MatMul(x, w) }", w=floats(64, 64))
+    onnx.save(source, folder / "m.onnx", save_as_external_data=True, location="m.data")
+    fleet, originals = LocalFleet(), {each.name: each.read_bytes() for each in folder.iterdir()}
+    shipment = model_transfer.pack(make_plan("m", Source(folder / "m.onnx", False)), fleet.put)
+    copy = model_transfer.unpack(shipment, fleet.store.__getitem__).versions[0].file
+    (copy.parent / "m.data").unlink()
+    for get in (fleet.store.__getitem__, None):
+        assert model_transfer.unpack(shipment, get).versions[0].file == copy
+    assert {each.name: each.read_bytes() for each in copy.parent.iterdir()} == originals
+
+    shutil.move(folder / "m.data", tmp_path / "secret")
+    (folder / "m.data").symlink_to(tmp_path / "secret")
+    with pytest.raises(ModelError, match="outside its folder"):
+        model_transfer.pack(make_plan("m", Source(folder / "m.onnx", False)), fleet.put)
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ("--replicas 2", "--replicas would have no effect without --ray"),
+        ("--ray local --replicas 3..2", "expected a number from 1"),
+        ("--ray local --replicas 0", "expected a number from 1"),
+        ("--ray local --target-load 2", "give a range"),
+        ("--ray local --replicas 1..2 --target-load nan", "must be a number over 0"),
+        ("--ray local --gpus-per-replica 1.5", "or a whole number"),
+        ("--ray ray://head:10001", "Run the server on a node"),
+        ("--ray local --workers 2", "use --replicas"),
+        ("--ray local --device 0", "use --gpus-per-replica"),
+        ("--ray local --watch", "cannot go with --watch"),
+        ("--ray local --start-empty", "every model or none"),
+    ],
+)
+def test_options_that_cannot_apply_are_refused(cli, tmp_path, monkeypatch, options, words):
+    monkeypatch.setattr(server, "_open_fleet", None)
+    assert words in cli("serve", save(tmp_path / "m.onnx", RELU), "--grpc-port", 0, *options.split()).refusal

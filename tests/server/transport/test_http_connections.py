@@ -1,0 +1,203 @@
+"""HTTP/1.1 itself, with clients that are slow, careless or gone."""
+
+import gzip
+import http.client
+import queue
+import random
+import socket
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from itertools import pairwise
+from types import SimpleNamespace
+
+import pytest
+
+from tests.server.transport.probe import PATIENCE, Running, SmallLimits
+from tests.support import ask_http, wait_until
+from trtserve.core.errors import ServerError
+from trtserve.server.api.rest.exchange import Reply
+from trtserve.server.options import ServingOptions
+
+pytestmark = pytest.mark.usefixtures("no_errors_logged")
+QUICK = {"sweep_seconds": 0.01, "handshake_seconds": 0.1, "stall_seconds": 0.1}
+
+
+@contextmanager
+def listening(**limits):
+    """On the way out, it checks that the clients have left nothing behind."""
+    held = queue.Queue()
+    endpoints = {
+        b"/echo": lambda headers, body, call: call.finish(Reply([body], b"")),
+        b"/make": lambda headers, body, call: call.finish(Reply([bytes(int(body))], b"")),
+        b"/hold": lambda headers, body, call: held.put(call),
+    }
+
+    def router(method, path, headers):
+        if path not in endpoints:
+            raise ServerError("NOT_FOUND", "no such path")
+        return endpoints[path]
+
+    server = Running({}, "127.0.0.1", ServingOptions(), SmallLimits(**limits), router)
+    server.held, server.service = held, server.services["http"]
+    try:
+        yield server
+        if not server.service.stopping:
+            assert ask_http(server.address, "POST", "/echo", b"fine") == (200, b"fine")
+        wait_until(lambda: not server.service.connections and not server.service.held)
+    finally:
+        server.stop(0)
+
+
+class Raw:
+    def __init__(self, server, *first):
+        host, _, port = server.address.rpartition(":")
+        self.socket = socket.create_connection((host, int(port)), PATIENCE)
+        self.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        self.stream = self.socket.makefile("rb")
+        self.socket.sendall(b"".join(first))
+
+    def reply(self):
+        kept_open = SimpleNamespace(readline=self.stream.readline, read=self.stream.read, close=str, flush=str)
+        reply = http.client.HTTPResponse(SimpleNamespace(makefile=lambda *_: kept_open))
+        reply.begin()
+        return reply.status, reply.read()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *exception):
+        self.stream.close()
+        self.socket.close()
+
+
+def post(body, path=b"/echo", more=b"", size=None):
+    return b"POST %b HTTP/1.1\r\nHost: localhost\r\n%bContent-Length: %d\r\n\r\n%b" % (
+        path,
+        more,
+        size or len(body),
+        body,
+    )
+
+
+def chunked(*pieces):
+    chunks = b"".join(b"%x\r\n%b\r\n" % (len(each), each) for each in (*pieces, b""))
+    return b"POST /echo HTTP/1.1\r\nTransfer-Encoding: chunked\r\n\r\n" + chunks
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_pipelined_requests_cut_anywhere_are_answered_in_order(seed):
+    rng = random.Random(seed)
+    bodies = [rng.randbytes(rng.choice([2, 30, 40_000])) for _ in range(60)]
+    forms = [
+        post,
+        lambda body: chunked(body[:1], body[1:]),
+        lambda body: post(gzip.compress(body), more=b"Content-Encoding: gzip\r\n"),
+        lambda body: post(body, more=b"Connection: Upgrade, HTTP2-Settings\r\nUpgrade: h2c\r\n"),
+    ]
+    stream = b"".join(rng.choice(forms)(body) + post(b"x", b"/absent") for body in bodies)
+    cuts = [0, *sorted(rng.sample(range(len(stream)), 10**seed)), len(stream)]
+    with listening() as server, Raw(server) as client, ThreadPoolExecutor(1) as pool:
+        replies = pool.submit(lambda: [client.reply() for _ in range(2 * len(bodies))])
+        for start, end in pairwise(cuts):
+            client.socket.sendall(stream[start:end])
+        assert replies.result(PATIENCE)[::2] == [(200, body) for body in bodies]
+        assert {status for status, _ in replies.result()[1::2]} == {404}
+
+
+def test_expect_continue():
+    with listening() as server, Raw(server, post(b"", more=b"Expect: 100-continue\r\n", size=2)) as client:
+        assert client.stream.readline() + client.stream.readline() == b"HTTP/1.1 100 Continue\r\n\r\n"
+        client.socket.sendall(b"ab")
+        assert client.reply() == (200, b"ab")
+
+
+REFUSED = {
+    "junk": (b"\x16\x03\x01 junk\r\n\r\n", 400),
+    "two lengths": (post(b"ab", more=b"Content-Length: 1\r\n"), 400),
+    "length and chunks": (post(b"0\r\n\r\n", more=b"Transfer-Encoding: chunked\r\n"), 400),
+    "a body that is only announced": (post(b"", size=10**12), 413),
+    "too many chunks": (chunked(*[bytes(1 << 16)] * 17), 413),
+    "tiny chunks": (chunked(*[b"a"] * 20_000), 400),
+    "many headers": (post(b"", more=b"a: b\r\n" * 3000), 431),
+    "an endless header": (b"GET /echo HTTP/1.1\r\na: " + b"b" * 200_000, 431),
+    "a proxy's request": (b"CONNECT a:1 HTTP/1.1\r\n\r\n", 405),
+}
+
+
+@pytest.mark.parametrize("fault", REFUSED)
+def test_what_cannot_be_read_is_refused_after_the_earlier_replies(fault):
+    with listening() as server, Raw(server, post(b"first"), REFUSED[fault][0]) as client:
+        assert (client.reply(), client.reply()[0], client.stream.read()) == ((200, b"first"), REFUSED[fault][1], b"")
+
+
+def test_the_limit_holds_after_decompression():
+    with listening() as server:
+        for encoding, status in (("gzip", 413), ("br", 415)):
+            headers = {"Content-Encoding": encoding}
+            assert ask_http(server.address, "POST", "/echo", gzip.compress(bytes(2 << 20)), headers)[0] == status
+
+
+def test_damaged_bytes_harm_no_other_client():
+    rng = random.Random(0)
+    with listening() as server:
+        for _ in range(300):
+            stream = bytearray(
+                post(b"ab") + chunked(b"c", b"d") + post(b"e", more=b"Connection: upgrade\r\nUpgrade: a\r\n")
+            )
+            for _ in range(3):
+                place = rng.randrange(len(stream))
+                stream[place : place + rng.randrange(3)] = rng.choice([b"", b"\r\n", b"9" * 30, rng.randbytes(1)])
+            with Raw(server, stream) as client, suppress(ConnectionError):
+                client.socket.shutdown(socket.SHUT_WR)
+                client.stream.read()
+
+
+@pytest.mark.parametrize("sent", [b"", b"POST /echo HTTP/1.1\r\nHo", post(b"half", size=8)])
+def test_a_client_that_stalls_is_dropped(sent):
+    with listening(**QUICK) as server, Raw(server, sent) as client:
+        assert client.stream.read()[:12] == (b"HTTP/1.1 408" if sent else b"")
+
+
+def test_a_client_that_does_not_read_gets_no_more_work_done_and_is_dropped():
+    with listening(**QUICK) as server, Raw(server, *[post(b"8000000", b"/make")] * 3, post(b"", b"/hold")) as client:
+        client.stream.peek(1)
+        wait_until(lambda: not server.service.connections)
+        assert server.held.empty()
+
+
+def test_a_client_that_vanishes_cancels_its_request():
+    with listening() as server:
+        with Raw(server, post(b"a", b"/hold")):
+            call = server.held.get(timeout=PATIENCE)
+        wait_until(lambda: call.cancelled)
+        call.finish(Reply())
+
+
+def test_held_bodies_are_bounded_and_small_ones_still_pass():
+    large = post(bytes(900_000), b"/hold")
+    with listening(buffered_bytes=1 << 20) as server, Raw(server, large):
+        server.held.get(timeout=PATIENCE)
+        with Raw(server, large) as second:
+            assert second.reply()[0] == 429
+        assert ask_http(server.address, "POST", "/echo", b"small")[0] == 200
+
+
+def test_past_the_connection_limit_the_longest_idle_makes_room():
+    with listening(connections=2) as server, Raw(server, post(b"a", b"/hold")) as busy, Raw(server, post(b"a")) as idle:
+        call, _ = server.held.get(timeout=PATIENCE), idle.reply()
+        assert ask_http(server.address, "POST", "/echo", b"new")[0] == 200
+        call.finish(Reply([b"kept"]))
+        assert (busy.reply(), idle.stream.read()) == ((200, b"kept"), b"")
+
+
+def test_a_stop_answers_what_has_begun_and_closes_the_idle():
+    with listening() as server, ThreadPoolExecutor(1) as pool, Raw(server, post(b"a")) as idle:
+        with Raw(server, post(b"", b"/hold"), post(b"ha", size=4)) as busy:
+            call, _ = server.held.get(timeout=PATIENCE), idle.reply()
+            stopped = pool.submit(server.stop, PATIENCE)
+            assert idle.stream.read() == b""
+            call.finish(Reply([bytes(4 << 20)]))
+            assert busy.reply() == (200, bytes(4 << 20))
+            busy.socket.sendall(b"lf")
+            assert (busy.reply(), busy.stream.read()) == ((200, b"half"), b"")
+        assert stopped.result(PATIENCE)

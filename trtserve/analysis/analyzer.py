@@ -1,0 +1,310 @@
+"""From a prepared model to its analysis."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import cache, cached_property
+
+import onnx_ir as ir
+
+from trtserve.analysis import fit, roofline
+from trtserve.analysis.cost import operators
+from trtserve.analysis.cost.fusion import Fused, is_absorbed, work_of_layer
+from trtserve.analysis.cost.sizes import Sizes
+from trtserve.analysis.cost.tally import Lowering, Tally, imagined
+from trtserve.analysis.cost.weights import Weigher, Weights
+from trtserve.analysis.fit import Room
+from trtserve.analysis.results import Analysis, LayerCost, Need, Totals, Verdict
+from trtserve.core import dtypes
+from trtserve.core.errors import ModelError
+from trtserve.core.info import EngineInfo
+from trtserve.core.shapes import OPEN, Shape, format_shapes
+from trtserve.core.tensors import TensorSpec
+from trtserve.core.text import quoted, unique_name
+from trtserve.graph.dla.placement import count_segments, predict
+from trtserve.graph.dla.rules import MANY_SEGMENTS, MAX_BATCH, NEWEST_TENSORRT
+from trtserve.graph.passes.prepare import Prepared
+from trtserve.graph.precisions import node_precisions
+from trtserve.graph.shape_inference.facts import Fact, describe, operator_of
+from trtserve.graph.shape_inference.shape_rules import CONVOLUTIONS
+from trtserve.graph.walk import values_read_by
+
+# In a conflict. Elsewhere a backend often accepts what ONNX objects to, and the sizes are only unknown.
+_SURELY_FAILING = ("Reshape", *CONVOLUTIONS)
+_WHAT_IF = "these are the sizes that {} would give. A build keeps some nodes higher where accuracy needs it"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Question:
+    room: Room
+    fp16: bool = False
+    int8: bool = False
+    compression: int | None = None
+    dla_core: int | None = None
+    allow_gpu_fallback: bool = False
+    built: EngineInfo | None = None  # Its precisions and its placement count, unless the question has its own.
+
+
+class Analyser:
+    def __init__(self, prepared: Prepared, shapes: Mapping[str, Shape], question: Question) -> None:
+        self._prepared, self._shapes, self._question = prepared, shapes, question
+        self._graph, self._origins, self._target = prepared.model.graph, prepared.origins(), question.room.target
+        self._recorded = _recorded_facts(prepared.source)
+        self._sizes = sizes = Sizes(prepared.model, shapes, self._recorded, at_most=True)
+        self._open = Sizes(prepared.model, shapes, self._recorded, at_most=False) if sizes.bounded else sizes
+        for node, reason in self._open.conflicts.items():
+            if node.graph is self._graph and operator_of(node) in _SURELY_FAILING:
+                raise ModelError(
+                    f"the model cannot run the shapes {format_shapes(shapes)}, because at {describe(node)} {reason}: "
+                    "give others with --shapes"
+                )
+        by_origin = node_precisions(prepared, sizes)
+        own = {node: by_origin.get(self._origins[node], "fp32") for node in self._graph}
+        self._lowering = self._lowered(own)
+        self._precisions = own | dict(self._lowering.by_node)
+        self._reasons: dict[ir.Node, tuple[str, ...]] = {}
+        self._segments: tuple[int, int] | tuple[None, None] = None, None
+        self._batch_notes: tuple[str, ...] = ()
+        self._tally = Tally(self._graph, sizes, self._lowering, self._place())
+
+    def analysis(self, name: str, sha256: str, notes: tuple[str, ...]) -> Analysis:
+        tally, question, weigher = self._tally, self._question, Weigher(self._sizes, self._question.compression)
+        weights = [
+            weigher.weigh(each, self._lowering.by_node.get(each.head), self._lowering.rest) for each in tally.layers
+        ]
+        if weights:
+            weigher.add_returned(weights[-1], self._graph)
+        layers = tuple(self._layers(weights))
+        known = [each.estimated_ms for each in layers if each.estimated_ms is not None]
+        totals = Totals(
+            params=sum(each.params for each in layers),
+            macs=_sum([each.macs for each in layers]),
+            macc=_sum([each.macc for each in layers]),
+            known_macc=sum(each.macc or each.macs or 0 for each in layers),
+            weight_bytes=sum(each.weight_bytes for each in layers),
+            activation_bytes=tally.arena_bytes[0],
+            overlapped_activation_bytes=tally.arena_bytes[1],
+            input_output_bytes=tally.edge_bytes,
+            ram_bytes=tally.ram_bytes(overlapped=question.room.is_microcontroller),
+            is_memory_complete=not tally.unsized,
+            estimated_ms=sum(known) if known else None,
+        )
+        running = {node for each in layers for node in each.nodes}
+        return Analysis(
+            name=name,
+            source_sha256=sha256,
+            inputs=tuple(map(self._spec, self._graph.inputs)),
+            outputs=tuple(map(self._spec, self._graph.outputs)),
+            target=self._target,
+            dla_core=question.dla_core,
+            layers=layers,
+            folded_nodes=tuple(node.name or "" for node in self._prepared.source if node.name not in running),
+            totals=totals,
+            verdict=self._verdict(totals, layers),
+            dla_segments=self._segments[0],
+            dla_crossings=self._segments[1],
+            notes=(*notes, *self._notes(weights), *self._batch_notes),
+            warnings=tuple(self._warnings(layers)),
+        )
+
+    def _lowered(self, own: Mapping[ir.Node, str]) -> Lowering:
+        question, built = self._question, self._question.built
+        if built is None or question.fp16 or question.int8:
+            fp16 = question.fp16 or question.dla_core is not None
+            return imagined(self._graph, self._sizes, own, fp16=fp16, int8=question.int8)
+        planned = {node: built.precisions.get(self._origins[node], own[node]) for node in self._graph}
+        if question.dla_core is not None:
+            planned = {
+                node: "fp16" if each == "fp32" and built.dla_core is None else each for node, each in planned.items()
+            }
+        by_node = {node: each for node, each in planned.items() if each != own[node] and each in ("fp16", "int8")}
+        return Lowering(by_node, "fp16" if "fp16" in by_node.values() else None)
+
+    def _place(self) -> dict[ir.Node, str]:
+        question, target, built, model = self._question, self._target, self._question.built, self._prepared.model
+        is_on_gpu = not target.is_microcontroller if target else built is not None and built.backend != "cpu"
+        devices = dict.fromkeys(self._graph, "gpu" if is_on_gpu else "cpu")
+        if question.dla_core is None:
+            return devices
+        if built is not None and built.placement and (target is None or target.dla):  # TensorRT's own answer.
+            devices = {node: built.placement.get(self._origins[node], "gpu") for node in self._graph}
+            self._reasons = {
+                node: (why,) for node in devices if (why := built.placement_reasons.get(self._origins[node]))
+            }
+            on_dla = [node.name or "" for node, device in devices.items() if device == "dla"]
+            self._segments = count_segments(model, on_dla, [node.name or "" for node in self._sizes.folded])
+            return devices
+        assert target is not None
+        assert target.dla is not None
+        precisions = {node.name or "": precision for node, precision in self._precisions.items()}
+        prediction = predict(model, precisions, target.dla.generation, target.release or NEWEST_TENSORRT)
+        self._reasons = {node: prediction.reasons.get(node.name or "", ()) for node in self._graph}
+        self._segments = prediction.segments, prediction.crossings
+        return {node: "gpu" if reasons else "dla" for node, reasons in self._reasons.items()}
+
+    def _layers(self, weights: list[Weights]) -> Iterator[LayerCost]:
+        tally, sizes, built = self._tally, self._sizes, self._question.built
+        live, names = tally.lifetimes.live_bytes(), self._names()
+        layer_of = {node: layer for layer in tally.layers for node in (layer.head, *layer.tail)}
+        for layer, weighed in zip(tally.layers, weights, strict=True):
+            head, work = layer.head, work_of_layer(layer, sizes)
+            read = [_undone(value) for value in values_read_by(head) if not sizes.is_constant(value)]
+            results = [value for value in layer.last.outputs if value.uses() or value.is_graph_output()]
+            moved = (
+                0
+                if head.op_type in operators.VIEWS
+                else _sum([*map(tally.size_of, (*read, *results)), weighed.read_bytes])
+            )
+            device, precision = tally.devices[head], self._precisions[head]
+            estimated_ms, bound_by = roofline.estimate(work, moved, precision, device, self._target)
+            origins = tuple(dict.fromkeys(filter(None, (self._origins[node] for node in layer.nodes))))
+            reasons = [why for node in layer.nodes for why in self._reasons.get(node, ())]
+            reasons += [built.precision_reasons[each] for each in origins if built and each in built.precision_reasons]
+            yield LayerCost(
+                name=names[layer],
+                type=" + ".join(node.op_type for node in (head, *layer.tail)),
+                nodes=origins,
+                connected_to=tuple(
+                    dict.fromkeys(
+                        names[layer_of[maker]] if (maker := each.producer()) in layer_of else each.name or ""
+                        for each in read
+                    )
+                ),
+                output_shapes=tuple(map(self._shape, results)),
+                params=weighed.params,
+                macs=work.macs,
+                macc=work.macc,
+                weight_bytes=weighed.bytes,
+                live_bytes=live[layer],
+                precision=precision,
+                device=device,
+                reasons=tuple(dict.fromkeys((*reasons, *work.remarks, *self._data_dependence(layer, results)))),
+                estimated_ms=estimated_ms,
+                bound_by=bound_by,
+            )
+
+    def _names(self) -> dict[Fused, str]:
+        """A function or a folded branch gives several layers for one of the user's nodes."""
+        taken = {value.name or "" for value in self._graph.inputs}
+        return {
+            each: unique_name(self._origins[each.head] or each.head.name or "", taken) for each in self._tally.layers
+        }
+
+    def _data_dependence(self, layer: Fused, results: list[ir.Value]) -> Iterator[str]:
+        for value in (value for value in results if self._open.shape(value) is None):
+            if (most := self._sizes.shape(value)) is not None:
+                yield f"its size is data-dependent, and is counted at its largest, {list(most)}"
+            elif layer.last in self._sizes.bounded:
+                yield "its size is data-dependent, with no known bound"
+
+    def _shape(self, value: ir.Value) -> Shape | None:
+        shape = self._open[value].shape
+        return None if shape is None else tuple(size if isinstance(size, int) else OPEN for size in shape)
+
+    def _spec(self, value: ir.Value) -> TensorSpec:
+        dtype = dtypes.BY_ONNX.get(self._sizes[value].dtype)
+        return TensorSpec(value.name or "", dtype.name if dtype else "unknown", self._shape(value))
+
+    def _verdict(self, totals: Totals, layers: tuple[LayerCost, ...]) -> Verdict:
+        question, target, room = self._question, self._target, self._question.room
+        needs = room.needs(totals.weight_bytes, totals.ram_bytes - totals.input_output_bytes, totals.input_output_bytes)
+        obstacles, lacking = list(fit.shortages(needs, self._tried())), dict[str, tuple[str, ...]]()
+        fits = False if obstacles else True if needs and totals.is_memory_complete else None
+        if target is not None and target.release is not None:
+            lacking = fit.lacking_operators(self._graph, self._origins, target.release)
+            obstacles += fit.lacking_words(lacking, target)
+        off_dla = [each.name for each in layers if each.device != "dla"]
+        if question.dla_core is not None and off_dla and not question.allow_gpu_fallback:
+            obstacles.append(f"the DLA cannot run {quoted(off_dla, 3)}: change those, or give --allow-gpu-fallback")
+        return Verdict(
+            fits=False if obstacles else fits,
+            needs=needs,
+            largest_batch=self._largest_batch(needs, totals),
+            lacking_operators=lacking,
+            obstacles=tuple(obstacles),
+        )
+
+    def _tried(self) -> set[str]:
+        """The flags that were given, and those of the precisions that the model or its engine already has."""
+        given = [name for name in ("fp16", "int8", "compression") if getattr(self._question, name)]
+        return {f"--{name}" for name in (*given, *self._precisions.values())}
+
+    def _largest_batch(self, needs: tuple[Need, ...], totals: Totals) -> int | None:
+        ram = next((need for need in needs if need.memory == "RAM"), None)
+        batches = {self._shapes[name][0] for name in self._batched}
+        if ram is None or not totals.is_memory_complete or len(batches) != 1 or not (batch := batches.pop()):
+            return None
+        if any(need is not ram and need.margin_bytes < 0 for need in needs):
+            return 0
+        spare = ram.margin_bytes + totals.ram_bytes
+        margin_at = cache(lambda size: self._margin(size, spare))
+        if margin_at(2 * batch) is None:
+            self._batch_notes = (
+                f"this graph can be planned only for a batch of {batch:,}, whatever the memory allows",
+            )
+            return batch if ram.margin_bytes >= 0 else None if batch > 1 else 0
+        largest = fit.largest_batch(batch, ram.margin_bytes, margin_at)
+        return largest if self._question.dla_core is None else min(largest, MAX_BATCH)
+
+    @cached_property
+    def _batched(self) -> list[str]:
+        """The inputs whose first dimension can vary. If none can, all that have one."""
+        ranked = [value for value in self._prepared.source.inputs if self._shapes.get(value.name or "")]
+        varying = [value for value in ranked if value.shape is None or value.shape.is_dynamic(0)]
+        return [value.name or "" for value in varying or ranked]
+
+    def _margin(self, batch: int, spare: int) -> int | None:
+        shapes = {**self._shapes, **{name: (batch, *self._shapes[name][1:]) for name in self._batched}}
+        sizes = Sizes(self._prepared.model, shapes, {}, at_most=True)
+        tally = replace(self._tally, sizes=sizes)
+        if sizes.conflicts.keys() - self._sizes.conflicts.keys() or tally.unsized:
+            return None
+        return spare - tally.ram_bytes(overlapped=self._question.room.is_microcontroller)
+
+    def _notes(self, weights: list[Weights]) -> Iterator[str]:
+        question, room = self._question, self._question.room
+        if asked := " and ".join(flag for flag, on in (("--fp16", question.fp16), ("--int8", question.int8)) if on):
+            yield _WHAT_IF.format(asked)
+        if question.dla_core is not None and not question.fp16 and question.built is None:
+            yield "a DLA has no FP32, so --fp16 is implied"
+        if question.compression:
+            count = sum(each.is_compressed for each in weights)
+            yield f"--compression shares the weights of dense layers through a table, which shrinks {count} of them"
+        if room.target and not room.target.is_microcontroller and room.target.tensorrt is None:
+            yield f'the operators are not checked, because the target {room.target.title} has no "tensorrt" release'
+        if room.target is None and room.ram is not None and room.flash is None:
+            yield "--ram alone stands for a microcontroller, so the weights are not judged: give --flash too"
+
+    def _warnings(self, layers: tuple[LayerCost, ...]) -> Iterator[str]:
+        if unknown := [each.name for each in layers if each.macc is None]:
+            yield f"the cost of {quoted(unknown, 3)} is unknown, so the total is too"
+        if unsized := [value.name or "" for value in self._tally.unsized]:
+            yield f"the size of {quoted(unsized, 3)} is unknown, so the memory is only a lower bound"
+        target, on_dla = self._target, sum(each.device == "dla" for each in layers)
+        if target and target.tops and "int8" not in target.tops and any(each.precision == "int8" for each in layers):
+            yield f"{target.title} has no fast INT8: use --fp16"
+        if self._question.dla_core is not None and not on_dla:
+            yield "nothing runs on the DLA"
+        elif (self._segments[0] or 0) > MANY_SEGMENTS:
+            yield f"the DLA runs {self._segments[0]} separate segments, which is often slower than the GPU alone"
+
+
+def _sum(counts: list[int | None]) -> int | None:
+    return None if None in counts else sum(count or 0 for count in counts)
+
+
+def _undone(value: ir.Value) -> ir.Value:
+    """What is really read, where a dequantisation is done on the way."""
+    node = value.producer()
+    return (node.inputs[0] or value) if node is not None and is_absorbed(node) else value
+
+
+def _recorded_facts(source: ir.Graph) -> dict[str, Fact]:
+    """Recorded shapes are those of the exporter's example, so they hold only if the inputs cannot be others."""
+    if not all(value.shape is not None and value.shape.is_static() for value in source.inputs):
+        return {}
+    values = (value for node in source for value in node.outputs if isinstance(value.type, ir.TensorType))
+    return {
+        value.name or "": Fact(int(value.dtype or 0), tuple(value.shape.numpy()))
+        for value in values
+        if value.shape is not None and value.shape.is_static()
+    }

@@ -1,0 +1,1 @@
+"""The gRPC clients, for trtserve and for any other KServe v2 server."""

@@ -1,0 +1,170 @@
+"""What every backend must do. Each check returns what it measured, or raises."""
+
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import numpy as np
+
+from trtserve.core.errors import DeviceLostError, ExecutionError, InputError, OutOfMemoryError
+from trtserve.core.tensors import Array, Arrays
+from trtserve.doctor import models
+from trtserve.doctor.answers import require_equal
+from trtserve.doctor.models import noise
+from trtserve.doctor.steps import CheckError, NotApplicableError, require
+from trtserve.doctor.subject import Subject
+from trtserve.runtime import Engine, ExecutionContext
+
+_THREADS, _RUNS_IN_A_THREAD = 4, 25
+_GRAPH_RUNS = 20
+
+
+def outputs_belong_to_the_caller(subject: Subject) -> str:
+    context, inputs = subject.context(models.ROWS), _rows(2, seed=0)
+    first = context.run(inputs)
+    kept = {name: array.copy() for name, array in first.items()}
+    second = context.run(_rows(2, seed=1))
+    require_equal(first, kept, "after the next run")
+    for array in first.values():
+        array[...] = 0
+    require_equal(second, _sums(_rows(2, seed=1)), "after a write to an earlier output")
+    require_equal(inputs, _rows(2, seed=0), "after a write to an output")
+    return "2 outputs outlive the next run, and may be written to"
+
+
+def element_types(subject: Subject) -> str:
+    inputs = _typed_inputs()
+    expected = {f"{name}_sum": inputs[name] * 2 for name in ("f32", "f16", "i32", "i64")}
+    expected |= {"negated": ~inputs["flag"], "widened": inputs["u8"].astype(np.float32)}
+    require_equal(subject.context(models.TYPES).run(inputs), expected)
+    return f"exact in {', '.join(str(array.dtype) for array in inputs.values())}"
+
+
+def wide_integers(subject: Subject) -> str:
+    wide = np.array([2**53 + 1, -(2**40), 3], np.int64)
+    context, inputs = subject.context(models.TYPES), _typed_inputs() | {"i64": wide}
+    if subject.release is None or subject.release.stored_type("int64") == "int64":
+        require_equal(context.run(inputs), {"i64_sum": wide * 2})
+        return "exact beyond 2^53"
+    try:
+        context.run(inputs)
+    except InputError:
+        return f"{subject.release} has no int64, and a value beyond int32 is refused"
+    raise CheckError(f"{subject.release} has no int64, yet a value beyond int32 was taken")
+
+
+def scalars_and_empty_tensors(subject: Subject) -> str:
+    empty, row = np.zeros((0, 2), np.float32), noise(1, 2, seed=0)
+    outputs = subject.context(models.RANKS).run({"scalar": np.array(3, np.float32), "empty": empty, "row": row})
+    require_equal(outputs, {"negated": np.array(-3, np.float32), "still_empty": empty, "joined": row})
+    return "exact for the shapes [] and [0, 2]"
+
+
+def changing_shapes(subject: Subject) -> str:
+    batches = [1] * 5 + [32] * 7 + [2, 3] * 2 + [1] * 12
+    _run_rows(subject.context(models.ROWS), batches)
+    return f"{len(batches)} runs exact, with batches of 1 to 32 that change and repeat"
+
+
+def cuda_graphs(subject: Subject) -> str:
+    assert subject.release is not None
+    if subject.release.captures_by_itself:
+        raise NotApplicableError(f"{subject.release} captures them out of sight; 'changing shapes' covers its answers")
+    if not subject.device.graphs:
+        raise NotApplicableError("this CUDA library cannot capture; cuda-bindings can")
+    context, replayed = subject.context(models.ROWS), 0
+    runner: Any = context._runner  # Right answers alone do not show that a graph gave them.
+    for batch in (2, 32):
+        for run in range(_GRAPH_RUNS):
+            inputs = _rows(batch, seed=run)
+            outputs, is_replay = context.run(inputs), runner._lane._replay._graph is not None
+            require_equal(outputs, _sums(inputs), f"in {'a replay' if is_replay else 'a plain run'} of batch {batch}")
+            replayed += is_replay
+        require(is_replay, f"no graph was captured in {_GRAPH_RUNS} runs of batch {batch}")
+    return f"2 graphs captured, and {replayed} replays exact on new inputs"
+
+
+def data_dependent_shapes(subject: Subject) -> str:
+    context = subject.context(models.NON_ZERO)
+    for values in ([0, 3, 4], [0, 0, 0], [1] * 400, [5, 0]):
+        x = np.array(values, np.float32)
+        require_equal(context.run({"x": x}), {"y": np.array(np.nonzero(x), np.int64)}, f"with {x.size} values")
+    return "NonZero exact with 2, 0, 400 and 1 results"
+
+
+def shape_tensors(subject: Subject) -> str:
+    context, shapes = subject.context(models.RESHAPE), [(2, 2), (4, 1), (1, 4), (4, 4), (1, 1)]
+    for shape in shapes:
+        _reshape(context, shape)
+    return f"Reshape exact for {len(shapes)} shapes given as values"
+
+
+def recovery(subject: Subject) -> str:
+    context = subject.context(models.RESHAPE)
+    _reshape(context, (2, 2))
+    try:
+        context.run({"x": noise(4, seed=0), "sizes": np.array([3, 3], np.int64)})
+    except (DeviceLostError, OutOfMemoryError):
+        raise
+    except (ExecutionError, InputError):
+        _reshape(context, (2, 2))
+        _reshape(context, (4, 1))
+        return "an impossible Reshape is refused, and the next 2 runs are exact"
+    raise CheckError("4 values were reshaped to 3x3 with no error")
+
+
+def threads(subject: Subject) -> str:
+    engine = subject.engine(models.ROWS)
+
+    def work(thread: int) -> None:
+        _run_rows(engine.create_context(), [1 + thread % 2] * _RUNS_IN_A_THREAD, thread * _RUNS_IN_A_THREAD)
+
+    with ThreadPoolExecutor(_THREADS) as pool:
+        list(pool.map(work, range(_THREADS)))
+    return f"{_THREADS * _RUNS_IN_A_THREAD} runs exact on {_THREADS} contexts at once"
+
+
+def save_and_load(subject: Subject) -> str:
+    _run_rows(Engine.load(subject.saved(models.ROWS), devices=subject.index).create_context(), [3, 32])
+    return "2 runs exact from the file"
+
+
+def layer_times(subject: Subject) -> str:
+    profile = subject.context(models.FP32).profile(runs=5)
+    timed = [node for layer in profile.layers if layer.ms > 0 for node in layer.nodes]
+    rows = "; ".join(f"{layer.name} {layer.ms:.3g} ms" for layer in profile.layers)
+    untimed = [node for node in models.CONVOLUTIONS if timed.count(node) != 1]
+    require(not untimed, f"no single timed layer stands for {', '.join(untimed)}: {rows}")
+    require(subject.release is None or (profile.compute_ms or 0) > 0, "the GPU's events measured no time")
+    layers = [layer.ms for layer in profile.layers if layer.ms > 0]
+    return f"{len(timed)} nodes in {len(layers)} layer(s) take {sum(layers):.3g} ms; a run {profile.mean_ms:.3g} ms"
+
+
+def _typed_inputs() -> dict[str, Array]:
+    """Each holds a value that the next narrower type would change."""
+    return {
+        "f32": np.array([1 + 2**-20, -1e30, 3], np.float32),
+        "f16": np.array([1 + 2**-10, -30000, 3], np.float16),
+        "i32": np.array([2**29 + 1, -7, 3], np.int32),
+        "i64": np.array([2**29 + 3, -9, 3], np.int64),
+        "flag": np.array([True, False, True]),
+        "u8": np.array([0, 128, 255], np.uint8),
+    }
+
+
+def _rows(batch: int, *, seed: int) -> dict[str, Array]:
+    return {"a": noise(batch, 4, seed=2 * seed), "b": noise(batch, 1, seed=2 * seed + 1)}
+
+
+def _sums(inputs: Arrays) -> dict[str, Array]:
+    return {"y": inputs["a"] + inputs["b"], "z": -inputs["b"]}
+
+
+def _run_rows(context: ExecutionContext, batches: list[int], first_seed: int = 0) -> None:
+    for run, batch in enumerate(batches):
+        inputs = _rows(batch, seed=first_seed + run)
+        require_equal(context.run(inputs), _sums(inputs), f"in run {run + 1}, of batch {batch}")
+
+
+def _reshape(context: ExecutionContext, shape: tuple[int, int]) -> None:
+    y = noise(*shape, seed=shape[0])
+    require_equal(context.run({"x": y.ravel(), "sizes": np.array(shape, np.int64)}), {"y": y}, f"for {list(shape)}")

@@ -1,0 +1,57 @@
+"""Write an engine's TensorRT plan alone, as trtexec would have saved it."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from trtserve.backends.tensorrt.compatibility import built_for
+from trtserve.backends.tensorrt.payload import PLAN, Settings, read_settings
+from trtserve.core.errors import InputError
+from trtserve.core.files import atomic_write
+from trtserve.core.info import EngineInfo
+from trtserve.core.tensors import TensorSpec
+from trtserve.enginefile import container
+from trtserve.enginefile.bare import read_any
+from trtserve.precision.accuracy.budget import check_stored
+
+
+def export_plan(path: Path, output: Path) -> EngineInfo:
+    stored = read_any(path) if container.holds_engine(path) else None
+    if stored is None or PLAN not in stored.payload:
+        raise InputError(
+            f"{path} is {'a model' if stored is None else f'a {stored.info.backend} engine'}, which holds no TensorRT "
+            "plan: first run `trtserve build` on it with --backend tensorrt or tensorrt-rtx"
+        )
+    check_stored(stored)
+    settings = read_settings(stored.payload, str(path))
+    with atomic_write(output) as file:
+        file.write(stored.payload[PLAN].read())
+    return replace(stored.info, notes=tuple(plan_notes(stored.info, settings)))
+
+
+def plan_notes(info: EngineInfo, settings: Settings) -> list[str]:
+    notes = [f"the plan loads only on {built_for(info)}"] if not settings.version_compatible else []
+    return notes + plan_differences(settings)
+
+
+def plan_differences(settings: Settings) -> list[str]:
+    """What an engine file hides, and a bare plan's user must know."""
+    notes = [f"in the plan, {name!r} is named {new!r}" for name, new in (settings.inputs | settings.outputs).items()]
+    return notes + [f"in the plan, {name!r} is {dtype}" for name, dtype in settings.narrowed.items()]
+
+
+def as_in_plan(info: EngineInfo, settings: Settings) -> EngineInfo:
+    """With the plan's own names and types."""
+
+    def specs(given: tuple[TensorSpec, ...], names: dict[str, str]) -> tuple[TensorSpec, ...]:
+        return tuple(
+            replace(spec, name=names.get(spec.name, spec.name), dtype=settings.narrowed.get(spec.name, spec.dtype))
+            for spec in given
+        )
+
+    return replace(
+        info,
+        inputs=specs(info.inputs, settings.inputs),
+        outputs=specs(info.outputs, settings.outputs),
+        shape_ranges={settings.inputs.get(name, name): each for name, each in info.shape_ranges.items()},
+        shape_values={settings.inputs.get(name, name): each for name, each in info.shape_values.items()},
+    )

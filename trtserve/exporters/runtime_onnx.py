@@ -1,0 +1,95 @@
+"""The graph that the CPU backend runs, as a model for another program's ONNX Runtime."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+from onnx import helper
+
+from trtserve.backends.cpu import payload
+from trtserve.backends.cpu.compiler import open_model
+from trtserve.backends.cpu.guard_division import guard_division
+from trtserve.backends.cpu.operators import refuse_unknown_operators
+from trtserve.backends.cpu.session import ORT_ERRORS, plain_message, session_options
+from trtserve.backends.cpu.unsigned import make_operands_unsigned
+from trtserve.backends.selection import CPU
+from trtserve.core import dtypes
+from trtserve.core.blob import MemoryBlob
+from trtserve.core.config import BuilderConfig, wants_plan
+from trtserve.core.errors import ModelError
+from trtserve.core.info import EngineInfo
+from trtserve.core.progress import Journal, Progress
+from trtserve.core.shapes import OPEN
+from trtserve.core.tensors import TensorSpec
+from trtserve.enginefile.container import EngineFile
+from trtserve.graph.edit import Editor
+from trtserve.graph.importers import onnx_importer
+from trtserve.graph.network import Network
+from trtserve.graph.weights import WEIGHTS_FILE
+from trtserve.precision.lowering.lower import lower
+from trtserve.prepared_model import Draft
+
+
+def stored_graph(stored: EngineFile) -> ir.Model:
+    """From the payload, so that it needs no source and is what was validated."""
+    index = payload.WEIGHTS_JSON.validate_json(bytes(stored.payload[payload.WEIGHT_INDEX].read()))
+    weights = stored.payload[index[0].member] if index else MemoryBlob(b"")
+    return onnx_importer.from_stored_source(
+        {onnx_importer.SOURCE_FILE: stored.payload[payload.MODEL], WEIGHTS_FILE: weights}
+    )
+
+
+def new_graph(path: Path, config: BuilderConfig, progress: Progress | None) -> tuple[ir.Model, EngineInfo]:
+    draft = Draft.of(Network.from_onnx(path), config, CPU)
+    refuse_unknown_operators(graph := draft.prepared)
+    if wants_plan(config):
+        draft = draft.with_new_plan(config, Journal(progress), CPU.weight_limit(), lowering="cpu")
+        assert draft.planned is not None
+        graph = lower(draft.planned.graph, draft.planned.plan, "cpu")
+    return guard_division(graph).model, draft.info
+
+
+def make_portable(model: ir.Model, info: EngineInfo) -> EngineInfo:
+    """Change `model` in place, and give `info` with the shapes that ONNX Runtime then reports."""
+    graph = model.graph
+    distinct = {spec.name: (value, spec) for value, spec in zip(graph.outputs, info.outputs, strict=True)}
+    graph.outputs.clear()
+    graph.outputs.extend(value for value, _ in distinct.values())
+    for value, spec in distinct.values():
+        if not value.is_graph_input():
+            value.type = ir.TensorType(ir.DataType(dtypes.BY_NAME[spec.dtype].onnx))
+            value.shape = ir.Shape([None if size == OPEN else size for size in spec.shape or ()])
+    _unwrap_scalars(model)
+    make_operands_unsigned(model, {})  # Triton's processor is not known, and may be one whose sums saturate.
+    opsets = [helper.make_opsetid(domain, version) for domain, version in model.opset_imports.items()]
+    model.ir_version = helper.find_min_ir_version_for(opsets, ignore_unknown=True)  # For an older Triton.
+    try:
+        session = open_model(model, session_options(threads=1))
+    except ORT_ERRORS as error:
+        raise ModelError(f"ONNX Runtime cannot load this model ({plain_message(error)}): export it again") from None
+
+    def reported(specs: tuple[TensorSpec, ...], found: list[Any]) -> tuple[TensorSpec, ...]:
+        shapes = {each.name: each.shape for each in found}
+        return tuple(
+            TensorSpec(spec.name, spec.dtype, tuple(n if isinstance(n, int) else OPEN for n in shapes[spec.name]))
+            for spec in specs
+        )
+
+    return replace(
+        info, inputs=reported(info.inputs, session.get_inputs()), outputs=reported(info.outputs, session.get_outputs())
+    )
+
+
+def _unwrap_scalars(model: ir.Model) -> None:
+    """Triton hands a scalar over with the shape [1], which would change what a Gather or a broadcast gives."""
+    editor = Editor(model)
+    for value in model.graph.inputs:
+        if value.shape is not None and not len(value.shape):
+            value.shape = ir.Shape([1])
+            if readers := list(value.uses()):
+                no_axes = editor.constant(f"{value.name}/no_axes", np.zeros(0, np.int64))
+                scalar = editor.add(model.graph[0], "Reshape", [value, no_axes], f"{value.name}/scalar")
+                for node, index in readers:
+                    node.replace_input_with(index, scalar)

@@ -1,0 +1,119 @@
+"""A node as TensorRT's builder sees it: with its precision, and with what is fixed at build time."""
+
+import math
+from collections.abc import Container, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import onnx_ir as ir
+
+from trtserve.graph.edit import constant_of, input_of
+from trtserve.graph.shape_inference.dims import Dims
+from trtserve.graph.shape_inference.facts import Fact, Site, Unknown, operator_of, whole_numbers
+from trtserve.graph.shape_inference.inference import RULE_FAILURES, Inference
+from trtserve.graph.walk import subgraphs_of, values_read_by
+
+_RANDOM = ("Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike")
+
+
+class BuildFacts(Inference):
+    """Also what a build works out once.
+
+    Attributes:
+        folded: The nodes that compute only on constants and fixed shapes.
+    """
+
+    def __init__(self, model: ir.Model, input_shapes: Mapping[str, Dims] | None = None) -> None:
+        self.folded: set[ir.Node] = set()
+        super().__init__(model, input_shapes)
+
+    def is_constant(self, value: ir.Value) -> bool:
+        return value.const_value is not None or value.producer() in self.folded
+
+    def visit(self, node: ir.Node) -> None:
+        super().visit(node)
+        if self._folds(node):
+            self.folded.add(node)
+        elif operator_of(node) in ("Resize", "Upsample"):
+            self._settle_resize(node)
+
+    def _folds(self, node: ir.Node) -> bool:
+        if node.op_type in _RANDOM or subgraphs_of(node):
+            return False
+        results = [self[value].elements for value in node.outputs]
+        known = all(each is not None and all(isinstance(item, int) for item in each.flat) for each in results)
+        return known or all(map(self.is_constant, values_read_by(node)))
+
+    def _settle_resize(self, node: ir.Node) -> None:
+        """Inference leaves a fractional scale's result open, which would pass for a dynamic shape from there on."""
+        try:
+            site = self.site(node)
+            sizes = zip(whole_numbers(site.shape()), resize_scales(site), strict=True)
+            shape = tuple(int(np.float32(size) * np.float32(scale)) for size, scale in sizes)
+        except RULE_FAILURES:
+            return
+        self._facts[node.outputs[0]] = replace(self[node.outputs[0]], shape=shape)
+
+
+@dataclass(frozen=True)
+class Layer:
+    """Accessors raise `Unknown`, as those of `Site` do."""
+
+    site: Site
+    precision: str
+    facts: BuildFacts
+    earlier_on_dla: Container[ir.Node]
+
+    def shape(self, index: int = 0) -> list[int]:
+        return whole_numbers(self.site.shape(index))
+
+    def result_shape(self) -> list[int]:
+        shape = self.facts[self.site.node.outputs[0]].shape
+        if shape is None:
+            raise Unknown
+        return whole_numbers(shape)
+
+    def is_computed(self, index: int) -> bool:
+        value = input_of(self.site.node, index)
+        return value is not None and not self.facts.is_constant(value)
+
+    def operands(self) -> list[Fact]:
+        """The inputs that are computed in each run."""
+        return [self.site.fact(index) for index in range(len(self.site.inputs)) if self.is_computed(index)]
+
+    def results(self) -> list[Fact]:
+        return [self.facts[value] for value in self.site.node.outputs if value.name]
+
+
+def batch_size(shape: Sequence[int]) -> int:
+    """The product of the dimensions before C, H and W. With fewer than four, the first is taken to be the batch."""
+    return math.prod(shape[: batch_axes(len(shape))])
+
+
+def batch_axes(rank: int) -> int:
+    return max(rank - 3, 1) if rank > 1 else 0
+
+
+def numbers_of(value: ir.Value | None) -> list[float]:
+    """A constant's elements, also behind the Cast of a typed graph."""
+    while value is not None and (node := value.producer()) is not None and node.op_type in ("Cast", "Identity"):
+        value = node.inputs[0]
+    content = constant_of(value)
+    if content is None:
+        raise Unknown
+    return [float(number) for number in content.flat]
+
+
+def is_resized_by_sizes(site: Site) -> bool:
+    return site.has(3) and site.fact(3).shape != (0,)
+
+
+def resize_scales(site: Site) -> list[float]:
+    """One for each axis."""
+    if is_resized_by_sizes(site):
+        raise Unknown
+    given = site.attribute("scales") or numbers_of(input_of(site.node, 2 if site.has(2) else 1))
+    scales = [1.0] * site.rank()
+    for axis, scale in zip(site.attribute("axes") or range(len(scales)), given, strict=True):
+        scales[axis] = scale
+    return scales

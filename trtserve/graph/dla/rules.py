@@ -1,0 +1,194 @@
+"""The DLA's limits. They predict: only a build on the device decides.
+
+Left out, because a graph does not show them: INT8 pooling, Concat and elementwise layers need equal ranges.
+"""
+
+from trtserve.graph.dla import measures as m
+from trtserve.graph.dla.limits import Between, Limit, OneOf, Only, Source, Support
+
+NEWEST_TENSORRT = (11, 4, 1)
+LOADABLES_PER_CORE = 16
+MAX_BATCH = 4096
+MANY_SEGMENTS = 2  # More than this draws a warning.
+GENERATION_BY_CAPABILITY = {(7, 2): "xavier", (8, 7): "orin"}
+
+_HEADER, _GUIDE, _OPERATORS, _ASSUMED = Source.HEADER, Source.GUIDE, Source.OPERATORS, Source.ASSUMED
+_ORIN = ("orin",)
+_MORE_OPERATORS = (8, 6, 12)  # Later than the 8.6.2 of JetPack 6.0.
+_STRONGLY_TYPED = (11, 4)
+_PER_TENSOR = "build the float model with --int8, which gives the DLA a range for each tensor"
+
+SHAPE_LIMITS = (
+    Limit("a tensor's shape is {}", m.open_shape, Only("fixed shapes"), _GUIDE, "fix every input with --shapes"),
+    Limit("its batch is {}", m.batch, Between(1, MAX_BATCH), _GUIDE, "use a smaller batch"),
+    Limit("a tensor has a dimension of {}", m.largest_dimension, Between(1, 8192), _GUIDE, "split the layer"),
+)
+TYPE_LIMITS = (
+    Limit("it is planned in {}", m.precision, OneOf("FP16", "INT8"), _GUIDE, "use --fp16, --int8 or --layer-precision"),
+    Limit("it works on {} values", m.other_data_type, Only("FP16 and INT8"), _GUIDE),
+    Limit(
+        "it reads the DequantizeLinear {}",
+        m.dequantised_input,
+        Only("graphs without Q/DQ before TensorRT 11.4.1"),
+        _OPERATORS,
+        _PER_TENSOR,
+        lifted_in=_STRONGLY_TYPED,
+    ),
+)
+
+_TWO_SPATIAL_AXES = Limit("it is {}-D", m.spatial_axes, OneOf(2), _HEADER, "use the 2-D form of the layer")
+_FOUR_AXES = Limit("its input's rank is {}", m.rank, OneOf(4), _HEADER)
+_CONSTANT_WEIGHTS = Limit("its weights are {}", m.computed(1, 2, 3, 4), Only("constant ones"), _OPERATORS)
+_SAME_BATCH = Limit("it changes the batch from {}", m.changed_batch, Only("an unchanged batch"), _HEADER)
+
+# SHAPE_LIMITS holds the channels, and so the groups, to 8192.
+_CONVOLUTION = (
+    _TWO_SPATIAL_AXES,
+    _CONSTANT_WEIGHTS,
+    Limit("its kernel is {}", m.kernel, Between(1, 32), _HEADER, "stack smaller kernels"),
+    Limit("its stride is {}", m.strides, Between(1, 8), _HEADER, "spread the stride over two layers"),
+    Limit("its padding is {}", m.padding, Between(0, 31), _HEADER),
+    Limit("its padding is {}", m.padding_beyond_kernel, Only("padding smaller than the kernel"), _HEADER),
+    Limit("its dilation is {}", m.dilations, Between(1, 32), _HEADER),
+    Limit(
+        "it needs {} banks of the convolution buffer",
+        m.buffer_banks,
+        Between(1, 16),
+        _GUIDE,
+        "use a narrower input, fewer input channels, a lower kernel, or INT8 in place of FP16",
+    ),
+)
+_PRODUCT = (
+    Limit("its second input is {}", m.computed(1), Only("a constant one"), _OPERATORS, "keep such products on the GPU"),
+    Limit("its weights' rank is {}", m.weight_rank, OneOf(2), _GUIDE),
+)
+_OR_A_STRIP = "64, 96 and 128 also pass, on one axis with 1 on the other"
+_NO_SLOW_SQUARE = Only("squares up to 22")
+_DECONVOLUTION = (
+    _TWO_SPATIAL_AXES,
+    _CONSTANT_WEIGHTS,
+    Limit("its kernel is {}", m.unless_long_strip(m.kernel), Between(1, 32), _HEADER, _OR_A_STRIP),
+    Limit("its stride is {}", m.unless_long_strip(m.strides), Between(1, 32), _HEADER, _OR_A_STRIP),
+    Limit("its kernel is {}", m.if_slow_square(m.kernel), _NO_SLOW_SQUARE, _GUIDE),
+    Limit("its stride is {}", m.if_slow_square(m.strides), _NO_SLOW_SQUARE, _GUIDE),
+    Limit("its padding is {}", m.padding, OneOf(0), _HEADER, "remove the padding and crop the result with a Slice"),
+    Limit("its output padding is {}", m.output_padding, OneOf(0), _ASSUMED),
+    Limit("its group count is {}", m.attribute("group", 1), OneOf(1), _HEADER, "use Resize and a grouped Conv"),
+    Limit("its dilation is {}", m.dilations, OneOf(1), _GUIDE),
+)
+_POOLING = (
+    _TWO_SPATIAL_AXES,
+    Limit("its window is {}", m.kernel, Between(1, 8), _HEADER, "chain smaller windows"),
+    Limit("its stride is {}", m.strides, Between(1, 16), _HEADER),
+    Limit("its padding is {}", m.padding, Between(0, 7), _HEADER),
+    Limit("its dilation is {}", m.dilations, OneOf(1), _HEADER),
+)
+_COUNTS_PADDING = Limit(
+    "it leaves its padding of {} out of the average",
+    m.padding_left_out,
+    Only("averages that count it"),
+    _HEADER,
+    "train and export with count_include_pad=1",
+    generations=("xavier",),
+)
+_CLIP = (
+    Limit("its lower bound is {}", m.lower_bound, OneOf(0), _GUIDE),
+    Limit("its upper bound is {}", m.upper_bound, Between(1, 127), _GUIDE),
+)
+_COMPARISON = (
+    Limit("it compares in {}", m.precision, OneOf("INT8"), _GUIDE),
+    Limit("its result goes to {}", m.uncast_reader, Only("a comparison that is cast at once"), _GUIDE),
+)
+_CAST = Limit(
+    "it converts {}",
+    m.plain_conversion,
+    Only("the Cast after one of its own comparisons"),
+    _GUIDE,
+    "keep both sides in one type, or let the GPU convert with --allow-gpu-fallback",
+)
+_CONCAT = (
+    Limit("it joins along {}", m.joined_axis, OneOf(m.CHANNEL_AXIS), _HEADER, "that is the third from the end"),
+    Limit("it has {} input", m.input_count, Only("two or more"), _GUIDE, "remove the node"),
+)
+_SAMPLINGS = OneOf(
+    "nearest/asymmetric/floor",
+    "nearest/half_pixel/round_prefer_floor",
+    "nearest/half_pixel/round_prefer_ceil",
+    "linear/half_pixel",
+)
+_RESIZE = (
+    _FOUR_AXES,
+    Limit("it is given {}", m.resize_sizes, Only("constant scales"), _HEADER, "export with scale_factor, not size"),
+    Limit("its batch and channel scales are {}", m.batch_and_channel_scales, OneOf(1), _HEADER),
+    Limit("its scales are {}", m.fractional_scales, Only("whole numbers"), _HEADER),
+    Limit("its nearest scales are {}", m.spatial_scales("nearest"), Between(1, 32), _HEADER),
+    Limit("its linear scales are {}", m.spatial_scales("linear"), Between(1, 4), _HEADER),
+    Limit("it samples by {}", m.sampling, _SAMPLINGS, _HEADER),
+)
+_SOFTMAX = (
+    Limit("it runs along the batch (axis {})", m.softmax_batch_axis, Only("the other axes"), _HEADER),
+    Limit(
+        "it runs over {} values at several positions",
+        m.repeated_softmax_length,
+        Between(1, 1024),
+        _HEADER,
+        "up to 8192 pass where every other dimension but the batch is 1",
+    ),
+)
+_SPLIT = (_FOUR_AXES, _SAME_BATCH, Limit("its bounds are {}", m.computed(1, 2, 3, 4), Only("constant ones"), _HEADER))
+_RESHAPE = (
+    Limit("the ranks of its input and result are {}", m.ranks, OneOf(4), _ASSUMED, "keep tensors 4-D"),
+    Limit("it changes the batch from {}", m.changed_batch, Only("an unchanged batch"), _ASSUMED),
+)
+_TRANSPOSE = (
+    Limit("its input's rank is {}", m.rank, OneOf(4), _ASSUMED, "keep tensors 4-D"),
+    Limit("it orders the axes as {}", m.moved_batch, Only("orders that keep the batch first"), _ASSUMED),
+)
+
+OPERATORS: dict[str, Support] = {
+    "Conv": Support(_OPERATORS, _CONVOLUTION),
+    **dict.fromkeys(("Gemm", "MatMul"), Support(_OPERATORS, _PRODUCT)),
+    "ConvTranspose": Support(_OPERATORS, _DECONVOLUTION),
+    "MaxPool": Support(_OPERATORS, _POOLING),
+    "AveragePool": Support(_OPERATORS, (*_POOLING, _COUNTS_PADDING)),
+    **dict.fromkeys(("Abs", "Add", "LeakyRelu", "Max", "Mul", "Relu", "Sub", "Sum"), Support(_OPERATORS)),
+    **dict.fromkeys(("Sigmoid", "Tanh"), Support(_GUIDE)),  # In INT8 they stay on the DLA, and compute in FP16.
+    "Min": Support(_HEADER),  # The operator list denies it; the header and the current guide have it.
+    **dict.fromkeys(
+        ("Atanh", "Cos", "Div", "GlobalMaxPool", "Pow", "Sin"), Support(_OPERATORS, (), _ORIN, _MORE_OPERATORS)
+    ),
+    "Clip": Support(_OPERATORS, _CLIP),
+    **dict.fromkeys(("BatchNormalization", "PRelu"), Support(_OPERATORS, (_CONSTANT_WEIGHTS,))),
+    "LRN": Support(_OPERATORS, (Limit("its window is {}", m.attribute("size"), OneOf(3, 5, 7, 9), _HEADER),)),
+    "Equal": Support(_OPERATORS, _COMPARISON),
+    **dict.fromkeys(("Greater", "Less"), Support(_OPERATORS, _COMPARISON, _ORIN, _MORE_OPERATORS)),
+    "Cast": Support(_GUIDE, (_CAST,), converts=True),
+    **dict.fromkeys(
+        ("QuantizeLinear", "DequantizeLinear"), Support(Source.STRONG_TYPING, (), _ORIN, _STRONGLY_TYPED, converts=True)
+    ),
+    "Concat": Support(_OPERATORS, _CONCAT),
+    **dict.fromkeys(("Resize", "Upsample"), Support(_OPERATORS, _RESIZE)),
+    "Softmax": Support(_HEADER, _SOFTMAX, _ORIN),
+    "Slice": Support(_OPERATORS, (*_SPLIT, Limit("its steps are {}", m.steps, OneOf(1), _HEADER))),
+    "Split": Support(_OPERATORS, _SPLIT),
+    "Reshape": Support(_OPERATORS, _RESHAPE),
+    "Transpose": Support(_OPERATORS, _TRANSPOSE),
+}
+
+# For an operator that the DLA lacks.
+REPLACEMENTS = {
+    **dict.fromkeys(("GlobalAveragePool", "ReduceMean"), "use AveragePool, with windows of up to 8"),
+    "GlobalMaxPool": "use MaxPool, with windows of up to 8",
+    **dict.fromkeys(("Flatten", "Squeeze", "Unsqueeze"), "keep tensors 4-D, with a 1x1 Conv for a dense layer"),
+    "Pad": "move the padding into the next Conv or pool",
+    **dict.fromkeys(("HardSigmoid", "HardSwish"), "write it with Add, Clip and Mul"),
+    **dict.fromkeys(("Erf", "Gelu"), "use Relu, or GELU's Sigmoid approximation"),
+    **dict.fromkeys(
+        ("GroupNormalization", "InstanceNormalization", "LayerNormalization"), "train with BatchNormalization"
+    ),
+    **dict.fromkeys(("Dropout", "Identity"), "remove the node"),
+    "Div": "multiply by the reciprocal, if the divisor is constant",
+    "Neg": "multiply by -1",
+    "Softmax": "apply it after the model, if it is the last layer",
+    **dict.fromkeys(("QuantizeLinear", "DequantizeLinear"), _PER_TENSOR),
+}

@@ -1,0 +1,1 @@
+"""Decide which input shapes an engine accepts, and whether requests may be batched."""

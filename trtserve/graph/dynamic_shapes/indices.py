@@ -1,0 +1,58 @@
+"""Which values an input may hold, where it picks rows from a table."""
+
+import onnx_ir as ir
+
+from trtserve.graph.operators import KEEPS_EVERY_ELEMENT
+from trtserve.graph.shape_inference.inference import Inference
+
+_WIDE = (ir.DataType.INT32, ir.DataType.INT64)
+_REARRANGING = (*KEEPS_EVERY_ELEMENT, "Gather", "GatherElements", "Slice", "Split")
+_TAKING_ANY = ("Equal", "Greater", "Less", "Shape", "Size")
+_FUSED_TABLES = {0: 2, 1: 4}  # Of an EmbedLayerNormalization: the table's operand, by that of its indices.
+
+
+def index_limits(graph: ir.Graph, facts: Inference) -> dict[str, int]:
+    """By input, the rows of the smallest table that it indexes. Absent where anything else depends on its values."""
+    limits = {}
+    for value in graph.inputs:
+        if value.dtype in _WIDE:
+            sizes = _table_sizes(value, facts, _REARRANGING)
+            known = [size for size in sizes if size]
+            if known and (len(known) == len(sizes) or min(known) == 1):
+                limits[value.name or ""] = min(known)
+    return limits
+
+
+def binding_limits(model: ir.Model) -> dict[str, int]:
+    """By input, the rows of the smallest table that every one of its values indexes. A value past that is an error."""
+    if not (inputs := [value for value in model.graph.inputs if value.dtype in _WIDE]):
+        return {}
+    facts = Inference(model)
+    sizes = {value.name or "": list(filter(None, _table_sizes(value, facts, KEEPS_EVERY_ELEMENT))) for value in inputs}
+    return {name: min(known) for name, known in sizes.items() if known}
+
+
+def _table_sizes(start: ir.Value, facts: Inference, followed: tuple[str, ...]) -> list[int | None]:
+    """Of the tables that it reaches through the `followed` operators. None stands for a use that is not understood."""
+    sizes: list[int | None] = []
+    seen, waiting = {start}, [start]
+    while waiting:
+        for node, operand in waiting.pop().uses():
+            op = node.op_type if node.graph is start.graph else ""
+            is_wide_cast = op == "Cast" and node.attributes["to"].value in _WIDE
+            if op == "Concat" or (operand == 0 and (op in followed or is_wide_cast)):
+                waiting += set(node.outputs) - seen
+                seen.update(node.outputs)
+            elif op in ("Gather", "GatherElements") and operand == 1:
+                sizes.append(_size(node.inputs[0], node.attributes.get_int("axis") or 0, facts))
+            elif op == "EmbedLayerNormalization" and operand in _FUSED_TABLES:
+                sizes.append(_size(node.inputs[_FUSED_TABLES[operand]], 0, facts))
+            elif op not in _TAKING_ANY:
+                sizes.append(None)
+    return sizes
+
+
+def _size(table: ir.Value | None, axis: int, facts: Inference) -> int | None:
+    shape = () if table is None else facts[table].shape or ()
+    size = shape[axis] if -len(shape) <= axis < len(shape) else None
+    return size if isinstance(size, int) else None

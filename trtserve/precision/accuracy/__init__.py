@@ -1,0 +1,1 @@
+"""Measure a plan's or an engine's error against the source model, and check it against a budget."""

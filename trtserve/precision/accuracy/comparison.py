@@ -1,0 +1,121 @@
+"""Compare a model's answers with those of its source, one request at a time."""
+
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass
+
+import onnx_ir as ir
+
+from trtserve.core.errors import ModelError
+from trtserve.core.evidence import Deviation, Evidence
+from trtserve.core.tensors import Array, Arrays
+from trtserve.data.dataset import Dataset, Request
+from trtserve.precision.accuracy.error_sums import ErrorSums
+from trtserve.precision.accuracy.output_parts import Parts
+from trtserve.precision.accuracy.top1 import Tally, class_outputs, wilson_interval
+from trtserve.precision.probe import Probe, measurable_outputs
+
+_WORST_KEPT = 4
+
+
+@dataclass(frozen=True)
+class Expected:
+    request: Request
+    outputs: Arrays
+    parts: Arrays
+
+
+class Reference:
+    """The source model. It keeps up to `cache_bytes` of answers, for a search that asks for them again and again."""
+
+    def __init__(
+        self, model: ir.Model, cache_bytes: int = 0, *, only_outputs: bool = False, names: Collection[str] | None = None
+    ) -> None:
+        """`only_outputs` leaves out the tensors that go to a plugin, which a built engine does not show."""
+        measurable = [value for value in measurable_outputs(model.graph) if value.is_graph_output() or not only_outputs]
+        self.parts = {value.name or "": Parts(value) for value in measurable if names is None or value.name in names}
+        if not self.parts and only_outputs and measurable_outputs(model.graph):
+            raise ModelError(
+                "every output of this model comes from a plugin, which the FP32 reference cannot run: "
+                "--lowering tensorrt checks the plan as far as the plugin"
+            )
+        if not self.parts:
+            raise ModelError("ONNX Runtime can run no part of this model, so nothing can be measured: give no data")
+        self._probe = Probe(model, (name for parts in self.parts.values() for name in parts.tensors()), exact=True)
+        self._cache: dict[tuple[Dataset, int], tuple[Arrays, Arrays]] = {}
+        self._room = cache_bytes
+
+    def answer(self, request: Request) -> Expected:
+        arrays = self._probe.run(request)
+        numbers = {name: parts.numbers(arrays) for name, parts in self.parts.items() if len(parts.names) > 1}
+        return Expected(request, {name: arrays[name] for name in self.parts}, numbers)
+
+    def answers(self, data: Dataset) -> Iterator[Expected]:
+        for number, request in enumerate(data):
+            if (known := self._cache.get((data, number))) is None:
+                expected = self.answer(request)
+                known = expected.outputs, expected.parts
+                self._room -= sum(array.nbytes for each in known for array in each.values())
+                if self._room > 0:
+                    self._cache[data, number] = known
+            yield Expected(request, *known)
+
+
+class Comparison:
+    """Memory does not grow with the number of samples. `tallies` has one for each output with classes."""
+
+    def __init__(self, reference: Reference) -> None:
+        self._errors = {
+            name: ErrorSums([name] if len(parts.names) == 1 else [f"{name}[{part}]" for part in parts.names])
+            for name, parts in reference.parts.items()
+        }
+        self.samples = 0
+        self.tallies: dict[str, Tally] = {}
+        self._worst: list[tuple[float, Request]] = []
+
+    def add(self, expected: Expected, found: Arrays, label_of: Callable[..., int] | None = None) -> None:
+        request = expected.request
+        rows = len(request.origins)
+
+        def real(array: Array) -> Array:
+            return array[:rows] if request.filler and array.shape[:1] == (rows + request.filler,) else array
+
+        wanted, got = ({name: real(arrays[name]) for name in self._errors} for arrays in (expected.outputs, found))
+        parts = {name: real(numbers) for name, numbers in expected.parts.items()}
+        error = max(sums.add(wanted[name], got[name], parts.get(name)) for name, sums in self._errors.items())
+        self._worst = sorted([*self._worst, (error, request)], key=lambda pair: -pair[0])[:_WORST_KEPT]
+        self.samples += rows
+        labels = [label_of(origin) if label_of else None for origin in request.origins]
+        for name in class_outputs(wanted):
+            self.tallies.setdefault(name, Tally()).add(wanted[name], got[name], labels)
+
+    @property
+    def is_classifier(self) -> bool:
+        return any(tally.classes for tally in self.tallies.values())
+
+    @property
+    def worst_requests(self) -> list[Request]:
+        return [request for _, request in self._worst]
+
+    @property
+    def outputs(self) -> list[Deviation]:
+        return [error for sums in self._errors.values() for error, _ in sums.results()]
+
+    def evidence(self, lowering: str, *, held_out: bool) -> Evidence:
+        results = [result for sums in self._errors.values() for result in sums.results()]
+        # Indices answer to agreement. One near tie would give them a large error.
+        numeric = [result for sums in self._errors.values() if not sums.by_equality for result in sums.results()]
+        worst, interval = max(numeric or results, key=lambda result: result[0].relative_error)
+        least = min(self.tallies, key=lambda name: self.tallies[name].agreement, default=None)
+        agreement = None if least is None else self.tallies[least].agreement
+        return Evidence(
+            lowering=lowering,
+            samples=self.samples,
+            held_out=held_out,
+            relative_error=worst.relative_error,
+            error_interval=interval,
+            worst_output=worst.name,
+            agreement=agreement,
+            agreement_interval=None if agreement is None else wilson_interval(agreement, self.samples),
+            agreement_output=least,
+            non_finite=sum(error.non_finite for error, _ in results),
+        )

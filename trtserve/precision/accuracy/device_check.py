@@ -1,0 +1,182 @@
+"""Run a new TensorRT engine before it is written. Its plan was only simulated, and TensorRT has faults of its own."""
+
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import replace
+
+import numpy as np
+import onnx_ir as ir
+
+from trtserve.backends.cpu.library import onnxruntime_problem
+from trtserve.core.errors import BudgetError, DeviceLostError, ExecutionError, InputError, ModelError, OutOfMemoryError
+from trtserve.core.evidence import ON_DEVICE, Deviation, Evidence
+from trtserve.core.info import EngineInfo
+from trtserve.core.progress import Journal
+from trtserve.core.tensors import Array, Arrays
+from trtserve.core.text import listed, quoted
+from trtserve.data.dataset import Origin, Request
+from trtserve.data.generate import generate_inputs
+from trtserve.graph.operators import COMPARISONS, HEAVY, RANDOM, READS_ONLY_SIZES
+from trtserve.graph.passes.prepare import Prepared
+from trtserve.graph.shape_inference.inference import Inference
+from trtserve.graph.walk import subgraphs_of, values_read_by
+from trtserve.precision.accuracy.budget import Budget, large_errors, refuse_ruinous
+from trtserve.precision.accuracy.comparison import Comparison, Expected, Reference
+from trtserve.precision.lowering.lower import probe_lowering
+from trtserve.precision.planner import Planned
+from trtserve.precision.probe import measurable_outputs
+
+Run = Callable[[Arrays], Arrays]
+_GROSS = 0.1  # A relative error. FP16's rounding gives about 0.001, and INT8's 0.01 to 0.05.
+_NEGLIGIBLE = 1e-3  # An absolute one. A detector's scores for noise are all about 0.
+_NOISE_MARGIN = 4
+_TF32_ROUNDING = 2.0**-10
+_RANKINGS = ("ArgMax", "ArgMin", "Hardmax", "NonMaxSuppression", "Unique")
+_THRESHOLDS = (*COMPARISONS, "Ceil", "Floor", "Mod", "NonZero", "Round", "Sign")
+_FLOATS = (ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.BFLOAT16, ir.DataType.DOUBLE)
+_WAY_OUT = (
+    "Nothing was written. This is often a fault in TensorRT: try another release, another --opt-level or more "
+    "precision. `trtserve build --no-verify` skips this check"
+)
+
+
+def check_on_data(run: Run, source: Prepared, planned: Planned, budget: Budget, journal: Journal) -> Evidence | None:
+    """Against the source, on the samples that the plan was measured on. None where a plugin makes every output."""
+    data = planned.evaluation
+    if data is None or not any(value.is_graph_output() for value in measurable_outputs(source.model.graph)):
+        return None
+    reference = Reference(source.model, only_outputs=True)
+    comparison = Comparison(reference)
+    for expected in journal.track("Checking the engine", reference.answers(data), len(data)):
+        comparison.add(expected, run(expected.request.arrays))
+    evidence = comparison.evidence(ON_DEVICE, held_out=planned.evidence[0].held_out)
+    if budget and (breaches := budget.breaches(evidence)):
+        raise BudgetError(
+            f"the plan met the budget in simulation, but on this device {', and '.join(breaches)}. "
+            "Give a tighter budget, which raises more nodes, or pin some with --layer-precision"
+        )
+    if not planned.error_is_accepted:
+        refuse_ruinous([evidence], ON_DEVICE)
+    if not budget and (problems := large_errors(evidence, is_classifier=comparison.is_classifier)):
+        journal.warn(f"on this device the engine is far from the source: {', and '.join(problems)}")
+    return evidence
+
+
+def check_on_generated(run: Run, source: Prepared, planned: Planned | None, info: EngineInfo, journal: Journal) -> None:
+    """Against the CPU's simulation of the same plan, on one made-up input. Only a gross disagreement counts."""
+    skipped = "the engine was not checked against the CPU"
+    if problem := onnxruntime_problem():
+        journal.warn(f"{skipped}, because {problem}")
+        return
+    graph = source.model.graph
+    unstable = _unstable_values(graph, Inference(source.model))
+    names = [each.name or "" for each in measurable_outputs(graph) if each.is_graph_output() and each not in unstable]
+    if left_out := [spec.name for spec in info.outputs if spec.name not in names]:
+        journal.note(f"{skipped} in {quoted(left_out)}, which a ranking, a threshold, chance or a plugin decides")
+    if not names:
+        return
+    journal.report("Checking the engine", 0, 0)
+    try:
+        simulation = _Simulation(source, planned, names, generate_inputs(info, None))
+    except (ExecutionError, InputError, ModelError) as error:
+        journal.warn(f"{skipped}, which cannot run it on generated input ({error}): run `trtserve validate`")
+        return
+    try:
+        found = run(simulation.inputs)
+    except OutOfMemoryError as error:
+        journal.warn(f"{skipped}: {error}")
+        return
+    except DeviceLostError:
+        raise
+    except (ExecutionError, InputError) as error:
+        raise BudgetError(f"the new engine fails on an input that the CPU runs ({error}). {_WAY_OUT}") from None
+    if (overflowed := simulation.overflowed(found)) and not simulation.pins_overflow():
+        raise BudgetError(
+            f"on a generated input, {quoted(overflowed)} is NaN or infinite, and the source's is not. Nothing was "
+            "written. Give real inputs as --calib DATA, which finds the nodes that overflow FP16, or --no-verify"
+        )
+    if faults := list(simulation.gross_errors(found)):
+        raise BudgetError(
+            f"on a generated input, the engine disagrees with the CPU's simulation of it. {_WAY_OUT}{listed(faults)}"
+        )
+    journal.note("on a generated input, the engine agrees with the CPU's simulation of it")
+
+
+def _is_finite(array: Array) -> bool:
+    return array.dtype.kind != "f" or bool(np.isfinite(array).all())
+
+
+class _Simulation:
+    def __init__(self, source: Prepared, planned: Planned | None, names: Collection[str], inputs: Arrays) -> None:
+        self.inputs, self._names, self._planned = inputs, names, planned
+        self._reference = Reference(source.model, only_outputs=True, names=names)
+        self._exact = self._reference.answer(self._request(inputs))
+        self._lowered = self._exact.outputs
+        if planned is not None:
+            probe = probe_lowering(planned.graph, planned.plan, "tensorrt", names)
+            self._lowered = probe.run(self._exact.request)
+
+    def overflowed(self, found: Arrays) -> list[str]:
+        """The outputs that the plan itself spoils, so that the engine and the simulation agree on NaN."""
+        spoiled = (name for name in self._names if not _is_finite(found[name]) and not _is_finite(self._lowered[name]))
+        return [name for name in spoiled if _is_finite(self._exact.outputs[name])]
+
+    def pins_overflow(self) -> bool:
+        """Whether the pinned nodes overflow by themselves. A harmless pin excuses nothing."""
+        assert self._planned is not None
+        plan = self._planned.plan
+        pins = replace(plan, types={name: plan.types[name] for name in plan.pinned if name in plan.types})
+        outputs = probe_lowering(self._planned.graph, pins, "tensorrt", self._names).run(self._exact.request)
+        return bool(self.overflowed(outputs))
+
+    def gross_errors(self, found: Arrays) -> Iterator[str]:
+        errors = [each for each in self._errors(found) if each.relative_error > _GROSS]
+        noise = self._noise() if errors else {}
+        for error in errors:
+            if error.non_finite:
+                yield f"{error.name!r} has {error.non_finite:,} value(s) that are NaN or infinite"
+            elif error.max_error > _NEGLIGIBLE and error.relative_error > _NOISE_MARGIN * noise.get(error.name, 0):
+                yield f"the relative error of {error.name!r} is {error.relative_error:.3g}"
+
+    def _noise(self) -> dict[str, float]:
+        """How far rounding alone moves each output: the plan's own, or that of the inputs to TF32."""
+        random = np.random.default_rng(0)
+        nudged = {
+            name: (array * random.normal(1, _TF32_ROUNDING, array.shape)).astype(array.dtype)
+            for name, array in self.inputs.items()
+            if array.dtype.kind == "f"
+        }
+        moved = self._reference.answer(self._request({**self.inputs, **nudged})).outputs
+        errors = (*self._errors(self._exact.outputs), *self._errors(moved))
+        return {each.name: each.relative_error for each in sorted(errors, key=lambda each: each.relative_error)}
+
+    def _errors(self, found: Arrays) -> list[Deviation]:
+        comparison = Comparison(self._reference)
+        comparison.add(Expected(self._exact.request, self._lowered, self._exact.parts), found)
+        return comparison.outputs
+
+    @staticmethod
+    def _request(inputs: Arrays) -> Request:
+        return Request({name: np.asarray(array) for name, array in inputs.items()}, (Origin("a generated input"),))
+
+
+def _unstable_values(graph: ir.Graph, facts: Inference) -> set[ir.Value]:
+    """The tensors that the least rounding may change entirely. A threshold on an exact value, as in a mask, cannot."""
+    varying, rounded, unstable = set[ir.Value](graph.inputs), set[ir.Value](), set[ir.Value]()
+    for node in graph:
+        read = values_read_by(node)
+        operators = {node.op_type, *(inner.op_type for body in subgraphs_of(node) for inner in body.all_nodes())}
+        on_data = not varying.isdisjoint(read) and node.op_type not in READS_ONLY_SIZES
+        is_rounded = on_data and (not operators.isdisjoint(HEAVY) or not rounded.isdisjoint(read))
+        to_integers = node.op_type == "Cast" and facts[node.outputs[0]].dtype not in _FLOATS
+        varying.update(node.outputs if on_data else ())
+        rounded.update(value for value in node.outputs if is_rounded and facts[value].dtype in (0, *_FLOATS))
+        if (
+            not unstable.isdisjoint(read)
+            or not operators.isdisjoint(RANDOM)
+            or (on_data and not operators.isdisjoint((*_RANKINGS, *(("TopK",) if subgraphs_of(node) else ()))))
+            or (is_rounded and (to_integers or not operators.isdisjoint(_THRESHOLDS)))
+        ):
+            unstable.update(node.outputs)
+        elif on_data and node.op_type in ("MaxPool", "TopK"):
+            unstable.update(node.outputs[1:])  # The values are steady, and only their indices are not.
+    return unstable

@@ -1,0 +1,56 @@
+"""How far each tensor of a lowering is from the float graph's, and the first node at which they part."""
+
+from collections.abc import Iterable
+
+import numpy as np
+
+from trtserve.core.evidence import Jump
+from trtserve.data.dataset import Request
+from trtserve.graph.passes.prepare import Prepared
+from trtserve.graph.walk import every_tensor, subgraphs_of, values_read_by
+from trtserve.precision.accuracy.error_sums import ErrorSums
+from trtserve.precision.calibration.equalization import equalised
+from trtserve.precision.lowering.lower import probe_lowering
+from trtserve.precision.plan import FP32, INT8, Plan
+from trtserve.precision.probe import Probe
+
+_STEEP = 2.0
+_NOTICEABLE = 1e-3  # A few roundings to FP16.
+
+
+def tensor_errors(
+    graph: Prepared, plan: Plan, lowering: str, requests: Iterable[Request]
+) -> tuple[Prepared, dict[str, float], set[str]]:
+    """The float graph, the relative error of its tensors in the lowering, and those that the lowering fuses away."""
+    exact = equalised(graph, plan.factors, set(plan.nodes_in(INT8)))
+    lowered = probe_lowering(graph, plan, lowering, every_tensor(exact.model.graph))
+    reference = Probe(exact.model, lowered.names, exact=True)
+    sums: dict[str, ErrorSums] = {}
+    for request in requests:
+        found = lowered.run(request)
+        for name, wanted in reference.run(request).items():
+            if isinstance(wanted, np.ndarray) and wanted.dtype.kind == "f":
+                sums.setdefault(name, ErrorSums([name])).add(wanted, found[name])
+    errors = {name: each.results()[0][0].relative_error for name, each in sums.items()}
+    return exact, errors, set(every_tensor(exact.model.graph)).difference(lowered.names)
+
+
+def first_jump(graph: Prepared, plan: Plan, lowering: str, requests: Iterable[Request], final: float) -> Jump | None:
+    """The first node that doubles the error and takes it past half of `final`. None if it only builds up."""
+    exact, errors, fused = tensor_errors(graph, plan, lowering, requests)
+    causes: dict[str | None, str] = {}  # For each tensor, the last lowered node on the way to it.
+    for node in exact.model.graph:
+        worst = max(
+            (value.name or "" for value in values_read_by(node)), key=lambda name: errors.get(name, 0), default=""
+        )
+        before = errors.get(worst, 0.0)
+        after = max((errors.get(value.name or "", before) for value in node.outputs), default=before)
+        own = exact.stands_for.get(node.name or "", ("",))[0]
+        is_lowered = plan.types.get(node.name or "", FP32) != FP32 or bool(subgraphs_of(node))
+        cause = own if is_lowered and worst not in fused else causes.get(worst, own)
+        if after > max(_STEEP * before, min(final, 1) / 2, _NOTICEABLE) and own:
+            return Jump(node=cause if worst in fused else own, cause=cause, error_before=before, error_after=after)
+        for value in node.outputs:
+            causes[value.name] = cause
+            errors.setdefault(value.name or "", before)
+    return None

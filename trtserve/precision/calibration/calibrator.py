@@ -1,0 +1,94 @@
+"""Passes over the calibration data. Each keeps only running totals, so memory does not grow with the samples."""
+
+import math
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+
+import numpy as np
+import onnx_ir as ir
+
+from trtserve.core.progress import Journal
+from trtserve.core.tensors import Arrays
+from trtserve.data.dataset import Dataset
+from trtserve.precision.calibration.equalization import ChannelGroup, ChannelStatistics, choose_factors
+from trtserve.precision.calibration.histogram import Histogram
+from trtserve.precision.calibration.rounding import Moments, channel_scales, round_weights
+from trtserve.precision.layers import Layer
+from trtserve.precision.plan import Int8Weights
+from trtserve.precision.probe import Probe
+
+_MOMENT_BYTES = 768 << 20  # A model whose covariances take more is observed in several passes.
+_WIDEST = 8192  # Wider layers are rounded to the nearest integer.
+_PATCHES_PER_COLUMN, _FEWEST_PATCHES = 8, 8192
+
+
+class Calibrator:
+    def __init__(self, data: Dataset, weight_limit: int, journal: Journal) -> None:
+        self._data, self._limit, self._journal = data, weight_limit, journal
+
+    def _observe(self, step: str, model: ir.Model, names: Iterable[str]) -> Iterator[Arrays]:
+        probe = Probe(model, names)
+        return map(probe.run, self._journal.track(step, self._data, len(self._data))) if probe.names else iter(())
+
+    def factors(
+        self, model: ir.Model, groups: Mapping[str, ChannelGroup], quantised: set[ir.Value]
+    ) -> dict[str, ir.TensorProtocol]:
+        """The equalising factors of the groups that gain from them."""
+        statistics = {
+            tensor.name or "": ChannelStatistics(group.axis)
+            for group in groups.values()
+            for tensor in group.tensors
+            if tensor in quantised or any(reader.input is tensor for reader in group.readers)
+        }
+        for arrays in self._observe("Measuring channels", model, statistics):
+            for name, values in arrays.items():
+                statistics[name].add(values)
+        chosen = {name: choose_factors(group, statistics, self._limit) for name, group in groups.items()}
+        return {name: ir.Tensor(factors) for name, factors in chosen.items() if factors is not None}
+
+    def measure(
+        self, model: ir.Model, tensors: Collection[str], layers: Sequence[Layer] = ()
+    ) -> tuple[dict[str, Histogram], dict[str, Int8Weights]]:
+        """A histogram for each of the tensors that is FP32, and each layer's weights, rounded to suit what it reads."""
+        histograms: dict[str, Histogram] = {}
+        observed = [layer for layer in layers if layer.is_regular and layer.width <= _WIDEST]
+        weights = {layer.name: quantise_weights(layer, self._limit, None) for layer in layers if layer not in observed}
+        for batch in _within_memory(observed):
+            moments = {layer: Moments(layer.groups, layer.width) for layer in batch}
+            random, inputs = np.random.default_rng(0), [layer.input.name or "" for layer in batch]
+            for arrays in self._observe("Calibrating", model, [*tensors, *inputs]):
+                for name in tensors:
+                    if isinstance(values := arrays.get(name), np.ndarray) and values.dtype == np.float32:
+                        histograms.setdefault(name, Histogram()).add(values)
+                for layer, name in zip(batch, inputs, strict=True):
+                    if arrays[name].size:
+                        count = math.ceil(max(_PATCHES_PER_COLUMN * layer.width, _FEWEST_PATCHES) / len(self._data))
+                        moments[layer].add(layer.patches(arrays[name], count, random))
+            tensors = ()
+            for layer in self._journal.track("Rounding weights", batch, len(batch)):
+                weights[layer.name] = quantise_weights(layer, self._limit, moments.pop(layer))
+        return histograms, weights
+
+
+def quantise_weights(layer: Layer, limit: int, moments: Moments | None) -> Int8Weights:
+    matrix, bias = layer.matrix(), layer.bias
+    # Where there is a bias, it takes up the mean of the error, and rounding need only mind the rest.
+    measured = None if moments is None else moments.finish(centred=bias is not None)
+    scales = channel_scales(matrix, limit)
+    integers = round_weights(matrix, scales, limit, None if measured is None else measured[1])
+    if measured is not None and bias is not None:
+        bias = bias + np.einsum("gow,gw->go", matrix - integers * scales[:, :, None], measured[0]).reshape(-1)
+    return Int8Weights(
+        ir.Tensor(layer.from_matrix(integers)),
+        ir.Tensor(scales.reshape(-1)),
+        None if bias is None else ir.Tensor(np.array(bias, np.float32)),
+    )
+
+
+def _within_memory(layers: Sequence[Layer]) -> Iterator[list[Layer]]:
+    batch: list[Layer] = []
+    for layer in layers:
+        if batch and sum(each.groups * Moments.bytes_for(each.width) for each in (*batch, layer)) > _MOMENT_BYTES:
+            yield batch
+            batch = []
+        batch.append(layer)
+    yield batch

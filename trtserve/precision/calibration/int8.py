@@ -1,0 +1,146 @@
+"""The INT8 half of a plan: factors, ranges and weights for every node that may be INT8."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import onnx_ir as ir
+
+from trtserve.core.config import BuilderConfig
+from trtserve.core.errors import InputError
+from trtserve.core.progress import Journal
+from trtserve.core.text import quoted
+from trtserve.graph.edit import constant_of
+from trtserve.graph.passes.prepare import Prepared
+from trtserve.graph.shape_inference.inference import Inference
+from trtserve.graph.walk import every_tensor
+from trtserve.precision.calibration.cache import read_cache, write_cache
+from trtserve.precision.calibration.calibrator import Calibrator, quantise_weights
+from trtserve.precision.calibration.equalization import channel_groups, equalised
+from trtserve.precision.calibration.histogram import Histogram
+from trtserve.precision.calibration.ranges import choose_range
+from trtserve.precision.int8_placement import float_operands, non_negative, tensors_to_range, with_followers
+from trtserve.precision.layers import layers_of
+from trtserve.precision.plan import Int8Weights, Range
+
+_MADE_UP_LIMIT = 4.0
+_MASK_SIZE = 1e30  # Only an additive mask is this large, and no one scale holds both it and the data.
+
+
+@dataclass(frozen=True)
+class Int8Calibration:
+    graph: Prepared  # With the factors applied.
+    factors: dict[str, ir.TensorProtocol]
+    ranges: dict[str, Range]
+    weights: dict[str, Int8Weights]
+    unable: dict[str, str]  # The nodes that lack a range for an operand, and why.
+    histograms: dict[str, Histogram]  # With --fp16, of every tensor.
+
+
+def calibrate_int8(
+    graph: Prepared,
+    chosen: Collection[str],
+    fixed: Collection[str],
+    config: BuilderConfig,
+    calibrator: Calibrator | None,
+    weight_limit: int,
+    journal: Journal,
+) -> Int8Calibration:
+    cache = None if config.calib_cache is None else Path(config.calib_cache)
+    cached = read_cache(cache) if cache is not None and (cache.exists() or calibrator is None) else None
+    int8 = with_followers(graph.model.graph, chosen, fixed)
+    # A cache speaks of the source's tensors, so they must stay.
+    factors = _factors(graph.model, chosen, int8, calibrator) if calibrator is not None and cache is None else {}
+    graph = equalised(graph, factors, chosen)
+    model, facts = graph.model, Inference(graph.model)
+    needed = tensors_to_range(model.graph, int8, facts)
+    names = [value.name or "" for value in needed]
+
+    layers = [layer for name, layer in layers_of(model.graph).items() if name in chosen]
+    histograms: dict[str, Histogram] = {}
+    if calibrator is None:
+        weights = {layer.name: quantise_weights(layer, weight_limit, None) for layer in layers}
+    else:
+        wants_all = config.fp16 or (cache is not None and cached is None)
+        histograms, weights = calibrator.measure(model, every_tensor(model.graph) if wants_all else names, layers)
+
+    method, usable = config.calib_method or "mse", {name: seen for name, seen in histograms.items() if _fits(seen)}
+    if cache is not None:
+        ranges = _from_scales(model.graph, _new_cache(cache, usable, method, journal) if cached is None else cached)
+        _explain_cache(cache, cached is not None, needed, ranges, journal)
+    elif calibrator is None:
+        ranges = _from_scales(model.graph, dict.fromkeys(names, _MADE_UP_LIMIT / 127))
+    else:
+        ranges = {name: choose_range(usable[name], method) for name in names if name in usable}
+    ranges |= {value.name or "": _of_constant(value) for value in needed if value.is_initializer()}
+    unable = _lacking_ranges(model.graph, int8, facts, {*names} - {*ranges}, histograms)
+    return Int8Calibration(graph, factors, ranges, weights, unable, histograms)
+
+
+def _factors(
+    model: ir.Model, chosen: Collection[str], int8: Collection[str], calibrator: Calibrator
+) -> dict[str, ir.TensorProtocol]:
+    groups = {
+        name: group
+        for name, group in channel_groups(model).items()
+        if any(reader.name in chosen for reader in group.readers)
+    }
+    return calibrator.factors(model, groups, set(tensors_to_range(model.graph, int8, Inference(model))))
+
+
+def _new_cache(cache: Path, histograms: Mapping[str, Histogram], method: str, journal: Journal) -> dict[str, float]:
+    """The scales, rounded as the file holds them, so that a build that reads it gives the same engine."""
+    tracked = journal.track("Choosing ranges", histograms.items(), len(histograms))
+    scales = {name: float(np.float32(choose_range(seen, method).scale)) for name, seen in tracked}
+    write_cache(cache, scales, method)
+    return scales
+
+
+def _fits(seen: Histogram) -> bool:
+    return not seen.non_finite and 0 < seen.largest < _MASK_SIZE
+
+
+def _from_scales(graph: ir.Graph, scales: Mapping[str, float]) -> dict[str, Range]:
+    present, unsigned = set(every_tensor(graph)), non_negative(graph)
+    return {
+        name: Range.of_limit(127 * scale, signed=name not in unsigned)
+        for name, scale in scales.items()
+        if name in present and 1e-14 < scale < _MASK_SIZE
+    }
+
+
+def _of_constant(value: ir.Value) -> Range:
+    histogram = Histogram()
+    histogram.add(np.asarray(constant_of(value)))
+    return choose_range(histogram, "minmax")
+
+
+def _explain_cache(
+    cache: Path, was_read: bool, needed: list[ir.Value], ranges: Mapping[str, Range], journal: Journal
+) -> None:
+    missing = [value.name or "" for value in needed if value.name not in ranges and not value.is_initializer()]
+    if was_read and len(missing) == len(needed):
+        raise InputError(
+            f"{cache} has no scale for any tensor of this model, such as {quoted(missing, 3)}: "
+            "it belongs to another model, so name a new file and give --calib DATA"
+        )
+    action = "were read from {}; delete it to calibrate again" if was_read else "were written to {}"
+    journal.note(f"the scales {action.format(cache.name)}. Channels are not equalised, since a cache cannot say so")
+    if was_read and missing:
+        journal.warn(f"{cache.name} has no scale for {quoted(missing, 5)}, so the nodes that read them are not INT8")
+
+
+def _lacking_ranges(
+    graph: ir.Graph, int8: Collection[str], facts: Inference, missing: set[str], histograms: Mapping[str, Histogram]
+) -> dict[str, str]:
+    unable = {}
+    for node in graph:
+        for index in float_operands(node, facts) if node.name in int8 else ():
+            if (value := node.inputs[index]) is not None and value.name in missing:
+                seen, problem = histograms.get(value.name), "has no scale"
+                if seen is not None and not _fits(seen):
+                    is_zero = not (seen.largest or seen.non_finite)
+                    problem = "held only zeros" if is_zero else "holds NaN, infinity or a mask's huge values"
+                unable[node.name or ""] = f"{value.name!r} {problem}"
+    return unable

@@ -1,0 +1,109 @@
+"""Which nodes join the INT8 layers around them, and which tensors then need a range."""
+
+from collections.abc import Collection
+
+import onnx_ir as ir
+
+from trtserve.graph.edit import constant_of, input_of, only_reader
+from trtserve.graph.operators import WEIGHTED
+from trtserve.graph.shape_inference.facts import operator_of
+from trtserve.graph.shape_inference.inference import Inference
+from trtserve.precision.layers import Layer
+
+_NEVER_NEGATIVE = ("Abs", "Exp", "HardSigmoid", "Relu", "Sigmoid", "Softmax", "Softplus")
+_KEEPS_SIGN = ("Add", "AveragePool", "Concat", "Flatten", "GlobalAveragePool", "GlobalMaxPool", "Identity", "MaxPool")
+_KEEPS_SIGN_OF_FIRST = ("ReduceMean", "Reshape", "Slice", "Split", "Squeeze", "Transpose", "Unsqueeze")
+
+
+def rectifier_limit(node: ir.Node) -> float | None:
+    """The upper bound of a Relu, or of a Clip from 0. None for any other node."""
+    if operator_of(node) == "Relu":
+        return float("inf")
+    if operator_of(node) != "Clip" or (low := constant_of(input_of(node, 1))) is None or low.item() != 0:
+        return None
+    high = constant_of(input_of(node, 2))
+    return float("inf") if input_of(node, 2) is None else None if high is None or high.item() <= 0 else high.item()
+
+
+def rectifier_after(node: ir.Node) -> ir.Node | None:
+    """The Relu or Clip that a convolution or an Add can absorb."""
+    reader = only_reader(node.outputs[0]) if operator_of(node) in ("Conv", "Add") else None
+    return reader if reader is not None and rectifier_limit(reader) is not None else None
+
+
+def non_negative(graph: ir.Graph) -> set[str]:
+    """The tensors that cannot be negative, whatever the inputs."""
+    found: set[ir.Value | None] = set()
+    for node in graph:
+        operator = operator_of(node)
+        sources = (
+            node.inputs if operator in _KEEPS_SIGN else node.inputs[:1] if operator in _KEEPS_SIGN_OF_FIRST else ()
+        )
+        if operator in _NEVER_NEGATIVE or rectifier_limit(node) is not None or (sources and found.issuperset(sources)):
+            found.update(node.outputs)
+    return {value.name or "" for value in found if value is not None}
+
+
+def last_layers(graph: ir.Graph) -> set[str]:
+    """Layers with no other after them. Their results stay in floating point: a head mixes boxes with scores."""
+    feeds_layer: set[ir.Node] = set()
+    for node in reversed(graph):
+        if any(reader in feeds_layer or reader.op_type in WEIGHTED for reader in node.successors()):
+            feeds_layer.add(node)
+    return {node.name or "" for node in graph if node.op_type in WEIGHTED and node not in feeds_layer}
+
+
+def with_followers(graph: ir.Graph, chosen: Collection[str], fixed: Collection[str]) -> list[str]:
+    """`chosen`, and the nodes that pass integers between its convolutions. Nodes in `fixed` are never added."""
+    last, result = last_layers(graph), []
+    integers: set[ir.Value | None] = set()
+
+    def feeds_int8(value: ir.Value) -> bool:
+        return any(reader.name in chosen and reader.op_type == "Conv" for reader in value.consumers())
+
+    def follows(node: ir.Node) -> bool:
+        operator, first = operator_of(node), input_of(node, 0)
+        if first is None or len(node.outputs) != 1:
+            return False
+        if operator == "Add":
+            held = [value in integers or (value is not None and feeds_int8(value)) for value in node.inputs]
+            return all(held) and feeds_int8((rectifier_after(node) or node).outputs[0])
+        if operator == "Concat":
+            readers = {reader.op_type for reader in node.successors()}
+            shared = node.outputs[0].is_graph_output() or not readers <= {"Conv", "MaxPool"}
+            return integers.issuperset(node.inputs) and not shared
+        producer = first.producer()
+        return first in integers and (operator == "MaxPool" or (bool(producer) and node is rectifier_after(producer)))  # type: ignore[arg-type]
+
+    for node in graph:
+        if node.name in chosen or (node.name not in fixed and follows(node)):
+            result.append(node.name or "")
+            if node.name not in chosen or (node.op_type == "Conv" and node.name not in last):
+                integers.add(node.outputs[0])
+    return result
+
+
+def float_operands(node: ir.Node, facts: Inference) -> list[int]:
+    """The inputs of an INT8 node that are quantised as whole tensors."""
+    if Layer.of(node) is not None:
+        return [0]
+    is_product = operator_of(node) in WEIGHTED
+    return [
+        index
+        for index, value in enumerate(node.inputs[: 2 if is_product else 1 if node.op_type == "Resize" else None])
+        if value is not None and facts[value].dtype == ir.DataType.FLOAT and (is_product or not value.is_initializer())
+    ]
+
+
+def tensors_to_range(graph: ir.Graph, int8: Collection[str], facts: Inference) -> list[ir.Value]:
+    """Every tensor that either lowering may quantise when these nodes, or some of them, are INT8."""
+    tensors: dict[ir.Value | None, None] = {}
+    for node in graph:
+        if node.name in int8:
+            tensors.update(dict.fromkeys(node.inputs[index] for index in float_operands(node, facts)))
+            if operator_of(node) in ("Conv", "Add", "Concat") or rectifier_limit(node) is not None:
+                tensors[node.outputs[0]] = None
+    absorbed = {
+        node.outputs[0] for node in graph if (after := rectifier_after(node)) and {node.name, after.name} <= {*int8}
+    }
+    return [value for value in tensors if value is not None and value not in absorbed]

@@ -1,0 +1,100 @@
+"""FP16 as types in the graph, or as rounding between FP32 nodes."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+
+from trtserve.graph.edit import Editor, constant_of
+from trtserve.graph.operators import READS_ONLY_SIZES
+from trtserve.graph.shape_inference.inference import Inference
+from trtserve.graph.walk import subgraphs_of
+
+_FLOAT, _HALF = int(ir.DataType.FLOAT), int(ir.DataType.FLOAT16)
+_NEVER_CONVERTED = ("DequantizeLinear", "DynamicQuantizeLinear", "QuantizeLinear", *READS_ONLY_SIZES)
+
+
+@dataclass(frozen=True)
+class Slots:
+    """The inputs and outputs that are FP16 when a node is."""
+
+    inputs: tuple[int, ...]
+    outputs: tuple[int, ...]
+
+
+def half_slots(node: ir.Node, facts: Inference) -> Slots | None:
+    """None where the node has no FP32 arithmetic, or no FP16 form."""
+    opset = facts.site(node).opset
+    if node.domain or node.op_type in _NEVER_CONVERTED or node.op_type.startswith("QLinear") or subgraphs_of(node):
+        return None
+    values = [value for value in (*node.inputs, *node.outputs) if value is not None and value.name]
+    if not onnx.defs.has(node.op_type, opset, "") or not all(facts[value].dtype for value in values):
+        return None
+    schema = onnx.defs.get_schema(node.op_type, opset, "")
+    takes_half = {
+        each.type_param_str for each in schema.type_constraints if "tensor(float16)" in each.allowed_type_strs
+    }
+
+    def convertible(
+        actual: Collection[ir.Value | None], formal: Sequence[onnx.defs.OpSchema.FormalParameter]
+    ) -> dict[int, str]:
+        return {
+            index: parameter
+            for index, value in enumerate(actual)
+            if value is not None and value.name and facts[value].dtype == _FLOAT
+            if (parameter := formal[min(index, len(formal) - 1)].type_str) in takes_half
+        }
+
+    inputs, outputs = convertible(node.inputs, schema.inputs), convertible(node.outputs, schema.outputs)
+    if node.op_type in ("Resize", "Upsample"):  # The region and the scales decide a shape.
+        inputs = {index: parameter for index, parameter in inputs.items() if not index}
+    typed_by_attribute = not set(outputs.values()) <= set(inputs.values())
+    if not (inputs or outputs) or (typed_by_attribute and node.op_type != "Cast"):
+        return None
+    return Slots(tuple(inputs), tuple(outputs))
+
+
+def lower_fp16(model: ir.Model, nodes: Collection[str], facts: Inference, *, emulate: bool) -> None:
+    """Change `model` in place. Each tensor keeps its name and its type; the casts that nothing reads are dead.
+
+    ONNX Runtime computes an FP16 graph in FP32, and so hides overflow. With `emulate` the nodes stay FP32, and what
+    they read and write is rounded to FP16.
+    """
+    editor = Editor(model)
+    slots = {node: half_slots(node, facts) for node in model.graph.all_nodes() if node.name in nodes}
+    produced: dict[ir.Value | None, ir.Value] = {}
+    constants: dict[ir.Value, ir.Value] = {}
+    cast: dict[tuple[ir.Value, ir.Graph | None], ir.Value] = {}
+
+    def rounded(value: ir.Value, reader: ir.Node) -> ir.Value:
+        if value in produced:
+            return produced[value]
+        if (value, reader.graph) not in cast:
+            name = f"{value.name}/fp16"
+            if value not in constants and (content := constant_of(value)) is not None:
+                with np.errstate(over="ignore"):
+                    constants[value] = editor.constant(name, content.astype(np.float16))
+            half = constants.get(value) or editor.add(reader, "Cast", [value], name, to=_HALF)
+            cast[value, reader.graph] = (
+                editor.add(reader, "Cast", [half], f"{name}/fp32", to=_FLOAT) if emulate else half
+            )
+        return cast[value, reader.graph]
+
+    for node in list(model.graph.all_nodes()):
+        if node.op_type in READS_ONLY_SIZES and not node.domain and node.inputs[0] in produced:
+            node.replace_input_with(0, produced[node.inputs[0]])
+        if (own := slots.get(node)) is None:
+            continue
+        for index in own.inputs:
+            node.replace_input_with(index, rounded(node.inputs[index], node))  # type: ignore[arg-type]
+        if node.op_type == "Cast" and own.outputs and not emulate:
+            node.attributes.add(ir.AttrInt64("to", _HALF))
+        for index in own.outputs:
+            half = node.outputs[index]
+            if emulate:
+                half = editor.follow(half, "unrounded", "Cast", to=_HALF)
+            view = editor.follow(half, "fp16", "Cast", to=_FLOAT)
+            view.type = ir.TensorType(ir.DataType.FLOAT)
+            produced[view] = view if emulate else half

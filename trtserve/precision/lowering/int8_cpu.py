@@ -1,0 +1,180 @@
+"""INT8 for ONNX Runtime's integer kernels: unsigned activations, which stay integers from one node to the next.
+
+The kernels are named outright. Left to find them in a Q/DQ graph, ONNX Runtime runs some INT8 nodes in float,
+and quantises the FP32 nodes that lie between two INT8 ones.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_ir as ir
+
+from trtserve.graph.edit import Editor, only_reader
+from trtserve.graph.passes.prepare import Prepared
+from trtserve.graph.shape_inference.facts import operator_of
+from trtserve.graph.shape_inference.inference import Inference
+from trtserve.precision.int8_placement import float_operands, last_layers, rectifier_after, rectifier_limit
+from trtserve.precision.layers import Layer
+from trtserve.precision.plan import INT8, Plan, Range
+
+_MAX_BIAS = 2**30  # Leaves room in the accumulator for the products.
+
+
+@dataclass(frozen=True)
+class _Grid:
+    step: float
+    scale: ir.Value
+    zero: ir.Value
+
+
+@dataclass(frozen=True)
+class _Integers:
+    value: ir.Value
+    grid: _Grid
+
+    @property
+    def operands(self) -> tuple[ir.Value, ...]:
+        return self.value, self.grid.scale, self.grid.zero
+
+
+def lower_int8_cpu(graph: Prepared, plan: Plan, facts: Inference) -> None:
+    """Change `graph` in place. Each tensor that is left keeps its name and holds floats; unused ones are dead."""
+    graph.literal_qdq = True
+    lowering = _Lowering(graph, plan, facts)
+    for node, operands in lowering.pending:
+        if node.graph is not None:  # Else it was absorbed.
+            lowering.lower(node, operands)
+
+
+class _Lowering:
+    def __init__(self, graph: Prepared, plan: Plan, facts: Inference) -> None:
+        nodes = graph.model.graph
+        self._graph, self._plan, self._editor = graph, plan, Editor(graph.model)
+        self._last = last_layers(nodes)
+        self._integers: dict[str, _Integers] = {}
+        self.pending = [(node, float_operands(node, facts)) for node in nodes if self._is_int8(node)]
+
+    def _is_int8(self, node: ir.Node) -> bool:
+        return self._plan.types.get(node.name or "") == INT8
+
+    def lower(self, node: ir.Node, operands: list[int]) -> None:
+        producer = None if node.inputs[0] is None else node.inputs[0].producer()
+        if producer is not None and self._is_int8(producer) and rectifier_after(producer) is node:
+            return  # It follows a node that stayed in float.
+        inputs = [self._quantised(node.inputs[index], node) for index in operands]
+        operator, layer = operator_of(node), Layer.of(node)
+        whole = len(operands) == len(node.inputs) and len(node.outputs) == 1
+        flat = [each for integers in inputs for each in integers.operands]
+        attributes = {name: attribute.value for name, attribute in node.attributes.items()}
+        if layer is not None:
+            if self._lower_layer(layer, inputs[0]):
+                return
+        elif operator == "MaxPool" and whole:
+            self._replace(node, node, "MaxPool", [inputs[0].value], inputs[0].grid, attributes)
+            return
+        elif operator in ("Add", "Concat") and whole and (result := self._result(node)):
+            last, grid = result
+            ending = [grid.scale, grid.zero]
+            arguments = [*flat, *ending] if operator == "Add" else [*ending, *flat]
+            self._replace(node, last, f"com.microsoft.QLinear{operator}", arguments, grid, attributes)
+            return
+        # No integer kernel fits, so the same rounded values go through the float one.
+        for index, integers in zip(operands, inputs, strict=True):
+            name = f"{integers.value.name}/float"
+            node.replace_input_with(index, self._editor.add(node, "DequantizeLinear", integers.operands, name))
+        if layer is not None:
+            self._widen_weights(layer)
+
+    def _lower_layer(self, layer: Layer, source: _Integers) -> bool:
+        node, editor, stored = layer.node, self._editor, self._plan.weights[layer.name]
+        attributes = {name: attribute.value for name, attribute in node.attributes.items()}
+        result = self._result(node) if node.op_type == "Conv" and layer.name not in self._last else None
+        if result is None and node.op_type.startswith("Conv"):
+            return False
+        arguments: list[ir.Value | None] = [*source.operands, editor.constant(f"{layer.name}/int8", stored.integers)]
+        scales = editor.constant(f"{layer.name}/scales", stored.scales)
+        zeros = editor.constant(f"{layer.name}/zeros", np.zeros(layer.outputs, np.int8))
+        if stored.bias is None:
+            order = [source.value, arguments[3], source.grid.scale, scales, source.grid.zero, zeros]
+            self._replace(node, node, "com.microsoft.MatMulIntegerToFloat", order, None, {})
+            return True
+        steps = np.rint(stored.bias.numpy() / (stored.scales.numpy().astype(np.float64) * source.grid.step))
+        if not np.abs(steps).max() < _MAX_BIAS:
+            return False
+        bias = editor.constant(f"{layer.name}/int32", steps.astype(np.int32))
+        if result is None:
+            transposed = {"transB": attributes.get("transB", 0)}
+            self._replace(node, node, "com.microsoft.QGemm", [*arguments, scales, zeros, bias], None, transposed)
+        else:
+            last, grid = result
+            arguments += [scales, zeros, grid.scale, grid.zero, bias]
+            self._replace(node, last, "QLinearConv", arguments, grid, attributes)
+        return True
+
+    def _widen_weights(self, layer: Layer) -> None:
+        """A Cast and a Mul, which ONNX Runtime folds as it loads. It would dequantise on every run."""
+        node, editor, stored = layer.node, self._editor, self._plan.weights[layer.name]
+        scales = editor.constant(f"{layer.name}/scales", layer.along_outputs(stored.scales.numpy()))
+        integers = editor.constant(f"{layer.name}/int8", stored.integers)
+        whole = editor.add(node, "Cast", [integers], f"{layer.name}/whole", to=int(ir.DataType.FLOAT))
+        node.replace_input_with(1, editor.add(node, "Mul", [whole, scales], f"{layer.name}/rounded"))
+        if stored.bias is not None:
+            editor.set_input(node, 2, editor.constant(f"{layer.name}/corrected", stored.bias))
+
+    def _result(self, node: ir.Node) -> tuple[ir.Node, _Grid] | None:
+        """The last node that a kernel computes, and the grid of its result. Saturation does a rectifier's work."""
+        after = rectifier_after(node)
+        last = after if after is not None and self._is_int8(after) else node
+        name = last.outputs[0].name or ""
+        if (limits := self._plan.ranges.get(name)) is None:
+            return None
+        if last is not node:
+            limits = Range(limits.scale, 0.0, min(limits.high, rectifier_limit(last) or limits.high))
+        elif (floor := self._floor_before_residual(node)) is not None:
+            limits = Range(limits.scale, max(limits.low, floor), max(limits.high, -floor / 255))
+        return last, self._grid(name, limits)
+
+    def _floor_before_residual(self, node: ir.Node) -> float | None:
+        """Below this, a sum with the other operand is negative anyway, and the Relu after it makes it 0."""
+        add = only_reader(node.outputs[0])
+        if add is None or add.op_type != "Add" or not self._is_int8(add) or rectifier_after(add) is None:
+            return None
+        (other,) = (value for value in add.inputs if value is not node.outputs[0])
+        limits = None if other is None else self._plan.ranges.get(other.name or "")
+        return None if limits is None or limits.high <= 0 else -limits.high
+
+    def _replace(
+        self,
+        node: ir.Node,
+        last: ir.Node,
+        operator: str,
+        inputs: list[ir.Value | None] | list[ir.Value],
+        grid: _Grid | None,
+        attributes: dict[str, object],
+    ) -> None:
+        editor, old, name = self._editor, last.outputs[0], node.name or ""
+        result = editor.add(node, operator, inputs, f"{old.name}/uint8", **attributes)
+        kernel = result.producer()
+        assert kernel is not None
+        if grid is not None:
+            integers = self._integers[old.name or ""] = _Integers(result, grid)
+            result = editor.add(node, "DequantizeLinear", integers.operands, f"{old.name}/float")
+        editor.take_over(old, result)
+        stands_for = self._graph.stands_for
+        stands_for[name] = tuple(dict.fromkeys(stands_for[name] + stands_for[last.name or ""]))
+        self._graph.model.graph.remove({node, last}, safe=True)
+        kernel.name = name
+
+    def _quantised(self, value: ir.Value | None, reader: ir.Node) -> _Integers:
+        assert value is not None
+        if (name := value.name or "") not in self._integers:
+            grid = self._grid(name, self._plan.ranges[name])
+            result = self._editor.add(reader, "QuantizeLinear", [value, grid.scale, grid.zero], f"{name}/uint8")
+            self._integers[name] = _Integers(result, grid)
+        return self._integers[name]
+
+    def _grid(self, name: str, limits: Range) -> _Grid:
+        step = np.float32((limits.high - limits.low) / 255)
+        zero = np.uint8(np.clip(np.rint(-limits.low / step), 0, 255))
+        constant = self._editor.constant
+        return _Grid(float(step), constant(f"{name}/scale", step), constant(f"{name}/zero", zero))

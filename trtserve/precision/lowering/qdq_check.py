@@ -1,0 +1,111 @@
+"""Check a graph against the Q/DQ rules that hold for every TensorRT from 8.5 on.
+
+TensorRT-RTX lets several of these pass, and turns a uint8 zero point into int8 with only a warning.
+"""
+
+from collections.abc import Iterator
+
+import numpy as np
+import onnx_ir as ir
+
+from trtserve.graph.edit import constant_of, input_of
+from trtserve.graph.operators import WEIGHTED
+from trtserve.graph.precisions import is_integer_operator
+from trtserve.graph.shape_inference.facts import describe
+from trtserve.precision.float_graph import PER_CHANNEL_OPSET
+from trtserve.precision.layers import output_axis
+
+Q, DQ = "QuantizeLinear", "DequantizeLinear"
+_FP16_SCALE_OPSET = 19
+
+
+def check_qdq(model: ir.Model) -> list[str]:
+    """One line for each fault."""
+    opset = model.opset_imports.get("", 0)
+    return [f"{describe(node)}: {fault}" for node in model.graph.all_nodes() for fault in _faults(node, opset)]
+
+
+def int8_faults(model: ir.Model) -> tuple[tuple[str, str], ...]:
+    """By node name, for the 8-bit integer Q/DQ nodes alone. FP8 and 4-bit ones are TensorRT's to judge."""
+    opset = model.opset_imports.get("", 0)
+    nodes = (node for node in model.graph.all_nodes() if node.op_type in (Q, DQ) and _is_of_bytes(node))
+    return tuple((node.name or "", fault) for node in nodes for fault in _faults(node, opset))
+
+
+def _is_of_bytes(node: ir.Node) -> bool:
+    producer = None if node.inputs[0] is None else node.inputs[0].producer()
+    if node.op_type == DQ and producer is not None and producer.op_type == Q:
+        return _is_of_bytes(producer)
+    typed = constant_of(input_of(node, 2))
+    typed = constant_of(node.inputs[0]) if typed is None and node.op_type == DQ else typed
+    if typed is None:
+        return (
+            node.op_type == Q
+            and input_of(node, 2) is None
+            and node.attributes.get_int("output_dtype", 0) in (0, ir.DataType.UINT8)
+        )
+    return typed.dtype in (np.int8, np.uint8, np.int32) and not node.attributes.get_int("block_size", 0)
+
+
+def unfused_adds(model: ir.Model) -> list[str]:
+    """Residual Adds with a pair after each of their convolutions. They build and are right, but cannot fuse."""
+    adds = (node for node in model.graph if node.op_type == "Add")
+    return [node.name or "" for node in adds if all(map(_is_quantised_convolution, node.inputs))]
+
+
+def _faults(node: ir.Node, opset: int) -> Iterator[str]:
+    if is_integer_operator(node) or node.op_type == "DynamicQuantizeLinear" or node.domain == "com.microsoft":
+        yield "TensorRT lacks this operator"
+    elif node.op_type in (Q, DQ):
+        yield from _grid_faults(node, opset)
+        if node.op_type == Q:
+            if node.outputs[0].is_graph_output() or any(each.op_type != DQ for each in node.successors()):
+                yield "its integers must go straight to a DequantizeLinear"
+        elif any(use.node.op_type in WEIGHTED and use.idx == 2 for use in node.outputs[0].uses()):
+            yield "a bias must stay in floating point"
+
+
+def _grid_faults(node: ir.Node, opset: int) -> Iterator[str]:
+    scale, zero = constant_of(input_of(node, 1)), constant_of(input_of(node, 2))
+    if scale is None or not np.all((scale > 0) & np.isfinite(scale)):
+        yield "its scale must be constant, finite and above 0"
+        return
+    if scale.dtype != np.float32 and (scale.dtype != np.float16 or opset < _FP16_SCALE_OPSET):
+        yield f"its scale is {scale.dtype}, and must be float32, or float16 from opset {_FP16_SCALE_OPSET}"
+    if zero is None or zero.dtype != np.int8 or zero.any() or zero.size != scale.size:
+        yield "its zero point must be given, as int8 zeros, one for each scale"
+    if scale.size == 1:
+        return
+    weights = _weights_behind(node)
+    if weights is None:
+        yield "an activation must have one scale, not one for each channel"
+    elif opset < PER_CHANNEL_OPSET:
+        yield f"a scale for each channel needs opset {PER_CHANNEL_OPSET}"
+    else:
+        axis = node.attributes.get_int("axis", 1) % weights.ndim
+        for reader in node.successors():
+            wanted = weights.ndim - 1 if reader.op_type == "MatMul" else output_axis(reader)
+            if reader.op_type in WEIGHTED and axis != wanted:
+                yield f"its scales lie along axis {axis}, and the output channels of {reader.name!r} along {wanted}"
+
+
+def _quantised_by(value: ir.Value | None) -> ir.Value | None:
+    """What a Q/DQ pair read, if `value` is its result."""
+    for operator in (DQ, Q):
+        producer = None if value is None else value.producer()
+        if producer is None or producer.op_type != operator:
+            return None
+        value = producer.inputs[0]
+    return value
+
+
+def _weights_behind(node: ir.Node) -> np.ndarray | None:
+    direct = constant_of(node.inputs[0])
+    return direct if direct is not None else constant_of(_quantised_by(node.outputs[0]))
+
+
+def _is_quantised_convolution(value: ir.Value | None) -> bool:
+    """Whether `value` is a convolution's result behind a pair that nothing else reads."""
+    source = _quantised_by(value)
+    producer = None if source is None else source.producer()
+    return producer is not None and producer.op_type == "Conv" and value is not None and len(value.uses()) == 1

@@ -1,0 +1,1 @@
+"""Preprocessing before an engine runs, and postprocessing after it."""

@@ -1,0 +1,1 @@
+"""Postprocessors turn an engine's output tensors into what a user gets."""

@@ -1,0 +1,1 @@
+"""Preprocessors turn what a user sends, such as a JPEG file, into an engine's input tensors."""

@@ -1,0 +1,193 @@
+"""Recipes that turn an image file into a model's input."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+from trtserve.core import dtypes
+from trtserve.core.errors import InputError
+from trtserve.core.shapes import OPEN, format_shape
+from trtserve.core.sizes import MAX_PIXELS
+from trtserve.core.tensors import Array, TensorSpec
+from trtserve.core.text import quoted
+from trtserve.processing.preprocessors.image_files import DEEP_WHITE, decoded, has_16_bits, open_image, white_level
+
+_USAGE = (
+    "use `imagenet`, settings such as `resize=stretch,scale=255,mean=0.5,std=0.5,order=bgr,size=224x224`, "
+    "or `imagenet` followed by settings"
+)
+_BACKGROUNDS = {"white": (255, 255, 255), "black": (0, 0, 0), "none": None}
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """Each pixel becomes (value / scale - mean) / std, with mean and std in the model's channel order."""
+
+    resize: str = "stretch"  # "crop" scales the short side and cuts out the middle; "letterbox" fits the long one.
+    crop: float = 1.0  # The share of the short side that a crop keeps.
+    pad: int = 114  # The grey around a letterbox, from 0 to 255. YOLO's is the default.
+    order: str = "rgb"
+    scale: float = 255.0
+    mean: tuple[float, ...] = (0.0,)
+    std: tuple[float, ...] = (1.0,)
+    size: tuple[int, ...] | None = None  # Height and width, for a model that leaves them open.
+    background: tuple[int, ...] | None = _BACKGROUNDS["white"]  # Red, green and blue, behind transparent parts.
+    bits: int | None = None  # Whether a 16-bit image keeps its values (16) or is brought to 0..255 (8).
+
+    @classmethod
+    def parse(cls, text: str) -> "Recipe":
+        words = [word.strip().lower() for word in text.split(",")]
+        recipe = cls()
+        if words[0] == "imagenet":
+            recipe, words = cls("crop", 224 / 256, mean=(0.485, 0.456, 0.406), std=(0.229, 0.224, 0.225)), words[1:]
+        for word in words:
+            key, _, value = (part.strip() for part in word.partition("="))
+            try:
+                recipe = replace(recipe, **{key: _setting(key, value)})
+            except ValueError:
+                raise InputError(f"cannot read {word!r} in the recipe {text!r}: {_USAGE}") from None
+        return recipe
+
+    def check(self, inputs: Sequence[TensorSpec]) -> None:
+        """Refuse a model whose input the recipe cannot make."""
+        if len(inputs) != 1:
+            names = quoted([spec.name for spec in inputs])
+            raise InputError(f"--preprocess needs a model with one input, and this one has {names}: leave it out")
+        self.geometry(inputs[0])
+
+    def geometry(self, spec: TensorSpec) -> tuple[int, int, int, bool]:
+        """Height, width, channels, and whether the channels come first."""
+        shape = spec.shape or ()
+        subject = f"input {spec.name!r} is {format_shape(spec.spelled())}"
+        if len(shape) not in (3, 4) or not {shape[-3], shape[-1]} & {1, 3}:
+            raise InputError(f"{subject}, which is not an image of 1 or 3 channels: leave out --preprocess")
+        first = shape[-3] in (1, 3)
+        channels, declared = (shape[-3], shape[-2:]) if first else (shape[-1], shape[-3:-1])
+        height, width = self.size or declared
+        if any(
+            size == OPEN or fixed not in (OPEN, size) for size, fixed in zip((height, width), declared, strict=True)
+        ):
+            raise InputError(f"{subject}: give the recipe a size that fits it, as in `imagenet,size=224x224`")
+        if {len(self.mean), len(self.std)} - {1, channels}:
+            raise InputError(f"{subject}, with {channels} channel(s): give the recipe that many values of mean and std")
+        if "float" not in spec.dtype and (spec.dtype, self.scale, self.mean, self.std) != ("uint8", 1, (0,), (1,)):
+            raise InputError(f"input {spec.name!r} is {spec.dtype}: images need a float type, or uint8 with `scale=1`")
+        return height, width, channels, first
+
+    def apply(self, content: bytes, spec: TensorSpec, origin: str) -> Array:
+        """One sample, without a batch axis."""
+        return self.apply_to(open_image(content, origin), content, spec, origin)
+
+    def apply_to(
+        self, opened: Any, content: bytes, spec: TensorSpec, origin: str, max_pixels: int = MAX_PIXELS
+    ) -> Array:
+        """As `apply`, for what `open_image` made of `content`."""
+        height, width, channels, first = self.geometry(spec)
+        keeps_16_bits = has_16_bits(opened) and self._takes_16_bits(spec, channels, origin)
+        white = white_level(opened) if keeps_16_bits else 255
+        image = decoded(opened, content, "RGB" if channels == 3 else "L", self.background, origin)
+        if keeps_16_bits and image.mode != "F":
+            raise InputError(f"{origin} has 16-bit color or alpha, of which only 8 bits can be read: save it as .npy")
+        if image.mode == "F":
+            image = image.point(lambda value: value * (white / DEEP_WHITE))
+        image = self._resized(image, width, height, max_pixels)
+        if image is None:
+            raise InputError(f"{origin} is too long and thin to scale and crop: cut it, or use `resize=stretch`")
+        if image.mode == "F":
+            sample = _normalized(self, np.asarray(image), channels, spec.dtype)
+        else:
+            planes = [np.asarray(band) for band in image.split()][:: -1 if self.order == "bgr" else 1]
+            tables = _tables(self, channels, spec.dtype)
+            sample = np.empty((channels, height, width), tables.dtype)
+            for table, plane, out in zip(tables, planes, sample, strict=True):
+                table.take(plane, out=out, mode="wrap")  # Any other mode checks or buffers.
+        return sample if first else np.ascontiguousarray(sample.transpose(1, 2, 0))
+
+    def _takes_16_bits(self, spec: TensorSpec, channels: int, origin: str) -> bool:
+        if spec.dtype == "uint8" or self.bits is not None:
+            return spec.dtype != "uint8" and self.bits == 16
+        if max(self.scale, *(map(abs, (*self.mean, *self.std)) if self.scale == 1 else (0,))) > 256:
+            return True  # It cannot be meant for 8 bits.
+        if channels == 1 and (self.scale, self.mean, self.std) == (1, (0,), (1,)):
+            raise InputError(
+                f"{origin} has 16 bits, and the recipe does not show which range the model takes: "
+                "add `bits=16` to keep its values, as for a depth map, or `bits=8` for 0 to 255"
+            )
+        return False
+
+    def peak_pixels(self, size: tuple[int, int], spec: TensorSpec) -> int:
+        """The most that an image of this size has on its way, whichever way up it is."""
+        height, width = self.geometry(spec)[:2]
+        scaled = [self._covering(*each, width, height) for each in (size, size[::-1]) if self.resize == "crop"]
+        return max(map(math.prod, (size, *scaled)))
+
+    def _resized(self, image: Any, width: int, height: int, max_pixels: int) -> Any:
+        from PIL import Image
+
+        if self.resize == "stretch":
+            return image.resize((width, height), Image.Resampling.BILINEAR)
+        if self.resize == "letterbox":
+            ratio = min(width / image.width, height / image.height)
+            scaled = max(1, round(image.width * ratio)), max(1, round(image.height * ratio))
+            canvas = Image.new(image.mode, (width, height), (self.pad,) * len(image.mode))
+            corner = (width - scaled[0]) // 2, (height - scaled[1]) // 2
+            canvas.paste(image.resize(scaled, Image.Resampling.BILINEAR), corner)
+            return canvas
+        scaled = self._covering(image.width, image.height, width, height)
+        if math.prod(scaled) > max(max_pixels, 16 * width * height):
+            return None
+        left, top = (scaled[0] - width) // 2, (scaled[1] - height) // 2
+        return image.resize(scaled, Image.Resampling.BILINEAR).crop((left, top, left + width, top + height))
+
+    def _covering(self, from_width: int, from_height: int, width: int, height: int) -> tuple[int, int]:
+        """The side that needs the most scaling lands exactly; the other rounds down."""
+        target = round(width / self.crop), round(height / self.crop)
+        return (
+            max(target[0], target[1] * from_width // from_height),
+            max(target[1], target[0] * from_height // from_width),
+        )
+
+
+@lru_cache(64)
+def _tables(recipe: Recipe, channels: int, dtype: str) -> Array:
+    """For each channel, what the 256 values of a pixel become. Looking them up is quicker than the arithmetic."""
+    return _normalized(recipe, np.arange(256, dtype=np.float32), channels, dtype)
+
+
+def _normalized(recipe: Recipe, values: Array, channels: int, dtype: str) -> Array:
+    """What the values become in each channel, along a new first axis."""
+    scaled = values[..., None].repeat(channels, -1) / np.float32(recipe.scale)
+    scaled = (scaled - np.array(recipe.mean, np.float32)) / np.array(recipe.std, np.float32)
+    scaled = scaled.round() if dtype == "uint8" else scaled
+    return np.ascontiguousarray(np.moveaxis(scaled, -1, 0), dtypes.BY_NAME[dtype].numpy)
+
+
+def _setting(key: str, value: str) -> Any:
+    if value in {"resize": ("crop", "letterbox", "stretch"), "order": ("rgb", "bgr")}.get(key, ()):
+        return value
+    if key == "pad" and 0 <= int(value) <= 255:
+        return int(value)
+    if key == "bits" and value in ("8", "16"):
+        return int(value)
+    if key == "background":
+        if value in _BACKGROUNDS:
+            return _BACKGROUNDS[value]
+        color = tuple(map(int, value.split(":")))
+        if len(color) in (1, 3) and 0 <= min(color) <= max(color) <= 255:
+            return color * (3 // len(color))
+    elif key == "size":
+        height, width = map(int, value.split("x"))
+        if min(height, width) > 0 and height * width <= MAX_PIXELS:
+            return height, width
+    elif key in ("crop", "scale"):
+        if 0 < float(value) <= (1 if key == "crop" else 2**32):
+            return float(value)
+    elif key in ("mean", "std"):
+        numbers = tuple(map(float, value.split(":")))
+        if all(map(math.isfinite, numbers)) and (key == "mean" or all(numbers)):
+            return numbers
+    raise ValueError

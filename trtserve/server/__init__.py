@@ -1,0 +1,1 @@
+"""The inference server. docs/development.md draws a request's path through these packages."""

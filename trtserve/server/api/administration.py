@@ -1,0 +1,163 @@
+"""The handlers that concern the whole server, and so go through `Control`."""
+
+from collections.abc import Callable
+from concurrent.futures import Future
+from dataclasses import asdict, replace
+from functools import partial
+from typing import Any
+
+from trtserve.core.errors import InputError, ServerError
+from trtserve.core.text import quoted
+from trtserve.protocol import details
+from trtserve.protocol.calls import Call, Handler, Outcome, at_once
+from trtserve.protocol.messages import Message, inference
+from trtserve.server.api import metadata
+from trtserve.server.control.model_host import Member
+from trtserve.server.control.model_manager import Control, IndexEntry
+from trtserve.server.control.proxy import Agent
+from trtserve.server.metrics.statistics import Reports, Samples
+from trtserve.server.shared_memory import MAX_NAME_BYTES, Registration
+
+MAX_SAMPLING_SECONDS = 3600
+
+
+def finish_with(call: Call, future: Future[Any], reply: Callable[[Any], Outcome]) -> None:
+    def finish(done: Future[Any]) -> None:
+        try:
+            call.finish(reply(done.result()))
+        except Exception as error:
+            call.finish(error)
+
+    future.add_done_callback(finish)
+
+
+def statistics_reply(name: str, version: str, reports: Reports) -> Message:
+    """An empty name or version stands for all."""
+    wanted = [key for key in reports if name in ("", key[0]) and version in ("", key[1])]
+    return inference.ModelStatisticsResponse(
+        model_stats=[metadata.model_statistics(*key, reports[key].counts) for key in wanted]
+    )
+
+
+class Administration:
+    def __init__(self, member: Member, control: Agent[Control], *, allows_model_control: bool) -> None:
+        self._shelf, self._regions, self._control = member.shelf, member.regions, control
+        self._allows_model_control = allows_model_control
+
+    def handlers(self) -> dict[str, Handler]:
+        return {
+            "ModelStatistics": self._statistics,
+            "SampleLayers": self._sample_layers,
+            "RepositoryIndex": self._index,
+            "RepositoryModelLoad": self._load,
+            "RepositoryModelUnload": self._unload,
+            "SystemSharedMemoryStatus": at_once(self._region_status),
+            "SystemSharedMemoryRegister": self._register,
+            "SystemSharedMemoryUnregister": self._unregister,
+            "CudaSharedMemoryStatus": at_once(_cuda_status),
+            "CudaSharedMemoryUnregister": at_once(lambda request: inference.CudaSharedMemoryUnregisterResponse()),
+        }
+
+    def _statistics(self, request: Message, call: Call) -> None:
+        name, version = request.name, ""
+        if name:
+            try:
+                model = self._shelf.get(name, request.version)
+            except ServerError as error:  # Triton's status for this one call.
+                raise ServerError("INVALID_ARGUMENT", str(error)) from None
+            version = request.version and model.version
+        finish_with(call, self._control.ask(Control.reports), partial(statistics_reply, name, version))
+
+    def _sample_layers(self, request: Message, call: Call) -> None:
+        if not 0 <= request.seconds <= MAX_SAMPLING_SECONDS:
+            raise InputError(f"cannot sample for {request.seconds} seconds, expected 0 to {MAX_SAMPLING_SECONDS:,}")
+        model = self._shelf.get(request.name, request.version)
+        key = model.name, model.version
+
+        def reply(reports: Reports) -> Message:
+            return details.profile_to_message(
+                model.sampled_profile(reports[key].samples if key in reports else Samples())
+            )
+
+        finish_with(call, self._control.ask(Control.sample, *key, request.seconds), reply)
+
+    def _index(self, request: Message, call: Call) -> None:
+        _check_no_repository(request)
+
+        def reply(entries: list[IndexEntry]) -> Message:
+            if not self._allows_model_control:  # A reason names the server's files.
+                entries = [
+                    each if each.reason in ("", "unloaded") else replace(each, reason="see the server's log")
+                    for each in entries
+                ]
+            shown = [
+                asdict(each) | {"reason": each.reason.encode(errors="replace")}
+                for each in entries
+                if each.state == "READY" or not request.ready
+            ]
+            return inference.RepositoryIndexResponse(models=shown)
+
+        finish_with(call, self._control.ask(Control.index), reply)
+
+    def _load(self, request: Message, call: Call) -> None:
+        self._check_change(request, known=())
+        future = self._control.ask(Control.load, request.model_name)
+        finish_with(call, future, lambda _: inference.RepositoryModelLoadResponse())
+
+    def _unload(self, request: Message, call: Call) -> None:
+        self._check_change(request, known=("unload_dependents",))  # Without ensembles, no model has any.
+        future = self._control.ask(Control.unload, request.model_name)
+        finish_with(call, future, lambda _: inference.RepositoryModelUnloadResponse())
+
+    def _check_change(self, request: Message, known: tuple[str, ...]) -> None:
+        if not self._allows_model_control:
+            raise ServerError(
+                "PERMISSION_DENIED",
+                "this server lets no client load or unload: serve with --token-file, or with --model-control",
+            )
+        _check_no_repository(request)
+        if unknown := sorted(name for name in request.parameters if name not in known):
+            raise ServerError(
+                "UNIMPLEMENTED",
+                f"the parameter {quoted(unknown)} is not supported, because no request may bring a model or its "
+                "configuration: put them into the repository",
+            )
+        _check_name(request.model_name)
+
+    def _region_status(self, request: Message) -> Message:
+        regions = [self._regions.get(request.name)] if request.name else self._regions.by_name.values()
+        response = inference.SystemSharedMemoryStatusResponse()
+        for each in (region.registration for region in regions):
+            status = response.regions[each.name]
+            status.name, status.key, status.offset, status.byte_size = each.name, each.key, each.offset, each.size
+        return response
+
+    def _register(self, request: Message, call: Call) -> None:
+        self._regions.check_allowed("the call")
+        registration = Registration(
+            _check_name(request.name), _check_name(request.key), request.offset, request.byte_size
+        )
+        future = self._control.ask(Control.register, registration)
+        finish_with(call, future, lambda _: inference.SystemSharedMemoryRegisterResponse())
+
+    def _unregister(self, request: Message, call: Call) -> None:
+        future = self._control.ask(Control.unregister, _check_name(request.name))
+        finish_with(call, future, lambda _: inference.SystemSharedMemoryUnregisterResponse())
+
+
+def _cuda_status(request: Message) -> Message:
+    if request.name:
+        raise ServerError("NOT_FOUND", f"there is no region {request.name!r}: this server lacks CUDA shared memory")
+    return inference.CudaSharedMemoryStatusResponse()
+
+
+def _check_no_repository(request: Message) -> None:
+    if request.repository_name:
+        raise ServerError("UNIMPLEMENTED", "a repository cannot be named, as in Triton: leave repository_name empty")
+
+
+def _check_name(name: str) -> str:
+    """Before it waits in a queue."""
+    if (size := len(name.encode())) > MAX_NAME_BYTES:
+        raise InputError(f"a name or key has {size:,} bytes, expected at most {MAX_NAME_BYTES}")
+    return name

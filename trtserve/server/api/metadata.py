@@ -1,0 +1,95 @@
+"""A model's metadata, configuration and statistics, as messages."""
+
+from collections.abc import Iterable
+
+from trtserve.core import dtypes
+from trtserve.core.shapes import OPEN, Shape
+from trtserve.core.tensors import TensorSpec
+from trtserve.protocol.messages import Message, inference
+from trtserve.server.metrics.statistics import Counts
+from trtserve.server.models.engine_model import ServedModel
+from trtserve.server.repository.interface import config_type
+
+
+def model_metadata(model: ServedModel, versions: Iterable[str]) -> Message:
+    def tensors(specs: tuple[TensorSpec, ...]) -> list[dict[str, object]]:
+        return [{"name": s.name, "datatype": dtypes.BY_NAME[s.dtype].wire, "shape": _shape(s)} for s in specs]
+
+    return inference.ModelMetadataResponse(
+        name=model.name,
+        versions=versions,
+        platform=_platform(model),
+        inputs=tensors(model.info.inputs),
+        outputs=tensors(model.info.outputs),
+    )
+
+
+def model_config(model: ServedModel) -> Message:
+    """What is in effect, which the user's own file may fall short of or go beyond."""
+    info, settings, given = model.info, model.settings, model.settings.config
+    max_batch, devices = settings.interface.max_batch, model.devices
+    parameters = {"precision": info.precision, "batching": settings.batching_summary}
+    parameters |= {"ignored": "; ".join(settings.ignored)} if settings.ignored else {}
+    config = inference.ModelConfig(
+        name=model.name,
+        platform=_platform(model),
+        backend=info.backend,
+        version_policy=given.version_policy if given.HasField("version_policy") else None,
+        max_batch_size=max_batch,
+        instance_group=[
+            {"name": model.name, "count": settings.contexts, "kind": "KIND_GPU" if devices else "KIND_CPU"}
+        ],
+        dynamic_batching=given.dynamic_batching if settings.scheduling.max_rows else None,
+        model_warmup=given.model_warmup,
+        metric_tags=given.metric_tags,
+        default_model_filename=given.default_model_filename,
+        parameters={key: inference.ModelParameter(string_value=value) for key, value in parameters.items()},
+    )
+    for specs, stated, reported in (
+        (info.inputs, given.input, config.input),
+        (info.outputs, given.output, config.output),
+    ):
+        by_name = {tensor.name: tensor for tensor in stated}
+        for spec in specs:
+            tensor = reported.add(name=spec.name)
+            tensor.MergeFrom(by_name.get(spec.name, type(tensor)()))
+            tensor.data_type, tensor.dims[:] = config_type(spec.dtype), _shape(spec)[bool(max_batch) :]
+    return config
+
+
+def model_statistics(name: str, version: str, counts: Counts) -> Message:
+    phases = {
+        "success": counts.success_ns,
+        "queue": counts.queue_ns,
+        "compute_input": counts.input_ns,
+        "compute_infer": counts.infer_ns,
+        "compute_output": counts.output_ns,
+    }
+    durations = {phase: {"count": counts.successes, "ns": ns} for phase, ns in phases.items()}
+    return inference.ModelStatistics(
+        name=name,
+        version=version,
+        last_inference=int(counts.last_request * 1000),
+        inference_count=counts.rows,
+        execution_count=counts.runs_by_rows.total(),
+        inference_stats=durations
+        | {"fail": {"count": counts.failures.total(), "ns": counts.failure_ns}, "cache_hit": {}, "cache_miss": {}},
+        batch_stats=[
+            {
+                "batch_size": rows,
+                "compute_input": {},
+                "compute_infer": {"count": count, "ns": counts.run_ns_by_rows[rows]},
+                "compute_output": {},
+            }
+            for rows, count in sorted(counts.runs_by_rows.items())
+        ],
+    )
+
+
+def _platform(model: ServedModel) -> str:
+    return f"trtserve_{model.info.backend}_{model.info.precision}"
+
+
+def _shape(spec: TensorSpec) -> Shape:
+    """The protocol has no way to say that the rank is unknown."""
+    return (OPEN,) if spec.shape is None else spec.shape

@@ -1,0 +1,62 @@
+"""The forms in which a request may want an output."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from trtserve.core.errors import InputError
+from trtserve.core.tensors import Array
+from trtserve.protocol import codec
+from trtserve.server.shared_memory import Place
+
+MAX_CLASSES = 1 << 20  # In one output, over all its rows.
+COPIED_BYTES = 4096  # Up to here `tobytes` costs less than a view.
+
+
+@dataclass(frozen=True, slots=True)
+class Wanted:
+    name: str
+    datatype: str  # In the reply.
+    classes: int = 0  # So many of the highest values, in place of the tensor.
+    place: Place | None = None  # In place of the reply.
+
+
+def raw_view(array: Array) -> bytes | memoryview:
+    if array.nbytes > COPIED_BYTES and array.dtype.kind in "biuf" and array.flags.c_contiguous:
+        return array.reshape(-1).view("u1").data
+    return codec.to_raw(array)
+
+
+def classified(wanted: Wanted, array: Array, labels: Sequence[str], *, is_batch: bool) -> Array:
+    """Triton's classification extension: "value:index" or "value:index:label", highest first."""
+    lead = array.shape[:1] if is_batch else ()
+    rows = array.reshape(math.prod(lead), math.prod(array.shape[len(lead) :]))
+    count = min(wanted.classes, rows.shape[1])
+    if len(rows) * count > MAX_CLASSES:
+        raise InputError(
+            f"output {wanted.name!r} would have {len(rows) * count:,} classes: ask for {MAX_CLASSES:,} or less"
+        )
+    is_whole = rows.dtype.kind in "iu"
+    rows = rows if is_whole else rows.astype(np.float64)
+    # Inverting bits turns the order round without overflow. NaN sorts last, and equal values keep their order.
+    best = np.argsort(~rows if is_whole else -rows, axis=1, kind="stable")[:, :count]
+    texts = np.empty(best.size, object)
+    pairs = zip(np.take_along_axis(rows, best, 1).ravel().tolist(), best.ravel().tolist(), strict=True)
+    for position, (value, index) in enumerate(pairs):
+        label = f":{labels[index]}" if index < len(labels) and labels[index] else ""
+        texts[position] = f"{value if is_whole else format(value, 'f')}:{index}{label}"
+    return texts.reshape(*lead, count)
+
+
+def write_to_places(outputs: Sequence[tuple[str, Place, Array]]) -> None:
+    """Each is written only if all fit."""
+    raws = [raw_view(array) for _, _, array in outputs]
+    for (name, place, _), raw in zip(outputs, raws, strict=True):
+        if len(raw) > place.size:
+            raise InputError(
+                f"output {name!r} has {len(raw):,} bytes: raise its shared_memory_byte_size of {place.size:,}"
+            )
+    for (_, place, _), raw in zip(outputs, raws, strict=True):
+        place.write(raw)

@@ -1,0 +1,86 @@
+"""Between JSON and messages, spelt as Triton spells them."""
+
+import json
+from typing import Any
+
+from google.protobuf.descriptor import FieldDescriptor
+
+from trtserve.core.errors import InputError
+from trtserve.core.sizes import format_size
+from trtserve.protocol.messages import Message
+from trtserve.server.api.rest.exchange import HttpError
+
+MAX_JSON_BYTES = 64 << 20  # As in Triton.
+QUICK_JSON_BYTES = 16 << 10  # Parsed in a fraction of a millisecond.
+_MAX_CONTAINERS = 1 << 21  # Each takes twenty times its bytes in memory.
+_MAX_PARAMETERS = 256
+_KINDS = {bool: "bool_param", int: "int64_param", float: "double_param", str: "string_param"}
+_WORDS = {dict: "an object", list: "an array", str: "a string", int: "a whole number", bool: "true or false"}
+
+
+def check_json_size(size: int, limit: int = MAX_JSON_BYTES) -> None:
+    if size > limit:
+        raise HttpError(
+            413,
+            f"the request has {size:,} bytes of JSON, expected at most {format_size(limit)}: send binary tensors",
+        )
+
+
+def parse_object(text: bytes, alternative: str = "") -> dict[str, Any]:
+    hooks: dict[str, Any] = {}
+    if len(text) > QUICK_JSON_BYTES:
+        if text.count(b"[") + text.count(b"{") > _MAX_CONTAINERS:
+            raise HttpError(
+                413, f"the JSON has over {_MAX_CONTAINERS:,} arrays: send each tensor's data as one flat array"
+            )
+        # The parser gives other threads a turn only when it calls Python code.
+        hooks = {"parse_float": lambda digits: float(digits), "parse_int": lambda digits: int(digits)}
+    try:
+        document: dict[str, Any] = expect(json.loads(text, **hooks), dict, "the request")
+    except (ValueError, RecursionError) as error:
+        raise InputError(
+            f"the request is not JSON ({error}), expected an object as KServe v2 defines it{alternative}"
+        ) from None
+    return document
+
+
+def expect(value: Any, kind: type, subject: str) -> Any:
+    if type(value) is not kind:
+        raise InputError(f"{subject} is {'missing' if value is None else 'of another type'}, expected {_WORDS[kind]}")
+    return value
+
+
+def set_parameters(holder: dict[str, Any], message: Message) -> None:
+    if (given := holder.get("parameters")) is None:
+        return
+    if len(expect(given, dict, "'parameters'")) > _MAX_PARAMETERS:
+        raise InputError(f"there are {len(given):,} parameters, expected at most {_MAX_PARAMETERS}")
+    for name, value in given.items():
+        kind = "uint64_param" if type(value) is int and value >= 2**63 else _KINDS.get(type(value), "")
+        try:
+            setattr(message.parameters[name], kind, value)
+        except (AttributeError, ValueError):
+            raise InputError(f"the parameter {name!r} is not a string, a bool or a number of 64 bits") from None
+
+
+def as_document(message: Message) -> dict[str, Any]:
+    """Unlike protobuf's own JSON, with defaults, and with every number as a number."""
+    document: dict[str, Any] = {}
+    for field in message.DESCRIPTOR.fields:
+        if field.has_presence and not message.HasField(field.name):
+            continue
+        value = getattr(message, field.name)
+        if field.message_type is not None and field.message_type.GetOptions().map_entry:
+            entry = field.message_type.fields_by_name["value"]
+            document[field.name] = {str(key): _value(entry, value[key]) for key in sorted(value)}
+        else:
+            document[field.name] = (
+                [_value(field, each) for each in value] if field.is_repeated else _value(field, value)
+            )
+    return document
+
+
+def _value(field: FieldDescriptor, value: Any) -> Any:
+    if field.enum_type is not None and value in field.enum_type.values_by_number:
+        return field.enum_type.values_by_number[value].name
+    return value if field.message_type is None else as_document(value)

@@ -1,0 +1,55 @@
+"""The contract between the HTTP front end and its handlers, which finish a `Call` with a `Reply` or an error."""
+
+import json
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from trtserve.core.errors import ServerError
+from trtserve.protocol.calls import Call, Content
+from trtserve.protocol.status import refusal
+
+Headers = Mapping[bytes, bytes]  # With names in lower case.
+Endpoint = Callable[[Headers, bytes, Call], None]  # It gets the body, decompressed.
+Router = Callable[[bytes, bytes, Headers], Endpoint]  # From the method and the path. It may refuse, before the body.
+
+JSON = b"content-type: application/json\r\n"
+_STATUSES = {
+    "CANCELLED": 400,
+    "INVALID_ARGUMENT": 400,
+    "ALREADY_EXISTS": 400,
+    "UNAUTHENTICATED": 401,
+    "PERMISSION_DENIED": 403,
+    "NOT_FOUND": 404,
+    "DEADLINE_EXCEEDED": 408,
+    "RESOURCE_EXHAUSTED": 429,
+    "INTERNAL": 500,
+    "UNIMPLEMENTED": 501,
+    "UNAVAILABLE": 503,
+}
+
+
+class HttpError(ServerError):
+    """One that has no equal in gRPC."""
+
+    def __init__(self, code: int, message: str) -> None:
+        super().__init__("INVALID_ARGUMENT", message)
+        self.code = code
+
+
+@dataclass(frozen=True, slots=True)
+class Reply:
+    parts: Sequence[Content] = ()
+    headers: bytes = JSON  # Whole lines.
+    code: int = 200
+
+
+def dumped(document: Any) -> bytes:
+    return json.dumps(document, separators=(",", ":")).encode()
+
+
+def error_reply(error: Exception) -> Reply:
+    refused = refusal(error)
+    code = error.code if isinstance(error, HttpError) else _STATUSES[refused.status]
+    headers = JSON + b"www-authenticate: Bearer\r\n" if code == _STATUSES["UNAUTHENTICATED"] else JSON
+    return Reply([dumped({"error": str(refused)})], headers, code)

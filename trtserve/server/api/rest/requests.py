@@ -1,0 +1,151 @@
+"""Read an inference request from an HTTP body. The checks are then those of gRPC."""
+
+import math
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from itertools import chain
+from typing import Any
+
+import numpy as np
+
+from trtserve.core import dtypes
+from trtserve.core.errors import InputError
+from trtserve.core.shapes import OPEN
+from trtserve.protocol import codec
+from trtserve.protocol.calls import Content
+from trtserve.protocol.messages import Message, inference
+from trtserve.server.api.rest.documents import expect, parse_object, set_parameters
+from trtserve.server.models.settings import Interface
+
+_MAX_TENSORS, _MAX_RANK = 4096, 64
+_OR_A_FILE = ", or one JPEG or PNG file as the whole body, as from `curl --data-binary @FILE`"
+_JSON_VALUES: dict[str, tuple[set[type], str]] = {
+    "string": ({str}, "strings"),
+    "bool": ({bool}, "true or false"),
+    "float": ({int, float}, "numbers"),
+    "int": ({int}, "whole numbers"),
+}
+
+
+@dataclass
+class Request:
+    message: Message  # With no values in it.
+    raws: list[Content] = field(default_factory=list)
+    is_all_binary: bool = True  # Every input's values follow the JSON, in order.
+    binary_by_default: bool = False
+    binary_by_output: Mapping[str, bool] = field(default_factory=dict)
+
+
+def read_request(header: bytes, tail: memoryview) -> Request:
+    """`tail` is what follows the JSON."""
+    document, request = parse_object(header, _OR_A_FILE), Request(inference.ModelInferRequest())
+    message = request.message
+    try:
+        message.id = expect(document.get("id", ""), str, "'id'")
+        set_parameters(document, message)
+        for given in _tensors(document.get("inputs"), "'inputs'"):
+            tail = _add_input(request, given, tail)
+        by_output = {}
+        for given in _tensors(document.get("outputs") or [], "'outputs'"):
+            set_parameters(given, message.outputs.add(name=given["name"]))
+            if (is_binary := _parameter(given, "binary_data", bool)) is not None:
+                by_output[given["name"]] = is_binary
+    except ValueError as error:  # From protobuf, for half a surrogate pair or a size past 64 bits.
+        raise InputError(f"the request holds a name or a number that cannot be one ({error})") from None
+    if tail:
+        raise InputError(f"{len(tail):,} bytes follow the last input, expected just each binary_data_size")
+    request.binary_by_default, request.binary_by_output = (
+        bool(_parameter(document, "binary_data_output", bool)),
+        by_output,
+    )
+    return request
+
+
+def raw_request(interface: Interface, body: memoryview) -> Request:
+    """A body that is only the bytes of a model's one input, for one row."""
+    specs = interface.info.inputs
+    shape = None if len(specs) != 1 or specs[0].shape is None else list(specs[0].shape)
+    if shape and interface.max_batch:
+        shape[0] = 1
+    if shape is None or shape.count(OPEN) > 1:
+        raise InputError(
+            "a raw request suits only a model with one input and at most one size that varies: send JSON first"
+        )
+    dtype, raw = dtypes.BY_NAME[specs[0].dtype], body
+    if dtype is dtypes.STRING:
+        raw, elements = memoryview(len(body).to_bytes(4, "little") + body), 1
+    else:
+        elements = len(body) // dtype.numpy.itemsize
+    shape = [elements // max(1, -math.prod(shape)) if size == OPEN else size for size in shape]
+    message = inference.ModelInferRequest(inputs=[{"name": specs[0].name, "datatype": dtype.wire, "shape": shape}])
+    return Request(message, [raw], is_all_binary=False, binary_by_default=True)
+
+
+def photograph_request(interface: Interface, body: bytes) -> Request:
+    """A body that is one image file. The reply is JSON."""
+    tensors = [{"name": spec.name, "datatype": "BYTES", "shape": [1]} for spec in interface.info.inputs[:1]]
+    raws: list[Content] = [len(body).to_bytes(4, "little") + body]
+    return Request(inference.ModelInferRequest(inputs=tensors), raws, is_all_binary=False)
+
+
+def _tensors(given: Any, subject: str) -> list[dict[str, Any]]:
+    tensors: list[dict[str, Any]] = expect(given, list, subject)
+    if len(tensors) > _MAX_TENSORS:
+        raise InputError(f"{subject} has {len(tensors):,} entries, expected at most {_MAX_TENSORS:,}")
+    for tensor in tensors:
+        expect(expect(tensor, dict, f"an entry of {subject}").get("name"), str, f"a 'name' in {subject}")
+    return tensors
+
+
+def _parameter(holder: dict[str, Any], name: str, kind: type) -> Any:
+    value = (holder.get("parameters") or {}).get(name)
+    return None if value is None else expect(value, kind, f"the parameter {name!r}")
+
+
+def _add_input(request: Request, given: dict[str, Any], tail: memoryview) -> memoryview:
+    """Return what is left of `tail`."""
+    name = given["name"]
+    datatype = expect(given.get("datatype"), str, f"the 'datatype' of input {name!r}")
+    shape = expect(given.get("shape"), list, f"the 'shape' of input {name!r}")
+    if len(shape) > _MAX_RANK or any(type(size) is not int for size in shape):
+        raise InputError(f"the 'shape' of input {name!r} is faulty, expected up to {_MAX_RANK} whole numbers")
+    set_parameters(given, request.message.inputs.add(name=name, datatype=datatype, shape=shape))
+    size, data = _parameter(given, "binary_data_size", int), given.get("data")
+    if [size, data, _parameter(given, "shared_memory_region", str)].count(None) != 2:
+        raise InputError(f"input {name!r} needs just one of 'data', binary_data_size and shared_memory_region")
+    if size is None:
+        request.is_all_binary = False
+        request.raws += [] if data is None else [_from_json(name, datatype, shape, data)]
+        return tail
+    if not 0 <= size <= len(tail):
+        raise InputError(
+            f"input {name!r} has the binary_data_size {size:,}, but {len(tail):,} bytes are left of the body: "
+            "check it, and the header Inference-Header-Content-Length"
+        )
+    request.raws.append(tail[:size])
+    return tail[size:]
+
+
+def _from_json(name: str, datatype: str, shape: list[int], data: Any) -> bytes:
+    """Nothing is converted that would change its meaning, as 1.5 or "1" would for an integer."""
+    if (dtype := dtypes.BY_WIRE.get(datatype)) is None:
+        return b""  # The model's check says which is expected.
+    values = data if type(data) is list else [data]
+    while (kinds := set(map(type, values))) == {list} and len(set(map(len, values))) == 1:
+        values = list(chain.from_iterable(values))
+    is_real = "float" in dtype.name
+    allowed, words = _JSON_VALUES.get("float" if is_real else dtype.name, _JSON_VALUES["int"])
+    if not kinds <= allowed:
+        raise InputError(f"input {name!r} is {datatype}, expected its data to be {words}, flat or evenly nested")
+    if len(values) != math.prod(shape):
+        raise InputError(f"input {name!r} has {len(values):,} values, expected {math.prod(shape):,} for shape {shape}")
+    if dtype is dtypes.STRING:
+        return codec.to_raw(np.array(values, object))
+    is_unsigned = datatype == "UINT64" and min(values, default=0) >= 0
+    with suppress(OverflowError), np.errstate(over="ignore", invalid="ignore"):
+        wide = np.array(values, np.float64 if is_real else np.uint64 if is_unsigned else np.int64)
+        array = wide.astype(dtype.numpy)
+        if np.array_equal(np.isfinite(array), np.isfinite(wide)) if is_real else np.array_equal(array, wide):
+            return array.tobytes()
+    raise InputError(f"input {name!r} has a value that {datatype} cannot hold")

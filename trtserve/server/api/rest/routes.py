@@ -1,0 +1,113 @@
+"""From a method and a path to an endpoint. All but inference are the gRPC handlers, with JSON around them."""
+
+import re
+from collections.abc import Callable, Mapping
+from functools import lru_cache, partial
+from typing import Any, cast
+from urllib.parse import unquote
+
+from trtserve.core.errors import InputError, ServerError
+from trtserve.protocol.auth import check_authorization
+from trtserve.protocol.calls import Call, Outcome, Route
+from trtserve.protocol.messages import INFERENCE_SERVICE, Message
+from trtserve.server.api.rest.documents import as_document, check_json_size, expect, parse_object, set_parameters
+from trtserve.server.api.rest.exchange import Endpoint, Headers, HttpError, Reply, dumped
+
+Infer = Callable[[str, str, Headers, bytes, Call], None]  # It gets the model's name and version first.
+_MODEL = r"/v2/models/(?P<name>[^/]+)(?:/versions/(?P<version>[^/]+))?"
+_REPOSITORY = r"/v2/repository(?:/(?P<repository_name>[^/]+))?"
+_REGION = r"(?:/region/(?P<name>[^/]+))?"
+# Each group fills the request's field of its name.
+_PATHS = (
+    (b"POST", f"{_MODEL}/infer", "ModelInfer"),
+    (b"GET", "/v2", "ServerMetadata"),
+    (b"GET", "/v2/health/live", "ServerLive"),
+    (b"GET", "/v2/health/ready", "ServerReady"),
+    (b"GET", "/v2/models/stats", "ModelStatistics"),
+    (b"GET", _MODEL, "ModelMetadata"),
+    (b"GET", f"{_MODEL}/ready", "ModelReady"),
+    (b"GET", f"{_MODEL}/config", "ModelConfig"),
+    (b"GET", f"{_MODEL}/stats", "ModelStatistics"),
+    (b"POST", f"{_REPOSITORY}/index", "RepositoryIndex"),
+    (b"POST", f"{_REPOSITORY}/models/(?P<model_name>[^/]+)/load", "RepositoryModelLoad"),
+    (b"POST", f"{_REPOSITORY}/models/(?P<model_name>[^/]+)/unload", "RepositoryModelUnload"),
+    (b"GET", f"/v2/systemsharedmemory{_REGION}/status", "SystemSharedMemoryStatus"),
+    (b"POST", f"/v2/systemsharedmemory{_REGION}/register", "SystemSharedMemoryRegister"),
+    (b"POST", f"/v2/systemsharedmemory{_REGION}/unregister", "SystemSharedMemoryUnregister"),
+    (b"GET", f"/v2/cudasharedmemory{_REGION}/status", "CudaSharedMemoryStatus"),
+    (b"POST", f"/v2/cudasharedmemory{_REGION}/unregister", "CudaSharedMemoryUnregister"),
+)
+_LACKING = f"{_MODEL}/(?:generate|generate_stream|trace/setting)|/v2/trace/setting|/v2/logging|/v2/cudasharedmemory/.*"
+_IN_THE_BODY = {"ready": bool, "key": str, "offset": int, "byte_size": int}
+_MAX_BODY_BYTES, _MAX_PATH_BYTES, _REMEMBERED_PATHS = 64 << 10, 2048, 1024
+
+
+class Routes:
+    def __init__(self, grpc_routes: Mapping[str, Route], infer: Infer) -> None:
+        self._routes = {name: grpc_routes[f"/{INFERENCE_SERVICE}/{name}"] for *_, name in _PATHS}
+        self._infer = infer
+        self._find = lru_cache(_REMEMBERED_PATHS)(self._match)
+
+    def __call__(self, method: bytes, path: bytes, headers: Headers) -> Endpoint:
+        if len(path) > _MAX_PATH_BYTES:
+            raise HttpError(414, f"the path has {len(path):,} bytes, expected at most {_MAX_PATH_BYTES:,}")
+        endpoint, token, changes_the_server = self._find(method, path)
+        if token is not None:
+            check_authorization(token, headers.get(b"authorization"))
+        elif changes_the_server and b"origin" in headers:  # Any page that a user opens can post to their loopback.
+            raise ServerError("PERMISSION_DENIED", "a web page may do this only with a token: serve with --token-file")
+        return endpoint
+
+    def _match(self, method: bytes, path: bytes) -> tuple[Endpoint, bytes | None, bool]:
+        text = path.decode(errors="replace").partition("?")[0]
+        for expected, pattern, name in _PATHS:
+            if (found := re.fullmatch(pattern, text)) is None:
+                continue
+            if method != expected:
+                raise HttpError(405, f"{text!r} takes {expected.decode()}, not {method.decode()}")
+            route, fields = self._routes[name], {key: unquote(value) for key, value in found.groupdict("").items()}
+            if name == "ModelInfer":
+                return partial(self._infer, fields["name"], fields["version"]), route.token, False
+            return partial(_through_grpc, name, route, fields), route.token, method == b"POST"
+        if re.fullmatch(_LACKING, text):
+            raise ServerError("UNIMPLEMENTED", f"{text!r} is an extension of Triton that this server lacks")
+        raise ServerError("NOT_FOUND", f"there is nothing at {text!r}: try /v2, or /v2/models/NAME/infer")
+
+
+class _Converting:
+    """As much of a `Call` as these handlers use."""
+
+    def __init__(self, call: Call, convert: Callable[[Message], Outcome]) -> None:
+        self._call, self._convert, self.watch = call, convert, call.watch
+
+    def finish(self, outcome: Outcome) -> None:
+        self._call.finish(outcome if isinstance(outcome, Exception) else self._convert(outcome))
+
+
+def _through_grpc(name: str, route: Route, fields: dict[str, str], headers: Headers, body: bytes, call: Call) -> None:
+    request = route.request_type(**fields)
+    check_json_size(len(body), _MAX_BODY_BYTES)
+    document, known = parse_object(body) if body.strip() else {}, request.DESCRIPTOR.fields_by_name
+    if "parameters" in known:
+        set_parameters(document, request)
+    for key in _IN_THE_BODY.keys() & known.keys() & document.keys():
+        try:
+            setattr(request, key, expect(document[key], _IN_THE_BODY[key], repr(key)))
+        except ValueError:
+            raise InputError(f"{key!r} is out of range, expected text or a number from 0") from None
+    route.handler(request, cast(Call, _Converting(call, partial(_reply, name))))
+
+
+def _reply(name: str, message: Message) -> Outcome:
+    document: Any = as_document(message)
+    if name == "ServerLive" and not message.live:
+        return HttpError(400, "the server is not live, because it has lost its GPU: start it again")
+    if name in ("ServerReady", "ModelReady") and not message.ready:  # With Triton's status.
+        return HttpError(400, f"the {name.removesuffix('Ready').lower()} is not ready")
+    if name == "ModelConfig":
+        document = document["config"]
+    elif name == "RepositoryIndex":
+        document = [{key: value for key, value in entry.items() if value} for entry in document["models"]]
+    elif name.endswith("Status"):
+        document = list(document.get("regions", {}).values())
+    return Reply([] if document == {} else [dumped(document)])

@@ -1,0 +1,101 @@
+"""Prometheus' text format, under Triton's names.
+
+prometheus-client cannot write it: that would add `_total` to each counter, and dashboards would not find them.
+"""
+
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import accumulate
+
+from trtserve.server.metrics.statistics import BOUNDS_US, FAILURE_REASONS, Report, Reports
+
+CONTENT_TYPE = b"text/plain; version=0.0.4; charset=utf-8"
+_MAX_LAYERS = 100  # Of one model: the slowest. Each is a series of its own.
+_ROW_BOUNDS = tuple(2**power for power in range(11))
+Labels = Mapping[str, str]
+Family = tuple[str, str, str]  # Its name, its type and its description.
+Sample = tuple[Family, str, Labels, float]  # The second is what is added to the name.
+
+
+def exposition(samples: Iterable[Sample]) -> bytes:
+    families: dict[Family, list[str]] = {}
+    for family, suffix, labels, value in samples:
+        pairs = ",".join(f'{key}="{_escaped(text)}"' for key, text in sorted(labels.items()))
+        families.setdefault(family, []).append(f"{family[0]}{suffix}{'{' + pairs + '}' if pairs else ''} {value}\n")
+    return "".join(
+        f"# HELP {name} {text}\n# TYPE {name} {kind}\n{''.join(lines)}"
+        for (name, kind, text), lines in families.items()
+    ).encode(errors="replace")
+
+
+def model_samples(reports: Reports) -> Iterator[Sample]:
+    for (name, version), report in reports.items():
+        tags = {f"_{re.sub('[^0-9A-Za-z_]', '_', key).lstrip('_')}": value for key, value in report.tags.items()}
+        labels = tags | {"model": name, "version": version}
+        yield from _totals(report, labels)
+        yield from _histograms(report, labels)
+        yield from _layers(report, labels)
+
+
+def _totals(report: Report, labels: Labels) -> Iterator[Sample]:
+    counts = report.counts
+    for name, text, value in (
+        ("request_success", "Requests that were answered", counts.successes),
+        ("count", "Rows that were run", counts.rows),
+        ("exec_count", "Runs, each of one request or of several", counts.runs_by_rows.total()),
+        ("request_duration_us", "From the whole request to its reply", counts.success_ns // 1000),
+        ("queue_duration_us", "Waiting for a context", counts.queue_ns // 1000),
+        ("compute_input_duration_us", "Checking and decoding", counts.input_ns // 1000),
+        ("compute_infer_duration_us", "Running, counted for each request of a batch", counts.infer_ns // 1000),
+        ("compute_output_duration_us", "Writing the reply", counts.output_ns // 1000),
+    ):
+        yield (f"nv_inference_{name}", "counter", text), "", labels, value
+    for reason in FAILURE_REASONS:
+        family = "nv_inference_request_failure", "counter", "Requests that failed"
+        yield family, "", {**labels, "reason": reason}, counts.failures[reason]
+    yield ("nv_inference_pending_request_count", "gauge", "Requests that wait"), "", labels, report.waiting
+    yield ("trtserve_queue_bytes", "gauge", "The inputs of the requests that wait"), "", labels, report.waiting_bytes
+    yield ("nv_model_load_duration_secs", "gauge", "The last load"), "", labels, report.load_seconds
+
+
+def _histograms(report: Report, labels: Labels) -> Iterator[Sample]:
+    counts, whole = report.counts, "From the whole request to its reply"
+    for name, text, unit_us, buckets, ns in (
+        ("nv_inference_first_response_histogram_ms", whole, 1e3, counts.success_buckets, counts.success_ns),
+        ("trtserve_request_seconds", whole, 1e6, counts.success_buckets, counts.success_ns),
+        ("trtserve_queue_seconds", "Waiting for a context", 1e6, counts.queue_buckets, counts.queue_ns),
+        ("trtserve_compute_seconds", "The run of a request", 1e6, counts.infer_buckets, counts.infer_ns),
+    ):
+        yield from _histogram(
+            name, text, labels, [bound / unit_us for bound in BOUNDS_US], buckets, ns / 1000 / unit_us
+        )
+    by_rows = [0] * (len(_ROW_BOUNDS) + 1)
+    for rows, runs in counts.runs_by_rows.items():
+        by_rows[min((rows - 1).bit_length(), len(_ROW_BOUNDS))] += runs
+    yield from _histogram("trtserve_batch_rows", "The rows of a run", labels, _ROW_BOUNDS, by_rows, counts.rows)
+
+
+def _histogram(
+    name: str, text: str, labels: Labels, bounds: Sequence[float], buckets: list[int], total: float
+) -> Iterator[Sample]:
+    family = name, "histogram", text
+    for bound, count in zip((*(f"{bound:g}" for bound in bounds), "+Inf"), accumulate(buckets), strict=True):
+        yield family, "_bucket", {**labels, "le": bound}, count
+    yield family, "_sum", labels, total
+    yield family, "_count", labels, sum(buckets)
+
+
+def _layers(report: Report, labels: Labels) -> Iterator[Sample]:
+    if not report.samples.count:
+        return
+    yield ("trtserve_layer_samples_total", "counter", "Runs whose layers were timed"), "", labels, report.samples.count
+    by_name: dict[str, float] = {}
+    for (name, _), ms in report.samples.layer_ms.items():
+        by_name[name] = by_name.get(name, 0) + ms
+    for name in sorted(by_name, key=lambda name: -by_name[name])[:_MAX_LAYERS]:
+        family = "trtserve_layer_seconds_total", "counter", "A layer's time, over those runs"
+        yield family, "", {**labels, "layer": name}, by_name[name] / 1000
+
+
+def _escaped(text: str) -> str:
+    return text.replace("\\", r"\\").replace('"', r"\"").replace("\n", r"\n")

@@ -1,0 +1,69 @@
+"""The models that one process serves at this moment."""
+
+import logging
+from collections.abc import Callable, Mapping
+
+from trtserve.core.errors import DeviceLostError, ServerError
+from trtserve.core.text import quoted
+from trtserve.server.models.engine_model import ServedModel
+
+log = logging.getLogger("trtserve")
+LOADING, FAILED = "is still loading: try again", "failed to load: see the server's log"
+Versions = Mapping[str, ServedModel]  # From the oldest to the newest.
+
+
+class Shelf:
+    """One thread at a time changes it. Any may read it, because a change replaces a whole collection."""
+
+    def __init__(self) -> None:
+        self.loaded: Mapping[str, Versions] = {}
+        self.absent: Mapping[str, str] = {}  # LOADING or FAILED, by name.
+        self.awaited: frozenset[str] | None = None  # Of the models given at the start, those that readiness waits for.
+        self.device_fault: str | None = None  # It outlasts the process's every use of the GPU.
+        self.listeners: list[Callable[[], None]] = []
+
+    @property
+    def live(self) -> bool:
+        return self.device_fault is None
+
+    @property
+    def ready(self) -> bool:
+        return self.live and self.awaited == frozenset()
+
+    def changed(self) -> None:
+        for listener in self.listeners:
+            listener()
+
+    def put(self, name: str, versions: Versions) -> None:
+        """No versions stand for an unload."""
+        loaded = {**self.loaded, name: versions}
+        self.loaded = {other: each for other, each in loaded.items() if each}
+        self.absent = {other: why for other, why in self.absent.items() if other != name}
+        self.awaited = self.awaited and self.awaited - {name}
+        self.changed()
+
+    def lose_device(self, error: DeviceLostError) -> None:
+        if self.device_fault is None:
+            self.device_fault = str(error)
+            log.error("this process is no longer live: %s", self.device_fault)
+            self.changed()
+
+    def get(self, name: str, version: str) -> ServedModel:
+        why_absent, versions = self.absent.get(name), self.loaded.get(name)
+        if versions is None and why_absent is None:
+            raise ServerError(
+                "NOT_FOUND", f"there is no model {name!r}: this server has {quoted({**self.loaded, **self.absent})}"
+            )
+        if version and not (version.isascii() and version.removeprefix("-").isdigit()):
+            raise ServerError("INVALID_ARGUMENT", f"the version {version!r} of model {name!r} is not a number")
+        if versions is None:
+            raise ServerError("UNAVAILABLE", f"model {name!r} {why_absent}")
+        # To Triton, -1 means the newest.
+        model = [*versions.values()][-1] if version in ("", "-1") else versions.get(version.lstrip("0") or "0")
+        if model is None:
+            raise ServerError(
+                "NOT_FOUND", f"model {name!r} has no version {version}: it has only {', '.join(versions)}"
+            )
+        if self.device_fault is not None and model.devices:
+            raise ServerError("UNAVAILABLE", f"model {name!r} has lost its GPU: {self.device_fault}")
+        return model

@@ -1,0 +1,57 @@
+"""One serving process: its models behind its front ends."""
+
+import time
+from collections.abc import Callable
+from functools import partial
+
+from trtserve.protocol.calls import Route
+from trtserve.server.api.data_plane import DataPlane
+from trtserve.server.api.reflection import with_reflection
+from trtserve.server.api.rest.exchange import Router
+from trtserve.server.api.rest.inference import Inference
+from trtserve.server.api.rest.routes import Infer, Routes
+from trtserve.server.api.rest.scrapes import Scrapes
+from trtserve.server.control.model_host import Member
+from trtserve.server.control.model_manager import Control
+from trtserve.server.control.proxy import Agent
+from trtserve.server.metrics.gauges import Gauges
+from trtserve.server.options import ServingOptions
+from trtserve.server.repository.build_worker import Workshop
+from trtserve.server.transport.front_ends import FrontEnds
+from trtserve.server.transport.ports import HTTP, METRICS, Sockets
+
+_IDLE_THREAD_SECONDS = 0.5  # Even an idle thread needs a moment to end.
+
+
+class Station:
+    def __init__(
+        self,
+        options: ServingOptions,
+        control: Agent[Control],
+        host: str,
+        sockets: Sockets,
+        workshop: Workshop | None,
+        more_routes: Callable[[Infer], dict[str, Route]] = lambda infer: {},
+    ) -> None:
+        self.member = Member(options, workshop)
+        self._plane = DataPlane(self.member, control, options)
+        routes = with_reflection(self._plane.routes(), self._plane.streams, options.token)
+        self._inference = Inference(self.member.shelf)
+        routes |= more_routes(self._inference.handle)
+        routers: dict[str, Router] = {
+            HTTP: Routes(routes, self._inference.handle),
+            METRICS: Scrapes(partial(control.ask, Control.reports), Gauges().samples),
+        }
+        self.front_ends = FrontEnds(routes, routers, host, sockets, options)
+
+    def start(self) -> None:
+        self.front_ends.start()
+
+    def stop(self, grace_seconds: float) -> bool:
+        """Answer the accepted requests. False if some had to be cut off."""
+        deadline = time.monotonic() + grace_seconds
+        self._plane.drain()
+        self.member.hurry()
+        answered = self.front_ends.stop(grace_seconds)
+        self._inference.close()
+        return self.member.close(max(deadline, time.monotonic() + _IDLE_THREAD_SECONDS)) and answered

@@ -1,0 +1,63 @@
+"""An HTTP inference inside a gRPC call, so that a replica needs one port, and does the reading of JSON."""
+
+import json
+from functools import partial
+from typing import Any, cast
+
+from trtserve.protocol.calls import Call, Content, Outcome, Route
+from trtserve.server.api.rest.exchange import Headers, Reply
+from trtserve.server.api.rest.inference import JSON_LENGTH
+from trtserve.server.api.rest.routes import Infer
+
+PATH = "/trtserve.Replica/HttpInfer"
+
+
+def request_body(model: str, version: str, headers: Headers, body: bytes) -> bytes:
+    length = headers[JSON_LENGTH].decode("latin-1") if JSON_LENGTH in headers else None
+    return _joined([model, version, length], body)
+
+
+def reply_from(content: Content) -> Reply:
+    (code, headers), body = _split(content)
+    return Reply([body], headers.encode("latin-1"), code)
+
+
+def routes(token: bytes | None, infer: Infer) -> dict[str, Route]:
+    return {PATH: Route(None, partial(_handle, infer), token=token)}
+
+
+class _Wrapping:
+    """The gRPC call, which HTTP's handler can finish."""
+
+    def __init__(self, call: Call) -> None:
+        self._call, self.defer, self.may_run_models = call, call.defer, call.may_run_models
+        call.watch()
+
+    @property
+    def cancelled(self) -> bool:
+        return self._call.cancelled
+
+    def watch(self) -> None:
+        """It is watched from the start, because this may be called from any thread."""
+
+    def finish(self, outcome: Outcome) -> None:
+        if isinstance(outcome, Reply):
+            outcome = _joined([outcome.code, outcome.headers.decode("latin-1")], *outcome.parts)
+        self._call.finish(outcome)
+
+
+def _handle(infer: Infer, content: Content, call: Call) -> None:
+    (model, version, length), body = _split(content)
+    headers = {} if length is None else {JSON_LENGTH: length.encode("latin-1")}
+    infer(model, version, headers, bytes(body), cast(Call, _Wrapping(call)))
+
+
+def _joined(head: list[Any], *parts: Content) -> bytes:
+    text = json.dumps(head).encode()
+    return b"".join((len(text).to_bytes(4, "big"), text, *parts))
+
+
+def _split(content: Content) -> tuple[list[Any], memoryview]:
+    view = memoryview(content)
+    end = 4 + int.from_bytes(view[:4], "big")
+    return json.loads(bytes(view[4:end])), view[end:]

@@ -1,0 +1,138 @@
+"""From a planned version to a model that is ready for requests."""
+
+import logging
+import time
+from pathlib import Path
+
+from trtserve.backends import nvidia
+from trtserve.backends.base import LoadOptions
+from trtserve.backends.selection import working_gpu_backend
+from trtserve.core.errors import MismatchError, ModelError
+from trtserve.enginefile.bare import read_any
+from trtserve.enginefile.container import holds_engine
+from trtserve.processing.postprocessors.class_names import named_outputs
+from trtserve.runtime import Engine
+from trtserve.server.metrics.statistics import Statistics
+from trtserve.server.models.engine_model import ServedModel, Surroundings
+from trtserve.server.models.settings import Settings
+from trtserve.server.options import ServingOptions
+from trtserve.server.repository.build_worker import Workshop
+from trtserve.server.repository.building import built
+from trtserve.server.repository.config import ignored_fields
+from trtserve.server.repository.interface import interface_of
+from trtserve.server.repository.load_spec import Plan, Version
+from trtserve.server.repository.placement import Placement, place
+from trtserve.server.repository.rebuilding import rebuilt
+from trtserve.server.repository.scheduling import scheduling_of
+from trtserve.server.repository.warmup import warm_up
+
+Remark = tuple[int, str]  # For the log, with its level.
+
+
+def load_version(
+    version: Version, statistics: Statistics, surroundings: Surroundings, workshop: Workshop | None
+) -> tuple[ServedModel, list[Remark]]:
+    started, options = time.monotonic(), surroundings.options
+    placement = place(version.config, options)
+    version.check_unchanged()
+    engine, cached = _open(version, placement, options, workshop)
+    version.check_unchanged()
+    settings = _settings(version, engine, placement, options)
+    contexts = [engine.create_context() for _ in range(settings.contexts)]
+    warm_up(contexts, settings, version.warmup_files)
+    remarks = _remarks(version, engine, placement, settings)
+    remarks += [(logging.WARNING, each) for each in _max_batch_warnings(settings, options.max_batch)]
+    remarks += [(logging.INFO, f"it was built before, and is loaded from {cached}")] if cached else []
+    model = ServedModel(version.name, version.number, contexts, settings, statistics, surroundings)
+    model.load_seconds = time.monotonic() - started
+    return model, remarks
+
+
+def subject_of(plan: Plan, number: str) -> str:
+    """How the log names a version."""
+    return repr(plan.name) if number == "1" and len(plan.versions) == 1 else f"{plan.name!r} version {number}"
+
+
+def _open(
+    version: Version, placement: Placement, options: ServingOptions, workshop: Workshop | None
+) -> tuple[Engine, Path | None]:
+    load = LoadOptions(
+        placement.threads,
+        placement.cpu_contexts,
+        placement.devices,
+        options.plugins,
+        options.allow_host_code,
+        options.cuda_graphs,
+    )
+    if not holds_engine(version.file):
+        return built(version, placement, options, load, workshop)
+    try:
+        return Engine(read_any(version.file), load, str(version.file)), None
+    except MismatchError as mismatch:
+        return rebuilt(version.file, load, mismatch, is_wanted=options.rebuild), None
+
+
+def _settings(version: Version, engine: Engine, placement: Placement, options: ServingOptions) -> Settings:
+    config, on_gpu, names = version.config, engine.info.backend != "cpu", engine.info.class_names
+    if placement.needs_gpu not in (None, on_gpu):
+        raise ModelError(
+            f"config.pbtxt asks for {'KIND_CPU' if on_gpu else 'KIND_GPU'}, but {version.file} is for the "
+            f"{engine.info.backend} backend: change the kind, or build the engine with another --backend"
+        )
+    is_vouched_for = options.rows_are_independent or config.HasField("dynamic_batching")
+    interface = interface_of(
+        engine.info,
+        config,
+        rows_are_independent=is_vouched_for,
+        max_rows=options.max_batch,
+        in_repository=version.in_repository,
+    )
+    batching = interface.info.batching
+    reason = (
+        batching.reason
+        if not batching.mergeable
+        else None
+        if options.batching
+        else "the server was started with --no-batching"
+    )
+    return Settings(
+        interface=interface,
+        scheduling=scheduling_of(config, options, max_batch=interface.max_batch, merges=reason is None),
+        unmerged_because=reason,
+        contexts=placement.gpu_contexts if on_gpu else placement.cpu_contexts,
+        devices=(placement.devices or (0,)) if on_gpu else (),
+        config=config,
+        labels=dict.fromkeys(named_outputs(engine.info.outputs, names), names) | version.labels,
+        ignored=(*ignored_fields(config), *placement.ignored),
+    )
+
+
+def _remarks(version: Version, engine: Engine, placement: Placement, settings: Settings) -> list[Remark]:
+    info = engine.info
+    notes = [f"{info.backend} backend, {info.precision}, {settings.contexts} contexts; {settings.batching_summary}"]
+    if info.preprocess is not None:
+        notes.append(f"input {info.inputs[0].name!r} also takes JPEG and PNG files, as BYTES")
+    warnings = list(info.warnings)
+    if settings.ignored:
+        warnings.append(f"these parts of its config.pbtxt have no effect: {'; '.join(settings.ignored)}")
+    if settings.config.HasField("dynamic_batching") and settings.unmerged_because:
+        warnings.append(f"its config.pbtxt has dynamic_batching, but {settings.batching_summary}")
+    if info.backend == "cpu" and holds_engine(version.file) and placement.needs_gpu is None:
+        backend, found = working_gpu_backend()
+        if backend is not None:
+            warnings.append(
+                f"it runs on the CPU, though this machine has {found}. {engine._how_to_rebuild(backend.name)}"
+            )
+        elif nvidia.find_gpus().names or placement.devices:
+            warnings.append(f"it runs on the CPU, and uses no GPU: {found}")
+    return [*((logging.INFO, each) for each in (*notes, *info.notes)), *((logging.WARNING, each) for each in warnings)]
+
+
+def _max_batch_warnings(settings: Settings, max_batch: int | None) -> list[str]:
+    if max_batch is None or settings.scheduling.max_rows >= max_batch:
+        return []
+    if settings.unmerged_because is not None:
+        return [f"--max-batch {max_batch} is not reached, because {settings.batching_summary}"]
+    is_configured = settings.config.max_batch_size
+    remedy = "raise max_batch_size in its config.pbtxt" if is_configured else f"build it with --max-batch {max_batch}"
+    return [f"--max-batch {max_batch} is not reached, because it takes {settings.scheduling.max_rows} rows: {remedy}"]

@@ -1,0 +1,69 @@
+"""Time the layers of real traffic. A sampled run is repeated under the profiler, on a thread and a context of its own,
+so its requests neither wait for that nor depend on it.
+"""
+
+import logging
+import threading
+import time
+from collections.abc import Sequence
+
+from trtserve.core.errors import TrtserveError
+from trtserve.core.tensors import Arrays
+from trtserve.runtime import Engine, ExecutionContext
+from trtserve.server.metrics.statistics import Samples
+from trtserve.server.scheduling.batch import Job, merged
+
+log = logging.getLogger("trtserve")
+_REST_FACTOR = 4  # The profiler works for at most a fifth of the time.
+
+
+class Sampler:
+    def __init__(self, name: str, engine: Engine, share: float) -> None:
+        self.share = self._usual_share = share
+        self.samples = Samples()
+        self._name, self._engine = name, engine
+        self._context: ExecutionContext | None = None
+        self._credit, self._eager_until, self._rests_until = 1.0, 0.0, 0.0
+        self._has_failed = self._closed = False
+        self._busy = threading.Lock()
+
+    def sample_all(self, seconds: float) -> None:
+        """For that long, sample whenever the profiler is free."""
+        self._eager_until = max(self._eager_until, time.monotonic() + seconds)
+        self.share = 1
+
+    def offer(self, jobs: Sequence[Job], compute_ns: int) -> None:
+        """Any thread may call it. A race changes only which run is sampled."""
+        now = time.monotonic()
+        if now > self._eager_until:
+            self.share = self._usual_share
+        self._credit = min(1, self._credit + self.share)
+        is_due = self.share and self._credit == 1 and now >= self._rests_until and not self._closed
+        if is_due and self._busy.acquire(blocking=False):
+            self._credit = 0
+            arguments = [job.inputs for job in jobs], compute_ns
+            threading.Thread(target=self._sample, args=arguments, name="trtserve-sampler", daemon=True).start()
+
+    def close(self, deadline: float) -> bool:
+        """Whether the last sample ended by this `time.monotonic`."""
+        self._closed = True
+        if is_idle := self._busy.acquire(timeout=max(0, deadline - time.monotonic())):
+            self._busy.release()
+        return is_idle
+
+    def _sample(self, requests: list[Arrays], compute_ns: int) -> None:
+        started = time.monotonic()
+        try:
+            inputs = merged(requests)
+            self._context = self._context or self._engine.create_context()
+            layer_ms: dict[tuple[str, tuple[str, ...]], float] = {}
+            for layer in self._context._runner.trace(inputs, 1).layers:
+                layer_ms[layer.name, layer.nodes] = layer_ms.get((layer.name, layer.nodes), 0) + layer.ms
+            self.samples += Samples(1, compute_ns / 1e6, layer_ms, {name: each.shape for name, each in inputs.items()})
+        except (TrtserveError, OSError, MemoryError) as error:
+            if not self._has_failed:
+                self._has_failed = True
+                log.warning("%r: its layers cannot be sampled: %s", self._name, str(error), extra={"model": self._name})
+        finally:
+            self._rests_until = time.monotonic() + _REST_FACTOR * (time.monotonic() - started)
+            self._busy.release()

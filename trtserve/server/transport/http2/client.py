@@ -1,0 +1,77 @@
+"""The client's side of gRPC on libnghttp2, for callers to whom grpcio would cost more than the call."""
+
+from collections.abc import Iterable, Iterator
+from typing import Generic, TypeVar
+from urllib.parse import unquote
+
+import ngh2
+
+from trtserve.core.errors import ServerError
+from trtserve.protocol.calls import Content
+from trtserve.server.transport.http2.headers import Headers
+from trtserve.server.transport.http2.messages import PREFIX_BYTES
+
+T = TypeVar("T")
+_WINDOW, _FRAME_BYTES = 2**31 - 1, 1 << 20
+_STATUSES = (
+    *("OK", "CANCELLED", "UNKNOWN", "INVALID_ARGUMENT", "DEADLINE_EXCEEDED", "NOT_FOUND", "ALREADY_EXISTS"),
+    *("PERMISSION_DENIED", "RESOURCE_EXHAUSTED", "FAILED_PRECONDITION", "ABORTED", "OUT_OF_RANGE", "UNIMPLEMENTED"),
+    *("INTERNAL", "UNAVAILABLE", "DATA_LOSS", "UNAUTHENTICATED"),
+)
+_BY_NUMBER = {b"%d" % number: name for number, name in enumerate(_STATUSES)}
+
+
+class Unanswered(ServerError):
+    """The call ended with no word from the server's handler."""
+
+
+def request_headers(scheme: str, authority: str, path: str, metadata: Iterable[tuple[str, str]]) -> Headers:
+    fields = {":method": "POST", ":scheme": scheme, ":path": path, ":authority": authority}
+    fields |= {"te": "trailers", "content-type": "application/grpc", **dict(metadata)}
+    return tuple((name.encode(), value.encode()) for name, value in fields.items())
+
+
+class Caller(Generic[T]):
+    """One connection's unary calls, each known by a `T`. Its owner moves the bytes."""
+
+    def __init__(self) -> None:
+        self.h2 = ngh2.Connection(ngh2.Role.CLIENT)
+        self.calls: dict[int, tuple[T, list[bytes]]] = {}  # By stream, with the reply so far.
+        self.was_asked_to_leave = False
+        self.h2.initiate_connection(
+            {ngh2.Setting.INITIAL_WINDOW_SIZE: _WINDOW, ngh2.Setting.MAX_FRAME_SIZE: _FRAME_BYTES}
+        )
+        self.h2.set_local_window_size(_WINDOW)
+
+    def start(self, key: T, headers: Headers, content: bytes) -> int:
+        """Return the stream."""
+        stream = self.h2.send_request(headers)
+        self.h2.send_data(stream, len(content).to_bytes(PREFIX_BYTES, "big"))
+        self.h2.send_data(stream, content, end_stream=True)
+        self.calls[stream] = key, []
+        return stream
+
+    def cancel(self, stream: int) -> None:
+        del self.calls[stream]
+        self.h2.reset_stream(stream, ngh2.ErrorCode.CANCEL)
+
+    def outcomes(self) -> Iterator[tuple[T, Content | ServerError]]:
+        calls = self.calls
+        for event in self.h2.events():
+            if isinstance(event, ngh2.DataReceived):
+                if (call := calls.get(event.stream_id)) is not None:
+                    call[1].append(event.data)
+            elif isinstance(event, ngh2.TrailersReceived | ngh2.ResponseReceived):
+                if b"grpc-status" in (fields := dict(event.headers)) and event.stream_id in calls:
+                    key, parts = calls.pop(event.stream_id)
+                    yield key, _outcome(fields, parts)
+            elif isinstance(event, ngh2.StreamClosed) and event.stream_id in calls:
+                yield calls.pop(event.stream_id)[0], Unanswered("UNAVAILABLE", "the call ended with no status")
+            elif isinstance(event, ngh2.GoAwayReceived):
+                self.was_asked_to_leave = True
+
+
+def _outcome(fields: dict[bytes, bytes], parts: list[bytes]) -> Content | ServerError:
+    if (status := fields[b"grpc-status"]) == b"0":
+        return memoryview(b"".join(parts))[PREFIX_BYTES:]
+    return ServerError(_BY_NUMBER.get(status, "UNKNOWN"), unquote(fields.get(b"grpc-message", b"").decode("latin-1")))

@@ -1,0 +1,1 @@
+"""`serve --workers`: a supervisor that shares connections among several server processes."""

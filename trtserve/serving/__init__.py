@@ -1,1 +1,0 @@
-"""Models, batching and request handlers. Nothing here knows a socket."""

@@ -1,1 +1,0 @@
-"""The gRPC server and its clients."""

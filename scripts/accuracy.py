@@ -1,6 +1,6 @@
-"""Measure FP16 and INT8 builds on real models, beside other quantisers.
+"""Measure FP16 and INT8 builds on real models, beside other quantizers.
 
-    python scripts/accuracy.py --models DIR --photographs ../shared/data/imagenet
+    python scripts/accuracy.py --models DIR --images ../shared/data/imagenet
 
 DIR holds resnet18.onnx, resnet50.onnx and minilm.onnx. Nothing else should run on the machine meanwhile.
 """
@@ -22,7 +22,7 @@ import numpy as np
 import onnx
 import onnxruntime as ort
 from alternate import alternate, ratio
-from sentences import pooled_cosine, sentences_of, tokenised, two_sets
+from sentences import pooled_cosine, sentences_of, tokenized, two_sets
 
 from trtserve.data.samples import read_batch
 
@@ -76,10 +76,8 @@ class Classifier:
         self.name, self.model, self.args, self.work = name, args.models / f"{name}.onnx", args, work
         config = trtserve.BuilderConfig(preprocess="imagenet")
         self.engine = trtserve.Builder().build(trtserve.Network.from_onnx(self.model), config)
-        rows = list(csv.DictReader((args.photographs / "validation-labels.csv").read_text().splitlines()))
-        self.images = [
-            read_batch(args.photographs / "validation" / row["file"], self.engine.info, print) for row in rows
-        ]
+        rows = list(csv.DictReader((args.images / "validation-labels.csv").read_text().splitlines()))
+        self.images = [read_batch(args.images / "validation" / row["file"], self.engine.info, print) for row in rows]
         self.labels, self.fp32 = np.array([int(row["label"]) for row in rows]), of_engine(self.engine)
         self.logits = np.vstack([self.fp32(image) for image in self.images])
         print(f"\n| {name} | Top-1 | Agreement | Relative error | Weight bytes | Speed | Build |\n{'|---' * 7}|")
@@ -94,7 +92,7 @@ class Classifier:
         print(f"| {title} | {top_1:.1%} | {agreement:.1%} | {error:.4f} | {size} | {pace} | {cost} |", flush=True)
 
     def ours(self, *options: str, timed: bool = True) -> trtserve.Engine:
-        path, data = self.work / "int8.engine", self.args.photographs / "calibration"
+        path, data = self.work / "int8.engine", self.args.images / "calibration"
         cost = measured(
             *TRTSERVE, "build", self.model, "-o", path, "--int8", "--calib", data, "--preprocess", "imagenet", *options
         )
@@ -105,10 +103,10 @@ class Classifier:
 
     def theirs(self) -> None:
         stack, output = self.work / "calibration.npy", self.work / "theirs.onnx"
-        np.save(stack, read_batch(self.args.photographs / "calibration", self.engine.info, print)["input"])
+        np.save(stack, read_batch(self.args.images / "calibration", self.engine.info, print)["input"])
         for name in self.args.against:
             python = self.args.modelopt_python if name == "modelopt" else sys.executable
-            cost = measured(python, Path(__file__).with_name("quantisers.py"), name, self.model, stack, output)
+            cost = measured(python, Path(__file__).with_name("quantizers.py"), name, self.model, stack, output)
             if name == "modelopt":  # Its model is meant for TensorRT, so it is judged as our TensorRT lowering is.
                 self.row(name, of_model(output, exact=True), cost=cost)
             else:
@@ -117,8 +115,8 @@ class Classifier:
 
 
 def minilm(args: argparse.Namespace, work: Path) -> None:
-    calibration, test = map(tokenised, two_sets(250))
-    sets = {"manual": test} | {path.name: tokenised(list(sentences_of(path.read_text()))[:250]) for path in args.prose}
+    calibration, test = map(tokenized, two_sets(250))
+    sets = {"manual": test} | {path.name: tokenized(list(sentences_of(path.read_text()))[:250]) for path in args.prose}
     network = trtserve.Network.from_onnx(args.models / "minilm.onnx")
     products = [node.name for node in onnx.load(args.models / "minilm.onnx").graph.node if node.op_type == "MatMul"]
     fp32 = of_engine(trtserve.Builder().build(network))
@@ -154,7 +152,7 @@ def minilm(args: argparse.Namespace, work: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--models", type=Path, required=True)
-    parser.add_argument("--photographs", type=Path, required=True)
+    parser.add_argument("--images", type=Path, required=True)
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument("--against", nargs="*", choices=("ort", "ort-tuned", "modelopt"), default=("ort", "ort-tuned"))
     parser.add_argument("--modelopt-python", default=sys.executable, help="an interpreter with nvidia-modelopt[onnx]")

@@ -13,8 +13,8 @@ import numpy as np
 
 import trtserve
 from trtserve.analysis.analyze import Subject
-from trtserve.analysis.analyzer import Question
-from trtserve.analysis.fit import Room
+from trtserve.analysis.analyzer import AnalysisOptions
+from trtserve.analysis.fit import MemoryBudget
 from trtserve.analysis.targets import find_target
 
 ROUNDS, NODES = 5, (600, 6_000)
@@ -33,11 +33,11 @@ def residual_chain(nodes: int) -> trtserve.Network:
 
 
 def main() -> None:
-    question = Question(room=Room(find_target("jetson-agx-orin"), None, None), dla_core=0)
+    question = AnalysisOptions(room=MemoryBudget(find_target("jetson-agx-orin"), None, None), dla_core=0)
     subjects = [Subject("chain", residual_chain(nodes), trtserve.BuilderConfig()) for nodes in NODES]
     command = [sys.executable, "-m", "trtserve", "analyze", Path(sys.argv[1]), "--ram", "6MiB", "--flash", "16MiB"]
     tasks = [lambda: subprocess.run(command, stdout=subprocess.DEVNULL, check=False)]
-    tasks += [lambda subject=subject: subject.analyse(question) for subject in subjects]
+    tasks += [lambda subject=subject: subject.analyze(question) for subject in subjects]
     seconds: list[list[float]] = [[] for _ in tasks]
     for _ in range(ROUNDS):
         for task, times in zip(tasks, seconds, strict=True):

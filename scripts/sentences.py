@@ -26,7 +26,7 @@ def two_sets(count: int) -> tuple[list[str], list[str]]:
     return found[:count], found[count : 2 * count]
 
 
-def tokenised(sentences: Iterable[str]) -> list[Inputs]:
+def tokenized(sentences: Iterable[str]) -> list[Inputs]:
     tokenizer = Tokenizer.from_file(hf_hub_download("Xenova/all-MiniLM-L6-v2", "tokenizer.json")).compile()
     rows = [np.array([tokenizer.encode(sentence, padding=None).ids], np.int64) for sentence in sentences]
     return [{"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": 0 * ids} for ids in rows]

@@ -32,14 +32,14 @@ def classifier() -> nn.Sequential:
 
 
 def train(model: nn.Module, images: torch.Tensor, labels: torch.Tensor) -> None:
-    optimiser = torch.optim.AdamW(model.parameters())
-    schedule = torch.optim.lr_scheduler.OneCycleLR(optimiser, 3e-3, total_steps=EPOCHS * len(images) // BATCH)
+    optimizer = torch.optim.AdamW(model.parameters())
+    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 3e-3, total_steps=EPOCHS * len(images) // BATCH)
     for _ in range(EPOCHS):
         for rows in torch.randperm(len(images)).split(BATCH):
             shifted = images[rows].roll(torch.randint(-2, 3, (2,)).tolist(), dims=(2, 3))
-            optimiser.zero_grad()
+            optimizer.zero_grad()
             nn.functional.cross_entropy(model(shifted), labels[rows]).backward()
-            optimiser.step()
+            optimizer.step()
             schedule.step()
     model.eval()
 

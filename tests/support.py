@@ -19,12 +19,12 @@ from onnx import numpy_helper
 from prometheus_client.parser import text_string_to_metric_families
 
 import trtserve
-from trtserve.server.options import ServingOptions
+from trtserve.server.options import ServerOptions
 from trtserve.server.server import Server
 from trtserve.server.transport.ports import GRPC, HTTP, METRICS, Address
 
 SHARED = Path(__file__).resolve().parents[2] / "shared"
-PHOTOGRAPHS = SHARED / "data/imagenet"
+IMAGENET = SHARED / "data/imagenet"
 RELU = "(float[N,4] x) => (float[N,4] y) { y = Relu(x) }"
 
 
@@ -141,12 +141,12 @@ def wait_until(condition, seconds=60):
 
 
 def unloaded_server(*paths, **options):
-    return Server(paths, ServingOptions(**options), dict.fromkeys((GRPC, HTTP, METRICS), Address("127.0.0.1", 0)))
+    return Server(paths, ServerOptions(**options), dict.fromkeys((GRPC, HTTP, METRICS), Address("127.0.0.1", 0)))
 
 
 def served(server, name, version=""):
     """The model object behind a name, in a server of this process."""
-    return server._processes.member.shelf.get(name, version)
+    return server._processes.model_host.registry.get(name, version)
 
 
 @contextmanager

@@ -38,14 +38,14 @@ def test_every_figure_is_what_numpy_gives(engine, tmp_path):
     np.testing.assert_array_equal(result.confusion, confusion)
 
 
-def test_photographs_in_nested_folders_with_a_spreadsheets_labels(cli, tmp_path):
+def test_images_in_nested_folders_with_a_spreadsheets_labels(cli, tmp_path):
     text = "(float[N,3,4,4] x) => (float[N,3] y) { p = GlobalAveragePool(x)  y = Flatten(p) }"
     cli("build", save(tmp_path / "m.onnx", text), "-o", "m.engine", "--fp16", "--preprocess", "scale=255")
-    for name, colour in (("red/a.PNG", "red"), ("green/a.JPG", "green"), ("green/deep/é.jpeg", "blue")):
+    for name, color in (("red/a.PNG", "red"), ("green/a.JPG", "green"), ("green/deep/é.jpeg", "blue")):
         (path := tmp_path / "data" / name).parent.mkdir(parents=True, exist_ok=True)
-        Image.new("RGB", (9, 7), colour).save(path)
+        Image.new("RGB", (9, 7), color).save(path)
     (tmp_path / "data/Thumbs.db").write_bytes(b"stray")
-    table = "Colours\r\n\r\n Label ;File;Note\r\n0;red\\a.PNG;\r\n1,0;./green/a.JPG;x\r\n1;é.jpeg;\r\n;;\r\n"
+    table = "Colors\r\n\r\n Label ;File;Note\r\n0;red\\a.PNG;\r\n1,0;./green/a.JPG;x\r\n1;é.jpeg;\r\n;;\r\n"
     (tmp_path / "labels.csv").write_bytes(table.encode("utf-8-sig"))
     report = cli("validate", "m.engine", "--data", "data", "--labels", "labels.csv", "--json").json
     assert (report["samples"], report["agreement"], report["accuracy"]) == (3, 1, pytest.approx(2 / 3))

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import onnx_ir as ir
 
-from trtserve.backends.base import Backend, Job, LoadOptions
+from trtserve.backends.base import Backend, CompileJob, LoadOptions
 from trtserve.backends.selection import CPU, choose
 from trtserve.core.blob import Files, MemoryBlob
 from trtserve.core.config import (
@@ -25,7 +25,7 @@ from trtserve.core.config import (
 )
 from trtserve.core.errors import BlockedError, ModelError
 from trtserve.core.files import StrPath
-from trtserve.core.progress import Journal, Progress
+from trtserve.core.progress import BuildLog, Progress
 from trtserve.core.tensors import Arrays
 from trtserve.core.text import listed
 from trtserve.enginefile import container
@@ -33,14 +33,14 @@ from trtserve.enginefile.container import EngineFile
 from trtserve.graph import weights
 from trtserve.graph.importers import onnx_importer
 from trtserve.graph.network import Network
-from trtserve.graph.passes.prepare import Prepared
+from trtserve.graph.passes.prepare import PreparedGraph
 from trtserve.precision.accuracy.device_check import check_on_data, check_on_generated
 from trtserve.precision.lowering.lower import lower, lower_unplanned, planned_weight_bytes
 from trtserve.precision.lowering.qdq_check import check_qdq
 from trtserve.precision.plan import FP16
 from trtserve.precision.planner import Planned, budget_of
 from trtserve.precision.store import LOWERED_WEIGHTS, plan_files, plan_tensors
-from trtserve.prepared_model import Draft, stored_network, with_stored_options
+from trtserve.prepared_model import PreparedModel, stored_network, with_stored_options
 from trtserve.runtime import Engine
 
 log = logging.getLogger("trtserve")
@@ -101,14 +101,18 @@ def build_engine(
     check_dla_options(config)
     backend, choice = choose(config)
     try:
-        file, draft = _build_file(network, config, backend, Journal(progress, [choice] if choice else []), plan_of)
+        file, prepared_model = _build_file(
+            network, config, backend, BuildLog(progress, [choice] if choice else []), plan_of
+        )
     except BlockedError as blocked:
         if config.backend != "auto" or given_flags(config, *GPU_OPTIONS):
             raise
         why = str(blocked).replace(":\n  - ", ": ").replace("\n  - ", "; ")
         warning = f"the CPU backend was chosen, because {why}. --backend {backend.name} makes this an error"
         try:
-            file, draft = _build_file(network, config, backend := CPU, Journal(progress, warnings=[warning]), plan_of)
+            file, prepared_model = _build_file(
+                network, config, backend := CPU, BuildLog(progress, warnings=[warning]), plan_of
+            )
         except ModelError:
             raise blocked from None
     options = replace(
@@ -120,87 +124,99 @@ def build_engine(
     try:
         engine = Engine(file, options, network.name, lazy=not can_run)
     except ModelError as error:
-        if not draft.prepared.notes:
+        if not prepared_model.prepared.notes:
             raise
-        raise ModelError(f"{error}. During the build:{listed(draft.prepared.notes)}") from None
+        raise ModelError(f"{error}. During the build:{listed(prepared_model.prepared.notes)}") from None
     if can_run and backend is not CPU and config.verify and not engine.info.timing_only:
-        _verify(engine, draft, config, Journal(progress))
+        _verify(engine, prepared_model, config, BuildLog(progress))
     return engine
 
 
-def _verify(engine: Engine, draft: Draft, config: BuilderConfig, journal: Journal) -> None:
+def _verify(engine: Engine, prepared_model: PreparedModel, config: BuilderConfig, build_log: BuildLog) -> None:
     def run(inputs: Arrays) -> Arrays:
         return context().run(inputs)
 
-    context, info, planned = cache(engine.create_context), engine.info, draft.planned
+    context, info, planned = cache(engine.create_context), engine.info, prepared_model.planned
     if planned is not None and planned.evaluation is not None:
-        info = replace(info, device_evidence=check_on_data(run, draft.prepared, planned, budget_of(config), journal))
+        info = replace(
+            info, device_evidence=check_on_data(run, prepared_model.prepared, planned, budget_of(config), build_log)
+        )
     else:
-        check_on_generated(run, draft.prepared, planned, info, journal)
-    info = replace(info, notes=(*info.notes, *journal.notes), warnings=(*info.warnings, *journal.warnings))
+        check_on_generated(run, prepared_model.prepared, planned, info, build_log)
+    info = replace(info, notes=(*info.notes, *build_log.notes), warnings=(*info.warnings, *build_log.warnings))
     engine._file = replace(engine._file, info=info)
 
 
 def _build_file(
-    network: Network, config: BuilderConfig, backend: Backend, journal: Journal, plan_of: EngineFile | None
-) -> tuple[EngineFile, Draft]:
+    network: Network, config: BuilderConfig, backend: Backend, build_log: BuildLog, plan_of: EngineFile | None
+) -> tuple[EngineFile, PreparedModel]:
     started = time.perf_counter()
     if uses_dla(config) and plan_of is None and not config.fp16:
         config = with_dla_precision(config)
-        journal.note("a DLA has no FP32, so --fp16 is implied")
-    draft, asked, lowering = Draft.of(network, config, backend), storable_options(config), backend.lowering(config)
-    draft = replace(draft, info=replace(draft.info, built_for=backend.environment(config.device)))
-    for note in draft.info.notes:
-        journal.note(note)
-    graph = lower_unplanned(draft.prepared, lowering)
+        build_log.note("a DLA has no FP32, so --fp16 is implied")
+    prepared_model, asked, lowering = (
+        PreparedModel.of(network, config, backend),
+        storable_options(config),
+        backend.lowering(config),
+    )
+    prepared_model = replace(
+        prepared_model, info=replace(prepared_model.info, built_for=backend.environment(config.device))
+    )
+    for note in prepared_model.info.notes:
+        build_log.note(note)
+    graph = lower_unplanned(prepared_model.prepared, lowering)
     if backend is CPU or plan_of is not None or wants_plan(config):  # TensorRT's compiler starts with the same checks.
-        backend.check(Job(graph, config, draft.info, journal))
+        backend.check(CompileJob(graph, config, prepared_model.info, build_log))
     measured_as = "cpu" if backend is CPU else "tensorrt"
     if plan_of is not None:
-        draft = draft.with_stored_plan(plan_of, config)
-        draft.check_accuracy(measured_as)
+        prepared_model = prepared_model.with_stored_plan(plan_of, config)
+        prepared_model.check_accuracy(measured_as)
         asked |= {name: value for name, value in plan_of.options.items() if name in PRECISION_OPTIONS}
         asked["fp16"] = asked["fp16"] or uses_dla(config)
-        if backend is not CPU and draft.info.evidence:
-            journal.note("the error was measured for an earlier build, not for this engine: run `trtserve validate`")
+        if backend is not CPU and prepared_model.info.evidence:
+            build_log.note("the error was measured for an earlier build, not for this engine: run `trtserve validate`")
     elif wants_plan(config):
-        draft = draft.with_new_plan(config, Journal(journal.progress), backend.weight_limit(), lowering=measured_as)
+        prepared_model = prepared_model.with_new_plan(
+            config, BuildLog(build_log.progress), backend.weight_limit(), lowering=measured_as
+        )
 
     plan: Files = {}
-    if (planned := draft.planned) is None:
-        source_weights = graph_weights = weights.WeightFile.of(draft.source, *([graph.model] if backend is CPU else []))
+    if (planned := prepared_model.planned) is None:
+        source_weights = graph_weights = weights.WeightFile.of(
+            prepared_model.source, *([graph.model] if backend is CPU else [])
+        )
     else:
         # Apart from the source's, so that loading the engine reads only the weights that it runs.
         graph = lower(planned.graph, planned.plan, lowering)
         shared = [graph.model] if backend is CPU else []
         graph_weights = weights.WeightFile.of(*shared, others=plan_tensors(planned.plan), name=LOWERED_WEIGHTS)
-        source_weights, plan = weights.WeightFile.of(draft.source), plan_files(planned.plan, graph_weights)
+        source_weights, plan = weights.WeightFile.of(prepared_model.source), plan_files(planned.plan, graph_weights)
         for note in (*planned.plan.notes, *(_cpu_notes(planned) if backend is CPU else ())):
-            journal.note(note)
-    payload, info = backend.compile(Job(graph, config, draft.info, journal), graph_weights)
-    source = _source_files(draft.source, source_weights)
+            build_log.note(note)
+    payload, info = backend.compile(CompileJob(graph, config, prepared_model.info, build_log), graph_weights)
+    source = _source_files(prepared_model.source, source_weights)
     info = replace(
         info,
         source_sha256=info.source_sha256 or _digest(source),
-        weight_bytes=_weight_bytes(draft, graph, backend),
+        weight_bytes=_weight_bytes(prepared_model, graph, backend),
         build_ms=(time.perf_counter() - started) * 1000,
-        notes=tuple(journal.notes),
-        warnings=(*info.warnings, *journal.warnings),
+        notes=tuple(build_log.notes),
+        warnings=(*info.warnings, *build_log.warnings),
     )
-    return EngineFile(info, asked, payload, source if config.keep_source else {}, plan), draft
+    return EngineFile(info, asked, payload, source if config.keep_source else {}, plan), prepared_model
 
 
-def _weight_bytes(draft: Draft, graph: Prepared, backend: Backend) -> int:
+def _weight_bytes(prepared_model: PreparedModel, graph: PreparedGraph, backend: Backend) -> int:
     if backend is CPU:
         return weights.weight_bytes(graph.model)
-    if draft.planned is None:
-        return weights.weight_bytes(draft.prepared.model)
-    return planned_weight_bytes(draft.planned.graph, draft.planned.plan)
+    if prepared_model.planned is None:
+        return weights.weight_bytes(prepared_model.prepared.model)
+    return planned_weight_bytes(prepared_model.planned.graph, prepared_model.planned.plan)
 
 
 def _cpu_notes(planned: Planned) -> list[str]:
     notes = [_FP16_ON_CPU] if planned.plan.nodes_in(FP16) else []
-    if planned.plan.prequantised and (faults := check_qdq(lower(planned.graph, planned.plan, "tensorrt").model)):
+    if planned.plan.prequantized and (faults := check_qdq(lower(planned.graph, planned.plan, "tensorrt").model)):
         notes.append(f"TensorRT would refuse this model, in {len(faults)} place(s): {'; '.join(faults[:5])}")
     return notes
 
@@ -212,7 +228,7 @@ def _logged(engine: Engine) -> Engine:
 
 
 def _source_files(source: ir.Model, weight_file: weights.WeightFile) -> Files:
-    graph = weights.serialise(source, weight_file)
+    graph = weights.serialize(source, weight_file)
     return {onnx_importer.SOURCE_FILE: MemoryBlob(graph.SerializeToString()), weight_file.name: weight_file.blob}
 
 

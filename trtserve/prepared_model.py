@@ -18,7 +18,7 @@ from trtserve.core.config import (
 from trtserve.core.errors import InputError, ModelError
 from trtserve.core.files import StrPath
 from trtserve.core.info import EngineInfo
-from trtserve.core.progress import Journal
+from trtserve.core.progress import BuildLog
 from trtserve.core.version import VERSION
 from trtserve.enginefile.container import EngineFile
 from trtserve.graph import weights
@@ -27,7 +27,7 @@ from trtserve.graph.dynamic_shapes.shape_plan import plan_shapes
 from trtserve.graph.dynamic_shapes.steady import is_steady
 from trtserve.graph.importers import onnx_importer
 from trtserve.graph.network import Network
-from trtserve.graph.passes.prepare import Prepared, prepare
+from trtserve.graph.passes.prepare import PreparedGraph, prepare
 from trtserve.graph.precisions import node_precisions
 from trtserve.precision.accuracy.budget import accepts_error, refuse_ruinous
 from trtserve.precision.calibration.cache import discarding_on_failure
@@ -36,28 +36,28 @@ from trtserve.precision.lowering.lower import graph_for, user_precisions
 from trtserve.precision.planner import Planned, make_plan, with_the_rest_in_fp16, without_hazards
 from trtserve.precision.store import read_plan
 from trtserve.processing.postprocessors.class_names import check_class_names, read_class_names
-from trtserve.processing.preprocessors.image_transform import Recipe
+from trtserve.processing.preprocessors.image_transform import ImageTransform
 
 _DLA_FIELDS = ("allow_gpu_fallback", "dla_pools")
 
 
 @dataclass(frozen=True)
-class Draft:
+class PreparedModel:
     source: ir.Model
-    prepared: Prepared
+    prepared: PreparedGraph
     info: EngineInfo  # Complete, but for what only compiling tells.
     planned: Planned | None = None  # None where every node stays as the source has it.
 
     @classmethod
-    def of(cls, network: Network, config: BuilderConfig, backend: Backend) -> "Draft":
+    def of(cls, network: Network, config: BuilderConfig, backend: Backend) -> "PreparedModel":
         if not isinstance(network, Network):
             raise InputError(f"expected a Network, not {type(network).__name__}: import a file with Network.from_onnx")
         if not network.outputs:
             raise ModelError("the network has no output: call mark_output on a layer's result")
-        recipe = None if config.preprocess is None else Recipe.parse(config.preprocess)
+        recipe = None if config.preprocess is None else ImageTransform.parse(config.preprocess)
         class_names = () if config.class_names is None else read_class_names(config.class_names)
         source = network._model.clone()
-        weights.hoist(source)
+        weights.lift_constants(source)
         prepared = prepare(source, newest_opset())  # For any backend, so that a plan fits them all.
         shapes = plan_shapes(prepared, config)
         if recipe is not None:
@@ -84,16 +84,16 @@ class Draft:
         return cls(source, prepared, info)
 
     def with_new_plan(
-        self, config: BuilderConfig, journal: Journal, weight_limit: int = ALL_8_BITS, *, lowering: str = "tensorrt"
-    ) -> "Draft":
+        self, config: BuilderConfig, build_log: BuildLog, weight_limit: int = ALL_8_BITS, *, lowering: str = "tensorrt"
+    ) -> "PreparedModel":
         with discarding_on_failure(config.calib_cache):
-            planned = make_plan(self.prepared, config, self.info, weight_limit, journal)
+            planned = make_plan(self.prepared, config, self.info, weight_limit, build_log)
             replace(self, planned=planned).check_accuracy(lowering)
-        notes, warnings = tuple(journal.notes), tuple(journal.warnings)
+        notes, warnings = tuple(build_log.notes), tuple(build_log.warnings)
         plan = replace(planned.plan, notes=notes, warnings=warnings, error_accepted=planned.error_is_accepted)
         return self._with(replace(planned, plan=plan), timing_only=config.timing_only, warnings=warnings)
 
-    def with_stored_plan(self, stored: EngineFile, config: BuilderConfig | None = None) -> "Draft":
+    def with_stored_plan(self, stored: EngineFile, config: BuilderConfig | None = None) -> "PreparedModel":
         """With the `config` of a new build, the plan is fitted to that. Without one it is the engine's, as it runs."""
         if not stored.plan:
             return self
@@ -114,7 +114,7 @@ class Draft:
         if self.planned is not None and not self.planned.error_is_accepted:
             refuse_ruinous(self.planned.evidence, lowering)
 
-    def _with(self, planned: Planned, *, timing_only: bool, warnings: tuple[str, ...]) -> "Draft":
+    def _with(self, planned: Planned, *, timing_only: bool, warnings: tuple[str, ...]) -> "PreparedModel":
         graph, plan = planned.graph, planned.plan
         info = replace(
             self.info,

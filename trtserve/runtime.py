@@ -20,7 +20,7 @@ from trtserve.core.errors import (
 from trtserve.core.files import StrPath
 from trtserve.core.gpu_options import parse_devices, plugin_paths
 from trtserve.core.info import EngineInfo
-from trtserve.core.input_validation import Signature
+from trtserve.core.input_validation import InputValidator
 from trtserve.core.shapes import ShapesLike
 from trtserve.core.tensors import Array, Arrays, TensorSpec
 from trtserve.core.timing import Profile, Trace
@@ -28,7 +28,7 @@ from trtserve.data.generate import generate_inputs
 from trtserve.enginefile import container
 from trtserve.enginefile.bare import ULTRALYTICS, read_any
 from trtserve.enginefile.container import EngineFile
-from trtserve.processing.preprocessors.image import Photographs
+from trtserve.processing.preprocessors.image import ImagePreprocessor
 
 MAX_PROFILE_RUNS = 1000
 _DEFAULT_PROFILE_RUNS = 100
@@ -51,8 +51,8 @@ class Engine:
             raise UnavailableError(f"{origin} is a CPU engine, so it can use neither a GPU nor a plugin. {remedy}")
         if not lazy:
             self._loaded()
-        self._signature = Signature(self.info)
-        self._photographs = None if self.info.preprocess is None else Photographs(self.info)
+        self._signature = InputValidator(self.info)
+        self._preprocessor = None if self.info.preprocess is None else ImagePreprocessor(self.info)
 
     @classmethod
     def load(
@@ -138,8 +138,8 @@ class ExecutionContext:
 
         Where the engine has a recipe, its input may also be a list of JPEG or PNG files, as bytes.
         """
-        if self.engine._photographs is not None:
-            inputs = self.engine._photographs.in_place_of_files(inputs)
+        if self.engine._preprocessor is not None:
+            inputs = self.engine._preprocessor.in_place_of_files(inputs)
         return self._execute(self.engine._signature.checked(inputs))
 
     def profile(

@@ -8,7 +8,7 @@ from trtserve.core.config import BuilderConfig, Data, check_budget
 from trtserve.core.errors import InputError
 from trtserve.core.evidence import LOWERINGS, ON_DEVICE, Validation
 from trtserve.core.files import StrPath
-from trtserve.core.progress import Journal, Progress
+from trtserve.core.progress import BuildLog, Progress
 from trtserve.core.tensors import Arrays
 from trtserve.data.dataset import Dataset, Request
 from trtserve.data.labels import Labels
@@ -19,7 +19,7 @@ from trtserve.precision.accuracy.comparison import Comparison, Reference
 from trtserve.precision.accuracy.divergence import first_jump, tensor_errors
 from trtserve.precision.accuracy.top1 import Tally
 from trtserve.precision.lowering.lower import probe_lowering
-from trtserve.prepared_model import Draft, stored_network, with_stored_options
+from trtserve.prepared_model import PreparedModel, stored_network, with_stored_options
 from trtserve.runtime import Engine
 
 MAX_CONFUSION_CLASSES = 20
@@ -55,31 +55,39 @@ def validate(
     if lowering not in (*LOWERINGS, own):
         raise InputError(f"there is no lowering {lowering!r}: choose one of {', '.join(LOWERINGS)}")
     check_budget(max_error, min_agreement)
-    journal = Journal(progress, warnings=list(engine.info.warnings if engine.info.timing_only else ()))
+    build_log = BuildLog(progress, warnings=list(engine.info.warnings if engine.info.timing_only else ()))
     network = stored_network(engine._file, "the engine", source)
     table = None if labels is None else Labels(Path(labels))
-    samples = Dataset(data, engine.info, journal, check_origin=table.of if table else str)
+    samples = Dataset(data, engine.info, build_log, check_origin=table.of if table else str)
     if table is not None:
         table.check_stacks()
-    draft = _draft_of(engine._file, network)
-    if lowering != own and draft.planned is None:
-        draft = draft.with_new_plan(BuilderConfig(), Journal())
-    reference = Reference(draft.prepared.model, only_outputs=lowering == ON_DEVICE)
-    run, comparison = _runner(engine, draft, None if lowering == own else lowering, reference), Comparison(reference)
-    for expected in journal.track("Validating", reference.answers(samples), len(samples)):
+    prepared_model = _prepared_model_of(engine._file, network)
+    if lowering != own and prepared_model.planned is None:
+        prepared_model = prepared_model.with_new_plan(BuilderConfig(), BuildLog())
+    reference = Reference(prepared_model.prepared.model, only_outputs=lowering == ON_DEVICE)
+    run, comparison = (
+        _runner(engine, prepared_model, None if lowering == own else lowering, reference),
+        Comparison(reference),
+    )
+    for expected in build_log.track("Validating", reference.answers(samples), len(samples)):
         comparison.add(expected, run(expected.request), table.of if table else None)
         if table is not None and not comparison.is_classifier:
             raise InputError("--labels needs a model that gives one class for each sample: leave it out")
-    return _judged(comparison, lowering, Budget(max_error, min_agreement), draft, table, journal)
+    return _judged(comparison, lowering, Budget(max_error, min_agreement), prepared_model, table, build_log)
 
 
 def _judged(
-    comparison: Comparison, lowering: str, budget: Budget, draft: Draft, table: Labels | None, journal: Journal
+    comparison: Comparison,
+    lowering: str,
+    budget: Budget,
+    prepared_model: PreparedModel,
+    table: Labels | None,
+    build_log: BuildLog,
 ) -> Validation:
     evidence = comparison.evidence(lowering, held_out=True)
     failures = (budget or RUINOUS).breaches(evidence)
     if not budget and not failures and (problems := large_errors(evidence, is_classifier=comparison.is_classifier)):
-        journal.warn(f"the engine is far from its source: {', and '.join(problems)}")
+        build_log.warn(f"the engine is far from its source: {', and '.join(problems)}")
     worst = next(output for output in comparison.outputs if output.name == evidence.worst_output)
     class_output, accuracy, reference_accuracy = evidence.agreement_output, None, None
     if table is not None:
@@ -89,7 +97,7 @@ def _judged(
         )
         _check_label_range(comparison.tallies[class_output], table)
     jump = None
-    if (planned := draft.planned) is not None:
+    if (planned := prepared_model.planned) is not None:
         simulated = "tensorrt" if lowering == ON_DEVICE else lowering
         jump = first_jump(planned.graph, planned.plan, simulated, comparison.worst_requests, evidence.relative_error)
     return Validation(
@@ -104,17 +112,19 @@ def _judged(
         confusion=None if class_output is None else _confusion(comparison.tallies[class_output]),
         first_jump=jump,
         failures=tuple(failures),
-        notes=tuple(journal.notes),
-        warnings=tuple(journal.warnings),
+        notes=tuple(build_log.notes),
+        warnings=tuple(build_log.warnings),
     )
 
 
 def node_errors(stored: EngineFile, network: Network, data: Data) -> dict[str, float]:
     """The relative error of each node's result, on a few samples. A TensorRT engine's plan is run on the CPU."""
-    draft = _draft_of(stored, network)
-    assert draft.planned is not None
-    samples, lowering = Dataset(data, stored.info, Journal()), "cpu" if stored.info.backend == "cpu" else "tensorrt"
-    graph, errors, _ = tensor_errors(draft.planned.graph, draft.planned.plan, lowering, samples.spread(_ERROR_SAMPLES))
+    prepared_model = _prepared_model_of(stored, network)
+    assert prepared_model.planned is not None
+    samples, lowering = Dataset(data, stored.info, BuildLog()), "cpu" if stored.info.backend == "cpu" else "tensorrt"
+    graph, errors, _ = tensor_errors(
+        prepared_model.planned.graph, prepared_model.planned.plan, lowering, samples.spread(_ERROR_SAMPLES)
+    )
     return {
         origin: min(errors[name], _LARGEST_ERROR)
         for node in graph.model.graph
@@ -123,15 +133,17 @@ def node_errors(stored: EngineFile, network: Network, data: Data) -> dict[str, f
     }
 
 
-def _draft_of(stored: EngineFile, network: Network) -> Draft:
-    return Draft.of(network, with_stored_options(BuilderConfig(), stored), CPU).with_stored_plan(stored)
+def _prepared_model_of(stored: EngineFile, network: Network) -> PreparedModel:
+    return PreparedModel.of(network, with_stored_options(BuilderConfig(), stored), CPU).with_stored_plan(stored)
 
 
-def _runner(engine: Engine, draft: Draft, lowering: str | None, reference: Reference) -> Callable[[Request], Arrays]:
-    if lowering is None or draft.planned is None:
+def _runner(
+    engine: Engine, prepared_model: PreparedModel, lowering: str | None, reference: Reference
+) -> Callable[[Request], Arrays]:
+    if lowering is None or prepared_model.planned is None:
         context = engine.create_context()
         return lambda request: context.run(request.arrays)
-    return probe_lowering(draft.planned.graph, draft.planned.plan, lowering, reference.parts).run
+    return probe_lowering(prepared_model.planned.graph, prepared_model.planned.plan, lowering, reference.parts).run
 
 
 def _check_label_range(tally: Tally, table: Labels) -> None:

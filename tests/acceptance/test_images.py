@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import tritonclient.grpc as triton
 
-from tests.support import PHOTOGRAPHS, build, real_model, server_process
+from tests.support import IMAGENET, build, real_model, server_process
 from trtserve.data.samples import read_batch
 
 pytestmark = pytest.mark.slow
@@ -14,8 +14,8 @@ pytestmark = pytest.mark.slow
 def test_resnet18_scores_the_same_from_jpeg_bytes_as_from_tensors(tmp_path):
     engine = build(real_model("resnet18"), preprocess="imagenet")
     engine.save(tmp_path / "resnet18.engine")
-    with (PHOTOGRAPHS / "validation-labels.csv").open() as file:
-        labels = {PHOTOGRAPHS / "validation" / row["file"]: int(row["label"]) for row in csv.DictReader(file)}
+    with (IMAGENET / "validation-labels.csv").open() as file:
+        labels = {IMAGENET / "validation" / row["file"]: int(row["label"]) for row in csv.DictReader(file)}
     (name,), (output,) = ([spec.name for spec in specs] for specs in (engine.info.inputs, engine.info.outputs))
 
     def is_right(path, datatype):

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from tests.precision.rtx import plan_of, require_rtx
-from tests.support import PHOTOGRAPHS, real_model, run
+from tests.support import IMAGENET, real_model, run
 from trtserve import Builder, BuilderConfig, Network, validate
 
 pytestmark = pytest.mark.slow
@@ -24,10 +24,10 @@ def assert_rtx_rebuilds(engine, folder, **shapes):
 
 
 def test_resnet18_in_int8_with_no_tuning(tmp_path):
-    engine = built("resnet18", int8=True, calib=PHOTOGRAPHS / "calibration", preprocess="imagenet")
+    engine = built("resnet18", int8=True, calib=IMAGENET / "calibration", preprocess="imagenet")
     assert not engine.info.warnings
     assert engine.info.weight_bytes < 0.3 * real_model("resnet18").stat().st_size
-    result = validate(engine, PHOTOGRAPHS / "validation", labels=PHOTOGRAPHS / "validation-labels.csv")
+    result = validate(engine, IMAGENET / "validation", labels=IMAGENET / "validation-labels.csv")
     assert (result.samples, result.reference_accuracy) == (500, pytest.approx(0.806, abs=0.00401))
     assert result.agreement >= 0.945
     assert max(result.relative_error, engine.info.evidence[1].relative_error) < 0.03
@@ -37,9 +37,9 @@ def test_resnet18_in_int8_with_no_tuning(tmp_path):
 @pytest.mark.parametrize(("int8", "least"), [(False, 0.9999), (True, 0.99)])
 def test_minilms_embeddings_keep_their_direction(tmp_path, int8, least):
     pytest.importorskip("tokenizers", reason="tokenizers 1 needs Python 3.11")
-    from sentences import pooled_cosine, tokenised, two_sets
+    from sentences import pooled_cosine, tokenized, two_sets
 
-    calibration, test = map(tokenised, two_sets(100))
+    calibration, test = map(tokenized, two_sets(100))
     fp32, engine = built("minilm"), built("minilm", fp16=True, int8=int8, calib=calibration if int8 else None)
     pairs = ([run(each, **inputs)["last_hidden_state"] for each in (fp32, engine)] for inputs in test)
     assert min(pooled_cosine(*pair) for pair in pairs) >= least

@@ -12,7 +12,7 @@ import pytest
 import tritonclient.grpc as triton
 from tritonclient.utils import np_to_triton_dtype
 
-from tests.support import PHOTOGRAPHS, real_model, server_process
+from tests.support import IMAGENET, real_model, server_process
 from trtserve import Client, Network
 from trtserve.data.samples import read_batch
 
@@ -49,11 +49,11 @@ def infer_together(client, name, requests):
 
 
 def test_resnet18_gives_onnx_runtimes_logits_alone_and_merged(address):
-    """Its accuracy on all the photographs is in test_photographs.py."""
+    """Its accuracy on all the images is in test_images.py."""
     with Client(address) as own:
         info = own.engine_info("resnet18")
     session = ort.InferenceSession(real_model("resnet18"))
-    images = [read_batch(path, info, print) for path in sorted((PHOTOGRAPHS / "validation").iterdir())[:32]]
+    images = [read_batch(path, info, print) for path in sorted((IMAGENET / "validation").iterdir())[:32]]
     with triton.InferenceServerClient(address) as client:
         logits = np.vstack([client.infer("resnet18", tensors(image)).as_numpy("logits") for image in images])
         merged, runs = infer_together(client, "resnet18", images)

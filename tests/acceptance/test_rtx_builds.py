@@ -5,7 +5,7 @@ import shutil
 import pytest
 
 from tests.precision.rtx import require_rtx
-from tests.support import PHOTOGRAPHS, real_model
+from tests.support import IMAGENET, real_model
 
 pytestmark = pytest.mark.slow
 ONLY_MOVE = ("tiny", "image")  # FP16 would round their inputs and save nothing.
@@ -37,8 +37,8 @@ def test_fp32_and_fp16(cli, tmp_path, name):
 
 def test_resnet50_in_int8(cli, tmp_path):
     (tmp_path / "photos").mkdir()
-    for photograph in sorted((PHOTOGRAPHS / "calibration").iterdir())[:4]:
-        shutil.copy(photograph, tmp_path / "photos")
+    for image in sorted((IMAGENET / "calibration").iterdir())[:4]:
+        shutil.copy(image, tmp_path / "photos")
     report, size = built(cli, tmp_path, "resnet50", "--int8", "--calib", "photos", "--preprocess", "imagenet")
     assert list(report["precisions"].values()).count("int8") > 150
     assert report["weight_bytes"] < size < 0.35 * real_model("resnet50").stat().st_size

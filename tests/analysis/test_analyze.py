@@ -6,7 +6,7 @@ import re
 
 import pytest
 
-from tests.analysis.analyzed import analysed
+from tests.analysis.analyzed import analyzed
 from tests.backends.tensorrt.models import DENSE, field_case_17
 from tests.support import build, floats, model, real_model, save
 from trtserve import ModelError
@@ -29,25 +29,25 @@ def test_mobilenet_fits_6_mib_and_no_stm32h7(cli):
 
 
 def test_the_margin_and_the_largest_batch_are_exact():
-    verdict = analysed(WIDE, ram=100_000, flash=40_000).verdict
+    verdict = analyzed(WIDE, ram=100_000, flash=40_000).verdict
     assert verdict.fits and [need.margin_bytes for need in verdict.needs] == [100_000 - 1600, 0]
     for batch, fits in ((verdict.largest_batch, True), (verdict.largest_batch + 1, False)):
-        other = analysed(WIDE, f"x:{batch}x100", ram=100_000).verdict
+        other = analyzed(WIDE, f"x:{batch}x100", ram=100_000).verdict
         assert (other.fits, other.largest_batch) == (fits, verdict.largest_batch)
-    assert analysed(WIDE, ram=100_000, flash=39_999).verdict.largest_batch == 0
+    assert analyzed(WIDE, ram=100_000, flash=39_999).verdict.largest_batch == 0
     fixed = model("(float[N,4] x) => (float[] y) { r = Reshape(x, to)  y = Neg(r) }", to=[1, 4])
-    assert analysed(fixed, ram=1 << 20).verdict.largest_batch == 1
+    assert analyzed(fixed, ram=1 << 20).verdict.largest_batch == 1
 
 
 def test_the_largest_batch_where_memory_grows_with_its_square():
     source = "(float[N,64] x) => (float[N,64] y) { t = Transpose(x)  a = MatMul(x, t)  y = MatMul(a, x) }"
-    largest = analysed(source, target="t4").verdict.largest_batch
-    fits = [analysed(source, f"x:{rows}x64", target="t4").verdict.fits for rows in (largest, largest + 1)]
+    largest = analyzed(source, target="t4").verdict.largest_batch
+    fits = [analyzed(source, f"x:{rows}x64", target="t4").verdict.fits for rows in (largest, largest + 1)]
     assert fits == [True, False]
 
 
 def test_on_a_gpu_the_weights_and_the_runtime_count_too():
-    (need,) = analysed(WIDE, max_batch=8, target="t4").verdict.needs
+    (need,) = analyzed(WIDE, max_batch=8, target="t4").verdict.needs
     assert list(need.parts.values()) == [40_000, 6400, 6400, 768 << 20]
 
 
@@ -65,10 +65,10 @@ def test_a_convolution_that_cannot_run_does_not_fit(layer, good, bad, words):
     def source(shape):
         return model(f"(float[{shape}] x) => (float[] y) {{ y = {layer}(x, w) }}", w=floats(2, 3, 3))
 
-    assert analysed(source("N,C,L"), f"x:{good}", ram=1 << 20).verdict.fits
+    assert analyzed(source("N,C,L"), f"x:{good}", ram=1 << 20).verdict.fits
     for declared, shapes in (("N,C,L", f"x:{bad}"), (bad.replace("x", ","), None)):
         with pytest.raises(ModelError, match=f"node 'y'.*{words}"):
-            analysed(source(declared), shapes, ram=1 << 20)
+            analyzed(source(declared), shapes, ram=1 << 20)
 
 
 @pytest.mark.parametrize(
@@ -80,13 +80,13 @@ def test_a_convolution_that_cannot_run_does_not_fit(layer, good, bad, words):
     ],
 )
 def test_a_remedy_is_never_what_was_already_tried(asked, for_ram, for_flash):
-    obstacles = analysed(WIDE, ram=10, flash=10, **asked).verdict.obstacles
+    obstacles = analyzed(WIDE, ram=10, flash=10, **asked).verdict.obstacles
     assert [each.partition(": try ")[2] for each in obstacles] == [for_ram, for_flash]
 
 
 def test_unknown_sizes_leave_the_verdict_open():
     source = "(float[4] x) => (float[] y) { a = local.Mystery(x)  y = Relu(a) }"
-    assert (analysed(source, ram=1000).verdict.fits, analysed(source, ram=10).verdict.fits) == (None, False)
+    assert (analyzed(source, ram=1000).verdict.fits, analyzed(source, ram=10).verdict.fits) == (None, False)
 
 
 @pytest.mark.parametrize(
@@ -102,7 +102,7 @@ def test_the_operators_that_a_targets_tensorrt_lacks(target, lacking):
         "a = HardSwish(x)  b = LayerNormalization(a, s)  y = If(c) <then_branch = t () => (float p) { p = Det(b) }, "
     )
     nodes += "else_branch = e () => (float q) { q = ReduceMax<keepdims=0>(b) }>"
-    verdict = analysed(model(f"(float[2,2] x, bool c) => (float y) {{ {nodes} }}", s=floats(2)), target=target).verdict
+    verdict = analyzed(model(f"(float[2,2] x, bool c) => (float y) {{ {nodes} }}", s=floats(2)), target=target).verdict
     assert (verdict.fits, set(verdict.lacking_operators), verdict.lacking_operators["Det"]) == (False, lacking, ("y",))
 
 
@@ -124,7 +124,7 @@ def test_field_case_17_a_dla(cli, tmp_path):
     assert (document["dla_segments"], document["dla_crossings"], document["fits"]) == (2, 3, True)
     refused = cli("analyze", path, *flags)
     assert refused.status == 1 and "--allow-gpu-fallback" in refused.out and "channel" in refused.out
-    ranged = analysed(field_case_17("N"), max_batch=8, target="jetson-agx-orin", dla_core=0, allow_gpu_fallback=True)
+    ranged = analyzed(field_case_17("N"), max_batch=8, target="jetson-agx-orin", dla_core=0, allow_gpu_fallback=True)
     assert {each.device for each in ranged.layers} == {"gpu"} and "nothing runs on the DLA" in ranged.warnings
     assert "T4" in (message := cli("analyze", path, "--target", "t4", "--dla-core", 0).refusal) and "no DLA" in message
 
@@ -174,7 +174,7 @@ def test_names_stay_text_in_every_form(cli, tmp_path):
 
 @pytest.mark.parametrize("width", [70, 80, 100, 160])
 def test_it_fits_the_terminal(width):
-    found = analysed(real_model("mobilenetv2-7"), target="jetson-agx-orin", dla_core=0)
+    found = analyzed(real_model("mobilenetv2-7"), target="jetson-agx-orin", dla_core=0)
     text = analysis_text(found, width, "#")
     assert max(map(len, text.splitlines())) <= width and "11,239,456" in text and ("From" in text) == (width >= 100)
 
@@ -200,13 +200,13 @@ def test_faulty_options(cli, tmp_path, flags, words):
 
 def test_the_largest_batch_beside_inputs_that_have_none():
     source = "(float[N,4] x, float k, float[4] b) => (float[N,4] y) { a = Mul(x, k)  y = Add(a, b) }"
-    largest = analysed(source, "x:2x4", ram=1000).verdict.largest_batch
-    assert [analysed(source, f"x:{rows}x4", ram=1000).verdict.fits for rows in (largest, largest + 1)] == [True, False]
+    largest = analyzed(source, "x:2x4", ram=1000).verdict.largest_batch
+    assert [analyzed(source, f"x:{rows}x4", ram=1000).verdict.fits for rows in (largest, largest + 1)] == [True, False]
 
 
 def test_a_batch_that_the_graph_fixes_is_not_blamed_on_memory():
     fixed = model("(float[8,4] x) => (float[] y) { r = Reshape(x, to)  y = Neg(r) }", to=[8, 4])
-    roomy, tight = (analysed(fixed, ram=size) for size in (1 << 20, 100))
+    roomy, tight = (analyzed(fixed, ram=size) for size in (1 << 20, 100))
     assert (roomy.verdict.largest_batch, tight.verdict.largest_batch) == (8, None)
     assert "only for a batch of 8" in roomy.notes[-1]
 
@@ -221,5 +221,5 @@ def test_a_target_of_ones_own_by_any_name_and_without_a_release(cli, tmp_path, m
 
 
 def test_an_unknown_cost_has_no_share():
-    text = analysis_text(analysed("(float[4] x) => (float[] y) { y = local.Mystery(x) }"), None, "#")
+    text = analysis_text(analyzed("(float[4] x) => (float[] y) { y = local.Mystery(x) }"), None, "#")
     assert re.search(r"x +unknown +0 +0%$", text, re.MULTILINE)

@@ -7,13 +7,13 @@ import numpy as np
 import onnx
 import pytest
 
-from tests.analysis.analyzed import analysed
+from tests.analysis.analyzed import analyzed
 from tests.support import SHARED, f32, floats, model, real_model, reference
 from trtserve import InputError, ModelError
 
 
 def test_mobilenet_reproduces_sts_table_and_totals():
-    found = analysed(real_model("mobilenetv2-7"), ram=6 << 20, flash=16 << 20)
+    found = analyzed(real_model("mobilenetv2-7"), ram=6 << 20, flash=16 << 20)
     rows = list(csv.DictReader((SHARED / "reference/mobilenetv2-7-stm32ai.csv").read_text().splitlines()))
     expected = {
         row["layer"]: [int(row[key]) for key in ("params", "macc", "rom_bytes")] for row in rows if int(row["macc"])
@@ -46,7 +46,7 @@ def test_macs_agree_with_a_count_over_the_tensors_of_a_real_run(name, inputs):
         for node in products
     ]
     expected = sum(math.prod(shapes[node.output[0]]) * depth for node, depth in zip(products, depths, strict=True))
-    assert analysed(real_model(name), {each: array.shape for each, array in inputs.items()}).totals.macs == expected
+    assert analyzed(real_model(name), {each: array.shape for each, array in inputs.items()}).totals.macs == expected
 
 
 W = {"k": floats(6, 2, 3, 3), "d": floats(4, 5), "b": floats(5), "c": floats(6), "half": f32(0.5)}
@@ -76,7 +76,7 @@ W = {"k": floats(6, 2, 3, 3), "d": floats(4, 5), "b": floats(5), "c": floats(6),
     ],
 )
 def test_rules(shape, nodes, layers, params, macs, others):
-    found = analysed(model(f"(float[{shape}] x) => (float[] y) {{ {nodes} }}", **W))
+    found = analyzed(model(f"(float[{shape}] x) => (float[] y) {{ {nodes} }}", **W))
     totals = found.totals
     assert (len(found.layers), totals.params, totals.macs, totals.macc - macs) == (layers, params, macs, others)
     assert totals.weight_bytes == 4 * params
@@ -84,7 +84,7 @@ def test_rules(shape, nodes, layers, params, macs, others):
 
 def test_attention():
     text = "(float[2,4,10,8] q, float[2,4,12,8] k, float[2,4,12,6] v) => (float[] y) { y = Attention(q, k, v) }"
-    assert analysed(model(text, opset=23, ir=11)).totals.macs == 2 * 4 * 10 * 12 * (8 + 6)
+    assert analyzed(model(text, opset=23, ir=11)).totals.macs == 2 * 4 * 10 * 12 * (8 + 6)
 
 
 def test_field_case_8_an_lstm_and_an_operator_with_no_rule():
@@ -93,10 +93,10 @@ def test_field_case_8_an_lstm_and_an_operator_with_no_rule():
         w=floats(1, 64, 8),
         r=floats(1, 64, 16),
     )
-    (layer,) = analysed(source).layers
+    (layer,) = analyzed(source).layers
     assert (layer.macs, layer.params, layer.macc) == (15_360, 1_536, 15_360 + 1_440)
     assert "gates take 1,440 operations" in layer.reasons[0]
-    found = analysed("(float[3,3] x) => (float y) { r = Relu(x)  y = Det(r) }")
+    found = analyzed("(float[3,3] x) => (float y) { r = Relu(x)  y = Det(r) }")
     assert (found.layers[1].macc, found.totals.macc, found.totals.macs, found.totals.known_macc) == (
         None,
         None,
@@ -110,7 +110,7 @@ def loop(trips, condition="still = Identity(going)", step="next = Add(sum, u)"):
     body = f"body (int64 i, bool going, float[] sum) => (bool still, float[] next) {{ {condition}  {step} }}"
     nodes = f'f = Cast<to=1>(x)  u = Resize(f, "", scales)  y = Loop({trips}, "", u) <body = {body}>'
     text = f"(int64[1,1,2,2] x, int64 n) => (float[] y) {{ {nodes} }}"
-    return analysed(model(text, scales=f32([1, 1, 2, 2]), three=3, w=floats(4, 4)))
+    return analyzed(model(text, scales=f32([1, 1, 2, 2]), three=3, w=floats(4, 4)))
 
 
 def test_field_case_11_a_loops_body_is_counted_for_each_trip():
@@ -132,27 +132,27 @@ def test_an_if_counts_its_costlier_branch_and_the_weights_of_both_and_a_scan_its
     branches = (
         "then_branch = a () => (float[] p) { p = MatMul(x, v) }, else_branch = b () => (float[] q) { q = MatMul(x, w) }"
     )
-    found = analysed(
+    found = analyzed(
         model(f"(float[2,4] x, bool c) => (float[] y) {{ y = If(c) <{branches}> }}", v=floats(4, 3), w=floats(4, 9))
     )
     assert (found.totals.macs, found.totals.params, found.layers[0].output_shapes) == (72, 48, ((2, -1),))
     body = "body = b (float[] state, float[] row) => (float[] next, float[] out) "
     body += "{ next = Add(state, row)  out = MatMul(next, w) }"
     text = f"(float[4] s, float[7,4] x) => (float[] e, float[] y) {{ e, y = Scan<num_scan_inputs=1, {body}>(s, x) }}"
-    (scan,) = analysed(model(text, w=floats(4, 9))).layers
+    (scan,) = analyzed(model(text, w=floats(4, 9))).layers
     assert (scan.macs, scan.macc, scan.output_shapes) == (7 * 36, 7 * 40, ((4,), (7, 9)))
 
 
 def test_field_case_18_a_data_dependent_size_is_named_and_bounded():
     text = "(float[N,4] x) => (int64[K,2] y) { big = Greater(x, half)  found = NonZero(big)  y = Transpose(found) }"
-    found = analysed(model(text, half=f32(0.5)), "x:3x4")
+    found = analyzed(model(text, half=f32(0.5)), "x:3x4")
     assert [each.output_shapes for each in found.layers] == [((3, 4),), ((2, -1),), ((-1, 2),)]
     assert all("data-dependent" in each.reasons[0] for each in found.layers[1:])
     assert found.totals.is_memory_complete and found.totals.activation_bytes == 16 + 2 * 12 * 8
 
 
 @pytest.mark.parametrize("form", ["QDQ", "QOperator", "dynamic"])
-def test_a_quantised_graph_has_the_products_of_its_source_and_smaller_weights(tmp_path, form):
+def test_a_quantized_graph_has_the_products_of_its_source_and_smaller_weights(tmp_path, form):
     from onnxruntime import quantization
 
     text = "(float[1,8,8,8] x) => (float[1,10] y) { a = Conv(x, k, c)  b = Conv(x, l, c)  s = Add(a, b)  "
@@ -165,7 +165,7 @@ def test_a_quantised_graph_has_the_products_of_its_source_and_smaller_weights(tm
         samples = iter([{"x": floats(1, 8, 8, 8)}])
         reader = type("Reader", (), {"get_next": lambda self: next(samples, None)})()
         quantization.quantize_static(tmp_path / "m.onnx", tmp_path / "q.onnx", reader, quantization.QuantFormat[form])
-    plain, found = analysed(source).totals, analysed(tmp_path / "q.onnx").totals
+    plain, found = analyzed(source).totals, analyzed(tmp_path / "q.onnx").totals
     assert found.macs == plain.macs and abs(found.params - plain.params) <= 32
     assert 0.25 < found.weight_bytes / plain.weight_bytes < 0.28
     assert form == "dynamic" or found.activation_bytes == plain.activation_bytes // 4
@@ -175,19 +175,19 @@ def test_a_classical_models_weights_are_in_its_attributes():
     source = model("(float[1,100] x) => (float[1,1] y) { y = ai.onnx.ml.LinearRegressor(x) }")
     source.opset_import.append(onnx.helper.make_opsetid("ai.onnx.ml", 3))
     source.graph.node[0].attribute.append(onnx.helper.make_attribute("coefficients", [0.5] * 100))
-    found = analysed(source, flash=399)
+    found = analyzed(source, flash=399)
     assert (found.totals.params, found.totals.weight_bytes, found.verdict.fits) == (100, 400, False)
 
 
-def test_int8_is_not_imagined_for_weights_on_the_left_which_no_build_quantises():
+def test_int8_is_not_imagined_for_weights_on_the_left_which_no_build_quantizes():
     source = model("(float[8,9] x) => (float[] y) { a = MatMul(w, x)  y = Neg(a) }", w=floats(8, 8))
-    assert analysed(source, int8=True).totals == analysed(source).totals
+    assert analyzed(source, int8=True).totals == analyzed(source).totals
 
 
 def test_constants_that_a_model_or_a_branch_returns_are_weights():
     branches = "then_branch = a () => (float[] p) { p = Identity(v) }, else_branch = b () => (float[] q) { q = Neg(w) }"
     text = f"(bool c) => (float[] y, float[] anchors) {{ y = If(c) <{branches}>  anchors = Identity(k) }}"
-    totals = analysed(model(text, v=floats(10), w=floats(10, seed=1), k=floats(100))).totals
+    totals = analyzed(model(text, v=floats(10), w=floats(10, seed=1), k=floats(100))).totals
     assert (totals.params, totals.weight_bytes) == (120, 480)
 
 
@@ -196,7 +196,7 @@ def test_what_other_precisions_and_compression_would_give():
     source = model(text, k=floats(16, 8, 1, 1), c=floats(16), d=floats(1024, 100))
 
     def sizes(**question):
-        totals = analysed(source, **question).totals
+        totals = analyzed(source, **question).totals
         return totals.weight_bytes, totals.activation_bytes, totals.input_output_bytes
 
     assert sizes() == (4 * (128 + 16 + 102_400), 4096, 2448)
@@ -210,14 +210,14 @@ def test_field_cases_1_and_5_names_and_shapes():
     for node, name in zip(source.graph.node, ("", "n", "n", ""), strict=True):
         node.name = name
     with pytest.raises(InputError, match="--shapes x:1x3xHxW"):
-        analysed(source)
-    layers = analysed(source, "x:1x3x2x2").layers
+        analyzed(source)
+    layers = analyzed(source, "x:1x3x2x2").layers
     assert len({each.name for each in layers}) == 4 and layers[2].connected_to == (layers[1].name,)
     with pytest.raises(ModelError, match="cannot run"):
-        analysed(model("(float[N,4] x) => (float[] y) { y = Reshape(x, to) }", to=[2, 4]), "x:3x4")
+        analyzed(model("(float[N,4] x) => (float[] y) { y = Reshape(x, to) }", to=[2, 4]), "x:3x4")
 
 
-def test_a_quantised_embedding_holds_parameters():
+def test_a_quantized_embedding_holds_parameters():
     source = "(int64[4] ids) => (float[4,8] y) { rows = Gather(table, ids)  y = DequantizeLinear(rows, scale) }"
-    totals = analysed(model(source, table=np.ones((100, 8), np.uint8), scale=np.float32(0.1))).totals
+    totals = analyzed(model(source, table=np.ones((100, 8), np.uint8), scale=np.float32(0.1))).totals
     assert (totals.params, totals.weight_bytes) == (800, 804)

@@ -7,7 +7,7 @@ import numpy as np
 import onnx
 import pytest
 
-from tests.analysis.analyzed import analysed
+from tests.analysis.analyzed import analyzed
 from tests.support import floats, model
 from trtserve import Network
 from trtserve.analysis.cost.sizes import Sizes
@@ -129,11 +129,11 @@ def test_the_replay_notices_a_lead_that_is_too_short(monkeypatch):
 def test_a_chain_takes_two_buffers_or_one_and_its_edges_count_apart():
     source = "(float[1,100] x) => (float[1,100] y) { a = Neg(x)  b = Abs(a)  "
     source += "v = Identity(b)  c = Neg(v)  d = Abs(c)  y = Identity(d) }"
-    plain, tight = analysed(source).totals, analysed(source, ram=2000).totals
+    plain, tight = analyzed(source).totals, analyzed(source, ram=2000).totals
     assert (plain.activation_bytes, plain.overlapped_activation_bytes) == (800, 400)
-    assert (plain.ram_bytes, tight.ram_bytes, analysed(source, target="t4").totals.ram_bytes) == (1600, 1200, 1600)
+    assert (plain.ram_bytes, tight.ram_bytes, analyzed(source, target="t4").totals.ram_bytes) == (1600, 1200, 1600)
 
 
 def test_a_recurrent_layer_whose_steps_nobody_reads_keeps_only_its_state():
     text = '(float[500,1,8] x) => (float[] y) { "", h = GRU<hidden_size=16>(x, w, r)  y = Neg(h) }'
-    assert analysed(model(text, w=floats(1, 48, 8), r=floats(1, 48, 16))).totals.activation_bytes == 64
+    assert analyzed(model(text, w=floats(1, 48, 8), r=floats(1, 48, 16))).totals.activation_bytes == 64

@@ -52,7 +52,7 @@ def test_nodes_that_vanish():
     assert rows(source) == ["a", "b", {"same", "unused", "cast", "dropout", "constant", "folded", "y"}]
 
 
-def test_of_two_equal_nodes_one_is_optimised_away():
+def test_of_two_equal_nodes_one_is_optimized_away():
     found = rows(
         model("(float[4] x) => (float[4] y) { a = Exp(x)  b = Exp(x)  c = Sin(a)  d = Cos(b)  y = Div(c, d) }")
     )

@@ -109,7 +109,7 @@ def test_only_weights_that_can_saturate_lose_the_quick_kernels(weight, kind):
     ],
     ids=["shared weights", "convolution", "LSTM"],
 )
-def test_a_dynamically_quantised_model_keeps_its_answers_and_its_layers(tmp_path, body, weights):
+def test_a_dynamically_quantized_model_keeps_its_answers_and_its_layers(tmp_path, body, weights):
     source = model(f"(float[2,64,64] x) => (float[?,?,?] y) {{ {body} }}", **weights)
     quantization.quantize_dynamic(save(tmp_path / "float.onnx", source), tmp_path / "q.onnx", per_channel=True)
     arrived = onnx.load(tmp_path / "q.onnx")

@@ -4,12 +4,12 @@ import pytest
 from tests.support import RELU, build, floats, model
 from trtserve import InputError
 from trtserve.bench.inputs import Inputs
-from trtserve.core.progress import Journal
+from trtserve.core.progress import BuildLog
 
 
-def inputs_of(source, data=None, shapes=None, journal=None):
+def inputs_of(source, data=None, shapes=None, build_log=None):
     engine = build(source)
-    return Inputs(engine.info, engine.create_context().run, data, shapes, journal or Journal())
+    return Inputs(engine.info, engine.create_context().run, data, shapes, build_log or BuildLog())
 
 
 @pytest.mark.parametrize(
@@ -48,9 +48,9 @@ def test_other_values_are_tried_before_it_gives_up():
             "(int64[N] ids) => (float[N] y) { i = Add(ids, by)  y = Gather(table, i) }", by=by, table=floats(3)
         )
 
-    journal = Journal()
-    assert inputs_of(shifted(2), journal=journal).at(None).arrays[0]["ids"] == 0
-    assert "every whole number of its inputs is 0" in journal.notes[0]
+    build_log = BuildLog()
+    assert inputs_of(shifted(2), build_log=build_log).at(None).arrays[0]["ids"] == 0
+    assert "every whole number of its inputs is 0" in build_log.notes[0]
     with pytest.raises(InputError, match=r"does not run on generated inputs .*give it real ones"):
         inputs_of(shifted(9))
 
@@ -81,5 +81,7 @@ def test_what_counts_as_a_sample(source, samples):
 def test_data_of_several_shapes_are_told_of(tmp_path):
     for name, length in (("a", 3), ("b", 300)):
         np.save(tmp_path / f"{name}.npy", floats(1, length))
-    inputs = inputs_of("(float[N,L] x) => (float[N,L] y) { y = Relu(x) }", tmp_path, journal=(journal := Journal()))
-    assert [each["x"].shape for each in inputs.at(2).arrays] == [(2, 3)] and "have 2 shapes" in journal.notes[-1]
+    inputs = inputs_of(
+        "(float[N,L] x) => (float[N,L] y) { y = Relu(x) }", tmp_path, build_log=(build_log := BuildLog())
+    )
+    assert [each["x"].shape for each in inputs.at(2).arrays] == [(2, 3)] and "have 2 shapes" in build_log.notes[-1]

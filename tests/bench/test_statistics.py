@@ -12,7 +12,7 @@ from trtserve.bench import local, remote
 from trtserve.bench.local import LocalLoop
 from trtserve.bench.recording import Span
 from trtserve.bench.remote import RemoteLoop
-from trtserve.bench.results import summarise
+from trtserve.bench.results import summarize
 from trtserve.bench.statistics import histogram, paired_ratio, percentile, unpaired_ratio
 from trtserve.core.timing import Phases
 
@@ -23,7 +23,7 @@ def timed_locally(milliseconds, seconds, warm_up=0.0, outcome=None, idle_seconds
     clock, times = Clock(), iter(milliseconds)
     span = Span(warm_up_seconds=warm_up, seconds=seconds, least_queries=least)
     loop = LocalLoop([{}], span, idle_seconds=idle_seconds, clock=clock, sleep=clock.sleep)
-    return summarise(setting(**changes), [loop.record([lambda _: clock.sleep(next(times) / 1000) or outcome])])
+    return summarize(setting(**changes), [loop.record([lambda _: clock.sleep(next(times) / 1000) or outcome])])
 
 
 def served(seconds, span=10, warm_up=1.0, concurrency=None, rate=None, poisson=False, cpu=0.1, **options):
@@ -31,7 +31,7 @@ def served(seconds, span=10, warm_up=1.0, concurrency=None, rate=None, poisson=F
     server = Server(clock, seconds if callable(seconds) else lambda _: seconds, **options)
     loop = RemoteLoop(server, Span(warm_up_seconds=warm_up, seconds=span), clock, lambda: cpu * clock.now)
     recording = loop.open(rate, poisson=poisson) if rate else loop.closed(concurrency)
-    return summarise(setting(concurrency=concurrency, rate=rate, is_served=True), [recording]), server
+    return summarize(setting(concurrency=concurrency, rate=rate, is_served=True), [recording]), server
 
 
 def test_percentiles_rates_and_the_warm_up():
@@ -182,4 +182,4 @@ def test_short_poisson_rounds_differ_and_give_the_rate_together():
 
     rounds = list(map(one_round, range(400)))
     assert min(each.kept.sum() for each in rounds) == 1
-    assert summarise(setting(rate=5, concurrency=None), rounds).queries_per_second == approx(5, 0.1)
+    assert summarize(setting(rate=5, concurrency=None), rounds).queries_per_second == approx(5, 0.1)

@@ -231,7 +231,7 @@ def test_a_name_too_long_for_the_file_system(cli):
 
 @pytest.mark.parametrize(
     ("command", "work"),
-    [("analyze", "trtserve.analysis.analyze.Subject.analyse"), ("profile", "trtserve.cli.target.open_target")],
+    [("analyze", "trtserve.analysis.analyze.Subject.analyze"), ("profile", "trtserve.cli.target.open_target")],
 )
 def test_a_faulty_against_is_refused_before_the_work(cli, tmp_path, monkeypatch, command, work):
     monkeypatch.setattr(work, lambda *_: pytest.fail("the work began"))

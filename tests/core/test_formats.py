@@ -37,7 +37,7 @@ BY_CONTENT = {
 
 
 @pytest.mark.parametrize("words", BY_CONTENT)
-def test_field_case_4_and_foreign_models_are_recognised_under_any_name(cli, tmp_path, words):
+def test_field_case_4_and_foreign_models_are_recognized_under_any_name(cli, tmp_path, words):
     (tmp_path / "model.onnx").write_bytes(BY_CONTENT[words])
     message = cli("build", "model.onnx", "-o", "model.engine").refusal
     assert words in message

@@ -4,7 +4,7 @@ from PIL import Image
 
 from tests.support import RELU, build, floats
 from trtserve import InputError
-from trtserve.core.progress import Journal
+from trtserve.core.progress import BuildLog
 from trtserve.data.dataset import Dataset, Origin
 from trtserve.data.labels import Labels
 
@@ -14,7 +14,7 @@ def identity(shape):
 
 
 def requests(data, text=RELU, **config):
-    return list(Dataset(data, build(text, **config).info, Journal()))
+    return list(Dataset(data, build(text, **config).info, BuildLog()))
 
 
 @pytest.mark.parametrize(

@@ -59,7 +59,7 @@ def test_faulty_data(tmp_path, name, write, words):
         read(tmp_path / name)
 
 
-def test_the_imagenet_recipe_crops_the_middle_and_normalises(tmp_path):
+def test_the_imagenet_recipe_crops_the_middle_and_normalizes(tmp_path):
     pixels = np.random.default_rng(0).integers(0, 256, (32, 48, 3), dtype=np.uint8)  # 32 is 256/224 of 28.
     Image.fromarray(pixels).save(tmp_path / "a.png")
     expected = (pixels[2:30, 10:38] / 255 - [0.485, 0.456, 0.406]) / [0.229, 0.224, 0.225]
@@ -76,15 +76,15 @@ def test_explicit_settings_and_channels_last(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("mode", "grey", "suffix"),
+    ("mode", "gray", "suffix"),
     [("L", 128, "png"), ("RGBA", (0, 0, 0, 127), "png"), ("CMYK", (0, 0, 0, 127), "jpg"), ("I;16", 128 << 8, "png")],
 )
-def test_images_as_people_save_them(tmp_path, mode, grey, suffix):
-    Image.new(mode, (30, 30), grey).save(tmp_path / f"a.{suffix}")
+def test_images_as_people_save_them(tmp_path, mode, gray, suffix):
+    Image.new(mode, (30, 30), gray).save(tmp_path / f"a.{suffix}")
     np.testing.assert_allclose(read(tmp_path / f"a.{suffix}", IMAGE_MODEL, preprocess="scale=1"), 128, atol=1)
 
 
-def test_a_photograph_is_turned_upright(tmp_path):
+def test_a_image_is_turned_upright(tmp_path):
     pixels, exif = np.zeros((28, 28), np.uint8), Image.Exif()
     pixels[:14], exif[0x0112] = 255, 3  # Stored upside down.
     Image.fromarray(pixels).save(tmp_path / "a.png", exif=exif)

@@ -32,7 +32,7 @@ def services(**variables):
     return json.loads(text)["services"]
 
 
-def misspelt(path, right, wrong, folder):
+def misspelled(path, right, wrong, folder):
     assert right in path.read_text()
     (folder / path.name).write_text(path.read_text().replace(right, wrong))
     return folder / path.name
@@ -62,7 +62,7 @@ def test_the_dockerfiles_pass_a_linter(tmp_path):
     lint = (tool("node"), folder / "node_modules/.bin/dockerfile-utils", "lint")
     for name in IMAGES:
         assert output_of(*lint, Dockerfile(name).path) == (0, "")
-    status, text = output_of(*lint, misspelt(Dockerfile("cpu").path, "--start-period", "--startperiod", tmp_path))
+    status, text = output_of(*lint, misspelled(Dockerfile("cpu").path, "--start-period", "--startperiod", tmp_path))
     assert status != 0 and "startperiod" in text
 
 
@@ -189,7 +189,7 @@ def test_compose_accepts_the_file_and_publishes_only_on_loopback(tmp_path):
     assert {port.get("host_ip") for service in found.values() for port in service["ports"]} == {"127.0.0.1"}
     assert Path(found["trtserve"]["build"]["context"], found["trtserve"]["build"]["dockerfile"]).is_file()
     assert found["trtserve"]["environment"]["TRTSERVE_TOKEN"] is None  # The server would refuse an empty one.
-    status, text = compose(misspelt(DOCKER / "compose.yaml", "read_only", "readonly", tmp_path))
+    status, text = compose(misspelled(DOCKER / "compose.yaml", "read_only", "readonly", tmp_path))
     assert status != 0 and "readonly" in text
 
 
@@ -197,7 +197,7 @@ def test_promtool_accepts_the_configuration(tmp_path):
     check = (tool("promtool"), "check", "config")
     status, text = output_of(*check, DOCKER / "prometheus.yml")
     assert status == 0, text
-    status, text = output_of(*check, misspelt(DOCKER / "prometheus.yml", "scrape_interval", "interval", tmp_path))
+    status, text = output_of(*check, misspelled(DOCKER / "prometheus.yml", "scrape_interval", "interval", tmp_path))
     assert status != 0 and "interval" in text
 
 

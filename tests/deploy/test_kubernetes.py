@@ -48,7 +48,7 @@ def test_a_manifest_fits_its_schema(kind, release):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", MANIFESTS)
-def test_any_misspelt_field_would_be_caught(kind):
+def test_any_misspelled_field_would_be_caught(kind):
     paths = [path for path in fields(MANIFESTS[kind]) if path not in (("apiVersion",), ("kind",))]
     assert len(paths) > 10
     for *parents, key in paths:

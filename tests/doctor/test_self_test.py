@@ -11,10 +11,10 @@ import pytest
 from tests.standin import cuda
 from tests.standin.cuda import ORIN, T4
 from trtserve.backends.tensorrt import configure, executable
-from trtserve.backends.tensorrt.context import Lane
+from trtserve.backends.tensorrt.context import TensorRtContext
 from trtserve.backends.tensorrt.io_tensors import Port
 from trtserve.backends.tensorrt.replay import Replay
-from trtserve.core.timing import OPTIMISED_AWAY, LayerTime
+from trtserve.core.timing import OPTIMIZED_AWAY, LayerTime
 from trtserve.doctor import examination, isolation, self_test
 from trtserve.doctor.examination import BackendState
 from trtserve.doctor.steps import Ending
@@ -77,8 +77,10 @@ def test_the_real_command_in_real_children(cli):
 
 
 def change_outputs(monkeypatch, change):
-    run = Lane.run
-    monkeypatch.setattr(Lane, "run", lambda *given: {name: change(each) for name, each in run(*given).items()})
+    run = TensorRtContext.run
+    monkeypatch.setattr(
+        TensorRtContext, "run", lambda *given: {name: change(each) for name, each in run(*given).items()}
+    )
 
 
 EXACT = (
@@ -159,7 +161,7 @@ def test_int64_that_wraps_in_silence_fails(machine, check, monkeypatch):
 
 def test_times_that_map_to_no_node_fail(machine, check, monkeypatch):
     machine.install()
-    rows = LayerTime("kernel", (), 1.0), LayerTime(OPTIMISED_AWAY, ("conv1", "conv2", "conv3"), 0.0)
+    rows = LayerTime("kernel", (), 1.0), LayerTime(OPTIMIZED_AWAY, ("conv1", "conv2", "conv3"), 0.0)
     monkeypatch.setattr(executable, "attribute", lambda *_: (rows, ((1.0,), (0.0,))))
     assert "stands for conv1, conv2, conv3" in check("layer times").error
 

@@ -14,11 +14,11 @@ from tests.exporters.test_triton import POOLED, named
 from tests.precision.models import images, relative_error, resnet
 from tests.precision.rtx import build_plan, plan_of
 from tests.standin.cuda import ORIN
-from tests.support import PHOTOGRAPHS, RELU, build, model, real_model, reference, save
+from tests.support import IMAGENET, RELU, build, model, real_model, reference, save
 from trtserve.core.tensors import TensorSpec
 from trtserve.enginefile import container
 from trtserve.precision.calibration.cache import read_cache
-from trtserve.processing.preprocessors.image_transform import Recipe
+from trtserve.processing.preprocessors.image_transform import ImageTransform
 
 DEEPSTREAM = "--format", "deepstream", "-o", "out"
 CONFIG = Path("out/config_infer.txt")
@@ -37,7 +37,7 @@ def files():
     return sorted(each.name for each in CONFIG.parent.iterdir())
 
 
-def photograph(height, width):
+def sample_image(height, width):
     return Image.fromarray(np.random.default_rng(0).integers(0, 256, (height, width, 3), np.uint8))
 
 
@@ -63,7 +63,7 @@ def as_nvinfer(image):
 
 def by_recipe(recipe, spec, image):
     image.save(content := io.BytesIO(), "PNG")
-    return Recipe.parse(recipe).apply(content.getvalue(), spec, "the photograph")[None]
+    return ImageTransform.parse(recipe).apply(content.getvalue(), spec, "the image")[None]
 
 
 @pytest.mark.parametrize(
@@ -82,7 +82,7 @@ def test_nvinfer_and_the_exported_graph_together_make_what_the_recipe_does(cli, 
     source = model(f"({dtype.removesuffix('32')}[{axes}] x) => (float[{axes}] y) {{ y = Cast<to=1>(x) }}")
     done = cli("export", save(tmp_path / "m.onnx", source), *DEEPSTREAM, "--preprocess", recipe)
     assert (done.status, done.err) == (0, "")
-    image = photograph(20, 30)
+    image = sample_image(20, 30)
     found = reference(tmp_path / "out" / keys()["onnx-file"], x=as_nvinfer(image))["y"]
     expected = by_recipe(recipe, TensorSpec("x", dtype, shape), image)
     np.testing.assert_allclose(found, expected, atol=2e-3 if dtype == "float16" else 1e-5)
@@ -92,7 +92,7 @@ def test_nvinfer_and_the_exported_graph_together_make_what_the_recipe_does(cli, 
 @pytest.mark.parametrize(("shape", "opset"), [((1, 3, 6, 9), 17), ((1, 6, 9, 3), 9)])
 def test_the_graph_crops_a_frame_of_its_own_proportions_exactly(cli, tmp_path, shape, opset):
     source = model(f"(float{list(shape)} x) => (float{list(shape)} y) {{ y = Identity(x) }}", opset=opset)
-    recipe, image = "imagenet,crop=0.75", photograph(20, 30)
+    recipe, image = "imagenet,crop=0.75", sample_image(20, 30)
     out = cli("export", save(tmp_path / "m.onnx", source), *DEEPSTREAM, "--preprocess", recipe).out
     assert ("add resize=stretch,std=0.229 to the recipe" in out, keys()["infer-dims"]) == (True, "3;8;12")
     found = reference(tmp_path / "out/model.onnx", x=as_nvinfer(image))["y"]
@@ -100,7 +100,7 @@ def test_the_graph_crops_a_frame_of_its_own_proportions_exactly(cli, tmp_path, s
 
 
 @pytest.mark.parametrize(
-    ("recipe", "warning"), [("imagenet", "stretches a frame"), ("resize=letterbox", "the grey 114")]
+    ("recipe", "warning"), [("imagenet", "stretches a frame"), ("resize=letterbox", "the gray 114")]
 )
 def test_what_it_cannot_do_is_said_twice(cli, tmp_path, recipe, warning):
     path = save(tmp_path / "a\nnet-scale-factor=9.onnx", resnet())
@@ -110,7 +110,7 @@ def test_what_it_cannot_do_is_said_twice(cli, tmp_path, recipe, warning):
 
 
 def test_an_int8_classifier_goes_with_a_cache_and_labels(cli, tmp_path):
-    recipe, image = "imagenet,resize=stretch", photograph(16, 16)
+    recipe, image = "imagenet,resize=stretch", sample_image(16, 16)
     engine = build(resnet(), int8=True, calib=images(8), max_batch=4, preprocess=recipe)
     named(engine, "m.engine", "a;b", "c\nd", *"efghijkl")
     assert "add std=0.229 to the recipe" in cli("export", "m.engine", *DEEPSTREAM).out
@@ -192,7 +192,7 @@ def test_a_plan_that_fits_goes_alone(machine, cli, tmp_path):
         ("network-type", "100"),
         ("output-tensor-meta", "1"),
     }
-    image = photograph(20, 30)
+    image = sample_image(20, 30)
     np.testing.assert_allclose(as_nvinfer(image), by_recipe(recipe, engine.inputs[0], image), atol=1e-5)
 
 
@@ -220,10 +220,10 @@ def test_a_plan_that_would_answer_wrongly_or_not_load_gives_way(machine, cli, ve
 
 
 @pytest.mark.slow
-def test_resnet_18_answers_a_square_photograph_as_its_source_does(cli):
+def test_resnet_18_answers_a_square_image_as_its_source_does(cli):
     path = real_model("resnet18")
     assert cli("export", path, *DEEPSTREAM, "--preprocess", "imagenet").status == 0
-    image = Image.open(min((PHOTOGRAPHS / "calibration").iterdir())).crop((0, 0, 300, 300))
+    image = Image.open(min((IMAGENET / "calibration").iterdir())).crop((0, 0, 300, 300))
     expected = reference(path, input=by_recipe("imagenet", TensorSpec("input", "float32", (1, 3, 224, 224)), image))
     found = reference(Path("out/model.onnx"), input=as_nvinfer(image))
     np.testing.assert_allclose(found["logits"], expected["logits"], atol=1e-3)

@@ -9,7 +9,7 @@ from trtserve.exporters.typed_onnx import export_onnx
 
 
 def uneven(*shape, seed):
-    """Weights whose output channels differ in size by up to 30 times, as after batch normalisation."""
+    """Weights whose output channels differ in size by up to 30 times, as after batch normalization."""
     sizes = np.geomspace(0.1, 3, shape[0]).reshape(-1, *[1] * (len(shape) - 1))
     return (floats(*shape, seed=seed) * sizes / np.sqrt(np.prod(shape[1:]))).astype(np.float32)
 
@@ -46,7 +46,7 @@ def resnet(opset=17):
 
 
 def images(count, seed=0):
-    """Neighbouring pixels and channels are alike, as in photographs."""
+    """Neighboring pixels and channels are alike, as in images."""
     coarse = floats(count, 3, 2, 2, seed=seed) + floats(count, 1, 2, 2, seed=seed + 1)
     return np.kron(coarse, np.ones((8, 8), np.float32)) + floats(count, 3, 16, 16, seed=seed + 2) / 4
 

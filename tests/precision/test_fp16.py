@@ -13,12 +13,12 @@ EYE = np.eye(8, dtype=np.float32)
 LAYER_NORM = model(
     """(float[2,4] x) => (float[2,4] y) {
         mean = ReduceMean<axes=[-1]>(x)
-        centred = Sub(x, mean)
-        square = Pow(centred, two)
+        centered = Sub(x, mean)
+        square = Pow(centered, two)
         variance = ReduceMean<axes=[-1]>(square)
         guarded = Add(variance, epsilon)
         deviation = Sqrt(guarded)
-        y = Div(centred, deviation)
+        y = Div(centered, deviation)
     }""",
     two=f32(2),
     epsilon=f32(1e-12),

@@ -98,10 +98,10 @@ def test_attention_keeps_its_accuracy_despite_an_outlier_channel(tmp_path):
     assert [name for name, kind in engine.info.precisions.items() if kind == "int8"] == ["q", "k", "v", "out"]
     assert set(engine.info.precision_reasons) == {"scores", "mixed"}
     test = sequences(20, seed=100)
-    unequalised = build(attention(), int8=True, calib=sequences(40), calib_cache=tmp_path / "cache", max_error=9)
+    unequalized = build(attention(), int8=True, calib=sequences(40), calib_cache=tmp_path / "cache", max_error=9)
     for lowering in ("cpu", "tensorrt"):
         error = validate(engine, test, lowering=lowering).relative_error
-        assert error < min(0.08, validate(unequalised, test, lowering=lowering).relative_error / 4)
+        assert error < min(0.08, validate(unequalized, test, lowering=lowering).relative_error / 4)
 
 
 def test_int8_with_fp16_puts_the_rest_in_fp16(tmp_path):
@@ -269,7 +269,7 @@ def test_pins_are_obeyed_on_layers_and_on_what_they_would_absorb():
     assert [name for name, kind in lone.items() if kind != "fp32"] == ["down"]
 
 
-def test_a_model_with_nothing_to_quantise_is_refused():
+def test_a_model_with_nothing_to_quantize_is_refused():
     with pytest.raises(ModelError, match="no node of this model can be INT8"):
         build(RELU, int8=True, calib=floats(4, 4))
 

@@ -6,7 +6,7 @@ import pytest
 from tests.precision.models import images, resnet
 from tests.support import build, f32, floats, model, save
 from trtserve import BudgetError, InputError, validate
-from trtserve.core.progress import Journal
+from trtserve.core.progress import BuildLog
 from trtserve.precision.search import rank
 
 
@@ -117,5 +117,5 @@ def test_a_thousand_nodes_are_ranked_with_a_hundred_probes():
         probes.append(nodes)
         return sum(harms[name] for name in nodes)
 
-    ranked = rank(tuple(harms), harm, Journal())
+    ranked = rank(tuple(harms), harm, BuildLog())
     assert (ranked[:3], sorted(ranked), len(probes) <= 96) == (("600", "17", "999"), sorted(harms), True)

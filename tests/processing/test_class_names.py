@@ -7,7 +7,7 @@ from tests.support import SHARED, build, save
 from trtserve import Builder, BuilderConfig, InputError
 from trtserve.processing.postprocessors.class_names import read_class_names
 
-COLOURS = "(float[N,3,8,8] x) => (float[N,3] y) { y = ReduceMean<axes=[2,3], keepdims=0>(x) }"
+COLORS = "(float[N,3,8,8] x) => (float[N,3] y) { y = ReduceMean<axes=[2,3], keepdims=0>(x) }"
 NAMES = ("red, crimson", "grün", "blue")
 BY_INDEX = {"2": NAMES[2], "0": NAMES[0], "1": NAMES[1]}
 
@@ -112,28 +112,28 @@ def test_other_files_are_refused(tmp_path, content, words):
 
 def test_a_list_of_the_wrong_length_is_refused_but_a_detectors_is_kept():
     with pytest.raises(InputError, match=r"4 class names, and output 'y' has 3 classes.*background"):
-        build(COLOURS, class_names=["background", *NAMES])
+        build(COLORS, class_names=["background", *NAMES])
     info = build("(float[1,7,20] x) => (float[1,7,20] y) { y = Relu(x) }", class_names=NAMES).info
     assert (info.class_names, "only exports will use them" in info.notes[-1]) == (NAMES, True)
 
 
 def test_a_rebuild_keeps_the_names_and_not_their_file(tmp_path):
     (names := tmp_path / "secret-place.txt").write_text("a\nb\nc")
-    build(COLOURS, class_names=names).save(path := tmp_path / "m.engine")
+    build(COLORS, class_names=names).save(path := tmp_path / "m.engine")
     names.unlink()
     assert b"secret-place" not in path.read_bytes()
     assert Builder().rebuild(path).info.class_names == ("a", "b", "c")
     assert Builder().rebuild(path, BuilderConfig(class_names=NAMES)).info.class_names == NAMES
 
 
-def test_run_prints_the_best_classes_of_each_photograph(cli, tmp_path):
+def test_run_prints_the_best_classes_of_each_image(cli, tmp_path):
     (tmp_path / "names.txt").write_text("red\n[bold]green\x1b[2J\nblue")
     (photos := tmp_path / "photos").mkdir()
     Image.new("RGB", (9, 9), (0, 255, 100)).save(photos / "leaf.png")
     Image.new("RGB", (9, 9), (100, 0, 255)).save(photos / "sky.png")
     engine = tmp_path / "m.engine"
     options = "--preprocess", "mean=0.5", "--class-names", tmp_path / "names.txt"
-    cli("build", save(tmp_path / "m.onnx", COLOURS), "-o", engine, *options)
+    cli("build", save(tmp_path / "m.onnx", COLORS), "-o", engine, *options)
     lines = [line.split() for line in cli("run", engine, "--input", photos).out.splitlines()]
     assert lines[0] == [str(photos / "leaf.png")]
     assert lines[2] == ["52.3%", "0.5", "1", "[bold]green\\x1b[2J"]

@@ -108,6 +108,6 @@ def test_light_and_dark_have_contrast(report, tmp_path, command):
     page = report(command, save(tmp_path / "m.onnx", RELU), *(("--duration", 0.01) if command == "bench" else ()))
     for scheme, sign in (("light", 1), ("dark", -1)):
         page.emulate_media(color_scheme=scheme)
-        colours = page.evaluate("['backgroundColor', 'color'].map((name) => getComputedStyle(document.body)[name])")
-        background, ink = (np.mean(list(map(int, colour[4:-1].split(",")))) for colour in colours)
+        colors = page.evaluate("['backgroundColor', 'color'].map((name) => getComputedStyle(document.body)[name])")
+        background, ink = (np.mean(list(map(int, color[4:-1].split(",")))) for color in colors)
         assert sign * (background - ink) > 180

@@ -102,4 +102,4 @@ def serve(monkeypatch, tmp_path):
 
     yield start
     for served in opened:
-        served.member.close(time.monotonic())
+        served.model_host.close(time.monotonic())

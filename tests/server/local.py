@@ -7,11 +7,11 @@ from contextlib import contextmanager
 
 from trtserve.client.messages import infer_request, infer_result
 from trtserve.protocol.messages import inference
-from trtserve.server.control.model_host import Member
-from trtserve.server.options import ServingOptions
+from trtserve.server.control.model_host import ModelHost
+from trtserve.server.options import ServerOptions
 from trtserve.server.repository.layout import Source
-from trtserve.server.repository.load_spec import make_plan
-from trtserve.server.scheduling.batch import Job
+from trtserve.server.repository.load_spec import make_load_spec
+from trtserve.server.scheduling.batch import InferenceRequest
 
 
 class LocalCall:
@@ -31,7 +31,9 @@ class LocalCall:
 def occupied(model):
     """Hold one of a served model's contexts, so that what is waiting is known exactly."""
     entered, release = threading.Event(), threading.Event()
-    model._scheduler.submit(Job(LocalCall(), lambda *_: None, {}, work=lambda _: (entered.set(), release.wait(60))))
+    model._scheduler.submit(
+        InferenceRequest(LocalCall(), lambda *_: None, {}, work=lambda _: (entered.set(), release.wait(60)))
+    )
     assert entered.wait(30)
     try:
         yield
@@ -41,10 +43,10 @@ def occupied(model):
 
 class Served:
     def __init__(self, folder, **options):
-        self.member = Member(ServingOptions(**{"contexts": 1} | options), None)
-        self.member.prepare(make_plan("m", Source(folder, True)))
-        self.member.commit("m")
-        self.model = self.member.shelf.get("m", "")
+        self.model_host = ModelHost(ServerOptions(**{"contexts": 1} | options), None)
+        self.model_host.prepare(make_load_spec("m", Source(folder, True)))
+        self.model_host.commit("m")
+        self.model = self.model_host.registry.get("m", "")
         self.answered = []  # The futures, as they were completed.
 
     def send(self, call=None, parameters=None, **inputs):

@@ -63,5 +63,5 @@ class _Stream:
         queued = work if self.captured is None else lambda: (on_queued(), work())
         assert not self._bridge.control.enqueue(self.handle, queued)
 
-    def synchronise(self):
+    def synchronize(self):
         assert not self._bridge.libcuda.cuStreamSynchronize(ctypes.c_void_p(self.handle))

@@ -1,6 +1,6 @@
 """A strict stand-in for the CUDA interface, on host memory.
 
-Queued work runs only when its stream is synchronised, and what it will write is garbage until then. Misuse is
+Queued work runs only when its stream is synchronized, and what it will write is garbage until then. Misuse is
 recorded as well as raised, so that `check_clean` finds it even where it was swallowed.
 """
 
@@ -171,7 +171,7 @@ class _Stream(_Resource):
         super().__init__(device)
 
     def enqueue(self, work, on_queued=lambda: None):
-        """`work` runs at the next synchronise. `on_queued` runs now, or under capture at each launch."""
+        """`work` runs at the next synchronize. `on_queued` runs now, or under capture at each launch."""
         self.check("queueing work")
         if self.captured is not None:
             if self.capture_failed:
@@ -191,7 +191,7 @@ class _Stream(_Resource):
 
         def copy():
             if not np.array_equal(source, queued.pop()):
-                self.driver.misuse("the source of a copy changed before the stream was synchronised")
+                self.driver.misuse("the source of a copy changed before the stream was synchronized")
             self.driver.view(address, source.size, self.device)[:] = source
 
         self.driver.calls.append("upload")
@@ -207,9 +207,9 @@ class _Stream(_Resource):
         self.driver.calls.append("download")
         self.enqueue(copy, lambda: target.fill(GARBAGE))
 
-    def synchronise(self):
+    def synchronize(self):
         if self.captured is not None:
-            self.driver.misuse("a stream is synchronised while it captures")
+            self.driver.misuse("a stream is synchronized while it captures")
         pending, self.pending = self.pending, []
         for work in pending:
             self.check("waiting for the GPU")
@@ -236,7 +236,7 @@ class _Stream(_Resource):
 
     def close(self):
         if self.pending and not self.device.fault:
-            self.driver.misuse("a stream is closed with work that was never synchronised")
+            self.driver.misuse("a stream is closed with work that was never synchronized")
         super().close()
 
 
@@ -265,5 +265,5 @@ class _Event(_Resource):
     def ms_since(self, earlier):
         self.check("reading an event")
         if self._time is None or earlier._time is None:
-            self.driver.misuse("an event is read before its stream was synchronised")
+            self.driver.misuse("an event is read before its stream was synchronized")
         return (self._time - earlier._time) * 1000

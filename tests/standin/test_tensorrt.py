@@ -16,9 +16,9 @@ CONV = "(float[1,2,4,4] x) => (float[1,2,4,4] y) { c = Conv(x, w)  y = Relu(c) }
 RESHAPE = "(float[4] x, int64[2] s) => (float[A,B] y) { y = Reshape(x, s) }"
 NON_ZERO = "(float[3] x) => (int64[1,K] y) { y = NonZero(x) }"
 LAYER_NORM = """(T[2,4] x) => (T[2,4] y) {
-    mean = ReduceMean<axes=[-1]>(x)  centred = Sub(x, mean)  squared = Pow(centred, two)
+    mean = ReduceMean<axes=[-1]>(x)  centered = Sub(x, mean)  squared = Pow(centered, two)
     variance = ReduceMean<axes=[-1]>(squared)  safe = Add(variance, tiny)  deviation = Sqrt(safe)
-    y = Div(centred, deviation)
+    y = Div(centered, deviation)
 }"""
 ROWS = [[300, -300, 300, -300], [5, 5, 5, 5]]
 
@@ -77,7 +77,7 @@ class Rig:
 
     def run(self, context, **inputs):
         assert self.bind(context, **inputs).execute_async_v3(self.stream.handle), self.log
-        self.stream.synchronise()
+        self.stream.synchronize()
         return self.read(context)
 
     def capture(self, context):
@@ -101,12 +101,12 @@ def relu(rig):
 
 
 @pytest.mark.parametrize("version", VERSIONS)
-def test_results_arrive_at_synchronise_and_nothing_leaks(version):
+def test_results_arrive_at_synchronize_and_nothing_leaks(version):
     rig, x = Rig(version), floats(3, 4)
     context = rig.bind(rig.context(RELU, shapes=BATCHES), x=x)
     assert context.execute_async_v3(rig.stream.handle)
     assert (rig.read(context) < -1e30).all()
-    rig.stream.synchronise()
+    rig.stream.synchronize()
     np.testing.assert_array_equal(rig.read(context), np.maximum(x, 0))
     for resource in (rig.stream, *rig.buffers.values()):
         resource.close()
@@ -331,7 +331,7 @@ def test_data_dependent_shapes_need_an_allocator_and_cannot_be_captured(rig):
         context.execute_async_v3(rig.stream.handle)
     context.set_output_allocator("y", allocator)
     assert context.execute_async_v3(rig.stream.handle)
-    rig.stream.synchronise()
+    rig.stream.synchronize()
     assert (allocator.shape, rig.buffers["y"].array[:16].view(np.int64).tolist()) == ((1, 2), [1, 2])
     assert rig.capture(context) is None
     allocator.reallocate_output = lambda *_: 1 / 0
@@ -356,7 +356,7 @@ def test_a_graph_is_tied_to_its_context_and_shapes(rig):
     graph = rig.capture(context)
     rig.bind(context, x=f32([[1, -2, 3, -4]]))
     graph.launch()
-    rig.stream.synchronise()
+    rig.stream.synchronize()
     assert rig.read(context).tolist() == [[1, 0, 3, 0]]
     context.set_input_shape("x", (2, 4))
     with pytest.raises(Misuse, match=r"shapes .* changed"):

@@ -201,7 +201,7 @@ def test_a_flag_that_cannot_apply_is_reported(trtexec, flags, words):
         ("--loadEngine=e", "give either"),
         ("--refit", "use trtexec itself"),
         ("--uff=m.uff", "give --onnx"),
-        ("--profile=1", "one optimisation profile"),
+        ("--profile=1", "one optimization profile"),
         ("--inputIOFormats=int8:chw32", "give the layout chw"),
         ("--shapes=z:1x16", "inputs are 'x'"),
         ("--loadInputs=x:m.onnx", "expected 64 for input 'x'"),

@@ -4,7 +4,7 @@ import shlex
 
 import pytest
 
-from tests.support import PHOTOGRAPHS, real_model
+from tests.support import IMAGENET, real_model
 
 pytestmark = pytest.mark.slow
 IMAGES = "--minShapes=input:1x3x224x224 --optShapes=input:{}x3x224x224 --maxShapes=input:{}x3x224x224"
@@ -27,7 +27,7 @@ LINES = {
     "--maxShapes=input:2x3x224x224 --fp16 --workspace=8192",
     "a cookbook: sizes in MiB": f"--onnx=resnet18 --saveEngine=m.plan {IMAGES.format(4, 16)} "
     "--memPoolSize=workspace:1024MiB --verbose",
-    "a guide to Q/DQ logs": "--onnx=quantised.onnx --int8 --verbose --dumpLayerInfo --dumpProfile "
+    "a guide to Q/DQ logs": "--onnx=quantized.onnx --int8 --verbose --dumpLayerInfo --dumpProfile "
     "--profilingVerbosity=detailed --exportLayerInfo=layers.json --saveEngine=m.engine",
     "a report on TensorRT 7": "--onnx=googlenet --explicitBatch --saveEngine=m.engine --workspace=2048 --fp16",
     "a report on TensorRT 6": "--onnx=resnet18 --saveEngine=m.trt --fp16 --batch=3 --verbose",
@@ -53,12 +53,12 @@ def test_it_runs_or_says_what_hardware_it_lacks(cli, tmp_path, source):
     line, resnet = LINES[source], real_model("resnet18")
     if "made.trt" in line:
         assert cli("exec", f"--onnx={resnet}", "--saveEngine=made.trt", "--int8", "--skipInference").status == 0
-    if "made.cache" in line or "quantised.onnx" in line:
+    if "made.cache" in line or "quantized.onnx" in line:
         (tmp_path / "photos").mkdir()
-        for photograph in sorted((PHOTOGRAPHS / "calibration").iterdir())[:2]:
-            (tmp_path / "photos" / photograph.name).symlink_to(photograph)
+        for image in sorted((IMAGENET / "calibration").iterdir())[:2]:
+            (tmp_path / "photos" / image.name).symlink_to(image)
         flags = "--int8", "--calib", "photos", "--preprocess", "imagenet", "--calib-cache", "made.cache"
-        assert cli("export", resnet, "--format", "onnx", "-o", "quantised.onnx", *flags).status == 0
+        assert cli("export", resnet, "--format", "onnx", "-o", "quantized.onnx", *flags).status == 0
     words = [
         f"--onnx={real_model(word[7:])}" if word.startswith("--onnx=") and "." not in word else word
         for word in shlex.split(line)

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import onnx
 
-from trtserve.analysis.analyzer import Analyser, Question
-from trtserve.analysis.fit import Room
+from trtserve.analysis.analyzer import AnalysisOptions, Analyzer
+from trtserve.analysis.fit import MemoryBudget
 from trtserve.analysis.results import Analysis
 from trtserve.analysis.targets import find_target
 from trtserve.core.config import SHAPE_AND_BATCH_OPTIONS, BuilderConfig
@@ -50,24 +50,24 @@ class Subject:
         shapes = BuilderConfig(**{name: getattr(stored, name) for name in SHAPE_AND_BATCH_OPTIONS})
         return cls(Path(origin).name, stored_network(file, origin, source), shapes, file.info, file)
 
-    def analyse(self, question: Question) -> Analysis:
+    def analyze(self, question: AnalysisOptions) -> Analysis:
         question, notes = _settled(replace(question, built=self.built))
         source = self.network._model.clone()
-        weights.hoist(source)
+        weights.lift_constants(source)
         prepared = prepare(source, onnx.defs.onnx_opset_version())
         plan = plan_shapes(prepared, replace(self.config, dla_core=question.dla_core))
         is_ranged = self.config.max_shapes is not None or self.config.max_batch is not None
         shapes, shape_notes = _shapes(plan, is_ranged=is_ranged)
         notes += (*self.network._notes, *prepared.notes, *shape_notes)
-        return Analyser(prepared, shapes, question).analysis(self.name, self.network._sha256 or "", notes)
+        return Analyzer(prepared, shapes, question).analysis(self.name, self.network._sha256 or "", notes)
 
 
-def _settled(question: Question) -> tuple[Question, tuple[str, ...]]:
+def _settled(question: AnalysisOptions) -> tuple[AnalysisOptions, tuple[str, ...]]:
     built, room, notes = question.built, question.room, tuple[str, ...]()
     if question.dla_core is None and built is not None and built.dla_core is not None:
         question = replace(question, dla_core=built.dla_core, allow_gpu_fallback=True)
     elif question.dla_core is not None and room.target is None:
-        room = Room(find_target(USUAL_JETSON), room.ram, room.flash)
+        room = MemoryBudget(find_target(USUAL_JETSON), room.ram, room.flash)
         notes = (f"--dla-core without --target stands for {USUAL_JETSON}",)
     if question.dla_core is not None and (target := room.target) is not None:
         cores = target.dla.cores if target.dla else 0

@@ -12,7 +12,7 @@ from trtserve.analysis.cost.fusion import Fused, is_absorbed, work_of_layer
 from trtserve.analysis.cost.sizes import Sizes
 from trtserve.analysis.cost.tally import Lowering, Tally, imagined
 from trtserve.analysis.cost.weights import Weigher, Weights
-from trtserve.analysis.fit import Room
+from trtserve.analysis.fit import MemoryBudget
 from trtserve.analysis.results import Analysis, LayerCost, Need, Totals, Verdict
 from trtserve.core import dtypes
 from trtserve.core.errors import ModelError
@@ -22,7 +22,7 @@ from trtserve.core.tensors import TensorSpec
 from trtserve.core.text import quoted, unique_name
 from trtserve.graph.dla.placement import count_segments, predict
 from trtserve.graph.dla.rules import MANY_SEGMENTS, MAX_BATCH, NEWEST_TENSORRT
-from trtserve.graph.passes.prepare import Prepared
+from trtserve.graph.passes.prepare import PreparedGraph
 from trtserve.graph.precisions import node_precisions
 from trtserve.graph.shape_inference.facts import Fact, describe, operator_of
 from trtserve.graph.shape_inference.shape_rules import CONVOLUTIONS
@@ -34,8 +34,8 @@ _WHAT_IF = "these are the sizes that {} would give. A build keeps some nodes hig
 
 
 @dataclass(frozen=True, kw_only=True)
-class Question:
-    room: Room
+class AnalysisOptions:
+    room: MemoryBudget
     fp16: bool = False
     int8: bool = False
     compression: int | None = None
@@ -44,8 +44,8 @@ class Question:
     built: EngineInfo | None = None  # Its precisions and its placement count, unless the question has its own.
 
 
-class Analyser:
-    def __init__(self, prepared: Prepared, shapes: Mapping[str, Shape], question: Question) -> None:
+class Analyzer:
+    def __init__(self, prepared: PreparedGraph, shapes: Mapping[str, Shape], question: AnalysisOptions) -> None:
         self._prepared, self._shapes, self._question = prepared, shapes, question
         self._graph, self._origins, self._target = prepared.model.graph, prepared.origins(), question.room.target
         self._recorded = _recorded_facts(prepared.source)
@@ -293,7 +293,7 @@ def _sum(counts: list[int | None]) -> int | None:
 
 
 def _undone(value: ir.Value) -> ir.Value:
-    """What is really read, where a dequantisation is done on the way."""
+    """What is really read, where a dequantization is done on the way."""
     node = value.producer()
     return (node.inputs[0] or value) if node is not None and is_absorbed(node) else value
 

@@ -21,7 +21,7 @@ _REMEDIES = {"RAM": ("smaller shapes", "--fp16", "--int8"), "flash": ("--int8", 
 
 
 @dataclass(frozen=True)
-class Room:
+class MemoryBudget:
     """What the user has, by a target, by sizes of their own, or by both."""
 
     target: Target | None

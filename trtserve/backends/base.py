@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, Protocol
 from trtserve.core.blob import Files
 from trtserve.core.config import BuilderConfig
 from trtserve.core.info import EngineInfo
-from trtserve.core.progress import Journal
+from trtserve.core.progress import BuildLog
 from trtserve.core.tensors import Array, Arrays
 from trtserve.core.timing import Phases, Trace
 
 if TYPE_CHECKING:
-    from trtserve.graph.passes.prepare import Prepared
+    from trtserve.graph.passes.prepare import PreparedGraph
     from trtserve.graph.weights import WeightFile
 
 
@@ -34,13 +34,13 @@ class LoadOptions:
 
 
 @dataclass(frozen=True)
-class Job:
+class CompileJob:
     """One build, with its graph in the backend's lowering."""
 
-    graph: "Prepared"
+    graph: "PreparedGraph"
     config: BuilderConfig
     info: EngineInfo
-    journal: Journal
+    build_log: BuildLog
 
 
 class Stopwatch(Protocol):
@@ -93,11 +93,11 @@ class Backend(Protocol):
         """The largest INT8 weight that runs both quickly and exactly here."""
         ...
 
-    def check(self, job: Job) -> None:
+    def check(self, job: CompileJob) -> None:
         """Refuse, before any slow work, what cannot be compiled."""
         ...
 
-    def compile(self, job: Job, weights: "WeightFile") -> tuple[Files, EngineInfo]:
+    def compile(self, job: CompileJob, weights: "WeightFile") -> tuple[Files, EngineInfo]:
         """The payload, and `job.info` with what only compiling tells. A CPU payload shares `weights`."""
         ...
 

@@ -91,7 +91,7 @@ def hidden_tensorrt(root: Path = Path("/"), interpreter: Interpreter | None = No
 def _bindings_by_python(root: Path) -> dict[tuple[int, int], Path]:
     found: dict[tuple[int, int], Path] = {}
     for folder in _PACKAGE_FOLDERS:
-        # PyPI's package of this name holds no native module, and is useless without its neighbours.
+        # PyPI's package of this name holds no native module, and is useless without its neighbors.
         for module in sorted(root.glob(f"{folder}/tensorrt/tensorrt*.so")):
             python = module.parents[2].name
             if python == "python3":

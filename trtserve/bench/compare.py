@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from trtserve.bench.recording import Recording, Span
-from trtserve.bench.results import Load, Result, summarise
+from trtserve.bench.results import Load, Result, summarize
 from trtserve.bench.statistics import Ratio, paired_ratio
 from trtserve.bench.subjects import Subject
 from trtserve.core.progress import Progress
@@ -32,7 +32,7 @@ def measure(
                 progress("Measuring", done, total)
                 recordings[subject].append(subject.record(load, each_round))
                 done += 1
-        results.append(list(map(summarise, described, recordings.values())))
+        results.append(list(map(summarize, described, recordings.values())))
     return results
 
 

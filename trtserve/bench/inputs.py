@@ -10,8 +10,8 @@ import numpy as np
 
 from trtserve.core.errors import ExecutionError, InputError, ServerError
 from trtserve.core.info import EngineInfo
-from trtserve.core.input_validation import Signature
-from trtserve.core.progress import Journal
+from trtserve.core.input_validation import InputValidator
+from trtserve.core.progress import BuildLog
 from trtserve.core.shapes import OPEN, ShapesLike
 from trtserve.core.sizes import format_size
 from trtserve.core.tensors import Array, Arrays
@@ -34,17 +34,17 @@ class Inputs:
     """`run` tries each kind of request once, so that a fault is explained before anything is timed."""
 
     def __init__(
-        self, info: EngineInfo, run: Run, data: Path | None, shapes: ShapesLike | None, journal: Journal
+        self, info: EngineInfo, run: Run, data: Path | None, shapes: ShapesLike | None, build_log: BuildLog
     ) -> None:
         self.is_generated, self._info = data is None, info
-        self._signature = Signature(info)
+        self._signature = InputValidator(info)
         if data is None:
-            first, outputs = _first_accepted(generate_inputs(info, shapes), info, run, journal)
+            first, outputs = _first_accepted(generate_inputs(info, shapes), info, run, build_log)
             self._usual: list[Arrays] = [first]
         elif shapes is not None:
             raise InputError("--input has its own shapes: give it or --shapes, not both")
         else:
-            self._usual = _read(data, info, journal)
+            self._usual = _read(data, info, build_log)
             outputs = run(self._usual[0])
         self._batched = _batched_inputs(info, self._usual[0], outputs)
 
@@ -84,17 +84,19 @@ class Inputs:
         return {name: np.concatenate([each[name] for each in group])[:batch] for name in self._batched}
 
 
-def _read(data: Path, info: EngineInfo, journal: Journal) -> list[Arrays]:
-    dataset, requests = Dataset(data, info, journal), list[Arrays]()
+def _read(data: Path, info: EngineInfo, build_log: BuildLog) -> list[Arrays]:
+    dataset, requests = Dataset(data, info, build_log), list[Arrays]()
     size = 0
     for request in dataset.spread(MAX_REQUESTS):
         requests.append(request.arrays)
         if (size := size + _bytes(request.arrays)) >= MAX_BYTES:
             break
     if len(requests) < len(dataset):
-        journal.note(f"{len(requests)} of the {len(dataset):,} requests in {data} are used")
+        build_log.note(f"{len(requests)} of the {len(dataset):,} requests in {data} are used")
     if (kinds := len({frozenset((name, array.shape) for name, array in each.items()) for each in requests})) > 1:
-        journal.note(f"the requests have {kinds} shapes: the report names the first, and --batch stacks only that one")
+        build_log.note(
+            f"the requests have {kinds} shapes: the report names the first, and --batch stacks only that one"
+        )
     return requests
 
 
@@ -102,7 +104,7 @@ def _bytes(arrays: Arrays) -> int:
     return sum(array.nbytes for array in arrays.values())
 
 
-def _first_accepted(plain: dict[str, Array], info: EngineInfo, run: Run, journal: Journal) -> tuple[Arrays, Arrays]:
+def _first_accepted(plain: dict[str, Array], info: EngineInfo, run: Run, build_log: BuildLog) -> tuple[Arrays, Arrays]:
     whole = [name for name, each in plain.items() if each.dtype.kind in "iu" and name not in info.shape_values]
     attempts = [plain | _by_name(plain, info)]
     attempts += [plain | {name: np.full_like(plain[name], value) for name in whole} for value in (1, 0) if whole]
@@ -116,7 +118,9 @@ def _first_accepted(plain: dict[str, Array], info: EngineInfo, run: Run, journal
             failures.append(error)
             continue
         if failures:
-            journal.note(f"the model refused other values, so every whole number of its inputs is {2 - len(failures)}")
+            build_log.note(
+                f"the model refused other values, so every whole number of its inputs is {2 - len(failures)}"
+            )
         return attempt, outputs
     raise InputError(f"the model does not run on generated inputs ({failures[0]}): give it real ones")
 

@@ -62,7 +62,7 @@ class Result:
         return self.queries_per_second * self.setting.batch
 
 
-def summarise(setting: Setting, rounds: Sequence[Recording]) -> Result:
+def summarize(setting: Setting, rounds: Sequence[Recording]) -> Result:
     failures = sum((each.failures for each in rounds), Counter[str]())
     if not all(each.kept.any() for each in rounds):
         why = f" ({failures.most_common(1)[0][0]})" if failures else ""

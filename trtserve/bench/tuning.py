@@ -9,7 +9,7 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 
 from trtserve.bench.recording import Span
-from trtserve.bench.results import Load, Result, summarise
+from trtserve.bench.results import Load, Result, summarize
 from trtserve.bench.subjects import Subject
 from trtserve.core.machine import usable_cores
 from trtserve.core.progress import Progress
@@ -98,7 +98,7 @@ class Tuner:
 
     def _measure(self, subject: Subject, load: Load, span: Span) -> Result:
         self.progress("Searching", len(self.results), 0)
-        self.results.append(summarise(subject.setting(load), [subject.record(load, span)]))
+        self.results.append(summarize(subject.setting(load), [subject.record(load, span)]))
         return self.results[-1]
 
 

@@ -59,8 +59,8 @@ def analyze(
         raise InputError(f"--output and --html would both write {html}: name two files")
 
     from trtserve.analysis.analyze import Subject
-    from trtserve.analysis.analyzer import Question
-    from trtserve.analysis.fit import Room
+    from trtserve.analysis.analyzer import AnalysisOptions
+    from trtserve.analysis.fit import MemoryBudget
     from trtserve.analysis.targets import find_target
     from trtserve.core.config import BuilderConfig
     from trtserve.core.sizes import parse_size
@@ -70,14 +70,14 @@ def analyze(
 
     for written in filter(None, (output, html)):
         check_destination(written, model, against, source, input)
-    room = Room(
+    room = MemoryBudget(
         None if target is None else find_target(target),
         *(None if each is None else parse_size(each) for each in (ram, flash)),
     )
     if flash is not None and (dla_core is not None or not room.is_microcontroller):
         device = "a device with a DLA" if dla_core is not None else target
         raise InputError(f"--flash is for a microcontroller, and {device} loads its weights into RAM: leave it out")
-    question = Question(
+    question = AnalysisOptions(
         room=room,
         fp16=fp16,
         int8=int8,
@@ -89,7 +89,7 @@ def analyze(
     config = BuilderConfig(**shape_options)
     subject = Subject.open(model, config, source)
     other = None if against is None else Subject.open(Path(against), config)
-    analysis = subject.analyse(question)
+    analysis = subject.analyze(question)
     if json:
         terminal.show_json(analysis_document(analysis))
     else:
@@ -99,12 +99,12 @@ def analyze(
     if output is not None:
         write_analysis(output, analysis)
     if html is not None:
-        from trtserve.cli.pages import analysed_side
+        from trtserve.cli.pages import analyzed_side
         from trtserve.report.model_page import write_model_page
 
-        sides = [analysed_side(subject, question, analysis, input)]
+        sides = [analyzed_side(subject, question, analysis, input)]
         if other is not None:
-            sides.append(analysed_side(other, question, other.analyse(question), input))
+            sides.append(analyzed_side(other, question, other.analyze(question), input))
         write_model_page(html, sides)
     if analysis.verdict.obstacles:
         raise typer.Exit(VERDICT_FAILED)

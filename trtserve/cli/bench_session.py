@@ -26,7 +26,7 @@ from trtserve.core.config import BuilderConfig
 from trtserve.core.errors import InputError, ModelError
 from trtserve.core.info import EngineInfo
 from trtserve.core.machine import processor
-from trtserve.core.progress import Journal
+from trtserve.core.progress import BuildLog
 from trtserve.core.shapes import parse_shapes
 from trtserve.data.destination import check_destination
 from trtserve.enginefile.container import holds_engine
@@ -43,7 +43,7 @@ class Session(ExitStack):
         super().__init__()
         self._given, self._batches, self._options = given, batches, options.load_options(given)
         self._build_flags: list[str] = []
-        self._journal = Journal(None)
+        self._build_log = BuildLog(None)
         if given["html"] is not None:
             check_destination(
                 given["html"], *given["engines"], given["baseline"], given["input"], *self._options.plugins
@@ -143,12 +143,12 @@ class Session(ExitStack):
             yield self._subject(name, info, partial(client.infer, model), driver)
 
     def _subject(self, name: str, info: EngineInfo, run: Run, driver: Driver) -> Subject:
-        given, journal = self._given, self._journal
-        said = len(journal.notes), len(journal.warnings)
+        given, build_log = self._given, self._build_log
+        said = len(build_log.notes), len(build_log.warnings)
         info = with_recipe(info, given["preprocess"])
-        inputs = Inputs(info, run, given["input"], given["shapes"], journal)
-        terminal.note(*journal.notes[said[0] :])
-        terminal.warn(*journal.warnings[said[1] :])
+        inputs = Inputs(info, run, given["input"], given["shapes"], build_log)
+        terminal.note(*build_log.notes[said[0] :])
+        terminal.warn(*build_log.warnings[said[1] :])
         return Subject(name, info, inputs, driver)
 
     def _saved(self, target: str, driver: LocalDriver) -> Path:

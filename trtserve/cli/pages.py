@@ -5,8 +5,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from trtserve.analysis.analyze import USUAL_JETSON, Subject
-from trtserve.analysis.analyzer import Question
-from trtserve.analysis.fit import Room
+from trtserve.analysis.analyzer import AnalysisOptions
+from trtserve.analysis.fit import MemoryBudget
 from trtserve.analysis.results import Analysis
 from trtserve.analysis.targets import find_target
 from trtserve.core.config import BuilderConfig
@@ -17,7 +17,7 @@ from trtserve.report import terminal
 from trtserve.report.model_page import Side
 
 
-def analysed_side(subject: Subject, question: Question, analysis: Analysis, data: Path | None) -> Side:
+def analyzed_side(subject: Subject, question: AnalysisOptions, analysis: Analysis, data: Path | None) -> Side:
     built = subject.built
     return Side(
         name=subject.name,
@@ -32,16 +32,16 @@ def profiled_side(name: str, file: EngineFile | None, profile: Profile, data: Pa
     if file is None or not file.source:
         return Side(name=name, views={}, info=file.info if file else None, profile=profile)
     subject = Subject.of_engine(file, name, BuilderConfig(shapes=profile.shapes or None))
-    question = Question(room=Room(None, None, None))
-    side = analysed_side(subject, question, subject.analyse(question), data if file.plan else None)
+    question = AnalysisOptions(room=MemoryBudget(None, None, None))
+    side = analyzed_side(subject, question, subject.analyze(question), data if file.plan else None)
     return replace(side, profile=profile)
 
 
-def _views(subject: Subject, question: Question, asked: Analysis) -> dict[str, Analysis]:
+def _views(subject: Subject, question: AnalysisOptions, asked: Analysis) -> dict[str, Analysis]:
     """What was asked for, and then the target's other compute unit. Without a target, a Jetson's two."""
     views = {_unit(asked): asked}
     room = (
-        Room(find_target(USUAL_JETSON), None, None)
+        MemoryBudget(find_target(USUAL_JETSON), None, None)
         if asked.target is None
         else replace(question.room, target=asked.target)
     )
@@ -49,7 +49,7 @@ def _views(subject: Subject, question: Question, asked: Analysis) -> dict[str, A
     for core in (core for core in cores if asked.target is None or (core is None) != (asked.dla_core is None)):
         built = subject.built and replace(subject.built, dla_core=None, placement={})
         try:
-            other = replace(subject, built=built).analyse(
+            other = replace(subject, built=built).analyze(
                 replace(question, room=room, dla_core=core, allow_gpu_fallback=True)
             )
         except (InputError, ModelError) as error:

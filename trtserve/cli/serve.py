@@ -10,7 +10,7 @@ from typer.core import TyperCommand
 from trtserve.cli.options import AllowHostCode, CudaGraphs, Plugins, option
 from trtserve.core.errors import InputError
 from trtserve.core.sizes import format_size, parse_size
-from trtserve.server.options import LARGEST_REQUEST_BYTES, LOG_FORMATS, LOG_LEVELS, ServingOptions
+from trtserve.server.options import LARGEST_REQUEST_BYTES, LOG_FORMATS, LOG_LEVELS, ServerOptions
 from trtserve.server.ray.options import ClusterOptions, parse_replicas
 
 if TYPE_CHECKING:
@@ -57,7 +57,7 @@ def serve(
     metrics: Annotated[bool, typer.Option(help="Serve Prometheus metrics.")] = True,
     transport: Annotated[
         str, option("NAME", "The gRPC front end: nghttp2, or the slower grpcio.")
-    ] = ServingOptions.transport,
+    ] = ServerOptions.transport,
     workers: Annotated[
         int, option("N", "Processes that serve, each with its own copy of the models.", min=1, max=256)
     ] = 1,
@@ -125,23 +125,23 @@ def serve(
     ] = None,
     rows_are_independent: Annotated[bool, typer.Option("--independent-rows", hidden=True)] = False,
     max_request_size: Annotated[str, option("SIZE", "The most tensor data in one request.")] = _size(
-        ServingOptions.max_request_bytes
+        ServerOptions.max_request_bytes
     ),
     max_pixels: Annotated[
-        int, option("N", "The most pixels in one JPEG or PNG file.", min=1, max=ServingOptions.max_pixels)
-    ] = ServingOptions.max_pixels,
+        int, option("N", "The most pixels in one JPEG or PNG file.", min=1, max=ServerOptions.max_pixels)
+    ] = ServerOptions.max_pixels,
     max_queue: Annotated[
         int, option("N", "The most requests that wait for one model.", min=1)
-    ] = ServingOptions.max_queue_requests,
+    ] = ServerOptions.max_queue_requests,
     max_queue_size: Annotated[str, option("SIZE", "The most tensor data in them.")] = _size(
-        ServingOptions.max_queue_bytes
+        ServerOptions.max_queue_bytes
     ),
     sample_layers: Annotated[float, option("SHARE", "Time the layers of this share of runs, such as 0.01.")] = 0,
-    log_format: Annotated[str, option("NAME", "text or json.")] = ServingOptions.log_format,
-    log_level: Annotated[str, option("NAME", "debug, info, warning or error.")] = ServingOptions.log_level,
+    log_format: Annotated[str, option("NAME", "text or json.")] = ServerOptions.log_format,
+    log_level: Annotated[str, option("NAME", "debug, info, warning or error.")] = ServerOptions.log_level,
     exit_timeout: Annotated[
         float, option("SECONDS", "How long a shutdown or an unload waits for accepted requests.", min=0, max=86400)
-    ] = ServingOptions.exit_timeout,
+    ] = ServerOptions.exit_timeout,
     exit_on_gpu_fault: Annotated[
         bool, typer.Option("--exit-on-gpu-fault", help="Exit 1 after a fatal CUDA error, in order to be restarted.")
     ] = False,
@@ -157,13 +157,13 @@ def serve(
         serve_until_signal(partial(ClusterServer, paths, options, _addresses(arguments), cluster), options)
         return
 
-    from trtserve.server.repository.build_worker import open_workshop
+    from trtserve.server.repository.build_worker import open_build_worker
 
-    with open_workshop(paths if workers == 1 and not start_empty else ()) as workshop:
+    with open_build_worker(paths if workers == 1 and not start_empty else ()) as build_worker:
         from trtserve.server.server import Server
         from trtserve.server.signals import serve_until_signal
 
-        serve_until_signal(partial(Server, paths, options, _addresses(arguments), workshop), options)
+        serve_until_signal(partial(Server, paths, options, _addresses(arguments), build_worker), options)
 
 
 def _cluster(given: Mapping[str, Any]) -> ClusterOptions | None:
@@ -181,7 +181,7 @@ def _cluster(given: Mapping[str, Any]) -> ClusterOptions | None:
     return ClusterOptions(address=given["ray"], fewest=fewest, most=most, **chosen)
 
 
-def _options(given: Mapping[str, Any]) -> ServingOptions:
+def _options(given: Mapping[str, Any]) -> ServerOptions:
     from trtserve.core.gpu_options import parse_devices, plugin_paths
     from trtserve.protocol.auth import read_token
     from trtserve.server.transport.origins import checked_host, checked_origin
@@ -197,7 +197,7 @@ def _options(given: Mapping[str, Any]) -> ServingOptions:
             raise InputError(f"--{name.replace('_', '-')} is {given[name]!r}, expected one of {', '.join(known)}")
     if given["start_empty"] and given["load_model"]:
         raise InputError("--start-empty and --load-model contradict each other: give one")
-    same = {field.name: given[field.name] for field in fields(ServingOptions) if field.name in given}
+    same = {field.name: given[field.name] for field in fields(ServerOptions) if field.name in given}
     others = {
         "token": read_token(given["token_file"]),
         "allowed_hosts": tuple(map(checked_host, given["allow_host"] or ())),
@@ -209,7 +209,7 @@ def _options(given: Mapping[str, Any]) -> ServingOptions:
         "max_queue_requests": given["max_queue"],
         "max_queue_bytes": parse_size(given["max_queue_size"]),
     }
-    return ServingOptions(**same | others)
+    return ServerOptions(**same | others)
 
 
 def _addresses(given: Mapping[str, Any]) -> "dict[str, Address]":

@@ -15,7 +15,7 @@ from trtserve.core.files import open_to_read
 from trtserve.core.info import EngineInfo
 from trtserve.core.tensors import Arrays
 from trtserve.core.timing import Profile
-from trtserve.processing.preprocessors.image_transform import Recipe
+from trtserve.processing.preprocessors.image_transform import ImageTransform
 from trtserve.report import terminal
 
 if TYPE_CHECKING:
@@ -56,7 +56,7 @@ def with_recipe(info: EngineInfo, recipe: str | None) -> EngineInfo:
     """For reading image files in this process. The engine still gets tensors."""
     if recipe is None:
         return info
-    Recipe.parse(recipe).check(info.inputs)
+    ImageTransform.parse(recipe).check(info.inputs)
     return replace(info, preprocess=recipe)
 
 

@@ -8,15 +8,15 @@ from pathlib import Path
 from trtserve.core.errors import ModelError
 from trtserve.core.files import open_to_read
 
-Stamp = tuple[int, ...]  # Empty for a file that is not there.
-Stamps = tuple[tuple[Path, Stamp], ...]
+Fingerprint = tuple[int, ...]  # Empty for a file that is not there.
+Fingerprints = tuple[tuple[Path, Fingerprint], ...]
 
 _LOCATION = b"\x0a\x08location"  # The key of an entry of a tensor's external data, as protobuf writes it.
 _VALUE = re.compile(rb"\x12(?:([\x00-\x7f])|([\x80-\xff])([\x01-\x1f]))")  # The value's tag and its length.
 _CHUNK, _OVERLAP = 1 << 20, 8192
 
 
-def stamp(path: Path) -> Stamp:
+def fingerprint(path: Path) -> Fingerprint:
     try:
         found = path.stat()
     except (OSError, ValueError):
@@ -24,14 +24,14 @@ def stamp(path: Path) -> Stamp:
     return found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns
 
 
-def model_stamps(file: Path) -> Stamps:
+def model_fingerprints(file: Path) -> Fingerprints:
     """Those of a model file and of its external weights."""
-    own = stamp(file)
-    return (file, own), *((each, stamp(each)) for each in external_files(file, own) or ())
+    own = fingerprint(file)
+    return (file, own), *((each, fingerprint(each)) for each in external_files(file, own) or ())
 
 
 @lru_cache(4096)
-def external_files(file: Path, as_of: Stamp) -> tuple[Path, ...] | None:
+def external_files(file: Path, as_of: Fingerprint) -> tuple[Path, ...] | None:
     """The files that an ONNX model may keep weights in, or None if that cannot be told.
 
     Searching the bytes spares a server the graph tooling. It can find too much, but never too little.

@@ -1,4 +1,4 @@
-"""Recognise a file that is not what it was taken for, and say what to do with it."""
+"""Recognize a file that is not what it was taken for, and say what to do with it."""
 
 import json
 import re

@@ -13,7 +13,7 @@ from trtserve.core.tensors import Array, Arrays
 from trtserve.core.text import quoted
 
 
-class Signature:
+class InputValidator:
     def __init__(self, info: EngineInfo) -> None:
         self.dtypes = {spec.name: dtypes.BY_NAME[spec.dtype] for spec in info.inputs}
         self._ranges = info.shape_ranges

@@ -10,7 +10,7 @@ _Item = TypeVar("_Item")
 
 
 @dataclass
-class Journal:
+class BuildLog:
     """What a build or a validation has to tell its user. Each message is kept once."""
 
     progress: Progress | None = None

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from trtserve.core.shapes import Shape
 from trtserve.core.tensors import Array
 
-OPTIMISED_AWAY = "(optimised away)"
+OPTIMIZED_AWAY = "(optimised away)"  # Reports and clients match on this spelling.
 
 
 @dataclass(frozen=True)

@@ -14,8 +14,8 @@ import numpy as np
 from trtserve.core.config import Data
 from trtserve.core.errors import InputError
 from trtserve.core.info import EngineInfo
-from trtserve.core.input_validation import Signature, as_array
-from trtserve.core.progress import Journal
+from trtserve.core.input_validation import InputValidator, as_array
+from trtserve.core.progress import BuildLog
 from trtserve.core.tensors import Array, Arrays
 from trtserve.core.text import quoted
 from trtserve.data.samples import Rows, data_files, fitted, named_inputs, open_inputs
@@ -47,12 +47,12 @@ class Dataset:
     """Read once when it is made, so that a faulty file is refused before any slow work, and again on each pass."""
 
     def __init__(
-        self, data: Data, info: EngineInfo, journal: Journal, check_origin: Callable[[Origin], object] = str
+        self, data: Data, info: EngineInfo, build_log: BuildLog, check_origin: Callable[[Origin], object] = str
     ) -> None:
         if isinstance(data, Iterator):
             data = list(data)
-        self._data, self._info, self._journal = data, info, journal
-        self._signature = Signature(info)
+        self._data, self._info, self._build_log = data, info, build_log
+        self._signature = InputValidator(info)
         self._batch = _rows_per_request(info)
         self._left_out: dict[Origin, str] = {}
         self._masks: set[str] = set()
@@ -63,7 +63,7 @@ class Dataset:
             name for name in self._signature.dtypes if faults[_fault("-inf", name)] > max(1, self._total / 4)
         }
         if self._masks:
-            journal.note(f"input {quoted(sorted(self._masks))} often holds -inf, so it is taken for a mask")
+            build_log.note(f"input {quoted(sorted(self._masks))} often holds -inf, so it is taken for a mask")
             self._left_out.clear()
             self._total = self._check_all(check_origin)
         examples = "; ".join(f"{origin} ({why})" for origin, why in islice(self._left_out.items(), _LISTED))
@@ -72,11 +72,11 @@ class Dataset:
             raise InputError(f"the data has no usable sample: {why}. Give real inputs of the model")
         self._chosen: Sequence[int] = range(self._total)
         if examples:
-            journal.warn(f"{len(self._left_out)} sample(s) with NaN or infinity were left out: {examples}")
+            build_log.warn(f"{len(self._left_out)} sample(s) with NaN or infinity were left out: {examples}")
 
     def _check_all(self, check_origin: Callable[[Origin], object]) -> int:
         total = 0
-        for request in self._journal.track("Checking the data", self._requests(), 0):
+        for request in self._build_log.track("Checking the data", self._requests(), 0):
             total += 1
             for origin in request.origins:
                 check_origin(origin)
@@ -133,7 +133,9 @@ class Dataset:
                     yield self._joined(waiting)
                     waiting = []
         if waiting:
-            self._journal.note(f"the last batch of {self._batch} was filled by repeating its {len(waiting)} sample(s)")
+            self._build_log.note(
+                f"the last batch of {self._batch} was filled by repeating its {len(waiting)} sample(s)"
+            )
             yield self._joined(waiting)
 
     def _joined(self, rows: list[tuple[Origin, Arrays]]) -> Request:
@@ -182,7 +184,7 @@ class Dataset:
         lengths = {rows.shape[:1] for rows in inputs.values()}
 
         def fit(arrays: Arrays) -> dict[str, Array]:
-            return {name: fitted(array, specs[name], file, self._journal.note) for name, array in arrays.items()}
+            return {name: fitted(array, specs[name], file, self._build_log.note) for name, array in arrays.items()}
 
         def rows_of(arrays: Mapping[str, Rows], first: int) -> Iterator[tuple[Origin, Arrays, bool]]:
             count = next(iter(arrays.values())).shape[0]

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from trtserve.core.errors import InputError
 from trtserve.core.files import StrPath, check_writable, real_path
-from trtserve.core.fingerprints import external_files, stamp
+from trtserve.core.fingerprints import external_files, fingerprint
 from trtserve.data.samples import data_files, is_sample
 
 
@@ -17,7 +17,7 @@ def check_destination(output: Path, *read: StrPath | None) -> None:
             raise InputError(f"{output} is also read by this command, and would be lost: name another file")
         if each.is_dir():
             _check_no_sample(output, each)
-        elif output.exists() and any(_is_same(output, file) for file in external_files(each, stamp(each)) or ()):
+        elif output.exists() and any(_is_same(output, file) for file in external_files(each, fingerprint(each)) or ()):
             raise InputError(f"{output} holds the weights of {each}, which would be lost: name another file")
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from trtserve.core import dtypes
 from trtserve.core.errors import InputError
 from trtserve.core.info import EngineInfo
-from trtserve.core.input_validation import Signature
+from trtserve.core.input_validation import InputValidator
 from trtserve.core.shapes import OPEN, Shape, ShapesLike, format_shapes, parse_shapes, shapes_needed
 from trtserve.core.sizes import format_size
 from trtserve.core.tensors import Array
@@ -20,7 +20,7 @@ def generate_inputs(
     info: EngineInfo, shapes: ShapesLike | None, max_bytes: int = MAX_GENERATED_BYTES
 ) -> dict[str, Array]:
     """Seeded floats from 0 to 1, and indices over their table. Other integers are 1, as suits a mask or a divisor."""
-    signature = Signature(info)
+    signature = InputValidator(info)
     chosen = _complete(info, {} if shapes is None else parse_shapes(shapes))
     signature.check_names(chosen)
     for name, shape in chosen.items():

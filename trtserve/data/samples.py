@@ -16,7 +16,7 @@ from trtserve.core.tensors import Array, Arrays, TensorSpec
 from trtserve.core.text import quoted
 from trtserve.data.array_files import StoredArray, stored_arrays
 from trtserve.processing.preprocessors.image_files import is_image
-from trtserve.processing.preprocessors.image_transform import Recipe
+from trtserve.processing.preprocessors.image_transform import ImageTransform
 
 Note = Callable[[str], None]
 Rows = Array | StoredArray
@@ -85,7 +85,7 @@ def open_inputs(path: Path, info: EngineInfo) -> Iterator[Mapping[str, Rows]]:
                 "give one, as in `--preprocess imagenet`, to build, run, profile or bench"
             )
         else:
-            arrays = {"": Recipe.parse(info.preprocess).apply(file.read(), info.inputs[0], str(path))}
+            arrays = {"": ImageTransform.parse(info.preprocess).apply(file.read(), info.inputs[0], str(path))}
         yield named_inputs(arrays, info, str(path))
 
 

@@ -9,7 +9,7 @@ from trtserve.doctor.steps import NotApplicableError, require
 from trtserve.doctor.subject import Subject
 from trtserve.graph.dla.placement import generation_of, predict
 from trtserve.graph.network import Network
-from trtserve.prepared_model import Draft
+from trtserve.prepared_model import PreparedModel
 
 
 def fp16(subject: Subject) -> str:
@@ -24,7 +24,9 @@ def placement(subject: Subject) -> str:
     release, model, gpu = _release_with_dla(subject), models.DLA_FP16, subject.device.gpu
     if (generation := generation_of(gpu.capability)) is None:
         raise NotApplicableError(f"there are no rules for the DLA of {gpu.name}")
-    graph = Draft.of(Network.from_onnx(model.onnx()), subject.config(model), ON_GPU[subject.backend]).prepared.model
+    graph = PreparedModel.of(
+        Network.from_onnx(model.onnx()), subject.config(model), ON_GPU[subject.backend]
+    ).prepared.model
     reasons = predict(graph, {node.name or "": "fp16" for node in graph.graph}, generation, release.version).reasons
     predicted = {node: "gpu" if against else "dla" for node, against in reasons.items()}
     placed = subject.engine(model).info.placement

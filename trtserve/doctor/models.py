@@ -92,9 +92,9 @@ INT8 = replace(FP32, name="INT8", options={**FP32.options, **_CALIBRATED})
 LAYER_NORM = Model(
     "FP16 layer norm",
     """(float[2,4] x) => (float[2,4] y) {
-        mean = ReduceMean<axes = [-1]>(x)  centred = Sub(x, mean)  squared = Pow(centred, two)
+        mean = ReduceMean<axes = [-1]>(x)  centered = Sub(x, mean)  squared = Pow(centered, two)
         variance = ReduceMean<axes = [-1]>(squared)  padded = Add(variance, epsilon)  deviation = Sqrt(padded)
-        normed = Div(centred, deviation)  y = MatMul(normed, mixing)
+        normed = Div(centered, deviation)  y = MatMul(normed, mixing)
     }""",
     {"fp16": True},
     {"two": np.array(2, np.float32), "epsilon": np.array(1e-12, np.float32), "mixing": noise(4, 4, seed=7)},

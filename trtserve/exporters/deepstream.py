@@ -23,15 +23,15 @@ from trtserve.exporters.bare_plan import as_in_plan, plan_notes
 from trtserve.exporters.folder import check_empty, filling, header, write_text
 from trtserve.exporters.nvinfer_config import CONFIG, LABELS, MODES, Nvinfer
 from trtserve.exporters.nvinfer_input import FrameInput
-from trtserve.exporters.source import described_engine, planned_draft
+from trtserve.exporters.source import described_engine, prepare_for_export
 from trtserve.exporters.typed_onnx import write_checked
 from trtserve.exporters.weak_onnx import CACHE, MODEL, unranged_notes, weak_graph, write_ranges
 from trtserve.graph.operators import WEIGHTED
-from trtserve.graph.passes.prepare import Prepared, TypeHints
+from trtserve.graph.passes.prepare import PreparedGraph, TypeHints
 from trtserve.precision.accuracy.budget import check_stored
 from trtserve.precision.plan import FP16, FP32, INT8
 from trtserve.precision.probe import Probe
-from trtserve.prepared_model import Draft
+from trtserve.prepared_model import PreparedModel
 from trtserve.processing.postprocessors.class_names import check_class_names, read_class_names
 
 _PLAN_FILE = "model.plan"
@@ -50,7 +50,7 @@ def export_deepstream(
             if source is not None and not _needs_frame_check(stored.info):
                 raise InputError("--source would have no effect, because the plan is exported as it is: leave it out")
             check_stored(stored)
-            _check_frames(stored.info, lambda: planned_draft(path, BuilderConfig(), source, progress)[0])
+            _check_frames(stored.info, lambda: prepare_for_export(path, BuilderConfig(), source, progress)[0])
             return _export_plan(stored, settings, folder, config)
         if not stored.source and source is None:
             raise InputError(
@@ -60,13 +60,13 @@ def export_deepstream(
         nvinfer.notes.append(f"the engine's plan is left out, because {obstacle}")
         _add_plugins(nvinfer, settings)
 
-    draft, planned, config = planned_draft(path, config, source, progress)
+    prepared_model, planned, config = prepare_for_export(path, config, source, progress)
     check_dla_options(config)
-    info = draft.info
+    info = prepared_model.info
     frames = FrameInput.of(info, info.preprocess).with_margin()
     batch = nvinfer.set_batch(info)
     nvinfer.set_outputs(info, batch)
-    _check_frames(info, lambda: draft)
+    _check_frames(info, lambda: prepared_model)
     graph, hints = weak_graph(planned, config, fp16_beside_int8=False)
     hints = frames.adapt(graph.model, hints)
     nvinfer.notes += frames.notes()
@@ -74,7 +74,7 @@ def export_deepstream(
     if hints.int8 and planned.plan.nodes_in(FP16):
         nvinfer.notes.append("nvinfer's INT8 mode has no FP16, so the FP16 nodes run in FP32, on the GPU")
     with filling(folder) as partial:
-        write_checked(graph, draft, partial / MODEL)
+        write_checked(graph, prepared_model, partial / MODEL)
         if hints.int8:
             write_ranges(partial, hints)
         return _finish(partial, nvinfer, frames, replace(info, notes=planned.plan.notes))
@@ -128,12 +128,12 @@ def _needs_frame_check(info: EngineInfo) -> bool:
     return not info.batching.mergeable and next(iter(info.shape_ranges.values())).min[0] > 1
 
 
-def _check_frames(info: EngineInfo, draft: Callable[[], Draft]) -> None:
+def _check_frames(info: EngineInfo, prepared_model: Callable[[], PreparedModel]) -> None:
     """nvinfer fills a short batch with stale frames, so no row may depend on another. Try what was not proved."""
     if not _needs_frame_check(info):
         return
     (name, limits), *_ = info.shape_ranges.items()
-    probe = Probe(draft().prepared.model, [spec.name for spec in info.outputs])
+    probe = Probe(prepared_model().prepared.model, [spec.name for spec in info.outputs])
     frames = generate_inputs(info, {name: (limits.min[0], *limits.opt[1:])})[name]
     usual = probe.run(Request({name: frames}, (Origin("generated frames"),)))
     for row in {0, len(frames) - 1}:
@@ -149,7 +149,7 @@ def _check_frames(info: EngineInfo, draft: Callable[[], Draft]) -> None:
             )
 
 
-def _mode_that_keeps_pins(nvinfer: Nvinfer, graph: Prepared, hints: TypeHints, config: BuilderConfig) -> str:
+def _mode_that_keeps_pins(nvinfer: Nvinfer, graph: PreparedGraph, hints: TypeHints, config: BuilderConfig) -> str:
     """nvinfer sets a layer's precision without the flag that makes TensorRT obey it."""
     pinned = [node for node in graph.model.graph.all_nodes() if node.name in hints.pins]
     if hints.int8:  # A layer can be INT8 only with a range for what it reads, and for what it or the next node writes.
@@ -171,7 +171,7 @@ def _mode_that_keeps_pins(nvinfer: Nvinfer, graph: Prepared, hints: TypeHints, c
     return FP32
 
 
-def _add_build(nvinfer: Nvinfer, graph: Prepared, hints: TypeHints, config: BuilderConfig, batch: int) -> None:
+def _add_build(nvinfer: Nvinfer, graph: PreparedGraph, hints: TypeHints, config: BuilderConfig, batch: int) -> None:
     mode = _mode_that_keeps_pins(nvinfer, graph, hints, config)
     # The name that nvinfer saves its build under. With any other it would build at every start.
     built = f"{MODEL}_b{batch}_{f'dla{config.dla_core}' if uses_dla(config) else 'gpu0'}_{mode}.engine"

@@ -11,16 +11,16 @@ from trtserve.core.shapes import format_shape
 from trtserve.core.text import quoted
 from trtserve.graph.edit import Editor
 from trtserve.graph.passes.prepare import TypeHints
-from trtserve.processing.preprocessors.image_transform import Recipe
+from trtserve.processing.preprocessors.image_transform import ImageTransform
 
 _BILINEAR = 1  # Its default is the nearest pixel.
-_RGB, _BGR, _GREY = range(3)
+_RGB, _BGR, _GRAY = range(3)
 _SLICE_TAKES_INPUTS_FROM = 10
 
 
 @dataclass(frozen=True)
 class FrameInput:
-    recipe: Recipe
+    recipe: ImageTransform
     height: int
     width: int
     channels: int
@@ -45,7 +45,7 @@ class FrameInput:
                 "nvinfer must be told how a frame becomes the input, and a guess would give wrong answers: "
                 "give --preprocess, such as `imagenet`, or `scale=255` for values from 0 to 1"
             )
-        recipe = Recipe.parse(recipe_text)
+        recipe = ImageTransform.parse(recipe_text)
         made, limits = cls(recipe, *recipe.geometry(spec)), info.shape_ranges[spec.name]
         if not limits.admits((limits.min[0], *made.shape)):
             raise InputError(f"the recipe's size is outside {limits}, which {spec.name!r} takes: change one of them")
@@ -82,7 +82,7 @@ class FrameInput:
         return {
             "infer-dims": f"{self.channels};{self.height};{self.width}",  # In this order, whatever the input's.
             "network-input-order": int(not self.channels_first),
-            "model-color-format": _GREY if self.channels == 1 else _BGR if recipe.order == "bgr" else _RGB,
+            "model-color-format": _GRAY if self.channels == 1 else _BGR if recipe.order == "bgr" else _RGB,
             "net-scale-factor": f"{1 / (recipe.scale * self._shared_std):.9g}",
             "offsets": ";".join(f"{mean * recipe.scale:.9g}" for mean in self._each(recipe.mean)),
             "maintain-aspect-ratio": fits,
@@ -109,7 +109,7 @@ class FrameInput:
             ]
         if self.recipe.resize == "letterbox" and self.recipe.pad:
             return [
-                f"nvinfer pads with black, and the recipe with the grey {self.recipe.pad}, which may cost accuracy: "
+                f"nvinfer pads with black, and the recipe with the gray {self.recipe.pad}, which may cost accuracy: "
                 "measure that with `pad=0` in the recipe"
             ]
         return []

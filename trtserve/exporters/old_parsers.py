@@ -6,7 +6,7 @@ import numpy as np
 import onnx_ir as ir
 
 from trtserve.graph.edit import Editor, input_of
-from trtserve.graph.passes.prepare import Prepared, TypeHints, remove_dead_nodes
+from trtserve.graph.passes.prepare import PreparedGraph, TypeHints, remove_dead_nodes
 from trtserve.graph.shape_inference.facts import operator_of
 from trtserve.graph.shape_inference.inference import nested_facts
 from trtserve.precision.plan import FP32
@@ -15,7 +15,7 @@ NEWEST_OPSET = 17  # Of TensorRT 8.4 to 8.6.
 _AXES_AS_INPUT_FROM = 13  # For ReduceSum.
 
 
-def spell_out(graph: Prepared, hints: TypeHints) -> TypeHints:
+def spell_out(graph: PreparedGraph, hints: TypeHints) -> TypeHints:
     """Change `graph` in place. Where FP16 is allowed, the new nodes square values, and so are pinned to FP32."""
     model = graph.model
     opset, facts, editor = model.opset_imports.get("", 0), nested_facts(model), Editor(model)
@@ -41,9 +41,9 @@ def _layer_norm(editor: Editor, node: ir.Node, x: ir.Value, rank: int) -> ir.Val
 
     axes = list(range(node.attributes.get_int("axis", -1) % rank, rank))
     epsilon = editor.constant(f"{node.name}/epsilon", np.float32(node.attributes.get_float("epsilon", 1e-5)))
-    centred = add("Sub", x, add("ReduceMean", x, axes=axes))
-    variance = add("ReduceMean", add("Mul", centred, centred), axes=axes)
-    scaled = add("Mul", add("Div", centred, add("Sqrt", add("Add", variance, epsilon))), node.inputs[1])
+    centered = add("Sub", x, add("ReduceMean", x, axes=axes))
+    variance = add("ReduceMean", add("Mul", centered, centered), axes=axes)
+    scaled = add("Mul", add("Div", centered, add("Sqrt", add("Add", variance, epsilon))), node.inputs[1])
     return scaled if input_of(node, 2) is None else add("Add", scaled, node.inputs[2])
 
 

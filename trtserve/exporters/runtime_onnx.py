@@ -20,7 +20,7 @@ from trtserve.core.blob import MemoryBlob
 from trtserve.core.config import BuilderConfig, wants_plan
 from trtserve.core.errors import ModelError
 from trtserve.core.info import EngineInfo
-from trtserve.core.progress import Journal, Progress
+from trtserve.core.progress import BuildLog, Progress
 from trtserve.core.shapes import OPEN
 from trtserve.core.tensors import TensorSpec
 from trtserve.enginefile.container import EngineFile
@@ -29,7 +29,7 @@ from trtserve.graph.importers import onnx_importer
 from trtserve.graph.network import Network
 from trtserve.graph.weights import WEIGHTS_FILE
 from trtserve.precision.lowering.lower import lower
-from trtserve.prepared_model import Draft
+from trtserve.prepared_model import PreparedModel
 
 
 def stored_graph(stored: EngineFile) -> ir.Model:
@@ -42,13 +42,13 @@ def stored_graph(stored: EngineFile) -> ir.Model:
 
 
 def new_graph(path: Path, config: BuilderConfig, progress: Progress | None) -> tuple[ir.Model, EngineInfo]:
-    draft = Draft.of(Network.from_onnx(path), config, CPU)
-    refuse_unknown_operators(graph := draft.prepared)
+    prepared_model = PreparedModel.of(Network.from_onnx(path), config, CPU)
+    refuse_unknown_operators(graph := prepared_model.prepared)
     if wants_plan(config):
-        draft = draft.with_new_plan(config, Journal(progress), CPU.weight_limit(), lowering="cpu")
-        assert draft.planned is not None
-        graph = lower(draft.planned.graph, draft.planned.plan, "cpu")
-    return guard_division(graph).model, draft.info
+        prepared_model = prepared_model.with_new_plan(config, BuildLog(progress), CPU.weight_limit(), lowering="cpu")
+        assert prepared_model.planned is not None
+        graph = lower(prepared_model.planned.graph, prepared_model.planned.plan, "cpu")
+    return guard_division(graph).model, prepared_model.info
 
 
 def make_portable(model: ir.Model, info: EngineInfo) -> EngineInfo:

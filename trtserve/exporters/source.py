@@ -6,30 +6,30 @@ from trtserve.backends.selection import CPU
 from trtserve.core.config import BuilderConfig, wants_plan, with_dla_precision
 from trtserve.core.errors import InputError
 from trtserve.core.files import StrPath
-from trtserve.core.progress import Journal, Progress
+from trtserve.core.progress import BuildLog, Progress
 from trtserve.enginefile import container
 from trtserve.enginefile.bare import read_any
 from trtserve.enginefile.container import EngineFile
 from trtserve.graph.network import Network
 from trtserve.precision.planner import Planned
-from trtserve.prepared_model import Draft, stored_network, with_stored_options
+from trtserve.prepared_model import PreparedModel, stored_network, with_stored_options
 
 
-def planned_draft(
+def prepare_for_export(
     path: Path, config: BuilderConfig, source: StrPath | None, progress: Progress | None
-) -> tuple[Draft, Planned, BuilderConfig]:
+) -> tuple[PreparedModel, Planned, BuilderConfig]:
     """`path` is an engine, whose plan and options are used unless `config` asks for others, or an ONNX model."""
     stored = container.read(path) if container.holds_engine(path) else None
     network = Network.from_onnx(path) if stored is None else stored_network(stored, str(path), source)
     config = config if stored is None else with_stored_options(config, stored)
-    draft = Draft.of(network, config, CPU)
+    prepared_model = PreparedModel.of(network, config, CPU)
     if stored is not None and stored.plan and not wants_plan(config):
-        draft = draft.with_stored_plan(stored, config)
-        draft.check_accuracy("tensorrt")
+        prepared_model = prepared_model.with_stored_plan(stored, config)
+        prepared_model.check_accuracy("tensorrt")
     else:
-        draft = draft.with_new_plan(with_dla_precision(config), Journal(progress))
-    assert draft.planned is not None
-    return draft, draft.planned, config
+        prepared_model = prepared_model.with_new_plan(with_dla_precision(config), BuildLog(progress))
+    assert prepared_model.planned is not None
+    return prepared_model, prepared_model.planned, config
 
 
 def described_engine(path: Path) -> EngineFile | None:

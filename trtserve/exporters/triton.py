@@ -15,7 +15,7 @@ from trtserve.core.text import quoted
 from trtserve.exporters.bare_plan import as_in_plan, plan_notes
 from trtserve.exporters.folder import filling, header, one_line, write_text
 from trtserve.exporters.source import described_engine
-from trtserve.exporters.triton_config import LABELS, check_tensors, config_text, labelled, why_unbatched
+from trtserve.exporters.triton_config import LABELS, check_tensors, config_text, labeled, why_unbatched
 from trtserve.graph import onnx_file
 from trtserve.precision.accuracy.budget import check_stored
 
@@ -57,7 +57,7 @@ def export_triton(
             onnx_file.write(model, version / "model.onnx")
         elif stored is not None:
             (version / "model.plan").write_bytes(stored.payload[PLAN].read())
-        if labelled(info):
+        if labeled(info):
             write_text(partial / name / LABELS, "".join(f"{each}\n" for each in one_line(info.class_names)))
         write_text(partial / name / CONFIG, f"{header(info)}\n{config_text(name, info, is_plan=model is None)}")
     return info
@@ -92,7 +92,7 @@ def _interface_notes(given: EngineInfo, info: EngineInfo) -> list[str]:
         )
     if info.preprocess:
         notes.append(f"Triton takes no image files: clients must send tensors made by the recipe {info.preprocess!r}")
-    if info.class_names and not labelled(info):
+    if info.class_names and not labeled(info):
         notes.append(f"the class names are left out: no output ends in an axis of {len(info.class_names)}")
     return notes
 

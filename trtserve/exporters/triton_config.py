@@ -30,7 +30,7 @@ def why_unbatched(info: EngineInfo) -> str | None:
     return None
 
 
-def labelled(info: EngineInfo) -> list[str]:
+def labeled(info: EngineInfo) -> list[str]:
     count, scores = len(info.class_names), named_outputs(info.outputs, info.class_names)
     return [
         spec.name for spec in info.outputs if spec.name in scores or (count and (spec.shape or ())[-1:] == (count,))
@@ -61,7 +61,7 @@ def config_text(name: str, info: EngineInfo, *, is_plan: bool) -> str:
     group: dict[str, Any] = {"kind": "KIND_GPU" if is_plan else "KIND_CPU"}
     if info.dla_core is not None:
         group["secondary_devices"] = [{"kind": "KIND_NVDLA", "device_id": info.dla_core}]
-    with_labels = labelled(info)
+    with_labels = labeled(info)
     config = inference.ModelConfig(
         input=[_tensor(spec, max_batch) | {"is_shape_tensor": spec.name in info.shape_values} for spec in info.inputs],
         output=[

@@ -9,11 +9,11 @@ from trtserve.core.info import EngineInfo
 from trtserve.core.progress import Progress
 from trtserve.exporters.folder import check_empty, filling
 from trtserve.exporters.old_parsers import NEWEST_OPSET
-from trtserve.exporters.source import planned_draft
+from trtserve.exporters.source import prepare_for_export
 from trtserve.exporters.trtexec_script import script
 from trtserve.exporters.typed_onnx import write_checked
 from trtserve.exporters.weak_onnx import MODEL, unranged_notes, weak_graph, write_ranges
-from trtserve.graph.passes.prepare import Prepared, TypeHints
+from trtserve.graph.passes.prepare import PreparedGraph, TypeHints
 from trtserve.precision.plan import FP16
 
 SCRIPT = "build.sh"
@@ -23,7 +23,7 @@ def export_trtexec(
     path: Path, folder: Path, config: BuilderConfig, *, source: Path | None, progress: Progress | None
 ) -> EngineInfo:
     check_empty(folder)
-    draft, planned, config = planned_draft(path, config, source, progress)
+    prepared_model, planned, config = prepare_for_export(path, config, source, progress)
     check_dla_options(config)
     if uses_dla(config) and not config.allow_gpu_fallback:
         raise InputError(
@@ -31,17 +31,17 @@ def export_trtexec(
         )
     plan = planned.plan
     graph, hints = weak_graph(planned, config, fp16_beside_int8=bool(plan.nodes_in(FP16)) or uses_dla(config))
-    notes, text = _notes(graph, hints), script(graph.model, hints, draft.info, config)
+    notes, text = _notes(graph, hints), script(graph.model, hints, prepared_model.info, config)
     with filling(folder) as partial:
-        write_checked(graph, draft, partial / MODEL)
+        write_checked(graph, prepared_model, partial / MODEL)
         if hints.ranges:
             write_ranges(partial, hints)
         (partial / SCRIPT).write_text(text, newline="\n")
         (partial / SCRIPT).chmod(0o755)
-    return replace(draft.info, notes=(*plan.notes, *notes))
+    return replace(prepared_model.info, notes=(*plan.notes, *notes))
 
 
-def _notes(graph: Prepared, hints: TypeHints) -> list[str]:
+def _notes(graph: PreparedGraph, hints: TypeHints) -> list[str]:
     notes = [f"copy the folder to the device and run `sh {SCRIPT}` there"]
     if hints.pins:
         notes.append(

@@ -11,23 +11,23 @@ from trtserve.core.text import quoted
 from trtserve.exporters.old_parsers import spell_out
 from trtserve.graph.edit import Editor
 from trtserve.graph.operators import WEIGHTED
-from trtserve.graph.passes.prepare import Prepared, TypeHints
+from trtserve.graph.passes.prepare import PreparedGraph, TypeHints
 from trtserve.precision.calibration.cache import write_cache
 from trtserve.precision.lowering.lower import lower
-from trtserve.precision.plan import FP32, INT8, Plan
+from trtserve.precision.plan import FP32, INT8, PrecisionPlan
 from trtserve.precision.planner import Planned
 
 MODEL, CACHE = "model.onnx", "calibration.cache"
 
 
-def weak_graph(planned: Planned, config: BuilderConfig, *, fp16_beside_int8: bool) -> tuple[Prepared, TypeHints]:
+def weak_graph(planned: Planned, config: BuilderConfig, *, fp16_beside_int8: bool) -> tuple[PreparedGraph, TypeHints]:
     plan, has_int8 = planned.plan, bool(planned.plan.nodes_in(INT8))
     graph = lower(planned.graph, plan, "tensorrt-ranges" if has_int8 or uses_dla(config) else "tensorrt-pins")
     assert graph.hints is not None
     return graph, spell_out(graph, graph.hints if fp16_beside_int8 or not has_int8 else _no_fp16(graph.hints, plan))
 
 
-def _no_fp16(hints: TypeHints, plan: Plan) -> TypeHints:
+def _no_fp16(hints: TypeHints, plan: PrecisionPlan) -> TypeHints:
     """Pins then only keep out of INT8 what a pin or a budget raised. A model with none builds on JetPack 4."""
     return replace(hints, fp16=False, pins={name: kind for name, kind in hints.pins.items() if name in plan.reasons})
 
@@ -55,7 +55,7 @@ def write_ranges(folder: Path, hints: TypeHints) -> None:
     write_cache(folder / CACHE, {name: limit / 127 for name, limit in hints.ranges.items()}, "entropy")
 
 
-def unranged_notes(graph: Prepared, hints: TypeHints) -> list[str]:
+def unranged_notes(graph: PreparedGraph, hints: TypeHints) -> list[str]:
     nodes = [origin for name in hints.unranged for origin in graph.stands_for[name]]
     note = f"{quoted(nodes, 5)} will not be INT8: with a cache, a layer needs a range for its result too"
     return [note] if hints.unranged else []

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from trtserve.core.lineage import Lineage, Step
-from trtserve.graph.passes.prepare import Prepared
+from trtserve.graph.passes.prepare import PreparedGraph
 from trtserve.graph.shape_inference.facts import MAX_TRACKED_ELEMENTS, operator_of
 from trtserve.graph.walk import values_read_by
 
 
-def record(prepared: Prepared) -> Lineage:
+def record(prepared: PreparedGraph) -> Lineage:
     graph, origins = prepared.model.graph, prepared.origins()
     twins = _Twins({}, {})
     for name, value in graph.initializers.items():

@@ -16,7 +16,7 @@ def fits_in_one_file(model: ir.Model) -> bool:
 
 
 def to_bytes(model: ir.Model, data: weights.WeightFile | None = None) -> bytes:
-    proto = weights.serialise(model, data)
+    proto = weights.serialize(model, data)
     proto.ir_version = max(proto.ir_version, _IR_VERSION_OF_OPSET_13)
     return bytes(proto.SerializeToString())
 

@@ -6,7 +6,7 @@ import onnx_ir as ir
 
 from trtserve.core import dtypes
 from trtserve.graph.operators import WEIGHTED
-from trtserve.graph.passes.prepare import Prepared
+from trtserve.graph.passes.prepare import PreparedGraph
 from trtserve.graph.shape_inference.inference import Inference
 
 _INTEGER_OPERATORS = ("ConvInteger", "DynamicQuantizeMatMul", "MatMulInteger", "MatMulIntegerToFloat", "QGemm")
@@ -19,13 +19,13 @@ def is_integer_operator(node: ir.Node) -> bool:
     return node.op_type.startswith("QLinear") or node.op_type in _INTEGER_OPERATORS
 
 
-def quantised_nodes(graph: ir.Graph) -> list[ir.Node]:
-    """The nodes that a quantiser has already put in 8 bits."""
+def quantized_nodes(graph: ir.Graph) -> list[ir.Node]:
+    """The nodes that a quantizer has already put in 8 bits."""
 
-    def is_dequantised(value: ir.Value | None) -> bool:
+    def is_dequantized(value: ir.Value | None) -> bool:
         producer = None if value is None else value.producer()
         if producer is not None and producer.op_type in ("Flatten", "Identity", "MaxPool", "Reshape", "Transpose"):
-            return is_dequantised(producer.inputs[0])
+            return is_dequantized(producer.inputs[0])
         if producer is None or producer.op_type != "DequantizeLinear":
             return False
         typed = [each for each in producer.inputs[::2] if each is not None and each.const_value is not None]
@@ -34,13 +34,13 @@ def quantised_nodes(graph: ir.Graph) -> list[ir.Node]:
     return [
         node
         for node in graph
-        if is_integer_operator(node) or (node.op_type in WEIGHTED and all(map(is_dequantised, node.inputs[:2])))
+        if is_integer_operator(node) or (node.op_type in WEIGHTED and all(map(is_dequantized, node.inputs[:2])))
     ]
 
 
-def node_precisions(prepared: Prepared, facts: Inference) -> dict[str, str]:
+def node_precisions(prepared: PreparedGraph, facts: Inference) -> dict[str, str]:
     origins = prepared.origins()
-    found = {origins[node]: "int8" for node in quantised_nodes(prepared.model.graph)}
+    found = {origins[node]: "int8" for node in quantized_nodes(prepared.model.graph)}
     for node, origin in origins.items():  # From the last node to the first.
         code = facts[node.outputs[0]].dtype
         first = node.inputs[0] if node.inputs else None

@@ -42,7 +42,7 @@ def every_tensor(graph: ir.Graph) -> list[str]:
 
 
 def proto_graphs(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
-    """A serialised graph, then every graph nested in it."""
+    """A serialized graph, then every graph nested in it."""
     yield graph
     for node in graph.node:
         for attribute in node.attribute:

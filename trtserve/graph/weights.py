@@ -50,7 +50,7 @@ def weight_bytes(model: ir.Model) -> int:
     return sum(map(_size_of, {id(tensor): tensor for tensor in tensors}.values()))
 
 
-def hoist(model: ir.Model) -> None:
+def lift_constants(model: ir.Model) -> None:
     """Make every large constant a top-level initializer. An Identity stays behind, so that names do not change."""
     taken = tensor_names(model.graph)
 
@@ -80,7 +80,7 @@ def hoist(model: ir.Model) -> None:
                 graph.insert_before(graph[0], alias) if len(graph) else graph.append(alias)
 
 
-def serialise(model: ir.Model, weight_file: "WeightFile | None") -> onnx.ModelProto:
+def serialize(model: ir.Model, weight_file: "WeightFile | None") -> onnx.ModelProto:
     """The hoisted model, with its large weights as references into `weight_file`, or else inside it."""
     if weight_file is None:
         return ir.serde.serialize_model(model)

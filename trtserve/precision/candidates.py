@@ -7,12 +7,12 @@ import onnx_ir as ir
 
 from trtserve.core.config import BuilderConfig, has_fp32, pins_of
 from trtserve.core.errors import InputError, NoInt8Error
-from trtserve.core.progress import Journal
+from trtserve.core.progress import BuildLog
 from trtserve.core.text import listed, quoted
 from trtserve.data.dataset import Dataset
 from trtserve.graph.operators import WEIGHTED
-from trtserve.graph.passes.prepare import Prepared
-from trtserve.graph.precisions import quantised_nodes
+from trtserve.graph.passes.prepare import PreparedGraph
+from trtserve.graph.precisions import quantized_nodes
 from trtserve.graph.shape_inference.facts import operator_of
 from trtserve.graph.shape_inference.inference import Inference, nested_facts
 from trtserve.graph.walk import every_tensor
@@ -26,7 +26,7 @@ from trtserve.precision.int8_placement import float_operands, with_followers
 from trtserve.precision.layers import layers_of
 from trtserve.precision.lowering.fp16 import half_slots
 from trtserve.precision.pins import Pins
-from trtserve.precision.plan import FP16, INT8, Plan
+from trtserve.precision.plan import FP16, INT8, PrecisionPlan
 from trtserve.precision.probe import out_of_reach
 
 _PINNED = "--layer-precision says so"
@@ -34,19 +34,19 @@ _RAISED = "the error budget needs it"
 
 
 @dataclass(frozen=True)
-class Choices:
+class PrecisionCandidates:
     """`base` has the pinned nodes, and the ranges and weights of all. `free` has what a budget may raise."""
 
-    graph: Prepared
-    base: Plan
+    graph: PreparedGraph
+    base: PrecisionPlan
     free: dict[str, list[str]]
-    fixed: frozenset[str]  # Nodes that may not join their INT8 neighbours.
+    fixed: frozenset[str]  # Nodes that may not join their INT8 neighbors.
 
-    def plan(self, fp16: Collection[str], int8: Collection[str]) -> Plan:
+    def plan(self, fp16: Collection[str], int8: Collection[str]) -> PrecisionPlan:
         """The plan that lowers these of the free nodes. One that is in both is INT8."""
         base = self.base
         types = dict.fromkeys(fp16, FP16) | base.types
-        if not base.prequantised:
+        if not base.prequantized:
             chosen = {*int8, *base.nodes_in(INT8)}
             types |= dict.fromkeys(with_followers(self.graph.model.graph, chosen, self.fixed), INT8)
         raised = [name for name in self.free[INT8] if types.get(name) != INT8]
@@ -57,37 +57,37 @@ class Choices:
 
 
 def gather_choices(
-    prepared: Prepared, config: BuilderConfig, data: Dataset | None, weight_limit: int, journal: Journal
-) -> Choices:
+    prepared: PreparedGraph, config: BuilderConfig, data: Dataset | None, weight_limit: int, build_log: BuildLog
+) -> PrecisionCandidates:
     pins = Pins(pins_of(config), [node.name or "" for node in prepared.source])
-    arrived = bool(quantised_nodes(prepared.model.graph))
+    arrived = bool(quantized_nodes(prepared.model.graph))
     wants_int8 = config.int8 or INT8 in pins.by_user_node.values()
     _check_source_of_ranges(config, wants_int8=wants_int8, arrived=arrived)
     graph, unmerged = _merged_within_pins(prepared, pins, for_int8=wants_int8 or arrived)
     nodes, facts = graph.model.graph, nested_facts(graph.model)
     beyond = {node.name or "" for node in out_of_reach(nodes)}
-    given = {node.name or "": INT8 for node in quantised_nodes(nodes)}
+    given = {node.name or "": INT8 for node in quantized_nodes(nodes)}
     able = _able_nodes(nodes, facts, beyond, given)
     _check_arrived_pins(graph, pins, given)
-    pinned = pins.resolve(graph, {precision: set(names) for precision, names in able.items()}, journal)
+    pinned = pins.resolve(graph, {precision: set(names) for precision, names in able.items()}, build_log)
     reasons = {name: _PINNED for name, precision in pinned.items() if precision != INT8}
     if arrived and config.int8:
         reasons = {name: "it arrived in floating point" for name in layers_of(nodes) if name not in given} | reasons
-    base = Plan(
+    base = PrecisionPlan(
         nodes=tuple(graph.stands_for),
         types=pinned | given,
         reasons=reasons,
         pinned=tuple(pinned),
         unmerged=unmerged,
-        prequantised=arrived,
+        prequantized=arrived,
     )
-    choices = Choices(graph, base, {FP16: [], INT8: []}, frozenset({*pinned, *beyond}))
+    choices = PrecisionCandidates(graph, base, {FP16: [], INT8: []}, frozenset({*pinned, *beyond}))
 
-    calibrator = None if data is None else Calibrator(data, weight_limit, journal)
+    calibrator = None if data is None else Calibrator(data, weight_limit, build_log)
     histograms: dict[str, Histogram] = {}
     measured = graph
     if wants_int8 and not arrived:
-        choices, calibration = _with_int8(choices, facts, config, calibrator, weight_limit, journal)
+        choices, calibration = _with_int8(choices, facts, config, calibrator, weight_limit, build_log)
         measured, histograms = calibration.graph, calibration.histograms
     elif config.fp16 and calibrator is not None:
         histograms, _ = calibrator.measure(graph.model, every_tensor(nodes))
@@ -100,7 +100,9 @@ def gather_choices(
     return _with_fp16(choices, [name for name in able[FP16] if name not in pinned], hazards)
 
 
-def _merged_within_pins(prepared: Prepared, pins: Pins, *, for_int8: bool) -> tuple[Prepared, tuple[str, ...]]:
+def _merged_within_pins(
+    prepared: PreparedGraph, pins: Pins, *, for_int8: bool
+) -> tuple[PreparedGraph, tuple[str, ...]]:
     """The float graph, and the nodes that a pin keeps apart from the layer before them."""
     unmerged = []
 
@@ -114,7 +116,7 @@ def _merged_within_pins(prepared: Prepared, pins: Pins, *, for_int8: bool) -> tu
 
 
 def _able_nodes(nodes: ir.Graph, facts: Inference, beyond: set[str], given: Collection[str]) -> dict[str, list[str]]:
-    """Those that can have each lower precision. In a model that arrived quantised, no more become INT8."""
+    """Those that can have each lower precision. In a model that arrived quantized, no more become INT8."""
     settled = {*beyond, *given}
     return {
         FP16: [n.name or "" for n in nodes.all_nodes() if half_slots(n, facts) and n.name not in settled],
@@ -123,20 +125,20 @@ def _able_nodes(nodes: ir.Graph, facts: Inference, beyond: set[str], given: Coll
 
 
 def _with_int8(
-    choices: Choices,
+    choices: PrecisionCandidates,
     facts: Inference,
     config: BuilderConfig,
     calibrator: Calibrator | None,
     weight_limit: int,
-    journal: Journal,
-) -> tuple[Choices, Int8Calibration]:
+    build_log: BuildLog,
+) -> tuple[PrecisionCandidates, Int8Calibration]:
     graph, base = choices.graph, choices.base
     layers = [name for name in layers_of(graph.model.graph) if config.int8 and name not in choices.fixed]
     if not (chosen := {*layers, *base.nodes_in(INT8)}):
         raise _nothing_for_int8(base.reasons)
-    found = calibrate_int8(graph, chosen, choices.fixed, config, calibrator, weight_limit, journal)
+    found = calibrate_int8(graph, chosen, choices.fixed, config, calibrator, weight_limit, build_log)
     if weight_limit < ALL_8_BITS:
-        journal.note("the weights use 7 bits, because this processor lacks VNNI and its quick kernels saturate on 8")
+        build_log.note("the weights use 7 bits, because this processor lacks VNNI and its quick kernels saturate on 8")
     if disobeyed := [f"{name!r}: {why}" for name, why in found.unable.items() if name in base.pinned]:
         raise InputError(f"--layer-precision asks for INT8 where there is no range. Leave out:{listed(disobeyed)}")
     free = [name for name in layers if name not in found.unable]
@@ -144,10 +146,10 @@ def _with_int8(
         raise _nothing_for_int8(found.unable)
     reasons = (_products_left(graph, facts, chosen) if config.int8 else {}) | found.unable | base.reasons
     base = replace(base, reasons=reasons, ranges=found.ranges, factors=found.factors, weights=found.weights)
-    return Choices(graph, base, choices.free | {INT8: free}, choices.fixed.union(found.unable)), found
+    return PrecisionCandidates(graph, base, choices.free | {INT8: free}, choices.fixed.union(found.unable)), found
 
 
-def _with_fp16(choices: Choices, candidates: list[str], hazards: Mapping[str, str]) -> Choices:
+def _with_fp16(choices: PrecisionCandidates, candidates: list[str], hazards: Mapping[str, str]) -> PrecisionCandidates:
     reasons = choices.base.reasons | {name: hazards[name] for name in candidates if name in hazards}
     free = [name for name in candidates if name not in hazards]
     return replace(choices, base=replace(choices.base, reasons=reasons), free=choices.free | {FP16: free})
@@ -156,7 +158,7 @@ def _with_fp16(choices: Choices, candidates: list[str], hazards: Mapping[str, st
 def _check_source_of_ranges(config: BuilderConfig, *, wants_int8: bool, arrived: bool) -> None:
     if arrived and (config.calib_cache is not None or config.timing_only or config.calib_method):
         raise InputError(
-            "the model is already quantised and keeps its own scales: "
+            "the model is already quantized and keeps its own scales: "
             "leave out --calib-cache, --calib-method and --timing-only"
         )
     if wants_int8 and not arrived and config.calib is None and config.calib_cache is None and not config.timing_only:
@@ -166,16 +168,16 @@ def _check_source_of_ranges(config: BuilderConfig, *, wants_int8: bool, arrived:
         )
 
 
-def _check_arrived_pins(graph: Prepared, pins: Pins, given: Collection[str]) -> None:
+def _check_arrived_pins(graph: PreparedGraph, pins: Pins, given: Collection[str]) -> None:
     origins = [origin for name in given for origin in graph.stands_for[name]]
     if raised := [origin for origin in origins if pins.by_user_node.get(origin, INT8) != INT8]:
         raise InputError(
-            f"--layer-precision cannot raise {quoted(raised, 5)}, whose weights arrived quantised: "
+            f"--layer-precision cannot raise {quoted(raised, 5)}, whose weights arrived quantized: "
             "build from the FP32 model instead"
         )
 
 
-def _products_left(graph: Prepared, facts: Inference, chosen: Collection[str]) -> dict[str, str]:
+def _products_left(graph: PreparedGraph, facts: Inference, chosen: Collection[str]) -> dict[str, str]:
     left = {}
     for node in graph.model.graph.all_nodes():
         if operator_of(node) in WEIGHTED and node.name not in chosen and float_operands(node, facts):

@@ -11,7 +11,7 @@ from trtserve.graph.edit import Editor, constant_of, only_reader
 from trtserve.graph.passes import opsets
 from trtserve.graph.passes.fold_constants import fold_constants
 from trtserve.graph.passes.naming import name_nodes
-from trtserve.graph.passes.prepare import Prepared, forget_recorded_shapes, remove_dead_nodes
+from trtserve.graph.passes.prepare import PreparedGraph, forget_recorded_shapes, remove_dead_nodes
 from trtserve.graph.shape_inference.facts import operator_of
 from trtserve.graph.walk import subgraphs_of
 from trtserve.precision.layers import Layer, layers_of
@@ -20,7 +20,7 @@ PER_CHANNEL_OPSET = 13
 MayMerge = Callable[[str, str], bool]  # Given the user's names of a layer and of the node after it.
 
 
-def float_graph(prepared: Prepared, *, for_int8: bool, may_merge: MayMerge) -> Prepared:
+def float_graph(prepared: PreparedGraph, *, for_int8: bool, may_merge: MayMerge) -> PreparedGraph:
     """Every node has a name of its own, in subgraphs too. The same arguments give the same bits on any machine."""
     model, notes = prepared.model.clone(), []
     if for_int8 and (opset := model.opset_imports.get("", PER_CHANNEL_OPSET)) < PER_CHANNEL_OPSET:
@@ -28,7 +28,7 @@ def float_graph(prepared: Prepared, *, for_int8: bool, may_merge: MayMerge) -> P
         forget_recorded_shapes(model)
         name_nodes(list(model.graph))
         notes.append(f"opset {opset} was upgraded to {PER_CHANNEL_OPSET}, which per-channel scales need")
-    graph = Prepared(model, prepared.source, notes)
+    graph = PreparedGraph(model, prepared.source, notes)
     graph.stands_for = _name_all(graph)
     fold_constants(model)
     remove_dead_nodes(model.graph)
@@ -42,7 +42,7 @@ def float_graph(prepared: Prepared, *, for_int8: bool, may_merge: MayMerge) -> P
     return graph
 
 
-def _name_all(graph: Prepared) -> dict[str, tuple[str, ...]]:
+def _name_all(graph: PreparedGraph) -> dict[str, tuple[str, ...]]:
     origins, taken = graph.origins(), {node.name or "" for node in graph.model.graph}
     stands_for: dict[str, tuple[str, ...]] = {}
     for top in graph.model.graph:
@@ -61,7 +61,7 @@ def _fold_gemm_factors(layer: Layer, editor: Editor) -> None:
             layer.node.attributes.pop(name, None)
 
 
-def _merge_next(layer: Layer, graph: Prepared, editor: Editor, may_merge: MayMerge) -> bool:
+def _merge_next(layer: Layer, graph: PreparedGraph, editor: Editor, may_merge: MayMerge) -> bool:
     result, bias, stands_for = layer.node.outputs[0], layer.bias, graph.stands_for
     follower = only_reader(result)
     if follower is None or bias is None or (affine := _affine(follower, result, layer)) is None:

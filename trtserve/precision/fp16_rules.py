@@ -20,7 +20,7 @@ SMALLEST = 2.0**-14  # Below this FP16 loses digits, and below 2^-24 everything.
 _LONG_SUM = 1024
 _REACH = 6  # How many nodes back a need for precision extends.
 _WIDE_INTEGERS = (ir.DataType.INT32, ir.DataType.INT64, ir.DataType.UINT32, ir.DataType.UINT64)
-_NORMALISERS = ("GroupNormalization", "InstanceNormalization", "LayerNormalization", "RMSNormalization")
+_NORMALIZERS = ("GroupNormalization", "InstanceNormalization", "LayerNormalization", "RMSNormalization")
 # Whatever these read, they give a number that FP16 holds.
 _BOUNDED = ("Cos", "Erf", "HardSigmoid", "Hardmax", "Log", "Sigmoid", "Sign", "Sin", "Softmax", "Softsign", "Tanh")
 _SELF_CONTAINED = ("LpNormalization", "LRN", "MeanVarianceNormalization", "ReduceL2", "ReduceLogSumExp")
@@ -137,7 +137,7 @@ def _raised_by(node: ir.Node, facts: Inference) -> _Hazard | None:
 
 def _ends(hazard: _Hazard, node: ir.Node, hazards: Mapping[ir.Value, _Hazard]) -> bool:
     operator, last = node.op_type, node.inputs[-1]
-    if operator in (*_BOUNDED, *_NORMALISERS, "LpNormalization", "MeanVarianceNormalization"):
+    if operator in (*_BOUNDED, *_NORMALIZERS, "LpNormalization", "MeanVarianceNormalization"):
         return True
     if operator == "Clip" and len(node.inputs) == 3 and all(_magnitude(value) < LARGEST for value in node.inputs):
         return not hazard.small
@@ -191,7 +191,7 @@ def _arithmetic_up_to(last: ir.Node) -> set[ir.Node]:
     """`last` and the few nodes before it, back to a layer or to a function that bounds its result."""
     found = frontier = {last}
     for _ in range(_REACH):
-        open_ended = (node for node in frontier if node is last or node.op_type not in (*_BOUNDED, *_NORMALISERS))
+        open_ended = (node for node in frontier if node is last or node.op_type not in (*_BOUNDED, *_NORMALIZERS))
         earlier = {each for node in open_ended for each in node.predecessors()}
         frontier = {node for node in earlier if node.op_type not in (*WEIGHTED, *READS_ONLY_SIZES)} - found
         found = found | frontier
@@ -215,12 +215,12 @@ def _feeds_arithmetic(node: ir.Node, depth: int = 4) -> bool:
 
 
 def _keep_centring(square: ir.Node, kept: dict[str, str]) -> None:
-    """Keep a spelled-out layer normalisation whole, so that a backend still recognises it."""
-    centred = None if square.inputs[0] is None else square.inputs[0].producer()
-    if centred is not None and centred.op_type == "Sub":
-        for mean in centred.predecessors():
+    """Keep a spelled-out layer normalization whole, so that a backend still recognizes it."""
+    centered = None if square.inputs[0] is None else square.inputs[0].producer()
+    if centered is not None and centered.op_type == "Sub":
+        for mean in centered.predecessors():
             if mean.op_type == "ReduceMean":
-                kept.update(dict.fromkeys((mean.name or "", centred.name or ""), _SQUARES))
+                kept.update(dict.fromkeys((mean.name or "", centered.name or ""), _SQUARES))
 
 
 def _path_to_divisor(node: ir.Node, depth: int = 6) -> list[ir.Node]:

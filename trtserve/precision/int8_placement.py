@@ -84,7 +84,7 @@ def with_followers(graph: ir.Graph, chosen: Collection[str], fixed: Collection[s
 
 
 def float_operands(node: ir.Node, facts: Inference) -> list[int]:
-    """The inputs of an INT8 node that are quantised as whole tensors."""
+    """The inputs of an INT8 node that are quantized as whole tensors."""
     if Layer.of(node) is not None:
         return [0]
     is_product = operator_of(node) in WEIGHTED
@@ -96,7 +96,7 @@ def float_operands(node: ir.Node, facts: Inference) -> list[int]:
 
 
 def tensors_to_range(graph: ir.Graph, int8: Collection[str], facts: Inference) -> list[ir.Value]:
-    """Every tensor that either lowering may quantise when these nodes, or some of them, are INT8."""
+    """Every tensor that either lowering may quantize when these nodes, or some of them, are INT8."""
     tensors: dict[ir.Value | None, None] = {}
     for node in graph:
         if node.name in int8:

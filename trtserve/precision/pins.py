@@ -5,9 +5,9 @@ from difflib import get_close_matches
 from fnmatch import fnmatchcase
 
 from trtserve.core.errors import InputError
-from trtserve.core.progress import Journal
+from trtserve.core.progress import BuildLog
 from trtserve.core.text import quoted
-from trtserve.graph.passes.prepare import Prepared
+from trtserve.graph.passes.prepare import PreparedGraph
 from trtserve.precision.plan import FP32
 
 _NO_FORM = "holds only constants or whole numbers, or has no form in that precision"
@@ -33,7 +33,7 @@ class Pins:
         pins = self.by_user_node
         return follower not in pins or pins[follower] == pins.get(layer)
 
-    def resolve(self, graph: Prepared, able: Mapping[str, Collection[str]], journal: Journal) -> dict[str, str]:
+    def resolve(self, graph: PreparedGraph, able: Mapping[str, Collection[str]], build_log: BuildLog) -> dict[str, str]:
         """By the names in `graph`. `able` lists the nodes that can have each lower precision."""
         pins: dict[str, str] = {}
         obeyed: set[str] = set()
@@ -56,5 +56,5 @@ class Pins:
                     f"{self._matches[pattern][0]!r}: pin the nodes that read their results"
                 )
             if unable := [name for name in asked if name not in obeyed]:
-                journal.note(f"{pattern}={precision} does not apply to {quoted(unable, limit=5)}: each {_NO_FORM}")
+                build_log.note(f"{pattern}={precision} does not apply to {quoted(unable, limit=5)}: each {_NO_FORM}")
         return pins

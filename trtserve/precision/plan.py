@@ -9,7 +9,7 @@ FP32, FP16, INT8 = "fp32", "fp16", "int8"
 
 @dataclass(frozen=True)
 class Range:
-    """How a tensor is quantised: symmetrically by `scale` on TensorRT, and from `low` to `high` on a CPU."""
+    """How a tensor is quantized: symmetrically by `scale` on TensorRT, and from `low` to `high` on a CPU."""
 
     scale: float
     low: float
@@ -28,7 +28,7 @@ class Int8Weights:
 
 
 @dataclass(frozen=True)
-class Plan:
+class PrecisionPlan:
     """Names are those of the float graph. Engines store a plan, so fields are only ever added."""
 
     nodes: tuple[str, ...]  # All of them, to tell whether a graph is the one that was planned for.
@@ -36,7 +36,7 @@ class Plan:
     reasons: dict[str, str] = field(default_factory=dict)  # Why a node has more precision than was asked for.
     pinned: tuple[str, ...] = ()
     unmerged: tuple[str, ...] = ()  # The user's nodes that a pin keeps apart from the layer before them.
-    prequantised: bool = False  # The model arrived with its own scales.
+    prequantized: bool = False  # The model arrived with its own scales.
     ranges: dict[str, Range] = field(default_factory=dict)  # By tensor, after `factors` are applied.
     factors: dict[str, ir.TensorProtocol] = field(default_factory=dict)  # For the channels of each channel group.
     weights: dict[str, Int8Weights] = field(default_factory=dict)  # By node.

@@ -7,17 +7,17 @@ from trtserve.core.config import BuilderConfig, has_fp32
 from trtserve.core.errors import InputError
 from trtserve.core.evidence import Evidence
 from trtserve.core.info import TIMING_ONLY, EngineInfo
-from trtserve.core.progress import Journal
+from trtserve.core.progress import BuildLog
 from trtserve.core.text import quoted
 from trtserve.data.dataset import Dataset
-from trtserve.graph.passes.prepare import Prepared
+from trtserve.graph.passes.prepare import PreparedGraph
 from trtserve.graph.shape_inference.inference import nested_facts
 from trtserve.precision import fp16_rules
 from trtserve.precision.accuracy.budget import LOWERING_NAMES, RUINOUS, Budget, large_errors
-from trtserve.precision.accuracy.evaluator import Judge
-from trtserve.precision.candidates import Choices, gather_choices
+from trtserve.precision.accuracy.evaluator import AccuracyEvaluator
+from trtserve.precision.candidates import PrecisionCandidates, gather_choices
 from trtserve.precision.lowering.fp16 import half_slots
-from trtserve.precision.plan import FP16, FP32, INT8, Plan
+from trtserve.precision.plan import FP16, FP32, INT8, PrecisionPlan
 from trtserve.precision.probe import measurable_outputs, out_of_reach
 from trtserve.precision.search import meet_budget
 
@@ -28,36 +28,38 @@ _OTHER_SHAPES = "the ranges and the error were measured before the shapes change
 
 @dataclass(frozen=True)
 class Planned:
-    graph: Prepared  # The float graph that the plan speaks of.
-    plan: Plan
+    graph: PreparedGraph  # The float graph that the plan speaks of.
+    plan: PrecisionPlan
     evidence: tuple[Evidence, ...] = ()
     evaluation: Dataset | None = None  # What a new plan was measured on.
     error_is_accepted: bool = False  # A pin or --max-error asked for it, however large it is.
 
 
 def make_plan(
-    prepared: Prepared, config: BuilderConfig, info: EngineInfo, weight_limit: int, journal: Journal
+    prepared: PreparedGraph, config: BuilderConfig, info: EngineInfo, weight_limit: int, build_log: BuildLog
 ) -> Planned:
-    data, evaluation = (None if each is None else Dataset(each, info, journal) for each in (config.calib, config.eval))
+    data, evaluation = (
+        None if each is None else Dataset(each, info, build_log) for each in (config.calib, config.eval)
+    )
     attempt = partial(_plan_and_measure, prepared, config, weight_limit)
     if data is None or evaluation is not None:
-        return attempt(data, evaluation, journal, held_out=not _overlap(data, evaluation, journal))
+        return attempt(data, evaluation, build_log, held_out=not _overlap(data, evaluation, build_log))
     if budget_of(config):
-        return attempt(*_halves(data, journal), journal, held_out=True)
+        return attempt(*_halves(data, build_log), build_log, held_out=True)
     # The first samples to be held out may be the only ones of their kind, so there is a second turn.
     for turn in range(2 if len(data) >= _ENOUGH_TO_HOLD_OUT else 0):
         held = data.one_in(_HELD_OUT_EVERY, turn).spread(_MOST_HELD_OUT)
-        trial = Journal(journal.progress)
+        trial = BuildLog(build_log.progress)
         planned = attempt(data.without(held), held, trial, held_out=True)
         # FP16's ranges only keep nodes in FP32, so a held-out sample that overflows is worth more in calibration.
         if config.fp16 and any(_may_have_overflowed(each, config) for each in planned.evidence):
             break
         if turn or planned.error_is_accepted or not any(map(RUINOUS.breaches, planned.evidence)):
-            journal.note(f"{len(held)} of {len(data)} requests were held out of calibration, to measure the error on")
-            journal.notes += trial.notes
-            journal.warnings += trial.warnings
+            build_log.note(f"{len(held)} of {len(data)} requests were held out of calibration, to measure the error on")
+            build_log.notes += trial.notes
+            build_log.warnings += trial.warnings
             return planned
-    return attempt(data, data.spread(_MOST_HELD_OUT), journal, held_out=False)
+    return attempt(data, data.spread(_MOST_HELD_OUT), build_log, held_out=False)
 
 
 def budget_of(config: BuilderConfig) -> Budget:
@@ -67,30 +69,30 @@ def budget_of(config: BuilderConfig) -> Budget:
 
 
 def _plan_and_measure(
-    prepared: Prepared,
+    prepared: PreparedGraph,
     config: BuilderConfig,
     weight_limit: int,
     calibration: Dataset | None,
     evaluation: Dataset | None,
-    journal: Journal,
+    build_log: BuildLog,
     *,
     held_out: bool,
 ) -> Planned:
-    choices = gather_choices(prepared, config, calibration, weight_limit, journal)
+    choices = gather_choices(prepared, config, calibration, weight_limit, build_log)
     plan = choices.plan(choices.free[FP16], choices.free[INT8])
     evidence: list[Evidence] = []
     accepted = config.max_error is not None
     if evaluation is not None:
-        judge = Judge(prepared, choices.graph, evaluation, journal, held_out=held_out)
+        evaluator = AccuracyEvaluator(prepared, choices.graph, evaluation, build_log, held_out=held_out)
         if budget := budget_of(config):
-            plan, evidence = meet_budget(choices, budget, judge, calibration or evaluation, journal)
+            plan, evidence = meet_budget(choices, budget, evaluator, calibration or evaluation, build_log)
         else:
-            evidence = list(judge.evidence(plan))
-            _warn_of_large_errors(evidence, plan, judge, journal)
-            accepted = any(map(RUINOUS.breaches, evidence)) and _pins_are_ruinous(choices, judge)
-    _explain(prepared, plan, config, calibration, journal, measured=bool(evidence))
+            evidence = list(evaluator.evidence(plan))
+            _warn_of_large_errors(evidence, plan, evaluator, build_log)
+            accepted = any(map(RUINOUS.breaches, evidence)) and _pins_are_ruinous(choices, evaluator)
+    _explain(prepared, plan, config, calibration, build_log, measured=bool(evidence))
     for note in choices.graph.notes:
-        journal.note(note)
+        build_log.note(note)
     return Planned(choices.graph, plan, tuple(sorted(evidence, key=lambda each: each.lowering)), evaluation, accepted)
 
 
@@ -98,18 +100,18 @@ def _may_have_overflowed(evidence: Evidence, config: BuilderConfig) -> bool:
     return bool(evidence.non_finite or (not config.int8 and large_errors(evidence, is_classifier=False)))
 
 
-def _pins_are_ruinous(choices: Choices, judge: Judge) -> bool:
+def _pins_are_ruinous(choices: PrecisionCandidates, evaluator: AccuracyEvaluator) -> bool:
     """Whether the pinned nodes do it by themselves. A harmless pin excuses nothing."""
     if all(choices.base.types[name] == FP32 for name in choices.base.pinned):
         return False
-    return any(map(RUINOUS.breaches, judge.evidence(choices.plan((), ()), "With only the pins, checking")))
+    return any(map(RUINOUS.breaches, evaluator.evidence(choices.plan((), ()), "With only the pins, checking")))
 
 
-def _overlap(calibration: Dataset | None, evaluation: Dataset | None, journal: Journal) -> bool:
+def _overlap(calibration: Dataset | None, evaluation: Dataset | None, build_log: BuildLog) -> bool:
     if calibration is None or evaluation is None:
         return False
     if shared := len(set(calibration.digests()).intersection(evaluation.digests())):
-        journal.warn(f"{shared} request(s) of --eval are also in --calib, which flatters the result: keep them apart")
+        build_log.warn(f"{shared} request(s) of --eval are also in --calib, which flatters the result: keep them apart")
     return bool(shared)
 
 
@@ -141,42 +143,50 @@ def with_the_rest_in_fp16(planned: Planned, config: BuilderConfig) -> Planned:
     return replace(planned, plan=replace(plan, types=types, reasons=reasons, notes=notes))
 
 
-def _halves(data: Dataset, journal: Journal) -> tuple[Dataset, Dataset]:
+def _halves(data: Dataset, build_log: BuildLog) -> tuple[Dataset, Dataset]:
     if len(data) < 2:
         raise InputError("a budget is checked on samples not used for calibration: give more of them, or --eval DATA")
-    journal.note("every second sample was held out of calibration to check the budget; --eval DATA keeps them all")
+    build_log.note("every second sample was held out of calibration to check the budget; --eval DATA keeps them all")
     return data[0::2], data[1::2]
 
 
-def _warn_of_large_errors(evidence: list[Evidence], plan: Plan, judge: Judge, journal: Journal) -> None:
+def _warn_of_large_errors(
+    evidence: list[Evidence], plan: PrecisionPlan, evaluator: AccuracyEvaluator, build_log: BuildLog
+) -> None:
     for each in evidence if plan.nodes_in(INT8) else evidence[:1]:
-        if problems := large_errors(each, is_classifier=judge.is_classifier):
+        if problems := large_errors(each, is_classifier=evaluator.is_classifier):
             where = LOWERING_NAMES[each.lowering] if plan.nodes_in(INT8) else "FP16"
-            journal.warn(
+            build_log.warn(
                 f"{where} is far from the source: {', and '.join(problems)}. "
                 "--max-error or --min-agreement raises the nodes at fault, and `trtserve validate` names the first"
             )
 
 
 def _explain(
-    prepared: Prepared, plan: Plan, config: BuilderConfig, data: Dataset | None, journal: Journal, *, measured: bool
+    prepared: PreparedGraph,
+    plan: PrecisionPlan,
+    config: BuilderConfig,
+    data: Dataset | None,
+    build_log: BuildLog,
+    *,
+    measured: bool,
 ) -> None:
     if config.timing_only:
-        journal.warn(TIMING_ONLY)
+        build_log.warn(TIMING_ONLY)
     elif not measured and (plan.nodes_in(FP16) or plan.weights):
-        journal.note(
+        build_log.note(
             "accuracy was not checked, because there is no data: give --calib DATA, or run `trtserve validate`"
         )
-    if plan.prequantised:
-        journal.note("the model arrived quantised, so it keeps its own scales and is not quantised again")
+    if plan.prequantized:
+        build_log.note("the model arrived quantized, so it keeps its own scales and is not quantized again")
     elif plan.nodes_in(INT8) and data is not None and len(data) < _FEW_SAMPLES and not config.calib_cache:
-        journal.note(f"the ranges come from only {len(data)} request(s); a hundred or more are safer")
+        build_log.note(f"the ranges come from only {len(data)} request(s); a hundred or more are safer")
     if config.fp16 and not plan.nodes_in(FP16):
-        journal.note("no node was converted to FP16")
+        build_log.note("no node was converted to FP16")
     graph = prepared.model.graph
     if beyond := out_of_reach(graph):
         nodes, reached = [node.name or "" for node in graph if node in beyond], measurable_outputs(graph)
-        journal.note(
+        build_log.note(
             f"ONNX Runtime cannot run {quoted(nodes, 5)}, which pass through to TensorRT as they are: "
             f"calibration and validation stop at {quoted([value.name or '' for value in reached], 5)}"
         )

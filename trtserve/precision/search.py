@@ -5,13 +5,13 @@ from functools import cache
 
 from trtserve.core.errors import BudgetError
 from trtserve.core.evidence import Evidence
-from trtserve.core.progress import Journal
+from trtserve.core.progress import BuildLog
 from trtserve.core.text import listed
 from trtserve.data.dataset import Dataset
 from trtserve.precision.accuracy.budget import LOWERING_NAMES, Budget
-from trtserve.precision.accuracy.evaluator import Judge
-from trtserve.precision.candidates import Choices
-from trtserve.precision.plan import FP16, INT8, Plan
+from trtserve.precision.accuracy.evaluator import AccuracyEvaluator
+from trtserve.precision.candidates import PrecisionCandidates
+from trtserve.precision.plan import FP16, INT8, PrecisionPlan
 
 _RANKING_SAMPLES = 16
 _MAX_PROBES = 96
@@ -19,8 +19,12 @@ Nodes = tuple[str, ...]
 
 
 def meet_budget(
-    choices: Choices, budget: Budget, judge: Judge, ranking_data: Dataset, journal: Journal
-) -> tuple[Plan, list[Evidence]]:
+    choices: PrecisionCandidates,
+    budget: Budget,
+    evaluator: AccuracyEvaluator,
+    ranking_data: Dataset,
+    build_log: BuildLog,
+) -> tuple[PrecisionPlan, list[Evidence]]:
     """Both lowerings must meet it. Raising every node of a precision that was asked for counts as failure."""
     samples = ranking_data.spread(_RANKING_SAMPLES)
 
@@ -29,7 +33,7 @@ def meet_budget(
         """It stops at the first lowering that fails."""
         raised = len(choices.free[FP16]) + len(choices.free[INT8]) - len(fp16) - len(int8)
         found = []
-        for evidence in judge.evidence(choices.plan(fp16, int8), f"With {raised} raised, checking"):
+        for evidence in evaluator.evidence(choices.plan(fp16, int8), f"With {raised} raised, checking"):
             found.append(evidence)
             if not budget.holds_with_margin(evidence):
                 break
@@ -39,39 +43,39 @@ def meet_budget(
         return budget.holds_with_margin(trial(fp16, int8)[-1])
 
     def harm(fp16: Nodes, int8: Nodes, lowering: str) -> float:
-        outputs = judge.compare(choices.plan(fp16, int8), lowering, samples).outputs
+        outputs = evaluator.compare(choices.plan(fp16, int8), lowering, samples).outputs
         return sum(output.relative_error**2 for output in outputs)
 
     fp16, int8 = tuple(choices.free[FP16]), tuple(choices.free[INT8])
     if not holds(fp16, int8) and fp16 and not holds(fp16, ()):
-        ranked = rank(fp16, lambda nodes: harm(nodes, (), "cpu"), journal)
+        ranked = rank(fp16, lambda nodes: harm(nodes, (), "cpu"), build_log)
         may_empty = bool(int8 or choices.base.nodes_in(FP16))
         fp16 = _keep_most(ranked, lambda nodes: holds(nodes, ()), may_empty=may_empty)
     if int8 and not holds(fp16, int8):
         failing = trial(fp16, int8)[-1].lowering
-        ranked = rank(int8, lambda nodes: harm((), nodes, failing), journal)
+        ranked = rank(int8, lambda nodes: harm((), nodes, failing), build_log)
         int8 = _keep_most(ranked, lambda nodes: holds(fp16, nodes), may_empty=bool(choices.base.nodes_in(INT8)))
     plan = choices.plan(fp16, int8)
     if holds(fp16, int8):
         return plan, trial(fp16, int8)
-    found = list(judge.evidence(plan))
+    found = list(evaluator.evidence(plan))
     for evidence in found:
         if budget.breaches(evidence):
             raise _out_of_reach(plan, evidence, budget)
-    journal.note("the budget holds on these samples, but by less than one standard error: check it on more")
+    build_log.note("the budget holds on these samples, but by less than one standard error: check it on more")
     return plan, found
 
 
-def rank(nodes: Nodes, harm: Callable[[Nodes], float], journal: Journal) -> Nodes:
+def rank(nodes: Nodes, harm: Callable[[Nodes], float], build_log: BuildLog) -> Nodes:
     """The most harmful first, judged by lowering each alone.
 
-    With too many nodes for that, runs of neighbours are lowered together, and the most harmful runs are halved.
+    With too many nodes for that, runs of neighbors are lowered together, and the most harmful runs are halved.
     """
     total = min(len(nodes), _MAX_PROBES)
     length = 1 if len(nodes) <= _MAX_PROBES else -(-len(nodes) // (_MAX_PROBES // 4))
     pending = [nodes[start : start + length] for start in range(0, len(nodes), length)]
     harms: dict[Nodes, float] = {}
-    for _ in journal.track("Ranking nodes by sensitivity", range(total), total):
+    for _ in build_log.track("Ranking nodes by sensitivity", range(total), total):
         if pending:
             run = pending.pop()
             harms[run] = harm(run)
@@ -92,7 +96,7 @@ def _keep_most(ranked: Sequence[str], holds: Callable[[Nodes], bool], *, may_emp
     return tuple(ranked[passing:])
 
 
-def _out_of_reach(plan: Plan, evidence: Evidence, budget: Budget) -> BudgetError:
+def _out_of_reach(plan: PrecisionPlan, evidence: Evidence, budget: Budget) -> BudgetError:
     left = " and ".join(f"{len(plan.nodes_in(each))} {each}" for each in (INT8, FP16) if plan.nodes_in(each)) or "no"
     return BudgetError(
         f"the error budget cannot be met, so nothing was written. Loosen it, or ask for more precision. With only "

@@ -1,15 +1,16 @@
 """A plan inside an engine file: JSON, with its tensors in the file of weights that the payload reads too."""
 
 from dataclasses import dataclass, fields
+from typing import Annotated
 
 import numpy as np
 import onnx_ir as ir
-from pydantic import TypeAdapter
+from pydantic import Field, TypeAdapter
 
 from trtserve.core.blob import Files, MemoryBlob
 from trtserve.core.errors import EngineError
 from trtserve.graph.weights import WeightFile
-from trtserve.precision.plan import Int8Weights, Plan, Range
+from trtserve.precision.plan import Int8Weights, PrecisionPlan, Range
 
 PLAN_FILE = "plan.json"
 LOWERED_WEIGHTS = "lowered.bin"
@@ -29,7 +30,7 @@ class _Stored:
     reasons: dict[str, str]
     pinned: tuple[str, ...]
     unmerged: tuple[str, ...]
-    prequantised: bool
+    prequantized: Annotated[bool, Field(alias="prequantised")]  # As format version 1 spells it.
     ranges: dict[str, Range]
     factors: dict[str, _Place]
     weights: dict[str, tuple[_Place, _Place, _Place | None]]
@@ -39,15 +40,15 @@ class _Stored:
 
 
 _JSON = TypeAdapter(_Stored)
-_PLAIN = [field.name for field in fields(Plan) if field.name not in ("factors", "weights")]
+_PLAIN = [field.name for field in fields(PrecisionPlan) if field.name not in ("factors", "weights")]
 
 
-def plan_tensors(plan: Plan) -> list[ir.TensorProtocol]:
+def plan_tensors(plan: PrecisionPlan) -> list[ir.TensorProtocol]:
     held = [tensor for each in plan.weights.values() for tensor in (each.integers, each.scales, each.bias)]
     return [*plan.factors.values(), *(tensor for tensor in held if tensor is not None)]
 
 
-def plan_files(plan: Plan, weights: WeightFile) -> Files:
+def plan_files(plan: PrecisionPlan, weights: WeightFile) -> Files:
     """`weights` must hold `plan_tensors`."""
 
     def place(tensor: ir.TensorProtocol) -> _Place:
@@ -61,16 +62,16 @@ def plan_files(plan: Plan, weights: WeightFile) -> Files:
             for name, each in plan.weights.items()
         },
     )
-    return {PLAN_FILE: MemoryBlob(_JSON.dump_json(stored)), weights.name: weights.blob}
+    return {PLAN_FILE: MemoryBlob(_JSON.dump_json(stored, by_alias=True)), weights.name: weights.blob}
 
 
-def read_plan(files: Files) -> Plan:
+def read_plan(files: Files) -> PrecisionPlan:
     def tensor(place: _Place) -> ir.TensorProtocol:
         return ir.Tensor(np.ndarray(place.shape, ir.DataType(place.onnx_type).numpy(), content, place.offset).copy())
 
     try:
         stored, content = _JSON.validate_json(bytes(files[PLAN_FILE].read())), files[LOWERED_WEIGHTS].read()
-        return Plan(
+        return PrecisionPlan(
             **{name: getattr(stored, name) for name in _PLAIN},
             factors={name: tensor(place) for name, place in stored.factors.items()},
             weights={

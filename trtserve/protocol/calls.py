@@ -12,7 +12,7 @@ from trtserve.protocol.messages import Message
 
 Content = bytes | memoryview  # A message as it came, which never changes.
 Metadata = list[tuple[str, str | bytes]]  # The value is bytes where the name ends in "-bin".
-Outcome = Message | Exception  # A reply may be bytes that are already serialised.
+Outcome = Message | Exception  # A reply may be bytes that are already serialized.
 Done = Callable[[Outcome], None]
 
 

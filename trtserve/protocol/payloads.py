@@ -14,7 +14,7 @@ def parse(route: Route, content: Content) -> Message:
     return content if route.request_type is None else wire.parse(route.request_type, content)
 
 
-def serialise(message: Message) -> bytes | Exception:
+def serialize(message: Message) -> bytes | Exception:
     try:
         content: bytes = message if isinstance(message, bytes) else message.SerializeToString()
         if len(content) <= wire.LARGEST_MESSAGE:

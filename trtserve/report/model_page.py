@@ -9,7 +9,7 @@ from typing import Any
 from trtserve.analysis.results import Analysis, LayerCost
 from trtserve.core.info import EngineInfo
 from trtserve.core.text import printable
-from trtserve.core.timing import OPTIMISED_AWAY, Profile
+from trtserve.core.timing import OPTIMIZED_AWAY, Profile
 from trtserve.report.analysis import summary_rows, verdict_rows, verdict_words
 from trtserve.report.layer_table import shape_words
 from trtserve.report.page import write_page
@@ -86,7 +86,7 @@ def _layers(layers: Sequence[LayerCost], profile: Profile | None, errors: dict[s
     for index, layer in enumerate(layers):
         for node in layer.nodes:
             holders[node].append(index)
-    for timed in (each for each in (profile.layers if profile else ()) if each.name != OPTIMISED_AWAY):
+    for timed in (each for each in (profile.layers if profile else ()) if each.name != OPTIMIZED_AWAY):
         sharers = list(dict.fromkeys(index for node in timed.nodes for index in holders[node]))
         if not sharers:
             rows.append({"name": printable(timed.name), "nodes": printable(", ".join(timed.nodes)), "ms": timed.ms})

@@ -8,7 +8,7 @@ from rich.table import Table
 
 from trtserve.core.shapes import format_shapes
 from trtserve.core.text import quoted
-from trtserve.core.timing import OPTIMISED_AWAY, LayerTime, Profile
+from trtserve.core.timing import OPTIMIZED_AWAY, LayerTime, Profile
 from trtserve.report import terminal
 
 _BAR_WIDTH = 12
@@ -24,7 +24,7 @@ def layer_table(layers: Sequence[LayerTime]) -> Table:
     block = terminal.bar_block()
 
     def row(layer: LayerTime) -> tuple[str, ...]:
-        if layer.name == OPTIMISED_AWAY:
+        if layer.name == OPTIMIZED_AWAY:
             return "-", "-", "", f"{layer.name} {quoted(layer.nodes, limit=5)}"
         share, length = (layer.ms / total, round(_BAR_WIDTH * layer.ms / longest)) if total else (0, 0)
         return f"{layer.ms:.3f}", f"{share:.1%}", (block * length).ljust(_BAR_WIDTH), layer.name

@@ -14,7 +14,7 @@ def return_freed_memory() -> None:
         ctypes.CDLL(None).malloc_trim(0)
 
 
-def settle_in() -> None:
+def tune_for_serving() -> None:
     """For a process that only serves, once its models are loaded."""
     gc.freeze()  # Or each full collection would walk all that was loaded, and hold up every request.
     # glibc hands each large buffer back to the kernel, so every request would fault its pages in again.

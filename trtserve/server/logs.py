@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from datetime import datetime, timezone
 
 from trtserve.core.text import printable
-from trtserve.server.options import ServingOptions
+from trtserve.server.options import ServerOptions
 
 _FIELDS = ("model", "version", "reason")  # Given to a record by `extra`.
 
@@ -40,7 +40,7 @@ class _Json(logging.Formatter):
 
 
 @contextmanager
-def logging_to_stderr(options: ServingOptions, worker: int | None = None) -> Iterator[None]:
+def logging_to_stderr(options: ServerOptions, worker: int | None = None) -> Iterator[None]:
     handler, log = logging.StreamHandler(), logging.getLogger("trtserve")
     handler.setFormatter((_Json if options.log_format == "json" else _Text)(worker))
     log.setLevel(options.log_level.upper())

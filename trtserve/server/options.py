@@ -13,7 +13,7 @@ LOG_FORMATS, LOG_LEVELS = ("text", "json"), ("debug", "info", "warning", "error"
 
 
 @dataclass(frozen=True, kw_only=True)
-class ServingOptions:
+class ServerOptions:
     transport: str = "grpcio" if sys.platform == "win32" else "nghttp2"  # uvloop does not run on Windows.
     workers: int = 1
     exit_timeout: float = 30

@@ -11,36 +11,36 @@ from trtserve.server.api.rest.exchange import Router
 from trtserve.server.api.rest.inference import Inference
 from trtserve.server.api.rest.routes import Infer, Routes
 from trtserve.server.api.rest.scrapes import Scrapes
-from trtserve.server.control.model_host import Member
-from trtserve.server.control.model_manager import Control
-from trtserve.server.control.proxy import Agent
+from trtserve.server.control.model_host import ModelHost
+from trtserve.server.control.model_manager import ModelManager
+from trtserve.server.control.proxy import Proxy
 from trtserve.server.metrics.gauges import Gauges
-from trtserve.server.options import ServingOptions
-from trtserve.server.repository.build_worker import Workshop
+from trtserve.server.options import ServerOptions
+from trtserve.server.repository.build_worker import BuildWorker
 from trtserve.server.transport.front_ends import FrontEnds
 from trtserve.server.transport.ports import HTTP, METRICS, Sockets
 
 _IDLE_THREAD_SECONDS = 0.5  # Even an idle thread needs a moment to end.
 
 
-class Station:
+class ServerProcess:
     def __init__(
         self,
-        options: ServingOptions,
-        control: Agent[Control],
+        options: ServerOptions,
+        manager: Proxy[ModelManager],
         host: str,
         sockets: Sockets,
-        workshop: Workshop | None,
+        build_worker: BuildWorker | None,
         more_routes: Callable[[Infer], dict[str, Route]] = lambda infer: {},
     ) -> None:
-        self.member = Member(options, workshop)
-        self._plane = DataPlane(self.member, control, options)
+        self.model_host = ModelHost(options, build_worker)
+        self._plane = DataPlane(self.model_host, manager, options)
         routes = with_reflection(self._plane.routes(), self._plane.streams, options.token)
-        self._inference = Inference(self.member.shelf)
+        self._inference = Inference(self.model_host.registry)
         routes |= more_routes(self._inference.handle)
         routers: dict[str, Router] = {
             HTTP: Routes(routes, self._inference.handle),
-            METRICS: Scrapes(partial(control.ask, Control.reports), Gauges().samples),
+            METRICS: Scrapes(partial(manager.submit, ModelManager.reports), Gauges().samples),
         }
         self.front_ends = FrontEnds(routes, routers, host, sockets, options)
 
@@ -51,7 +51,7 @@ class Station:
         """Answer the accepted requests. False if some had to be cut off."""
         deadline = time.monotonic() + grace_seconds
         self._plane.drain()
-        self.member.hurry()
+        self.model_host.drain()
         answered = self.front_ends.stop(grace_seconds)
         self._inference.close()
-        return self.member.close(max(deadline, time.monotonic() + _IDLE_THREAD_SECONDS)) and answered
+        return self.model_host.close(max(deadline, time.monotonic() + _IDLE_THREAD_SECONDS)) and answered

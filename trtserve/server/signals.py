@@ -11,7 +11,7 @@ from typing import NoReturn, Protocol
 
 from trtserve.core.errors import DeviceLostError
 from trtserve.server.logs import logging_to_stderr
-from trtserve.server.options import ServingOptions
+from trtserve.server.options import ServerOptions
 
 log = logging.getLogger("trtserve")
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
@@ -38,7 +38,7 @@ class _Server(Protocol):
         """Raise if the process should end, so that it is started again."""
 
 
-def serve_until_signal(make_server: Callable[[], _Server], options: ServingOptions) -> None:
+def serve_until_signal(make_server: Callable[[], _Server], options: ServerOptions) -> None:
     earlier = {number: signal.getsignal(number) for number in _STOP_SIGNALS}
     try:
         _allow_many_connections()

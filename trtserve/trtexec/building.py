@@ -30,7 +30,7 @@ _TUNING = (
     *("workspace", "memPoolSize", "noTF32", "builderOptimizationLevel", "versionCompatible"),
     *("hardwareCompatibilityLevel", "timingCacheFile", "noBuilderCache"),
 )
-_QUANTISED = ("QuantizeLinear", "DequantizeLinear", "QLinearConv", "QLinearMatMul")
+_QUANTIZED = ("QuantizeLinear", "DequantizeLinear", "QLinearConv", "QLinearMatMul")
 
 
 def configure(network: Network, flags: Flags, backend: Backend, log: Log) -> BuilderConfig:
@@ -112,8 +112,8 @@ def _precision(network: Network, flags: Flags, log: Log) -> dict[str, Any]:
         "layer_precision": _pins(network, flags, log),
     }
     wants_int8, cache = "int8" in flags or "best" in flags, flags.text("calib")
-    if any(node.op_type in _QUANTISED for node in network._model.graph.all_nodes()):
-        log.warn(*flags.without_effect(["calib"], "the model is already quantised, and keeps its own scales"))
+    if any(node.op_type in _QUANTIZED for node in network._model.graph.all_nodes()):
+        log.warn(*flags.without_effect(["calib"], "the model is already quantized, and keeps its own scales"))
     elif not (wants_int8 or "int8" in options["layer_precision"].values()):
         log.warn(*flags.without_effect(["calib"], "there is no --int8"))
     elif cache and Path(cache).exists():

@@ -16,7 +16,7 @@ from trtserve.core.errors import InputError, NoInt8Error, TrtserveError, Unavail
 from trtserve.core.files import atomic_write
 from trtserve.core.gpu_options import parse_devices, plugin_paths
 from trtserve.core.tensors import Arrays
-from trtserve.core.timing import OPTIMISED_AWAY
+from trtserve.core.timing import OPTIMIZED_AWAY
 from trtserve.data.destination import check_destination
 from trtserve.enginefile.bare import read_any
 from trtserve.exporters.bare_plan import plan_differences
@@ -174,7 +174,7 @@ def _report_layers(
     info, inspected = driver.engine.info, driver.engine._loaded().describe_layers()
     if inspected is None:  # The CPU backend learns its layers from a run.
         layers = driver.contexts(1)[0]._trace(inputs()).layers
-        described = [{"Name": each.name, "Nodes": each.nodes} for each in layers if each.name != OPTIMISED_AWAY]
+        described = [{"Name": each.name, "Nodes": each.nodes} for each in layers if each.name != OPTIMIZED_AWAY]
         inspected = json.dumps({"Layers": described, "Bindings": [each.name for each in (*info.inputs, *info.outputs)]})
     document = dumps.layer_document(inspected, is_detailed=is_detailed)
     if "dumpLayerInfo" in flags:

@@ -13,7 +13,7 @@ from trtserve.core.files import atomic_write
 from trtserve.core.shapes import format_shape
 from trtserve.core.tensors import Array, Arrays
 from trtserve.core.text import dotted
-from trtserve.core.timing import OPTIMISED_AWAY, Trace
+from trtserve.core.timing import OPTIMIZED_AWAY, Trace
 from trtserve.data.destination import check_destination
 from trtserve.protocol.codec import to_raw
 from trtserve.trtexec.log import Log
@@ -32,7 +32,7 @@ def write_array(path: str, entries: Iterable[Any]) -> None:
 
 def profile_entries(trace: Trace) -> list[dict[str, Any]]:
     ran = [
-        (layer.name, ms) for layer, ms in zip(trace.layers, trace.runs_ms, strict=True) if layer.name != OPTIMISED_AWAY
+        (layer.name, ms) for layer, ms in zip(trace.layers, trace.runs_ms, strict=True) if layer.name != OPTIMIZED_AWAY
     ]
     whole = np.sum([ms for _, ms in ran] or [(0.0,)], axis=0)
     rows = [

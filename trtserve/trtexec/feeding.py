@@ -9,7 +9,7 @@ from trtserve.core import dtypes
 from trtserve.core.errors import InputError
 from trtserve.core.files import open_to_read
 from trtserve.core.info import EngineInfo
-from trtserve.core.progress import Journal
+from trtserve.core.progress import BuildLog
 from trtserve.core.shapes import OPEN, Shape, format_shape
 from trtserve.core.tensors import Array, Arrays
 from trtserve.protocol.codec import from_raw
@@ -19,7 +19,7 @@ from trtserve.trtexec.names import holds_values, inputs_named, pairs, shapes_by_
 
 
 def inputs_for(info: EngineInfo, run: Run, flags: Flags, log: Log) -> Arrays:
-    names, journal = [spec.name for spec in info.inputs], Journal(None)
+    names, build_log = [spec.name for spec in info.inputs], BuildLog(None)
     given = shapes_by_input("shapes", flags.text("shapes"), names)
     values = _given_values(info, given, flags)
     shapes = _shapes(info, {name: each for name, each in given.items() if name not in values}, flags, log)
@@ -31,8 +31,8 @@ def inputs_for(info: EngineInfo, run: Run, flags: Flags, log: Log) -> Arrays:
     types = {spec.name: dtypes.BY_NAME[spec.dtype] for spec in info.inputs}
     fixed = {name: _values(name, each, types[name], shapes[name]) for name, each in values.items()}
     fixed |= {name: _read(file, name, types[name], shapes[name]) for name, file in files.items()}
-    inputs = Inputs(info, lambda arrays: run({**arrays, **fixed}), None, shapes, journal)
-    log.info(*journal.notes)
+    inputs = Inputs(info, lambda arrays: run({**arrays, **fixed}), None, shapes, build_log)
+    log.info(*build_log.notes)
     for name in names:
         usual = f"the values {format_shape(values[name])}" if name in values else "random values"
         origin = f"values loaded from {files[name]}" if name in files else usual

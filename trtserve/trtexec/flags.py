@@ -57,7 +57,7 @@ _REFUSED = {
     "Caffe and UFF models are gone from TensorRT. Convert the model, and give --onnx": (
         *("deploy", "model", "output", "uff", "uffInput", "uffNHWC"),
     ),
-    "an engine here has one optimisation profile. Give one range of shapes": ("profile", "useProfile", "calibProfile"),
+    "an engine here has one optimization profile. Give one range of shapes": ("profile", "useProfile", "calibProfile"),
     "use trtexec itself for that. `trtserve` can load the plan that it saves": (
         *("safe", "restricted", "consistency", "safetyPlugins", "buildDLAStandalone", "layerDeviceTypes", "refit"),
         *("refitFromOnnx", "stripWeights", "stripAllWeights", "weightless", "allowWeightStreaming", "useRuntime"),

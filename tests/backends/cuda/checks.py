@@ -75,7 +75,7 @@ class Echo:
     def works(self, seed, queue=None):
         self.fill(seed)
         (queue or self.queue)()
-        self.stream.synchronise()
+        self.stream.synchronize()
         return np.array_equal(self.received.array, self.sent.array)
 
     def close(self):
@@ -142,7 +142,7 @@ def parts_of_buffers_are_copied(rig):
         echo.received.array[:] = 0
         echo.stream.upload(echo.memory.address + 100, echo.sent.array[7:17])
         echo.stream.download(echo.received.array[500:530], echo.memory.address + 90)
-        echo.stream.synchronise()
+        echo.stream.synchronize()
         assert np.array_equal(echo.received.array, expected)
 
 
@@ -182,7 +182,7 @@ def garbage_collection_frees_nothing(rig):
         address = device.allocate(1000).address
         gc.collect()
         echo.stream.upload(address, echo.sent.array)
-        echo.stream.synchronise()
+        echo.stream.synchronize()
     rig.set_fault(0, ILLEGAL_ADDRESS)  # Only a lost GPU is excused its leaks.
 
 
@@ -194,7 +194,7 @@ def events_time_the_work_between_them(rig):
             earlier.record()
             echo.queue()
             later.record()
-            echo.stream.synchronise()
+            echo.stream.synchronize()
             assert type(later.ms_since(earlier)) is float and later.ms_since(earlier) > 0
 
 
@@ -236,7 +236,7 @@ def a_graph_repeats_the_work_on_new_data(rig):
         echo.stream.begin_capture()
         echo.queue()
         graph = echo.own(echo.stream.end_capture())
-        echo.stream.synchronise()
+        echo.stream.synchronize()
         assert not echo.received.array.any()
         assert echo.works(2, graph.launch) and echo.works(3) and echo.works(4, graph.launch)
 
@@ -309,7 +309,7 @@ def a_fatal_error_loses_that_gpu_alone(rig):
     with device:
         echo = Echo(device)
         event = echo.own(echo.stream.create_event())
-        calls = [echo.stream.synchronise, echo.queue, event.record, device.free_bytes, device.create_stream]
+        calls = [echo.stream.synchronize, echo.queue, event.record, device.free_bytes, device.create_stream]
         calls += [lambda: device.allocate(1), lambda: device.allocate_pinned(1), lambda: event.ms_since(event)]
         calls += [lambda: echo.stream.download(echo.received.array, echo.memory.address), echo.stream.create_event]
         if device.graphs:
@@ -364,7 +364,7 @@ class GpuRig:
 
     def spoil_capture(self, device, stream):
         with raises(ExecutionError, "CAPTURE_UNSUPPORTED"):
-            stream.synchronise()
+            stream.synchronize()
 
     def finish(self):
         pass

@@ -54,7 +54,7 @@ def on_host_memory(request):
 @pytest.fixture(scope="module", params=process.LIBRARIES)
 def on_gpu(request):
     try:
-        status = Libcuda().initialise()
+        status = Libcuda().initialize()
     except OSError:
         pytest.skip("there is no NVIDIA driver")
     if status:

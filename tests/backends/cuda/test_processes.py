@@ -38,7 +38,7 @@ def test_a_process_ends_quietly_while_a_daemon_thread_holds_a_gpu(library):
         import textwrap, threading, time
         class Straggler:
             def __del__(self, sleep=time.sleep):
-                sleep(0.05)  # The thread wakes during finalisation, and Python ends it there.
+                sleep(0.05)  # The thread wakes during finalization, and Python ends it there.
         def work():
             with (device := driver.device(0)):
                 kept = device.allocate(1), device.create_stream()
@@ -107,15 +107,15 @@ def test_the_host_memory_libcuda_defers_work_and_reports_misuse():
             event.record()
             assert 7 not in pinned.array
             refused(event.ms_since, event)
-            stream.synchronise()
+            stream.synchronize()
             assert set(pinned.array) == {7}
             refused(stream.upload, memory.address + 1, pinned.array)
             refused(stream.upload, memory.address, pinned.array.copy())
             with driver.device(1):
-                refused(stream.synchronise)
+                refused(stream.synchronize)
             stream.upload(memory.address, pinned.array)
             memory.close()
-            refused(stream.synchronise)
+            refused(stream.synchronize)
             refused(memory.close)
             ctypes.PyDLL("libcuda.so.1").cuStreamSynchronize(ctypes.c_void_p(stream.handle))
             pinned.close(), stream.close()
@@ -124,7 +124,7 @@ def test_the_host_memory_libcuda_defers_work_and_reports_misuse():
     finished = run("cuda-bindings", program, check=False)
     assert finished.stdout.splitlines() + process.problems(finished.stderr) == [
         "cuMemAlloc_v2: no context is current",
-        "cuEventElapsedTime: read before synchronise",
+        "cuEventElapsedTime: read before synchronize",
         "cuMemcpyHtoDAsync_v2: 8 bytes are out of bounds of all live memory",
         "cuMemcpyHtoDAsync_v2: 8 bytes are out of bounds of all live pinned memory",
         "cuStreamSynchronize: stream used in the wrong context",

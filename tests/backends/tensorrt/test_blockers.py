@@ -69,7 +69,7 @@ def test_an_input_that_decides_a_shape_needs_bounds(backend):
     assert build(source, backend=backend, shape_values="s:2x2").info.shape_values["s"].opt == (2, 2)
 
 
-def test_field_case_14_quantisation_that_cannot_be_converted(backend):
+def test_field_case_14_quantization_that_cannot_be_converted(backend):
     source = model(
         "(float[1,3,16,16] x, float s) => (float[] y) { q = QuantizeLinear(x, s)  y = DequantizeLinear(q, s) }"
     )

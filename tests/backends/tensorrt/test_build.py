@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from tests.backends.tensorrt.models import DENSE, VERSIONS, dense_answer, detector
-from tests.precision.lowering.test_prequantized import FORMS, quantised_by_onnxruntime
+from tests.precision.lowering.test_prequantized import FORMS, quantized_by_onnxruntime
 from tests.precision.models import attention, images, relative_error, resnet, sequences
 from tests.precision.test_fp16 import LAYER_NORM, LOOP, MASKED, PADDED, ROWS
 from tests.standin.cuda import ORIN, T4
@@ -64,11 +64,11 @@ def test_each_precision_has_its_own_error(machine, version, options, least, most
 
 
 @pytest.mark.parametrize("version", ["8.6", "11.4"])
-def test_attention_in_int8_and_a_model_that_arrives_quantised(machine, tmp_path, version):
+def test_attention_in_int8_and_a_model_that_arrives_quantized(machine, tmp_path, version):
     machine.install(version)
     engine = build(attention(), int8=True, fp16=True, calib=sequences(8), max_shapes="x:4x32x16")
     assert validate(engine, sequences(4, seed=9)).relative_error < 0.1
-    arrived, x = quantised_by_onnxruntime(tmp_path, resnet(), **FORMS["default"]), images(2)
+    arrived, x = quantized_by_onnxruntime(tmp_path, resnet(), **FORMS["default"]), images(2)
     assert relative_error(run(build(arrived), x=x)["y"], reference(resnet(), x=x)["y"]) < 0.1
 
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from tests.backends.tensorrt.models import DLA_VERSIONS, field_case_17
-from tests.precision.lowering.test_prequantized import FORMS, quantised_by_onnxruntime
+from tests.precision.lowering.test_prequantized import FORMS, quantized_by_onnxruntime
 from tests.precision.models import images, relative_error, resnet
 from tests.precision.test_fp16 import LAYER_NORM, ROWS
 from tests.standin.cuda import ORIN, T4
@@ -98,7 +98,7 @@ def test_field_case_9_keeps_its_fp32_nodes_off_the_dla(machine, version):
     on_orin(machine, version)
     engine = build(LAYER_NORM, **WITH_FALLBACK)
     assert run(engine, x=ROWS)["y"].tolist() == [[1, -1, 1, -1], [0, 0, 0, 0]]
-    assert "FP32" in engine.info.placement_reasons["centred"]
+    assert "FP32" in engine.info.placement_reasons["centered"]
 
 
 @pytest.mark.parametrize("version", ["8.6", "10.3"])
@@ -108,7 +108,7 @@ def test_int8_goes_by_ranges_from_a_plan_made_anywhere(machine, tmp_path, versio
     engine, x = Builder().rebuild(tmp_path / "laptop.engine", BuilderConfig(**WITH_FALLBACK)), images(1, seed=5)
     (built,), info = trt.builds, engine.info
     assert {"INT8", "FP16"} <= set(built.flags)
-    assert {"stem", "inner", "outer", "down"} <= set(built.quantised)
+    assert {"stem", "inner", "outer", "down"} <= set(built.quantized)
     ranges = built.ranges
     assert ranges["act"] == ranges["pool"] == ranges["outer"]  # A DLA cannot rescale in a pooling or an Add.
     assert (info.precisions["y"], "cannot be INT8" in info.precision_reasons["y"]) == ("fp16", True)
@@ -116,11 +116,11 @@ def test_int8_goes_by_ranges_from_a_plan_made_anywhere(machine, tmp_path, versio
     assert 1e-3 < relative_error(run(engine, x=x)["y"], reference(resnet(), x=x)["y"]) < 0.06
 
 
-def test_a_model_that_arrives_quantised_loses_its_pairs_to_ranges(machine, tmp_path):
-    arrived, x = quantised_by_onnxruntime(tmp_path, resnet(), **FORMS["default"]), images(1)
+def test_a_model_that_arrives_quantized_loses_its_pairs_to_ranges(machine, tmp_path):
+    arrived, x = quantized_by_onnxruntime(tmp_path, resnet(), **FORMS["default"]), images(1)
     trt = on_orin(machine)
     assert relative_error(run(build(arrived, **WITH_FALLBACK), x=x)["y"], reference(resnet(), x=x)["y"]) < 0.1
-    assert {"stem", "inner", "outer"} <= set(trt.builds[0].quantised) & set(trt.builds[0].on_dla)
+    assert {"stem", "inner", "outer"} <= set(trt.builds[0].quantized) & set(trt.builds[0].on_dla)
 
 
 def test_int8_on_11_4_goes_by_the_typed_graph(machine):
@@ -141,7 +141,7 @@ def test_a_dla_engine_needs_its_core_and_a_rebuild_can_drop_it(machine, cli):
     assert (report["dla_core"], report["precision"], report["backend"]) == (None, "fp16", "tensorrt")
 
 
-def test_a_quantised_model_that_ends_in_a_pair_needs_no_fallback(machine):
+def test_a_quantized_model_that_ends_in_a_pair_needs_no_fallback(machine):
     source = model(
         """(float[1,4,8,8] x) => (float[1,4,8,8] y) {
             xq = QuantizeLinear(x, s, z)  xd = DequantizeLinear(xq, s, z)  wd = DequantizeLinear(w, ws, z)
@@ -154,4 +154,4 @@ def test_a_quantised_model_that_ends_in_a_pair_needs_no_fallback(machine):
     )
     trt, x = on_orin(machine), floats(1, 4, 8, 8)
     assert relative_error(run(build(source, dla_core=0), x=x)["y"], reference(source, x=x)["y"]) < 0.05
-    assert set(trt.builds[0].quantised) == {"c"}
+    assert set(trt.builds[0].quantized) == {"c"}

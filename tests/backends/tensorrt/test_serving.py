@@ -150,7 +150,7 @@ def test_a_bare_plan_is_batched_only_on_the_users_word(machine, tmp_path, config
         answers = [served.send(x=x) for x in inputs]
     for x, answer in zip(inputs, answers, strict=True):
         np.testing.assert_allclose(answer.result(30)["y"], dense_answer(x), rtol=1e-4, atol=1e-5)
-    assert served.member.close(time.monotonic() + 30)
+    assert served.model_host.close(time.monotonic() + 30)
     assert served.runs() == runs
 
 

@@ -9,7 +9,7 @@ from tests.backends.tensorrt.models import VERSIONS, detector
 from tests.precision.models import attention, images, resnet
 from tests.support import build, f32, floats, model, save
 from trtserve import BudgetError, Builder, ExecutionError
-from trtserve.backends.tensorrt.context import Lane
+from trtserve.backends.tensorrt.context import TensorRtContext
 
 ATTENTION_SHAPES = "x:1x8x16,pad:1x1x8"
 AGREES = "on a generated input, the engine agrees with the CPU's simulation of it"
@@ -23,9 +23,9 @@ def faulty(monkeypatch):
         def run(self, inputs):
             return {name: change(array) for name, array in sound(self, inputs).items()}
 
-        monkeypatch.setattr(Lane, "run", run)
+        monkeypatch.setattr(TensorRtContext, "run", run)
 
-    sound = Lane.run
+    sound = TensorRtContext.run
     return install
 
 

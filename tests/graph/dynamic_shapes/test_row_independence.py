@@ -104,7 +104,7 @@ GRIDS = {
     "NIL": np.uint8(0),
     "MATRIX": np.arange(120, 136, dtype=np.uint8).reshape(4, 4),
     "COLUMNS": np.linspace(0.01, 0.02, 4, dtype=np.float32),
-    "CENTRES": np.full(4, 128, np.uint8),
+    "CENTERS": np.full(4, 128, np.uint8),
     "OFFSETS": np.arange(4, dtype=np.int32),
     "EACH_ROW": np.full((3, 1, 1), 0.02, np.float32),
     "FLAT": np.array([-1, 4]),
@@ -113,7 +113,7 @@ GRIDS = {
 }
 ON_INTEGERS = [
     "r = ms.QLinearAdd(q, S, Z, q, S, Z, S, Z)",
-    "r = ms.QLinearMul(CENTRES, S, NIL, q, S, Z, S, Z)",
+    "r = ms.QLinearMul(CENTERS, S, NIL, q, S, Z, S, Z)",
     "r = ms.QLinearLeakyRelu<alpha=0.1>(q, S, Z, S, Z)",
     "r = ms.QLinearSigmoid(q, S, Z, FINE, NIL)",
     "r = ms.QLinearSoftmax<axis=1, opset=13>(q, S, Z, FINE, NIL)",
@@ -123,11 +123,11 @@ ON_INTEGERS = [
     "r = ms.QLinearAveragePool<kernel_shape=[3], strides=[2], ceil_mode=1>(q, S, Z, S, Z)",
     "r = ms.QLinearAveragePool<kernel_shape=[2], channels_last=1>(q, S, Z, S, Z)",
     "r = ms.QLinearConcat<axis=-1>(S, Z, q, S, Z, q, FINE, Z)",
-    "r = ms.QLinearWhere(MASK, q, S, Z, CENTRES, S, Z, S, Z)",
-    "a = Reshape(q, FLAT)  b = ms.QGemm(a, S, Z, MATRIX, COLUMNS, CENTRES, OFFSETS, S, Z)  r = Reshape(b, BACK)",
+    "r = ms.QLinearWhere(MASK, q, S, Z, CENTERS, S, Z, S, Z)",
+    "a = Reshape(q, FLAT)  b = ms.QGemm(a, S, Z, MATRIX, COLUMNS, CENTERS, OFFSETS, S, Z)  r = Reshape(b, BACK)",
     "a = Reshape(q, FLAT)  b = ms.QGemm<transB=1>(a, S, Z, MATRIX, S, Z)  c = Reshape(b, BACK)  "
     "r = QuantizeLinear(c, S, Z)",
-    "a = ms.MatMulIntegerToFloat(q, MATRIX, S, COLUMNS, Z, CENTRES, COLUMNS)  r = QuantizeLinear(a, S, Z)",
+    "a = ms.MatMulIntegerToFloat(q, MATRIX, S, COLUMNS, Z, CENTERS, COLUMNS)  r = QuantizeLinear(a, S, Z)",
 ]
 COUPLED_ON_INTEGERS = [
     "r = ms.QLinearSoftmax<axis=0, opset=13>(q, S, Z, FINE, NIL)",

@@ -77,4 +77,4 @@ def test_compensated_rounding_beats_nearest_on_unseen_correlated_inputs():
         rounded = round_weights(weights, scales, 127, covariance) * scales[:, :, None]
         return np.linalg.norm(unseen @ (rounded - weights).transpose(0, 2, 1))
 
-    assert error(moments.finish(centred=True)[1]) < 0.5 * error(None)
+    assert error(moments.finish(centered=True)[1]) < 0.5 * error(None)

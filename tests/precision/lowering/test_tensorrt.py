@@ -4,7 +4,7 @@ import numpy as np
 import onnx
 import pytest
 
-from tests.precision.lowering.test_prequantized import FORMS, quantised_by_onnxruntime
+from tests.precision.lowering.test_prequantized import FORMS, quantized_by_onnxruntime
 from tests.precision.models import attention, exported, images, resnet, sequences, uneven
 from tests.precision.rtx import build_plan
 from tests.precision.test_fp16 import LAYER_NORM, LOOP, MASKED
@@ -35,8 +35,8 @@ def test_tensorrt_builds_our_lowering(tmp_path, source, shapes, options):
 
 
 @pytest.mark.parametrize("form", ["default", "operators"])
-def test_tensorrt_refuses_onnxruntimes_quantisation_until_it_is_converted(tmp_path, form):
-    arrived = quantised_by_onnxruntime(tmp_path, resnet(), **FORMS[form])
+def test_tensorrt_refuses_onnxruntimes_quantization_until_it_is_converted(tmp_path, form):
+    arrived = quantized_by_onnxruntime(tmp_path, resnet(), **FORMS[form])
     assert build_plan(arrived, IMAGE)
     assert build_plan(exported(arrived, tmp_path), IMAGE) == []
 

@@ -12,7 +12,7 @@ from trtserve.core.errors import TrtserveError
 from trtserve.protocol import wire
 from trtserve.protocol.messages import inference
 from trtserve.server.api import replies
-from trtserve.server.api.request_cache import Templates
+from trtserve.server.api.request_cache import RequestCache
 
 Request, Reply = inference.ModelInferRequest, inference.ModelInferResponse
 ONE = "(float[N,4] x) => (float[N,4] y) { y = Identity(x) }"
@@ -31,11 +31,11 @@ UNKNOWN_FIELD, EMPTY_ID, FAULTY_ID = b"\xfa\x01\x02ab", b"\x1a\x00", b"\x1a\x01\
 
 
 @pytest.fixture(scope="module")
-def shelf(tmp_path_factory):
+def registry(tmp_path_factory):
     folder = tmp_path_factory.mktemp("models")
     with serving(*(save(folder / f"{name}.onnx", text) for name, (text, _) in MODELS.items())) as server:
         assert not server.control.failures
-        yield server._processes.member.shelf
+        yield server._processes.model_host.registry
 
 
 def field(**one):
@@ -75,10 +75,12 @@ def mutated(content, rng):
     return rng.choice([before + byte + after] * 4 + [before + after, before, content + byte, content + UNKNOWN_FIELD])
 
 
-def checked(shelf, content):
+def checked(registry, content):
     try:
         request = wire.parse(Request, content)
-        return request, *shelf.get(request.model_name, request.model_version).check(request, request.raw_input_contents)
+        return request, *registry.get(request.model_name, request.model_version).check(
+            request, request.raw_input_contents
+        )
     except TrtserveError:
         return None
 
@@ -88,15 +90,15 @@ def described(inputs):
 
 
 @pytest.mark.parametrize("seed", range(4))
-def test_a_match_is_exactly_what_protobuf_and_the_checks_give(shelf, seed):
-    rng, templates, matches, refusals = random.Random(seed), Templates(), 0, 0
+def test_a_match_is_exactly_what_protobuf_and_the_checks_give(registry, seed):
+    rng, templates, matches, refusals = random.Random(seed), RequestCache(), 0, 0
     for _ in range(250):
         fields = layout(rng)
         for attempt in range(24):
             data = written(fields, rng)
             data = mutated(data, rng) if attempt > 3 else data
             content = rng.choice([data, memoryview(b"12345" + data)[5:]])
-            found, expected = templates.match(content), checked(shelf, data)
+            found, expected = templates.match(content), checked(registry, data)
             refusals += expected is None
             if found is not None:
                 matches += 1
@@ -111,13 +113,13 @@ def test_a_match_is_exactly_what_protobuf_and_the_checks_give(shelf, seed):
 
 
 @pytest.mark.parametrize("view", [bytes, memoryview])
-def test_a_stock_request_matches_whatever_its_id_and_values(shelf, view):
+def test_a_stock_request_matches_whatever_its_id_and_values(registry, view):
     def request(request_id, values):
         inputs = [{"name": "x", "datatype": "FP32", "shape": [1, 4]}]
         return view(field(model_name="m", id=request_id, inputs=inputs, raw_input_contents=[values]))
 
-    templates, first = Templates(), request("9", bytes(16))
-    templates.learn(first, *checked(shelf, first))
+    templates, first = RequestCache(), request("9", bytes(16))
+    templates.learn(first, *checked(registry, first))
     for request_id in ("", "10", "i" * 127):
         _, inputs, id_field = templates.match(request(request_id, bytes(range(16))))
         assert (inputs["x"].tobytes(), id_field) == (bytes(range(16)), field(id=request_id))

@@ -53,7 +53,7 @@ def test_it_waits_for_a_half_copied_file(watched, tmp_path):
     content = adding(2).SerializeToString()
     with (tmp_path / "models/m/1/model.onnx").open("wb", buffering=0) as file:
         file.write(content[:40])
-        assert (watched.added(4), watched.server.control.failures) == (1, {})
+        assert (watched.added(4), watched.server.manager.failures) == (1, {})
         file.write(content[40:])
     assert watched.added(2) == 2
 
@@ -63,11 +63,11 @@ def test_a_broken_file_keeps_the_old_model_and_is_tried_once(watched, tmp_path, 
     assert watched.added(5) == 1
     assert caplog.text.count("failed to load, so what was loaded before is still served") == 1
     put_model(tmp_path / "models/m", adding(2))
-    assert (watched.added(2), watched.server.control.failures) == (2, {})
+    assert (watched.added(2), watched.server.manager.failures) == (2, {})
 
 
 def test_it_respects_an_unload(watched, tmp_path):
-    watched.server.control.unload("m")
+    watched.server.manager.unload("m")
     put_model(tmp_path / "models/m", adding(2))
     assert watched.added(3) is None
 
@@ -99,7 +99,7 @@ def test_a_model_that_was_asked_for_returns_with_its_files(tmp_path, monkeypatch
     folder = put_model(tmp_path / "m", adding(1))
     with serving(tmp_path, watch=True, start_with=start_with) as server, Client(server.address) as client:
         watched = Watched(server, client)
-        server.control.load("m")
+        server.manager.load("m")
         shutil.rmtree(folder)
         assert watched.added(2) is None
         put_model(folder, adding(2))
@@ -111,15 +111,15 @@ def test_a_model_that_was_asked_for_returns_with_its_files(tmp_path, monkeypatch
 def test_a_source_that_leaves_its_engine_behind_fails_the_reload(watched, tmp_path, name, stem):
     source, engine = save(tmp_path / f"models/{stem}.onnx", adding(1)), tmp_path / f"models/{stem}.engine"
     build(adding(1)).save(engine)
-    assert (watched.added(2, name), watched.server.control.failures) == (1, {})
+    assert (watched.added(2, name), watched.server.manager.failures) == (1, {})
     save(source, adding(2))
     watched.added(2)
-    assert f"{engine} and {source}" in watched.server.control.failures[name]
+    assert f"{engine} and {source}" in watched.server.manager.failures[name]
     engine.unlink()
-    assert (watched.added(2, name), watched.server.control.failures) == (2, {})
+    assert (watched.added(2, name), watched.server.manager.failures) == (2, {})
 
 
 def test_a_file_that_takes_a_models_name_fails_the_reload(watched, tmp_path):
     save(tmp_path / "models/m.onnx", adding(2))
     assert watched.added(2) == 1
-    assert "would both be served" in watched.server.control.failures["m"]
+    assert "would both be served" in watched.server.manager.failures["m"]

@@ -17,19 +17,19 @@ from tests.server.local import LocalCall
 from tests.support import ask_http, build, put_model, run, served, serving, wait_until
 from trtserve import Client, InputError, ServerError
 from trtserve.data.samples import read_batch
-from trtserve.processing.preprocessors.image import Photographs
+from trtserve.processing.preprocessors.image import ImagePreprocessor
 from trtserve.protocol.messages import inference
 from trtserve.server.options import TRANSPORTS
-from trtserve.server.scheduling.dynamic_batcher import Retired
+from trtserve.server.scheduling.dynamic_batcher import ModelClosedError
 
 PIXELS = "(float[N,3,8,8] x) => (float[N,3,8,8] y) { y = Identity(x) }"
-COLOURS = "(float[N,3,8,8] x) => (float[N,3] y) { y = ReduceMean<axes=[2,3], keepdims=0>(x) }"
+COLORS = "(float[N,3,8,8] x) => (float[N,3] y) { y = ReduceMean<axes=[2,3], keepdims=0>(x) }"
 
 
-def photograph(seed=0, size=(30, 20), format="JPEG", colour=None, **options):
+def sample_image(seed=0, size=(30, 20), format="JPEG", color=None, **options):
     pixels = np.random.default_rng(seed).integers(0, 256, (size[1], size[0], 3), np.uint8)
     saved = io.BytesIO()
-    (Image.new("RGB", size, colour) if colour else Image.fromarray(pixels)).save(saved, format, **options)
+    (Image.new("RGB", size, color) if color else Image.fromarray(pixels)).save(saved, format, **options)
     return saved.getvalue()
 
 
@@ -43,7 +43,7 @@ def folder(tmp_path_factory, engine):
     made = tmp_path_factory.mktemp("models")
     engine.save(made / "pixels.engine")
     build(PIXELS).save(made / "plain.engine")
-    build(COLOURS, preprocess="scale=255", class_names=["red", "green", "blue"]).save(made / "colours.engine")
+    build(COLORS, preprocess="scale=255", class_names=["red", "green", "blue"]).save(made / "colors.engine")
     return made
 
 
@@ -68,7 +68,7 @@ def as_calibrated(engine, tmp_path):
 @pytest.fixture
 def held(monkeypatch):
     """Decoding waits until this is set."""
-    release, decode = threading.Event(), Photographs.decode
+    release, decode = threading.Event(), ImagePreprocessor.decode
     release.decoded = []
 
     def waiting(self, index, content):
@@ -76,7 +76,7 @@ def held(monkeypatch):
         assert release.wait(60)
         return decode(self, index, content)
 
-    monkeypatch.setattr(Photographs, "decode", waiting)
+    monkeypatch.setattr(ImagePreprocessor, "decode", waiting)
     monkeypatch.setattr("trtserve.server.models.preprocess_pool.usable_cores", lambda: 1)
     yield release
     release.set()
@@ -85,7 +85,7 @@ def held(monkeypatch):
 @pytest.mark.parametrize("protocol", ["grpc", "http"])
 @pytest.mark.parametrize("shape", [[3], [3, 1]])
 def test_a_stock_client_gets_just_what_calibration_saw(server, as_calibrated, protocol, shape):
-    files = photograph(1), photograph(2, (9, 40), "PNG"), photograph(3, progressive=True)
+    files = sample_image(1), sample_image(2, (9, 40), "PNG"), sample_image(3, progressive=True)
     library = triton if protocol == "grpc" else triton_http
     tensor = library.InferInput("x", shape, "BYTES").set_data_from_numpy(np.array(files, object).reshape(shape))
     with library.InferenceServerClient(server.addresses[protocol]) as client:
@@ -93,7 +93,7 @@ def test_a_stock_client_gets_just_what_calibration_saw(server, as_calibrated, pr
 
 
 def test_every_other_way_to_send_one(server, engine, as_calibrated):
-    expected = as_calibrated(file := photograph())
+    expected = as_calibrated(file := sample_image())
     with Client(server.address) as client:
         answers = [client.infer("pixels", {"x": each})["y"] for each in (file, [file], np.array([file], object))]
         traced = client.infer("pixels", {"x": file}, layer_times=True)
@@ -112,26 +112,26 @@ def test_every_other_way_to_send_one(server, engine, as_calibrated):
 
 
 def test_classification_gives_the_engines_class_names(server):
-    files = np.array([photograph(colour=each, format="PNG") for each in ("blue", "red")], object)
+    files = np.array([sample_image(color=each, format="PNG") for each in ("blue", "red")], object)
     tensor = triton.InferInput("x", [2], "BYTES").set_data_from_numpy(files)
     with triton.InferenceServerClient(server.address) as client:
-        result = client.infer("colours", [tensor], outputs=[triton.InferRequestedOutput("y", class_count=1)])
+        result = client.infer("colors", [tensor], outputs=[triton.InferRequestedOutput("y", class_count=1)])
     assert result.as_numpy("y").ravel().tolist() == [b"1.000000:2:blue", b"1.000000:0:red"]
 
 
 @pytest.mark.parametrize(
     ("model", "files", "words"),
     [
-        ("pixels", [photograph(), photograph()[:-200]], "file 1 of input 'x' is damaged"),
-        ("pixels", [photograph(), photograph(format="GIF")], "file 1 of input 'x' starts with b'GIF8"),
+        ("pixels", [sample_image(), sample_image()[:-200]], "file 1 of input 'x' is damaged"),
+        ("pixels", [sample_image(), sample_image(format="GIF")], "file 1 of input 'x' starts with b'GIF8"),
         ("pixels", [b"cat.jpg"], "starts with b'cat.jpg', expected the bytes of a JPEG or PNG"),
         ("pixels", [b"/9j/A"], "is damaged"),
-        ("pixels", [photograph(size=(101, 100))], "has over 10,000 pixels"),
-        ("pixels", [photograph(size=(1, 5000))], "too long and thin"),
-        ("pixels", [photograph(progressive=True)[:-2] + b"\xff\xda\0\2" * 500], "over 500 scans"),
-        ("pixels", [photograph()] * 5, "holds 5 files, expected 1 to 4"),
-        ("pixels", np.array([[photograph()] * 2], object), "in the shape [1, 2], expected [N]"),
-        ("plain", [photograph()], "only an engine that was built with --preprocess"),
+        ("pixels", [sample_image(size=(101, 100))], "has over 10,000 pixels"),
+        ("pixels", [sample_image(size=(1, 5000))], "too long and thin"),
+        ("pixels", [sample_image(progressive=True)[:-2] + b"\xff\xda\0\2" * 500], "over 500 scans"),
+        ("pixels", [sample_image()] * 5, "holds 5 files, expected 1 to 4"),
+        ("pixels", np.array([[sample_image()] * 2], object), "in the shape [1, 2], expected [N]"),
+        ("plain", [sample_image()], "only an engine that was built with --preprocess"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -143,15 +143,15 @@ def test_faulty_files_are_refused_in_words(server, model, files, words):
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
 def test_a_damaged_file_is_refused_or_decoded_and_nothing_else(engine):
-    photographs, chance, refused = Photographs(engine.info), random.Random(0), 0
+    images, chance, refused = ImagePreprocessor(engine.info), random.Random(0), 0
     exif = Image.Exif()
     exif[0x0112] = 6
     for _ in range(300):
-        content = bytearray(photograph(size=(12, 9), format=chance.choice(["JPEG", "PNG"]), exif=exif))
+        content = bytearray(sample_image(size=(12, 9), format=chance.choice(["JPEG", "PNG"]), exif=exif))
         for _ in range(3):
             content[chance.randrange(8, len(content))] = chance.randrange(256)
         try:
-            assert photographs.decode(0, bytes(content)).shape == (3, 8, 8)
+            assert images.decode(0, bytes(content)).shape == (3, 8, 8)
         except InputError:
             refused += 1
     assert 50 < refused < 300
@@ -159,12 +159,14 @@ def test_a_damaged_file_is_refused_or_decoded_and_nothing_else(engine):
 
 @pytest.mark.parametrize("options", [{}, {"dpi": (72, 72)}, {"format": "PNG"}])
 def test_unreadable_exif_data_counts_as_none(engine, options):
-    decode = Photographs(engine.info).decode
-    assert np.array_equal(decode(0, photograph(exif=b"Exif\0\0not TIFF", **options)), decode(0, photograph(**options)))
+    decode = ImagePreprocessor(engine.info).decode
+    assert np.array_equal(
+        decode(0, sample_image(exif=b"Exif\0\0not TIFF", **options)), decode(0, sample_image(**options))
+    )
 
 
 def test_files_and_tensors_share_a_run_that_a_corrupt_file_is_left_out_of(serve, engine, as_calibrated):
-    model, files = serve(engine), (photograph(1), photograph(2))
+    model, files = serve(engine), (sample_image(1), sample_image(2))
     expected = as_calibrated(*files)
     with model.busy():
         futures = [model.send(x=each) for each in (files[0], files[1][:-100], expected[:1], files[1])]
@@ -187,7 +189,7 @@ def test_pillow_is_imported_at_the_load_and_only_for_a_recipe(serve, engine, mon
 
 def test_the_server_answers_while_it_decodes(folder, held):
     with serving(folder) as server, Client(server.address) as client, ThreadPoolExecutor() as pool:
-        slow = pool.submit(client.infer, "pixels", {"x": photograph()})
+        slow = pool.submit(client.infer, "pixels", {"x": sample_image()})
         wait_until(lambda: held.decoded)
         assert client.infer("pixels", {"x": np.ones((1, 3, 8, 8), np.float32)}, timeout=30)["y"].all()
         assert not slow.done()
@@ -197,29 +199,29 @@ def test_the_server_answers_while_it_decodes(folder, held):
 
 def test_waiting_files_are_bounded_and_a_cancelled_one_is_never_decoded(serve, engine, held):
     model, call = serve(engine, max_queue_requests=2), LocalCall()
-    first, cancelled, refused = (model.send(each, x=photograph(n)) for n, each in enumerate((None, call, None)))
+    first, cancelled, refused = (model.send(each, x=sample_image(n)) for n, each in enumerate((None, call, None)))
     with pytest.raises(ServerError, match="2 requests of images to decode") as raised:
         refused.result(0)
     assert (raised.value.status, model.model.report().waiting) == ("RESOURCE_EXHAUSTED", 2)
     call.cancelled = True
     held.set()
     assert cancelled.exception(30).status == "CANCELLED"
-    assert first.result(30) and held.decoded == [photograph(0)]
+    assert first.result(30) and held.decoded == [sample_image(0)]
 
 
 def test_small_files_count_with_the_size_of_their_tensor(serve):
     model = serve(build(PIXELS.replace("8,8", "64,64"), preprocess="imagenet"), max_request_bytes=60_000)
-    assert model.send(x=photograph()).result(30)
+    assert model.send(x=sample_image()).result(30)
     with pytest.raises(ServerError, match="98,304 bytes"):
-        model.send(x=[photograph()] * 2)
+        model.send(x=[sample_image()] * 2)
 
 
 def test_an_unload_answers_what_is_being_decoded(serve, engine, held):
     model = serve(engine)
-    future = model.send(x=photograph())
+    future = model.send(x=sample_image())
     model.model.close()
-    with pytest.raises(Retired):
-        model.send(x=photograph())
+    with pytest.raises(ModelClosedError):
+        model.send(x=sample_image())
     assert not model.model.join(0)
     held.set()
     assert future.result(30)["y"].shape == (1, 3, 8, 8)
@@ -228,17 +230,17 @@ def test_an_unload_answers_what_is_being_decoded(serve, engine, held):
 
 def test_a_configuration_narrows_the_batch_and_its_labels_win(tmp_path):
     config = 'max_batch_size: 2 output [{name: "y" dims: [3] label_filename: "names.txt"}]'
-    folder = put_model(tmp_path / "m", build(COLOURS, preprocess="imagenet", class_names=list("abc")), config=config)
+    folder = put_model(tmp_path / "m", build(COLORS, preprocess="imagenet", class_names=list("abc")), config=config)
     (folder / "names.txt").write_text("r\ng\nb")
     with serving(folder) as server, Client(server.address) as client:
         assert served(server, "m").settings.labels == {"y": ("r", "g", "b")}
         with pytest.raises(ServerError, match="holds 3 files, expected 1 to 2"):
-            client.infer("m", {"x": [photograph()] * 3})
+            client.infer("m", {"x": [sample_image()] * 3})
 
 
 def test_a_model_with_no_batch_axis_takes_one_file(serve):
     engine = build("(uint8[4,6,3] x) => (uint8[4,6,3] y) { y = Identity(x) }", preprocess="scale=1,order=bgr")
-    model, red = serve(engine), photograph(colour="red", format="PNG")
+    model, red = serve(engine), sample_image(color="red", format="PNG")
     assert np.array_equal(model.send(x=red).result(30)["y"], np.broadcast_to([0, 0, 255], (4, 6, 3)))
     with pytest.raises(InputError, match=r"holds 2 files, expected 1$"):
         model.send(x=[red] * 2)

@@ -20,11 +20,11 @@ from tests.support import RELU, adding, ask_http, build, f32, floats, metric, mo
 from trtserve import Client, ModelError, ServerError, UnavailableError
 from trtserve.core.version import VERSION
 from trtserve.server.control.worker_group import summed
-from trtserve.server.options import ServingOptions
+from trtserve.server.options import ServerOptions
 from trtserve.server.ray import balancer, model_transfer, replica, server
 from trtserve.server.ray.options import ClusterOptions
 from trtserve.server.repository.layout import Source
-from trtserve.server.repository.load_spec import make_plan
+from trtserve.server.repository.load_spec import make_load_spec
 from trtserve.server.scheduling import dynamic_batcher
 from trtserve.server.transport.ports import GRPC, HTTP, METRICS, Address
 
@@ -54,7 +54,7 @@ class LocalFleet:
     def kill(self, victim):
         """As a process that dies: its connections end with no word."""
         self.replicas = [each for each in self.replicas if each is not victim]
-        loop = victim.station.front_ends.loop
+        loop = victim.server_process.front_ends.loop
         loop.dispatcher.post(lambda: [each.abort() for each in list(loop._ports[GRPC].service.connections)])
         self.store.append(victim)
 
@@ -73,27 +73,27 @@ class LocalFleet:
                 each.close()
 
     def models(self):
-        return [each.station.member.shelf.get("m", "") for each in self.replicas]
+        return [each.server_process.model_host.registry.get("m", "") for each in self.replicas]
 
 
 @contextmanager
 def on_cluster(*paths, replicas=2, gpus=0, **options):
-    fleet = LocalFleet(gpus)
+    replica_set = LocalFleet(gpus)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(server, "_open_fleet", lambda *_: fleet)
+        patch.setattr(server, "_open_fleet", lambda *_: replica_set)
         patch.setattr(server, "_TEND_SECONDS", 0.02)
         patch.setattr(dynamic_batcher, "QUICK_NS", 0)
         patch.setattr(replica, "settle_in", lambda: None)
         patch.setattr(replica, "open_workshop", lambda _: contextmanager(lambda: (yield))())
         patch.setattr(replica, "logging_to_stderr", lambda _: contextmanager(lambda: (yield))())
-        patch.setattr(replica.Member, "rest", lambda _: None)
+        patch.setattr(replica.ModelHost, "rest", lambda _: None)
         addresses = dict.fromkeys((GRPC, HTTP, METRICS), Address("127.0.0.1", 0))
         cluster = ClusterOptions(address="local", fewest=replicas, most=replicas)
-        options = ServingOptions(**{"contexts": 1} | options)
+        options = ServerOptions(**{"contexts": 1} | options)
         with server.ClusterServer(paths, options, addresses, cluster) as running:
             running.load()
             wait_until(lambda: running._serving == replicas)
-            running.fleet = fleet
+            running.replica_set = replica_set
             with Client(running.addresses[GRPC], token=options.token and options.token.decode()) as running.client:
                 yield running
         assert not running.cut_off_calls
@@ -113,8 +113,8 @@ def cluster(repository):
         yield running
 
 
-def waiting(fleet):
-    return sum(each.report().waiting for each in fleet.models())
+def waiting(replica_set):
+    return sum(each.report().waiting for each in replica_set.models())
 
 
 @pytest.mark.parametrize(("library", "port"), [(triton, GRPC), (triton_http, HTTP)])
@@ -161,7 +161,7 @@ def test_the_replicas_share_the_load_and_their_counts_add_up(repository):
     with on_cluster(repository) as cluster, ThreadPoolExecutor(8) as pool:
         answers = pool.map(lambda number: cluster.client.infer("m", {"x": X * number})["y"][0, 0], range(100))
         assert list(answers) == list(range(2, 102))
-        assert all(each.statistics.counts().successes for each in cluster.fleet.models())
+        assert all(each.statistics.counts().successes for each in cluster.replica_set.models())
         samples = scrape(cluster.addresses[METRICS])
         assert (metric(samples, "nv_inference_request_success"), metric(samples, "trtserve_replicas")) == (100, 2)
         stats = ask_http(cluster.addresses[HTTP], "GET", "/v2/models/m/versions/2/stats")[1]["model_stats"]
@@ -170,24 +170,26 @@ def test_the_replicas_share_the_load_and_their_counts_add_up(repository):
 
 def test_a_request_whose_replica_dies_goes_to_the_next_but_only_once(repository):
     with on_cluster(repository, replicas=1) as cluster, ThreadPoolExecutor() as pool:
-        fleet, client = cluster.fleet, cluster.client
-        with occupied(fleet.models()[0]):
+        replica_set, client = cluster.replica_set, cluster.client
+        with occupied(replica_set.models()[0]):
             answer = pool.submit(client.infer, "m", {"x": X})
-            wait_until(lambda: waiting(fleet))
-            fleet.kill(fleet.replicas[0])
+            wait_until(lambda: waiting(replica_set))
+            replica_set.kill(replica_set.replicas[0])
             wait_until(lambda: not client.is_ready())
             assert not answer.done()
-            fleet.add()
+            replica_set.add()
             assert np.array_equal(answer.result(30)["y"], X + 2)
-        fleet.add()
+        replica_set.add()
         wait_until(lambda: cluster._serving == 2)
-        with occupied(fleet.models()[0]), occupied(fleet.models()[1]):
+        with occupied(replica_set.models()[0]), occupied(replica_set.models()[1]):
             answer = pool.submit(client.infer, "m", {"x": X})
             for _ in range(2):
-                wait_until(lambda: waiting(fleet))
-                fleet.kill(
+                wait_until(lambda: waiting(replica_set))
+                replica_set.kill(
                     next(
-                        each for each, held in zip(fleet.replicas, fleet.models(), strict=True) if held.report().waiting
+                        each
+                        for each, held in zip(replica_set.replicas, replica_set.models(), strict=True)
+                        if held.report().waiting
                     )
                 )
             assert "2 replicas in turn ended" in str(answer.exception(30))
@@ -195,10 +197,14 @@ def test_a_request_whose_replica_dies_goes_to_the_next_but_only_once(repository)
 
 def test_a_replica_that_is_scaled_away_answers_what_it_has(repository):
     with on_cluster(repository, replicas=1) as cluster, ThreadPoolExecutor() as pool:
-        fleet, (leaving,), (held,) = cluster.fleet, cluster.fleet.replicas, cluster.fleet.models()
+        replica_set, (leaving,), (held,) = (
+            cluster.replica_set,
+            cluster.replica_set.replicas,
+            cluster.replica_set.models(),
+        )
         with occupied(held):
             answer = pool.submit(cluster.client.infer, "m", {"x": X})
-            wait_until(lambda: waiting(fleet))
+            wait_until(lambda: waiting(replica_set))
             closed = pool.submit(leaving.close)
             wait_until(lambda: not cluster._serving)
         assert np.array_equal(answer.result(30)["y"], X + 2)
@@ -211,11 +217,11 @@ def test_a_silent_replica_is_given_up_and_with_none_a_request_fails(repository, 
         try:
             for name, seconds in (("PROBE_SECONDS", 0), ("SILENT_SECONDS", 0.5)):
                 monkeypatch.setattr(balancer, name, seconds)
-            cluster.fleet.replicas[0].station.front_ends.loop.dispatcher.post(thaw.wait)
+            cluster.replica_set.replicas[0].server_process.front_ends.loop.dispatcher.post(thaw.wait)
             for _ in range(10):
                 assert np.array_equal(cluster.client.infer("m", {"x": X}, timeout=30)["y"], X + 2)
             monkeypatch.setattr(balancer, "WAIT_SECONDS", 0)
-            cluster.fleet.kill(cluster.fleet.replicas[1])
+            cluster.replica_set.kill(cluster.replica_set.replicas[1])
             wait_until(lambda: not cluster._serving)
             with pytest.raises(ServerError, match="no replica has served"):
                 cluster.client.infer("m", {"x": X}, timeout=30)
@@ -225,10 +231,10 @@ def test_a_silent_replica_is_given_up_and_with_none_a_request_fails(repository, 
 
 def test_the_queue_is_bounded_and_an_expired_request_never_runs(repository):
     with on_cluster(repository, replicas=1, max_queue_requests=1) as cluster, ThreadPoolExecutor() as pool:
-        (held,) = cluster.fleet.models()
+        (held,) = cluster.replica_set.models()
         with occupied(held):
             expiring = pool.submit(cluster.client.infer, "m", {"x": X}, timeout=1)
-            wait_until(lambda: waiting(cluster.fleet))
+            wait_until(lambda: waiting(cluster.replica_set))
             with pytest.raises(ServerError, match="the replicas already hold 1 requests"):
                 cluster.client.infer("m", {"x": X})
             assert expiring.exception(30).status == "DEADLINE_EXCEEDED"
@@ -239,8 +245,8 @@ def test_the_queue_is_bounded_and_an_expired_request_never_runs(repository):
 
 def test_each_port_needs_its_own_token(repository):
     with on_cluster(repository, replicas=1, token=b"for-the-clients") as cluster:
-        assert cluster.client.infer("m", {"x": X}) and b"for-the-clients" not in cluster.fleet.sent
-        behind = "{}:{}".format(*cluster.fleet.endpoints[0])
+        assert cluster.client.infer("m", {"x": X}) and b"for-the-clients" not in cluster.replica_set.sent
+        behind = "{}:{}".format(*cluster.replica_set.endpoints[0])
         for address, token in ((cluster.addresses[GRPC], None), (behind, None), (behind, "for-the-clients")):
             with Client(address, token=token) as client, pytest.raises(ServerError) as raised:
                 client.infer("m", {"x": X})
@@ -249,9 +255,9 @@ def test_each_port_needs_its_own_token(repository):
 
 def test_the_load_that_autoscaling_sees(repository):
     with on_cluster(repository, replicas=1) as cluster, ThreadPoolExecutor(3) as pool:
-        (only,) = cluster.fleet.replicas
+        (only,) = cluster.replica_set.replicas
         assert only.record_autoscaling_stats() == {"open_requests": 0}
-        with occupied(cluster.fleet.models()[0]):
+        with occupied(cluster.replica_set.models()[0]):
             answers = [pool.submit(cluster.client.infer, "m", {"x": X}) for _ in range(3)]
             wait_until(lambda: only.record_autoscaling_stats() == {"open_requests": 3})
             time.sleep(0.01)
@@ -268,7 +274,7 @@ def test_a_node_with_another_gpu_rebuilds_and_one_that_loses_it_leaves(machine, 
     with on_cluster(path, replicas=1, gpus=1) as cluster:
         assert np.array_equal(cluster.client.infer("m", {"x": X})["y"], np.maximum(X, 0))
         assert ORIN.name in cluster.client.engine_info("m").built_for.values()
-        (only,) = cluster.fleet.replicas
+        (only,) = cluster.replica_set.replicas
         assert any("rebuilding it" in line for _, line in only.census().remarks)
         machine.cuda.device(0).fault = ILLEGAL_ADDRESS
         with pytest.raises(ServerError):
@@ -283,18 +289,18 @@ def test_files_travel_whole_and_only_from_the_models_folder(tmp_path, monkeypatc
     (folder := tmp_path / "models").mkdir()
     source = model("(float[N,64] x) => (float[N,64] y) { y = MatMul(x, w) }", w=floats(64, 64))
     onnx.save(source, folder / "m.onnx", save_as_external_data=True, location="m.data")
-    fleet, originals = LocalFleet(), {each.name: each.read_bytes() for each in folder.iterdir()}
-    shipment = model_transfer.pack(make_plan("m", Source(folder / "m.onnx", False)), fleet.put)
-    copy = model_transfer.unpack(shipment, fleet.store.__getitem__).versions[0].file
+    replica_set, originals = LocalFleet(), {each.name: each.read_bytes() for each in folder.iterdir()}
+    shipment = model_transfer.pack(make_load_spec("m", Source(folder / "m.onnx", False)), replica_set.put)
+    copy = model_transfer.unpack(shipment, replica_set.store.__getitem__).versions[0].file
     (copy.parent / "m.data").unlink()
-    for get in (fleet.store.__getitem__, None):
+    for get in (replica_set.store.__getitem__, None):
         assert model_transfer.unpack(shipment, get).versions[0].file == copy
     assert {each.name: each.read_bytes() for each in copy.parent.iterdir()} == originals
 
     shutil.move(folder / "m.data", tmp_path / "secret")
     (folder / "m.data").symlink_to(tmp_path / "secret")
     with pytest.raises(ModelError, match="outside its folder"):
-        model_transfer.pack(make_plan("m", Source(folder / "m.onnx", False)), fleet.put)
+        model_transfer.pack(make_load_spec("m", Source(folder / "m.onnx", False)), replica_set.put)
 
 
 @pytest.mark.parametrize(

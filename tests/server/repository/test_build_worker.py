@@ -10,7 +10,7 @@ import pytest
 
 from tests.support import RELU, f32, run, save, server_process, serving
 from trtserve import Client, Engine, ModelError
-from trtserve.server.repository.build_worker import open_workshop
+from trtserve.server.repository.build_worker import open_build_worker
 
 X, Y = f32([[-1, 2, -3, 4]]), [[0, 2, 0, 4]]
 
@@ -35,19 +35,19 @@ def test_a_crash_fails_one_model_and_the_working_folder_is_not_imported(tmp_path
     monkeypatch.chdir(tmp_path)
     (tmp_path / "onnx.py").write_text("raise SystemExit(9)")
     path = save(Path("m.onnx"), RELU)
-    with open_workshop([tmp_path]) as workshop:
-        os.kill(workshop._process.pid, signal.SIGKILL)
+    with open_build_worker([tmp_path]) as build_worker:
+        os.kill(build_worker._process.pid, signal.SIGKILL)
         with pytest.raises(ModelError, match=r"the build of m\.onnx ended with status -9"):
-            workshop.build(path, {}, Path("m.engine"))
-        workshop.build(path, {}, Path("m.engine"))
+            build_worker.build(path, {}, Path("m.engine"))
+        build_worker.build(path, {}, Path("m.engine"))
     engine = Engine.load("m.engine")
     assert run(engine, x=X)["y"].tolist() == Y
     assert engine.create_context().profile(runs=1).layers[0].nodes == ("y",)
 
 
 def test_it_starts_only_for_an_onnx_file(tmp_path):
-    with open_workshop([tmp_path / "m.engine", tmp_path]) as workshop:
-        assert workshop._process is None
+    with open_build_worker([tmp_path / "m.engine", tmp_path]) as build_worker:
+        assert build_worker._process is None
 
 
 def test_a_model_is_served_without_a_folder_to_write(tmp_path, monkeypatch):

@@ -94,7 +94,7 @@ def test_warm_up_runs_on_each_context_and_is_not_counted(tmp_path, monkeypatch):
     (folder / "warmup").mkdir()
     np.array([1, 0, 0], np.int64).tofile(folder / "warmup/row")  # Only the first row counts.
     served = Served(folder, contexts=2)
-    served.member.close(0)
+    served.model_host.close(0)
     assert (seen, served.runs()) == ([[[0]]] * 4 + [[[1]] * 3] * 2, {})
     np.int64(99).tofile(folder / "warmup/row")
     with pytest.raises(ModelError, match=r"the warm-up 'w'.*idx=99"):
@@ -175,7 +175,7 @@ def test_files_as_editors_save_them(tmp_path, engine, mark, encoding, ending):
     for name, text in texts.items():
         (folder / name).write_bytes(mark + text.replace("\n", ending).encode(encoding))
     served = Served(folder)
-    served.member.close(0)
+    served.model_host.close(0)
     assert (served.model.info.max_batch, served.model.settings.labels) == (3, {"y": ("café", "b")})
 
 

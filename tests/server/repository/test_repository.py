@@ -15,7 +15,7 @@ from trtserve import Builder, InputError, ModelError, Network
 from trtserve.server.ray import model_transfer
 from trtserve.server.repository import building, cache
 from trtserve.server.repository.layout import Source
-from trtserve.server.repository.load_spec import make_plan
+from trtserve.server.repository.load_spec import make_load_spec
 
 
 @contextmanager
@@ -218,7 +218,7 @@ def test_a_repository_in_another_containers_root_is_served(tmp_path):
             tensor = triton.InferInput("x", [1, 4], "FP32").set_data_from_numpy(f32([[0] * 4]))
             result = client.infer("m", [tensor], outputs=[triton.InferRequestedOutput("y", class_count=1)])
             assert result.as_numpy("y").tolist() == [[b"7.000000:0:cat"]]
-            (parcel,) = model_transfer.pack(make_plan("m", Source(link / "m", True)), bytes).parcels
+            (parcel,) = model_transfer.pack(make_load_spec("m", Source(link / "m", True)), bytes).parcels
             assert list(parcel.files) == ["model.onnx", "weights"]
             (tmp_path / "image/m/1/weights").rename(tmp_path / "private")
             (tmp_path / "image/m/1/weights").symlink_to("../../../private")

@@ -7,7 +7,7 @@ from tests.server.local import LocalCall
 from tests.support import RELU, build, f32, floats, model
 from trtserve import InputError, ServerError
 from trtserve.protocol.messages import inference
-from trtserve.server.options import ServingOptions
+from trtserve.server.options import ServerOptions
 from trtserve.server.repository.placement import place
 from trtserve.server.scheduling import dynamic_batcher
 
@@ -129,7 +129,7 @@ def test_a_model_that_becomes_slow_leaves_the_dispatch_thread(serve, monkeypatch
 )
 def test_contexts_follow_the_cores(monkeypatch, cores, options, expected):
     monkeypatch.setattr("trtserve.server.repository.placement.usable_cores", lambda: cores)
-    assert place(inference.ModelConfig(), ServingOptions(**options)).cpu_contexts == expected
+    assert place(inference.ModelConfig(), ServerOptions(**options)).cpu_contexts == expected
 
 
 @pytest.mark.parametrize(

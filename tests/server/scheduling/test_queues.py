@@ -118,7 +118,7 @@ def test_a_request_waits_for_company_until_a_preferred_size_or_a_stop(serve, eng
     sent = [served.send(x=ROW) for _ in range(4)]
     assert all(each.result(30) for each in sent[:3])
     assert (served.runs(), sent[3].done()) == ({3: 1}, False)
-    served.member.hurry()
+    served.model_host.drain()
     assert sent[3].result(30)
 
 

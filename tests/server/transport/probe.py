@@ -10,7 +10,7 @@ from tests.support import wait_until
 from trtserve.core.errors import ServerError
 from trtserve.protocol.calls import Route
 from trtserve.server.api.streams import OpenStreams
-from trtserve.server.options import ServingOptions
+from trtserve.server.options import ServerOptions
 from trtserve.server.transport.front_ends import FrontEnds
 from trtserve.server.transport.limits import Limits
 from trtserve.server.transport.ports import GRPC, HTTP, Address, bind_all, spelled
@@ -93,7 +93,7 @@ def _running(server, probe):
 
 def front_end(probe, transport, host="127.0.0.1", **options):
     """On the way out, it checks that the clients have left nothing behind."""
-    return _running(Running(probe.routes(), host, ServingOptions(transport=transport, **options)), probe)
+    return _running(Running(probe.routes(), host, ServerOptions(transport=transport, **options)), probe)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -106,7 +106,7 @@ class SmallLimits(Limits):
 
 def limited(probe, options=None, **limits):
     """As `front_end`, on nghttp2."""
-    return _running(Running(probe.routes(), "127.0.0.1", options or ServingOptions(), SmallLimits(**limits)), probe)
+    return _running(Running(probe.routes(), "127.0.0.1", options or ServerOptions(), SmallLimits(**limits)), probe)
 
 
 def on_loop(server, work):

@@ -13,7 +13,7 @@ from tritonclient.utils import InferenceServerException
 from tests.support import RELU, ask_http, floats, other_addresses, save, server_process, serving
 from trtserve import Client, ServerError
 from trtserve.protocol.messages import ENGINE_SERVICE, INFERENCE_SERVICE, POOL
-from trtserve.server.options import ServingOptions
+from trtserve.server.options import ServerOptions
 from trtserve.server.transport.origins import OriginPolicy
 
 TOKEN = "0123abcd"
@@ -168,7 +168,7 @@ def test_flags_let_a_proxys_names_in_on_every_worker(path, tmp_path, cli):
 
 
 def admits(host=None, origin=None, *, is_loopback=True, has_tls=False, **options):
-    policy = OriginPolicy("own.example", ServingOptions(**options), is_loopback=is_loopback, has_tls=has_tls)
+    policy = OriginPolicy("own.example", ServerOptions(**options), is_loopback=is_loopback, has_tls=has_tls)
     try:
         policy.check(*(None if header is None else header.encode() for header in (host, origin)))
     except ServerError:

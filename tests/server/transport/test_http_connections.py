@@ -16,7 +16,7 @@ from tests.server.transport.probe import PATIENCE, Running, SmallLimits
 from tests.support import ask_http, wait_until
 from trtserve.core.errors import ServerError
 from trtserve.server.api.rest.exchange import Reply
-from trtserve.server.options import ServingOptions
+from trtserve.server.options import ServerOptions
 
 pytestmark = pytest.mark.usefixtures("no_errors_logged")
 QUICK = {"sweep_seconds": 0.01, "handshake_seconds": 0.1, "stall_seconds": 0.1}
@@ -37,7 +37,7 @@ def listening(**limits):
             raise ServerError("NOT_FOUND", "no such path")
         return endpoints[path]
 
-    server = Running({}, "127.0.0.1", ServingOptions(), SmallLimits(**limits), router)
+    server = Running({}, "127.0.0.1", ServerOptions(), SmallLimits(**limits), router)
     server.held, server.service = held, server.services["http"]
     try:
         yield server

@@ -10,7 +10,7 @@ from cryptography.hazmat.primitives import serialization
 from tests.server.transport.probe import PATIENCE, front_end, limited
 from tests.server.transport.raw import RawClient, framed
 from trtserve import InputError
-from trtserve.server.options import ServingOptions
+from trtserve.server.options import ServerOptions
 
 pytestmark = pytest.mark.usefixtures("no_errors_logged")
 OPTIONS = [("grpc.max_receive_message_length", -1), ("grpc.enable_http_proxy", 0)]
@@ -63,7 +63,7 @@ def test_a_stop_delivers_a_large_last_reply(server, tls, probe):
 
 
 def test_a_handshake_that_never_starts_is_dropped(probe, tls):
-    options = ServingOptions(tls_cert=tls.cert, tls_key=tls.key)
+    options = ServerOptions(tls_cert=tls.cert, tls_key=tls.key)
     with limited(probe, options, handshake_seconds=0.05) as server, RawClient(server, greet=False) as client:
         assert client.socket.recv(1) == b""
 

@@ -36,7 +36,7 @@ class Build:
     gpu: int | None
     on_dla: list = field(default_factory=list)
     rounded: dict = field(default_factory=dict)  # Node -> the type that its floats pass through.
-    quantised: list = field(default_factory=list)  # Nodes in implicit INT8.
+    quantized: list = field(default_factory=list)  # Nodes in implicit INT8.
     cache_hits: int = 0
     cache_misses: int = 0
     outcome: str = "failed"  # Or "built", or "cancelled".
@@ -132,8 +132,8 @@ class Builder:
         for layer in network._layers:
             layers_of[layer._node and layer._node.name].append(layer)
         record.on_dla = self._place(network, config, layers_of)
-        record.rounded, quantised = precision.choose(network, config, layers_of, record.on_dla)
-        record.quantised = list(quantised)
+        record.rounded, quantized = precision.choose(network, config, layers_of, record.on_dla)
+        record.quantized = list(quantized)
         surveyed = profiles.survey(library, Interpreter(graph, library.version, library.plugins), bounds)
         volumes = [
             abs(math.prod(shape))
@@ -163,7 +163,7 @@ class Builder:
                 for each in (*network._inputs, *network._outputs)
             },
             "rounding": record.rounded,
-            "quantised": quantised,
+            "quantized": quantized,
             "layers": fusion.engine_layers(graph, record.on_dla),
             "weight_bytes": 1024 + sum(array.nbytes for array in graph.weights.values()),
             "activation_bytes": 1024 + 8 * max(volumes, default=0),

@@ -16,24 +16,24 @@ def call_back(library, target, method, *arguments):
         return FAILED
 
 
-class _MustInitialise(type):
+class _MustInitialize(type):
     def __call__(cls, *arguments, **keywords):
         made = super().__call__(*arguments, **keywords)
-        if not getattr(made, "_base_initialised", False):
+        if not getattr(made, "_base_initialized", False):
             raise TypeError(f"{cls.__mro__[-3].__name__}.__init__() must be called when overriding __init__")
         return made
 
 
-class _Callback(metaclass=_MustInitialise):
+class _Callback(metaclass=_MustInitialize):
     def __init__(self):
-        self._base_initialised = True
+        self._base_initialized = True
 
 
 def make_classes(library):
     severity = make_enum("Severity", {"INTERNAL_ERROR": 0, "ERROR": 1, "WARNING": 2, "INFO": 3, "VERBOSE": 4})
     names = ["IProfiler", "IOutputAllocator", *(["IProgressMonitor"] if library.version != "8.6" else [])]
-    classes = {name: _MustInitialise(name, (_Callback,), {}) for name in names}
-    classes["ILogger"] = _MustInitialise("ILogger", (_Callback,), {"Severity": severity, **severity.__members__})
+    classes = {name: _MustInitialize(name, (_Callback,), {}) for name in names}
+    classes["ILogger"] = _MustInitialize("ILogger", (_Callback,), {"Severity": severity, **severity.__members__})
 
     class Logger(classes["ILogger"]):
         def __init__(self, min_severity=severity.WARNING):

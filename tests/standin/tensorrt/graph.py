@@ -65,7 +65,7 @@ class Node:
 
     @functools.cached_property
     def anonymous(self):
-        """Serialised without names, so that like nodes of every engine share a session."""
+        """Serialized without names, so that like nodes of every engine share a session."""
         inputs = [name and f"i{place}" for place, name in enumerate(self.inputs)]
         made = helper.make_node(self.op, inputs, [name and f"o{place}" for place, name in enumerate(self.outputs)])
         made.attribute.extend(self.proto.attribute)

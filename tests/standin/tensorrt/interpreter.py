@@ -16,10 +16,10 @@ class LayerError(Exception):
 
 
 class Interpreter:
-    def __init__(self, graph, version, plugins, rounding=None, quantised=None):
+    def __init__(self, graph, version, plugins, rounding=None, quantized=None):
         self.graph, self.plugins = graph, plugins
         self.rounding = rounding or {}  # Node -> the type that its floats pass through.
-        self.quantised = quantised or {}  # Node -> input -> the magnitude that 127 stands for.
+        self.quantized = quantized or {}  # Node -> input -> the magnitude that 127 stands for.
         self.has_int64 = version != "8.6"
 
     def run(self, inputs):
@@ -76,8 +76,8 @@ class Interpreter:
                 return results
         rounding = None if dry else self.rounding.get(node.name)
         for place, name in enumerate(node.inputs):
-            if name in self.quantised.get(node.name, ()):
-                arrays[place] = _through_int8(node, arrays[place], self.quantised[node.name][name])
+            if name in self.quantized.get(node.name, ()):
+                arrays[place] = _through_int8(node, arrays[place], self.quantized[node.name][name])
             elif name not in node.shape_operands() and not (node.op in QDQ and place):
                 arrays[place] = _through(rounding, arrays[place])
         if node.op in self.plugins:

@@ -46,7 +46,7 @@ class Launch:
         if state.generation != self.generation:
             self.cuda.misuse("a graph is launched after the shapes of its execution context changed")
         if state.queued and state.stream is not self.stream:
-            self.cuda.misuse("an execution context is enqueued on a second stream before the first was synchronised")
+            self.cuda.misuse("an execution context is enqueued on a second stream before the first was synchronized")
         for name in self.inputs:
             if name not in self.values:
                 self.memory(name)
@@ -60,7 +60,7 @@ class Launch:
     def work(self):
         self.state.queued -= 1
         if not self.state.alive:
-            self.cuda.misuse("an execution context was destroyed before its work was synchronised")
+            self.cuda.misuse("an execution context was destroyed before its work was synchronized")
         for name, array in (self.results or self.compute()).items():
             if array.shape != self.shapes[name]:
                 raise NotImplementedError(f"the stand-in foresaw {self.shapes[name]} for {name}, not {array.shape}")
@@ -89,7 +89,7 @@ def enqueue(context, handle):
         library.log("ERROR", f"{where}: Error Code 1: Cuda Runtime (operation not permitted when stream is capturing)")
         return False
     if launch.interpreter.graph.data_dependent:
-        stream.synchronise()
+        stream.synchronize()
         try:
             launch.results = launch.compute()
         except LayerError as error:
@@ -134,7 +134,7 @@ def _allocate(context, launch, name):
 
 def report(context):
     state = context._state
-    state.stream.synchronise()
+    state.stream.synchronize()
     if state.times is None:
         return context._refuse("reportToProfiler", "The launch was queued or captured without a profiler.")
     for layer in context._engine._facts["layers"]:

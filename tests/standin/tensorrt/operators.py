@@ -62,8 +62,8 @@ def _element(dtype):
 
 
 @functools.cache
-def _session(serialised_node, opset, types):
-    node = onnx.NodeProto.FromString(serialised_node)
+def _session(serialized_node, opset, types):
+    node = onnx.NodeProto.FromString(serialized_node)
     inputs = [helper.make_tensor_value_info(name, _element(dtype), None) for name, dtype in types]
     graph = helper.make_graph([node], "layer", inputs, [onnx.ValueInfoProto(name=name) for name in node.output if name])
     model = helper.make_model(graph, ir_version=10, opset_imports=[helper.make_opsetid("", opset)])
@@ -101,7 +101,7 @@ def _along(attributes, x, parameter):
     return parameter.reshape([-1 if each == axis % x.ndim else 1 for each in range(x.ndim)])
 
 
-def _quantise(attributes, x, scale, zero=None):
+def _quantize(attributes, x, scale, zero=None):
     if zero is None:
         zero = np.zeros(
             scale.shape, helper.tensor_dtype_to_np_dtype(attributes.get("output_dtype") or onnx.TensorProto.INT8)
@@ -114,18 +114,18 @@ def _quantise(attributes, x, scale, zero=None):
     return np.clip(scaled, float(limits.min), float(limits.max)).astype(zero.dtype)
 
 
-def _dequantise(attributes, x, scale, zero=None):
-    centred = x.astype(np.float32) - (0 if zero is None else _along(attributes, x, zero))
-    return (centred * _along(attributes, x, scale)).astype(scale.dtype)
+def _dequantize(attributes, x, scale, zero=None):
+    centered = x.astype(np.float32) - (0 if zero is None else _along(attributes, x, zero))
+    return (centered * _along(attributes, x, scale)).astype(scale.dtype)
 
 
 KERNELS = {
     "Cast": lambda attributes, x: x.astype(helper.tensor_dtype_to_np_dtype(attributes["to"])),
     "CastLike": lambda _, x, like: x.astype(like.dtype),
-    "DequantizeLinear": _dequantise,
+    "DequantizeLinear": _dequantize,
     "Gather": _gather,
     "Identity": lambda _, x: x,
-    "QuantizeLinear": _quantise,
+    "QuantizeLinear": _quantize,
     "Reshape": _reshape,
     "Shape": lambda attributes, x: np.array(x.shape[attributes.get("start") : attributes.get("end")], np.int64),
     "Size": lambda _, x: np.int64(x.size),

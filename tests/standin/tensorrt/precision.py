@@ -22,7 +22,7 @@ def ranges_of(network):
 
 
 def choose(network, config, layers_of, on_dla):
-    """The rounding and the quantised inputs of each node, as the interpreter takes them."""
+    """The rounding and the quantized inputs of each node, as the interpreter takes them."""
     flags, graph = config._flags, network._graph
     if network._strong:
         if forbidden := sorted(flags & WEAK_FLAGS):
@@ -30,7 +30,7 @@ def choose(network, config, layers_of, on_dla):
         return {}, {}
     _check_constraints(network, flags)
     implicit = _implicit_int8(network, flags)
-    ranges, rounding, quantised = ranges_of(network), {}, {}
+    ranges, rounding, quantized = ranges_of(network), {}, {}
     for node in graph.walk():
         if graph.shape_tensors.issuperset(node.outputs):
             continue
@@ -41,8 +41,8 @@ def choose(network, config, layers_of, on_dla):
         if implicit and node.op in PRODUCTS and pin not in dtypes.FLOATS:
             activations = [name for name in (*node.inputs[:2], *node.outputs) if name not in graph.folded]
             if all(name in ranges for name in activations):
-                quantised[node.name] = {name: ranges[name] if name in activations else None for name in node.inputs[:2]}
-    return rounding, quantised
+                quantized[node.name] = {name: ranges[name] if name in activations else None for name in node.inputs[:2]}
+    return rounding, quantized
 
 
 def _pin(layers):
@@ -75,13 +75,13 @@ def _check_constraints(network, flags):
 
 def _implicit_int8(network, flags):
     graph, library = network._graph, network._library
-    quantisers = [node for node in graph.walk() if node.op in QDQ]
-    stored = {network._tensors[(node.outputs, node.inputs)[QDQ.index(node.op)][0]]._dtype for node in quantisers}
+    quantizers = [node for node in graph.walk() if node.op in QDQ]
+    stored = {network._tensors[(node.outputs, node.inputs)[QDQ.index(node.op)][0]]._dtype for node in quantizers}
     if "INT8" in stored and "INT8" not in flags:
         raise RefusedError(
             "Int8 precision has been set for a layer or layer output, but int8 is not configured in the builder"
         )
-    if quantisers or "INT8" not in flags:
+    if quantizers or "INT8" not in flags:
         return False
     if not ranges_of(network):
         raise RefusedError("Calibration failure occurred with no scaling factors detected.")

@@ -1,4 +1,4 @@
-"""Optimisation profiles against the network: their faults, and the shapes that follow from them."""
+"""Optimization profiles against the network: their faults, and the shapes that follow from them."""
 
 import math
 

@@ -46,7 +46,7 @@ def fault_of(node, graph, library, strong, flags):
                 "Assertion failed: (ctx->tensors().count(inputName)): Node input was not registered.",
             )
     if node.op in QDQ:
-        return _quantisation_fault(node, graph, library, flags)
+        return _quantization_fault(node, graph, library, flags)
     if node.op in ARITHMETIC and graph.value(node.inputs[0]).element == onnx.TensorProto.UINT8:
         return "INVALID_NODE", f"Invalid Node - {node.name}\n{node.op} does not take inputs of type UInt8."
     inner = (graph.value(name).element for name in node.outputs if name not in graph.outputs)
@@ -55,7 +55,7 @@ def fault_of(node, graph, library, strong, flags):
     return _mixed_types(node, graph, library.version) if strong else None
 
 
-def _quantisation_fault(node, graph, library, flags):
+def _quantization_fault(node, graph, library, flags):
     data, scale, zero = (graph.weights.get(name) for name in [*node.inputs, ""][:3])
     if scale is not None and not (scale > 0).all():
         return "INVALID_NODE", "Scale coefficients must all be positive"

@@ -15,16 +15,16 @@ from trtserve.graph.shape_inference.facts import Site, Unknown, operator_of
 from trtserve.graph.shape_inference.inference import RULE_FAILURES
 from trtserve.graph.walk import subgraphs_of
 
-_SOFTMAX, _NORMALISATION = 3, 5
+_SOFTMAX, _NORMALIZATION = 3, 5
 # Operations for each element of the first input.
 _BY_INPUT = {
     **dict.fromkeys(("ArgMax", "ArgMin", "CumSum", "Hardmax", "NonZero", "TopK", "Unique", *operators.GLOBAL_POOLS), 1),
     **{f"Reduce{each}": 1 for each in ("L1", "L2", "LogSum", "Max", "Mean", "Min", "Prod", "Sum", "SumSquare")},
     **dict.fromkeys(("BatchNormalization", "LpNormalization", "ReduceLogSumExp", "RotaryEmbedding"), 2),
     **dict.fromkeys(("DynamicQuantizeLinear", "LogSoftmax", "QLinearSoftmax", "RMSNormalization", "Softmax"), _SOFTMAX),
-    **dict.fromkeys(("GroupNormalization", "InstanceNormalization", "LayerNormalization"), _NORMALISATION),
-    "MeanVarianceNormalization": _NORMALISATION - 1,
-    "SkipLayerNormalization": _NORMALISATION + 1,
+    **dict.fromkeys(("GroupNormalization", "InstanceNormalization", "LayerNormalization"), _NORMALIZATION),
+    "MeanVarianceNormalization": _NORMALIZATION - 1,
+    "SkipLayerNormalization": _NORMALIZATION + 1,
 }
 _GATES = {"RNN": (1, 1), "GRU": (3, 8), "LSTM": (4, 9)}  # The gates, and the operations for each hidden unit and step.
 _TAPS = {"nearest": 0, "linear": 2, "bilinear": 2, "cubic": 4, "bicubic": 4}  # Along each axis that is resampled.
@@ -176,7 +176,7 @@ _RULES: dict[str, Callable[[Site, _Result], Work]] = {
     **dict.fromkeys((*operators.WINDOW_POOLS, "LRN"), _window),
     **dict.fromkeys(("GridSample", "Resize", "Upsample"), _resampled),
     "Einsum": _einsum,
-    "EmbedLayerNormalization": lambda site, result: Work(0, (_NORMALISATION + 2) * result.size),
+    "EmbedLayerNormalization": lambda site, result: Work(0, (_NORMALIZATION + 2) * result.size),
 }
 
 

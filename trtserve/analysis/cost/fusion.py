@@ -21,7 +21,7 @@ BIAS, SCALE, ACTIVATION, POOL, CONVERSION = "bias", "scale", "activation", "pool
 class Fused:
     head: ir.Node
     tail: dict[ir.Node, str] = field(default_factory=dict)  # In order, each with its role.
-    feeders: list[ir.Node] = field(default_factory=list)  # The dequantisations that it is the first to read.
+    feeders: list[ir.Node] = field(default_factory=list)  # The dequantizations that it is the first to read.
 
     @property
     def nodes(self) -> list[ir.Node]:
@@ -59,7 +59,7 @@ def fuse(graph: ir.Graph, sizes: Sizes, devices: Mapping[ir.Node, str]) -> list[
 
 
 def is_absorbed(node: ir.Node) -> bool:
-    """A dequantisation is done by its readers, on the way in."""
+    """A dequantization is done by its readers, on the way in."""
     return kind_of(node) == "DequantizeLinear" and not node.outputs[0].is_graph_output()
 
 

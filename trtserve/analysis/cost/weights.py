@@ -28,8 +28,8 @@ def bits_of(dtype: int) -> int | None:
     return None if dtype in (0, ir.DataType.STRING) else ir.DataType(dtype).bitwidth
 
 
-def _reads_quantised_table(node: ir.Node) -> bool:
-    """An embedding whose rows are dequantised once they are picked. Other tables of whole numbers are no parameters."""
+def _reads_quantized_table(node: ir.Node) -> bool:
+    """An embedding whose rows are dequantized once they are picked. Other tables of whole numbers are no parameters."""
     return kind_of(node) == "Gather" and any(
         kind_of(use.node) == "DequantizeLinear" and use.idx == 0 for use in node.outputs[0].uses()
     )
@@ -74,8 +74,8 @@ class Weigher:
                 if value is not None and sizes.is_constant(value) and kind_of(node) not in _HOLD_ONLY_SETTINGS:
                     is_matrix, is_bias = (node is head and index == each for each in (matrix, bias))
                     precision = lowered if is_matrix or lowered != "int8" else "fp32" if is_bias else rest
-                    is_learnt = is_matrix or is_bias or (index == 0 and _reads_quantised_table(node))
-                    self._add(found, node, value, precision, is_matrix=is_matrix, is_learnt=is_learnt)
+                    is_learned = is_matrix or is_bias or (index == 0 and _reads_quantized_table(node))
+                    self._add(found, node, value, precision, is_matrix=is_matrix, is_learned=is_learned)
         if length := added_bias(layer, sizes):
             size = length * (2 if lowered == "fp16" else min(4, (bits_of(sizes[head.outputs[0]].dtype) or 32) // 8))
             found.params, found.bytes, found.read_bytes = (
@@ -102,10 +102,17 @@ class Weigher:
                     found.bytes += math.ceil(count * (bits_of(dtype) or 0) / 8)
 
     def _add(
-        self, found: Weights, node: ir.Node, value: ir.Value, precision: str | None, *, is_matrix: bool, is_learnt: bool
+        self,
+        found: Weights,
+        node: ir.Node,
+        value: ir.Value,
+        precision: str | None,
+        *,
+        is_matrix: bool,
+        is_learned: bool,
     ) -> None:
         kind, sizes, size = kind_of(node), self._sizes, 0
-        is_scale = not is_learnt and (
+        is_scale = not is_learned and (
             kind in _CONVERSIONS
             or kind.startswith("Q")
             or "Integer" in kind
@@ -113,10 +120,10 @@ class Weigher:
         )
         for stored, role in self._stored(value, "scale" if is_scale else "", fills=kind in _LEARN_EVEN_SCALARS):
             count, dtype = sizes.elements(stored) or 0, sizes[stored].dtype
-            is_param = role != "scale" and (is_learnt or role == "quantised" or is_float(dtype))
+            is_param = role != "scale" and (is_learned or role == "quantized" or is_float(dtype))
             if (
                 not role
-                and not is_learnt
+                and not is_learned
                 and count <= (kind not in _LEARN_EVEN_SCALARS if is_param else MAX_TRACKED_ELEMENTS)
             ):
                 continue  # A setting, such as a shape or a factor.
@@ -151,7 +158,7 @@ class Weigher:
         return size
 
     def _stored(self, start: ir.Value, role: str, *, fills: bool) -> Iterator[tuple[ir.Value, str]]:
-        """The tensors in the file that a constant is computed from. A quantised one stands for its float source."""
+        """The tensors in the file that a constant is computed from. A quantized one stands for its float source."""
         waiting = [(start, role)]
         while waiting:
             value, role = waiting.pop()
@@ -164,6 +171,6 @@ class Weigher:
                 for index, operand in enumerate(node.inputs):
                     if operand is not None and self._sizes.is_constant(operand) and kind not in ("Shape", "Size"):
                         if kind == "DequantizeLinear":
-                            waiting.append((operand, "scale" if index else role or "quantised"))
+                            waiting.append((operand, "scale" if index else role or "quantized"))
                         elif index == 0 or kind in operators.ELEMENTWISE or kind in ("Concat", *operators.PRODUCTS):
                             waiting.append((operand, role))

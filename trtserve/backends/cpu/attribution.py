@@ -1,6 +1,6 @@
 """Work out which of the user's nodes each of ONNX Runtime's kernels stands for.
 
-ONNX Runtime does not say. But a tensor that survives optimisation keeps its name, so a kernel stands for the nodes
+ONNX Runtime does not say. But a tensor that survives optimization keeps its name, so a kernel stands for the nodes
 between its inputs and its outputs in the original graph. Where tensors are renamed (blocked layouts, inserted casts),
 the kernel's own name gives a starting point.
 """
@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 from trtserve.core.lineage import Lineage, Step
 from trtserve.core.text import unique_name
-from trtserve.core.timing import OPTIMISED_AWAY
+from trtserve.core.timing import OPTIMIZED_AWAY
 
 _BLOCKED_LAYOUT_SUFFIXES = [re.compile(rf"{middle}_nchwc(_token_\d+)?$") for middle in ("", "_bn", "_mul")]
 # Integer kernels that move to another layout keep their node's name, with a suffix.
@@ -190,7 +190,7 @@ class _Attribution:
             Row(unique_name(" + ".join(nodes[group]) or self._nameless(group), taken), tuple(nodes[group]), tuple(held))
             for group, held in members.items()
         ]
-        return [*rows, Row(OPTIMISED_AWAY, tuple(nodes[None]), ())] if nodes[None] else rows
+        return [*rows, Row(OPTIMIZED_AWAY, tuple(nodes[None]), ())] if nodes[None] else rows
 
     def _nameless(self, index: int) -> str:
         kernel = self._kernels[index]

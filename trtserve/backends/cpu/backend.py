@@ -5,7 +5,7 @@ Those parts import ONNX Runtime, so `library.load_onnxruntime` must have passed 
 
 from typing import TYPE_CHECKING
 
-from trtserve.backends.base import Availability, Executable, Job, LoadOptions
+from trtserve.backends.base import Availability, CompileJob, Executable, LoadOptions
 from trtserve.backends.cpu.library import load_onnxruntime, onnxruntime_problem
 from trtserve.core.blob import Files
 from trtserve.core.config import TUNING_OPTIONS, BuilderConfig, given_flags
@@ -35,16 +35,16 @@ class CpuBackend:
 
         return SAFE_WEIGHT if saturates() else 127
 
-    def check(self, job: Job) -> None:
+    def check(self, job: CompileJob) -> None:
         from trtserve.backends.cpu.operators import refuse_unknown_operators
 
         refuse_unknown_operators(job.graph)
 
-    def compile(self, job: Job, weights: "WeightFile") -> tuple[Files, EngineInfo]:
+    def compile(self, job: CompileJob, weights: "WeightFile") -> tuple[Files, EngineInfo]:
         from trtserve.backends.cpu.compiler import compile_model
 
         if idle := given_flags(job.config, *TUNING_OPTIONS):
-            job.journal.note(f"the CPU backend has no use for {idle}, which only TensorRT takes")
+            job.build_log.note(f"the CPU backend has no use for {idle}, which only TensorRT takes")
         return compile_model(job.graph, weights), job.info
 
     def load(self, payload: Files, info: EngineInfo, options: LoadOptions, origin: str) -> Executable:

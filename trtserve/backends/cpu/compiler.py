@@ -1,4 +1,4 @@
-"""Make the CPU payload. ONNX Runtime's optimised graph is tied to its version and processor, so it is left out."""
+"""Make the CPU payload. ONNX Runtime's optimized graph is tied to its version and processor, so it is left out."""
 
 import numpy as np
 import onnx
@@ -11,16 +11,16 @@ from trtserve.backends.cpu.session import Session, SessionOptions, open_with_wei
 from trtserve.backends.cpu.values import raw_value
 from trtserve.core.blob import Files, MemoryBlob
 from trtserve.graph import lineage
-from trtserve.graph.passes.prepare import Prepared
+from trtserve.graph.passes.prepare import PreparedGraph
 from trtserve.graph.walk import proto_graphs
-from trtserve.graph.weights import WeightFile, large_weights, serialise, without_weights
+from trtserve.graph.weights import WeightFile, large_weights, serialize, without_weights
 
 
-def compile_model(prepared: Prepared, weights: WeightFile) -> Files:
+def compile_model(prepared: PreparedGraph, weights: WeightFile) -> Files:
     prepared = guard_division(prepared)
     model = prepared.model
     offsets = weights.offsets_in(model)
-    proto = _for_onnx_runtime(serialise(model, weights))
+    proto = _for_onnx_runtime(serialize(model, weights))
     index = [
         payload.Weight(name, int(tensor.dtype), tuple(tensor.shape.numpy()), weights.name, offsets[name], tensor.nbytes)
         for name, tensor in large_weights(model).items()

@@ -7,7 +7,7 @@ import numpy as np
 import onnx_ir as ir
 
 from trtserve.graph.edit import Editor, constant_of
-from trtserve.graph.passes.prepare import Prepared
+from trtserve.graph.passes.prepare import PreparedGraph
 from trtserve.graph.shape_inference import dims
 from trtserve.graph.shape_inference.facts import operator_of
 from trtserve.graph.shape_inference.inference import nested_facts
@@ -15,7 +15,7 @@ from trtserve.graph.shape_inference.inference import nested_facts
 _TRAPPING = (ir.DataType.INT32, ir.DataType.INT64)
 
 
-def guard_division(prepared: Prepared) -> Prepared:
+def guard_division(prepared: PreparedGraph) -> PreparedGraph:
     """Where a divisor may be -1, both operands change sign in that case. The result wraps, as NumPy's does.
 
     A divisor of 0 picks an index past a table, which is the one error that every ONNX Runtime raises.

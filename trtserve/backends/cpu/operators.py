@@ -11,7 +11,7 @@ from trtserve.backends.cpu.library import load_onnxruntime, onnxruntime_problem
 from trtserve.core.errors import ModelError
 from trtserve.core.text import listed, quoted
 from trtserve.graph.passes.legacy_opsets import FIRST_MODERN_OPSET
-from trtserve.graph.passes.prepare import Prepared
+from trtserve.graph.passes.prepare import PreparedGraph
 from trtserve.graph.shape_inference.facts import operator_of
 
 # Later IR versions add only element types and metadata, and older ONNX Runtimes refuse the number alone.
@@ -56,7 +56,7 @@ def lacking_nodes(graph: ir.Graph) -> dict[ir.Node, list[str]]:
     return lacking
 
 
-def refuse_unknown_operators(prepared: Prepared) -> None:
+def refuse_unknown_operators(prepared: PreparedGraph) -> None:
     """List them all at once. ONNX Runtime would stop at the first."""
     unknown: dict[str, list[str]] = defaultdict(list)
     origins = prepared.origins()

@@ -1,7 +1,7 @@
 """Measure each kernel. Imported only when someone asks, so it costs nothing otherwise.
 
-ONNX Runtime's profiler belongs to a session and can be ended once. So the optimised graph is saved once, and each
-trace opens a short-lived session on it, which skips the optimiser and runs the kernels that the real session runs.
+ONNX Runtime's profiler belongs to a session and can be ended once. So the optimized graph is saved once, and each
+trace opens a short-lived session on it, which skips the optimizer and runs the kernels that the real session runs.
 """
 
 import json
@@ -45,7 +45,7 @@ class Profiler:
         try:
             self._folder = Path(tempfile.mkdtemp(prefix="trtserve-profile-"))
             weakref.finalize(self, shutil.rmtree, self._folder, ignore_errors=True)
-            self._graph = self._folder / "optimised.onnx"
+            self._graph = self._folder / "optimized.onnx"
             saving = self._session_options()
             saving.optimized_model_filepath = str(self._graph)
             saving.add_session_config_entry("session.optimized_model_external_initializers_file_name", "weights.bin")
@@ -90,7 +90,7 @@ class Profiler:
         measured = [times[_WARM_UP_RUNS:] for times in durations.values()]
         if not all(measured) and len(recorded) >= _LAST_EVENT:
             raise ExecutionError("the model runs more kernels than the profiler can record: use a shorter input")
-        # A session drops some casts around FP16 as it opens, whatever its level of optimisation.
+        # A session drops some casts around FP16 as it opens, whatever its level of optimization.
         runs = min(filter(None, map(len, measured)), default=1)
         return np.array([[us / 1000 for us in times[:runs] or [0] * runs] for times in measured]).reshape(-1, runs)
 

@@ -1,6 +1,6 @@
 """Turn int8 operands into uint8 ones, whose products never saturate. Operand and zero point both grow by 128.
 
-ONNX Runtime's own switch for this will not do for a model that arrives quantised. It misses the weights that a branch
+ONNX Runtime's own switch for this will not do for a model that arrives quantized. It misses the weights that a branch
 takes from outside, and fails on signed activations and wherever two nodes share a weight or a zero point.
 """
 
@@ -25,7 +25,7 @@ _NO_INTEGER_ACTIVATIONS = ("DequantizeLinear", "DynamicQuantizeLSTM", "DynamicQu
 
 
 def with_unsigned_operands(content: bytes, weights: Mapping[str, OrtValue]) -> tuple[bytes, dict[str, OrtValue]]:
-    """A serialised model and its large weights, and the same after the change."""
+    """A serialized model and its large weights, and the same after the change."""
     model = ir.serde.deserialize_model(onnx.ModelProto.FromString(content))
     make_operands_unsigned(model, weights)
     uint8 = dtypes.BY_ONNX[ir.DataType.UINT8]
@@ -43,7 +43,7 @@ def make_operands_unsigned(model: ir.Model, weights: Mapping[str, OrtValue]) -> 
     shifter = _Shifter(model, weights)
     for node in list(model.graph.all_nodes()):
         if operator_of(node) == "QuantizeLinear":
-            shifter.shift_quantiser(node)
+            shifter.shift_quantizer(node)
         elif node.op_type in WEIGHT_SLOTS:
             shifter.shift_operands(node)
     remove_dead_nodes(model.graph)
@@ -57,7 +57,7 @@ class _Shifter:
         read = {value for node in model.graph.all_nodes() for value in node.inputs if value is not None}
         self._signed = {value for value in read if facts[value].dtype == ir.DataType.INT8}
 
-    def shift_quantiser(self, node: ir.Node) -> None:
+    def shift_quantizer(self, node: ir.Node) -> None:
         """Where only DequantizeLinear nodes read it, the pairs change together, and so still fuse."""
         result = node.outputs[0]
         readers = result.consumers()

@@ -139,7 +139,7 @@ class _Stream:
         if status := cu.cuMemcpyDtoHAsync(target.data, address, target.size, self.native)[0]:
             raise self.calls.error(status, "copying from the GPU")
 
-    def synchronise(self) -> None:
+    def synchronize(self) -> None:
         if status := self.calls.wait_for_stream(self._pointer):
             raise self.calls.error(status, "waiting for the GPU")
 

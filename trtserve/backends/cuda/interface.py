@@ -53,7 +53,7 @@ class Event(Protocol):
         ...
 
     def ms_since(self, earlier: "Event") -> float:
-        """After both were recorded and the stream was synchronised."""
+        """After both were recorded and the stream was synchronized."""
         ...
 
     def close(self) -> None: ...
@@ -69,7 +69,7 @@ class Stream(Protocol):
 
     def download(self, target: Bytes, address: int) -> None: ...
 
-    def synchronise(self) -> None:
+    def synchronize(self) -> None:
         """Other Python threads run meanwhile."""
         ...
 

@@ -21,7 +21,7 @@ class Libcuda:
         self.releasing_gil = ctypes.CDLL(DRIVER_FILE)
         self.holding_gil = ctypes.PyDLL(DRIVER_FILE)
 
-    def initialise(self) -> int:
+    def initialize(self) -> int:
         return int(self.releasing_gil.cuInit(0))
 
     def cuda_version(self) -> tuple[int, int]:

@@ -62,7 +62,7 @@ def _start_libcuda() -> Libcuda:
         raise UnavailableError(
             f"no NVIDIA driver is installed: install {install}, or start this container with `{expose}`"
         ) from None
-    if status := libcuda.initialise():
+    if status := libcuda.initialize():
         raise UnavailableError(
             f"the NVIDIA driver finds no usable GPU ({libcuda.status_name(status)}): {_remedy_for_start(status)}"
         )

@@ -178,7 +178,7 @@ class _Stream(_Resource):
         except cu.Error as failure:
             raise self.device.error(failure, "copying from the GPU") from None
 
-    def synchronise(self) -> None:
+    def synchronize(self) -> None:
         try:
             self.native.synchronize()
         except cu.Error as failure:

@@ -10,7 +10,7 @@ import numpy as np
 from trtserve.backends.tensorrt.payload import Settings
 from trtserve.core.tensors import Array
 from trtserve.core.text import unique_name
-from trtserve.core.timing import OPTIMISED_AWAY, LayerTime
+from trtserve.core.timing import OPTIMIZED_AWAY, LayerTime
 
 _MAX_NAMED = 8
 _MARK = "[ONNX Layer: "
@@ -111,7 +111,7 @@ def attribute(
         for (title, held), ms in zip(rows, totals, strict=True)
     ]
     if idle := tuple(node for node in settings.nodes if node not in row_of):
-        result.append(LayerTime(OPTIMISED_AWAY, idle, 0.0))
+        result.append(LayerTime(OPTIMIZED_AWAY, idle, 0.0))
         totals.append(np.zeros(max(map(len, totals), default=1)))
     return tuple(result), tuple(tuple(ms.tolist()) for ms in totals)
 

@@ -4,7 +4,7 @@ import platform
 from typing import TYPE_CHECKING
 
 from trtserve.backends import nvidia
-from trtserve.backends.base import Availability, Executable, Job, LoadOptions
+from trtserve.backends.base import Availability, CompileJob, Executable, LoadOptions
 from trtserve.backends.cuda import loader
 from trtserve.backends.cuda.interface import Device
 from trtserve.backends.tensorrt import library as libraries
@@ -54,12 +54,12 @@ class TensorRtBackend:
     def weight_limit(self) -> int:
         return 127
 
-    def check(self, job: Job) -> None:
+    def check(self, job: CompileJob) -> None:
         from trtserve.backends.tensorrt.compiler import check
 
         check(libraries.load_library(self.name), self._build_device(job.config), job)
 
-    def compile(self, job: Job, weights: "WeightFile") -> tuple[Files, EngineInfo]:
+    def compile(self, job: CompileJob, weights: "WeightFile") -> tuple[Files, EngineInfo]:
         from trtserve.backends.tensorrt.compiler import compile_plan
 
         return compile_plan(libraries.load_library(self.name), self._build_device(job.config), job)

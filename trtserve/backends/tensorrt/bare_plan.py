@@ -46,7 +46,7 @@ def _described(plan: LoadedPlan, info: EngineInfo, origin: str) -> EngineInfo:
             held = ShapeRange(*plan.library.release.profile_values(plan.engine, spec.name))
             values |= {spec.name: held} if len(held.min) == math.prod(shape) else {}  # 8.6 cuts them short.
     profiles = plan.engine.num_optimization_profiles
-    notes = (f"only the first of its {profiles} optimisation profiles is used",) if profiles > 1 else ()
+    notes = (f"only the first of its {profiles} optimization profiles is used",) if profiles > 1 else ()
     if plan.engine.name == members.TIMING_ONLY_NAME:
         info = replace(info, timing_only=True, warnings=(*info.warnings, TIMING_ONLY))
     return replace(

@@ -17,7 +17,7 @@ from trtserve.core.shapes import OPEN
 from trtserve.core.text import listed, quoted
 from trtserve.graph.dynamic_shapes.bounds import how_to_bound, unbounded_inputs
 from trtserve.graph.edit import constant_of
-from trtserve.graph.passes.prepare import Prepared
+from trtserve.graph.passes.prepare import PreparedGraph
 from trtserve.graph.shape_inference.facts import operator_of
 from trtserve.graph.shape_inference.inference import nested_facts
 from trtserve.graph.walk import subgraphs_of
@@ -25,7 +25,7 @@ from trtserve.graph.walk import subgraphs_of
 _MAX_LISTED = 40
 _WITHOUT_IT = "export the model without it, or load a plugin for it with --plugin FILE"
 _IF_RANKS = "fix the size that decides it with --shapes, or export the model without the If, which a squeeze often adds"
-_QUANTISED = "start from the FP32 model, with --int8 --calib DATA"
+_QUANTIZED = "start from the FP32 model, with --int8 --calib DATA"
 _NEED_EXACT_INTEGERS = (
     "Add",
     "Cast",
@@ -50,7 +50,7 @@ class Blocker:
     remedy: str
 
 
-def refuse(blockers: list[Blocker], graph: Prepared, who: object) -> None:
+def refuse(blockers: list[Blocker], graph: PreparedGraph, who: object) -> None:
     if not blockers:
         return
     groups: dict[tuple[str, str, str], dict[str, None]] = defaultdict(dict)
@@ -79,7 +79,7 @@ def find_blockers(parsed: Parsed, info: EngineInfo, shape_values: str | None) ->
     return blockers if errors else [*blockers, *_of_shape_tensors(parsed, info, shape_values)]
 
 
-def _around(node: ir.Node | None, graph: Prepared) -> list[ir.Node]:
+def _around(node: ir.Node | None, graph: PreparedGraph) -> list[ir.Node]:
     """The If or Loop that holds a node. The parser blames that too."""
     if node is None or node.graph is graph.model.graph:
         return []
@@ -124,7 +124,7 @@ def _of_nodes(parsed: Parsed) -> Iterator[Blocker]:
             yield Blocker(node, "it lacks this operator", "do that step outside the model, or use --backend tensorrt")
         elif not is_built_in and node.op_type not in plugins:
             is_integer = "QLinear" in node.op_type or "Integer" in node.op_type or "Quantize" in node.op_type
-            yield Blocker(node, "it lacks this operator", _QUANTISED if is_integer else _WITHOUT_IT)
+            yield Blocker(node, "it lacks this operator", _QUANTIZED if is_integer else _WITHOUT_IT)
         elif is_built_in and node.domain and onnx.defs.has(node.op_type):
             reason = f"it ignores domains, and would take {operator_of(node)} for ONNX's own {node.op_type}"
             yield Blocker(node, reason, "export the model with standard operators")
@@ -141,7 +141,7 @@ def _of_nodes(parsed: Parsed) -> Iterator[Blocker]:
     if release.stored_type("int64") != "int64":
         yield from _of_wide_constants(model.graph)
     named = {node.name: node for node in model.graph.all_nodes()}
-    yield from (Blocker(named[name], fault, _QUANTISED) for name, fault in parsed.graph.faults)
+    yield from (Blocker(named[name], fault, _QUANTIZED) for name, fault in parsed.graph.faults)
 
 
 def _of_wide_constants(graph: ir.Graph) -> Iterator[Blocker]:

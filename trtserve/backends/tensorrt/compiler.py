@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from trtserve.backends.base import Job, LoadOptions
+from trtserve.backends.base import CompileJob, LoadOptions
 from trtserve.backends.cuda.interface import Device
 from trtserve.backends.tensorrt import blockers, dla, payload
 from trtserve.backends.tensorrt.attribution import name_the_node, read_layers
@@ -27,14 +27,14 @@ from trtserve.core.info import EngineInfo
 from trtserve.graph.dynamic_shapes.indices import binding_limits
 
 
-def check(library: Library, device: Device | None, job: Job) -> None:
+def check(library: Library, device: Device | None, job: CompileJob) -> None:
     with _context(device):
         parsed = _parse(library, device, job)
         if device and uses_dla(job.config) and not job.config.allow_gpu_fallback and parsed.graph.hints:
             blockers.refuse(dla.certain_blockers(parsed, device.gpu, job), parsed.graph, "the DLA")
 
 
-def compile_plan(library: Library, device: Device | None, job: Job) -> tuple[Files, EngineInfo]:
+def compile_plan(library: Library, device: Device | None, job: CompileJob) -> tuple[Files, EngineInfo]:
     with _context(device):
         parsed = _parse(library, device, job)
         info = replace(
@@ -55,7 +55,7 @@ def _context(device: Device | None) -> AbstractContextManager[None]:
     return nullcontext() if device is None else device
 
 
-def _parse(library: Library, device: Device | None, job: Job) -> Parsed:
+def _parse(library: Library, device: Device | None, job: CompileJob) -> Parsed:
     check_options(library.release, device.gpu if device else None, job.config)
     library.load_plugins(plugin_paths(job.config.plugins))
     is_typed_dla = uses_dla(job.config) and job.graph.hints is None
@@ -69,7 +69,7 @@ def _parse(library: Library, device: Device | None, job: Job) -> Parsed:
     return parsed
 
 
-def _settings(parsed: Parsed, job: Job) -> payload.Settings:
+def _settings(parsed: Parsed, job: CompileJob) -> payload.Settings:
     graph, info, options = parsed.graph, job.info, job.config
     inputs = list(zip(info.inputs, parsed.inputs(), strict=True))
     outputs = list(zip({spec.name: spec for spec in info.outputs}.values(), parsed.outputs(), strict=True))
@@ -91,16 +91,18 @@ def _settings(parsed: Parsed, job: Job) -> payload.Settings:
     )
 
 
-def _build(parsed: Parsed, config: Any, device: Device | None, job: Job, settings: payload.Settings) -> MemoryBlob:
+def _build(
+    parsed: Parsed, config: Any, device: Device | None, job: CompileJob, settings: payload.Settings
+) -> MemoryBlob:
     release, log, cache = parsed.library.release, parsed.library.log, None
     if device is not None and job.config.timing_cache and not release.is_rtx:
-        cache = TimingCache(release, device.gpu, config, job.config.timing_cache, job.journal)
+        cache = TimingCache(release, device.gpu, config, job.config.timing_cache, job.build_log)
 
     def build() -> tuple[Any, list[str]]:
         mark = log.errors
         return parsed.builder.build_serialized_network(parsed.network, config), log.since(mark, any_thread=True)
 
-    plan, messages = Monitor(release, config).run(build, _context(device), job.journal)
+    plan, messages = Monitor(release, config).run(build, _context(device), job.build_log)
     if plan is None:
         raise _failure(release, messages, job, settings)
     if cache is not None:
@@ -108,7 +110,7 @@ def _build(parsed: Parsed, config: Any, device: Device | None, job: Job, setting
     return MemoryBlob(memoryview(plan).cast("B"))
 
 
-def _failure(release: Release, messages: list[str], job: Job, settings: payload.Settings) -> ModelError:
+def _failure(release: Release, messages: list[str], job: CompileJob, settings: payload.Settings) -> ModelError:
     said = name_the_node(reasons(messages), settings)
     if is_out_of_memory(messages):
         return ModelError(
@@ -126,7 +128,7 @@ def _failure(release: Release, messages: list[str], job: Job, settings: payload.
 
 
 def _build_for_dla(
-    parsed: Parsed, config: Any, device: Device, job: Job, settings: payload.Settings
+    parsed: Parsed, config: Any, device: Device, job: CompileJob, settings: payload.Settings
 ) -> tuple[MemoryBlob, EngineInfo]:
     refused = dla.refused_nodes(parsed, config)
     try:

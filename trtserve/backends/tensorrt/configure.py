@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from trtserve.backends.base import Job
+from trtserve.backends.base import CompileJob
 from trtserve.backends.cuda.interface import Gpu
 from trtserve.backends.tensorrt.compatibility import AMPERE
 from trtserve.backends.tensorrt.log import reasons, without_noise
@@ -35,7 +35,7 @@ def check_options(release: Release, gpu: Gpu | None, config: BuilderConfig) -> N
         raise UnavailableError(f"--hardware-compatible needs a discrete GPU from Ampere on, not {gpu.name}: {_DROP}")
 
 
-def configure(parsed: Parsed, gpu: Gpu | None, job: Job) -> Any:
+def configure(parsed: Parsed, gpu: Gpu | None, job: CompileJob) -> Any:
     release, options = parsed.library.release, job.config
     trt, config, capability = release.trt, parsed.builder.create_builder_config(), gpu.capability if gpu else None
     mark = parsed.library.log.errors
@@ -44,21 +44,21 @@ def configure(parsed: Parsed, gpu: Gpu | None, job: Job) -> Any:
     if options.tf32 is False:
         config.clear_flag(trt.BuilderFlag.TF32)
     elif release.uses_tf32(capability) and _has_fp32_products(job):
-        job.journal.note(_TF32)
+        job.build_log.note(_TF32)
     if options.opt_level is not None:
         config.builder_optimization_level = options.opt_level
     if (workspace := workspace_bytes(options.workspace)) is not None:
         config.set_memory_pool_limit(trt.MemoryPoolType.WORKSPACE, workspace)
     if options.version_compatible:
         config.set_flag(trt.BuilderFlag.VERSION_COMPATIBLE)
-        job.journal.note("the engine holds a TensorRT runtime, which is native code: loading needs --allow-host-code")
+        job.build_log.note("the engine holds a TensorRT runtime, which is native code: loading needs --allow-host-code")
     if options.hardware_compatible:
         config.hardware_compatibility_level = trt.HardwareCompatibilityLevel.AMPERE_PLUS
     if uses_dla(options):
         aim_at_dla(trt, config, options)
     _add_profile(parsed, config, job)
     if refusals := without_noise(parsed.library.log.since(mark)):  # Its setters give no other sign.
-        job.journal.warn(f"{release} passed over a setting ({reasons(refusals)})")
+        job.build_log.warn(f"{release} passed over a setting ({reasons(refusals)})")
     if parsed.graph.hints is not None:
         mark = parsed.library.log.errors
         _apply_hints(parsed, config, parsed.graph.hints)
@@ -79,12 +79,12 @@ def aim_at_dla(trt: Any, config: Any, options: BuilderConfig) -> None:
         config.set_memory_pool_limit(getattr(trt.MemoryPoolType, _DLA_POOLS[name]), size)
 
 
-def _has_fp32_products(job: Job) -> bool:
+def _has_fp32_products(job: CompileJob) -> bool:
     products = (node for node in job.graph.model.graph if node.op_type in ("Conv", "ConvTranspose", "Gemm", "MatMul"))
     return any(job.info.precisions.get(job.graph.stands_for[node.name or ""][0]) == "fp32" for node in products)
 
 
-def _add_profile(parsed: Parsed, config: Any, job: Job) -> None:
+def _add_profile(parsed: Parsed, config: Any, job: CompileJob) -> None:
     inputs = zip(job.info.inputs, parsed.inputs(), strict=True)
     varying = {spec.name: tensor for spec, tensor in inputs if tensor.is_shape_tensor or OPEN in (spec.shape or ())}
     if not varying:

@@ -35,7 +35,7 @@ class _Side:
     address: int
 
 
-class Lane:
+class TensorRtContext:
     """Call everything inside `with plan.device`, one thread at a time."""
 
     def __init__(self, plan: LoadedPlan, ports: Ports, settings: Settings, *, mapped: bool, graphs: bool) -> None:
@@ -100,7 +100,7 @@ class Lane:
             return self._launch(self._events if is_timed else (), transfers)
         except BaseException as error:
             self._key = None
-            self._stream.synchronise()  # Nothing may stay in flight. If the cause is fatal, this raises it.
+            self._stream.synchronize()  # Nothing may stay in flight. If the cause is fatal, this raises it.
             if isinstance(error, OutOfMemoryError):
                 raise self.plan.out_of_memory(
                     "running a request", f"send a smaller one, or {_FEWER_CONTEXTS}"
@@ -144,7 +144,7 @@ class Lane:
             results = self._with_late(results)
         if events:
             events[3].record()
-        stream.synchronise()
+        stream.synchronize()
         return results
 
     def _with_late(self, results: list[tuple[Port, Array]]) -> list[tuple[Port, Array]]:

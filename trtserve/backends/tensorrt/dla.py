@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
-from trtserve.backends.base import Job
+from trtserve.backends.base import CompileJob
 from trtserve.backends.cuda.interface import Gpu
 from trtserve.backends.tensorrt.attribution import EngineLayer, steps_of
 from trtserve.backends.tensorrt.blockers import Blocker
@@ -42,7 +42,7 @@ def refused_nodes(parsed: Parsed, config: Any) -> set[str]:
     return refused
 
 
-def certain_blockers(parsed: Parsed, gpu: Gpu, job: Job) -> list[Blocker]:
+def certain_blockers(parsed: Parsed, gpu: Gpu, job: CompileJob) -> list[Blocker]:
     """Before a plan exists: what both TensorRT and the rules refuse, even in FP16."""
     trt, config = parsed.library.release.trt, parsed.builder.create_builder_config()
     aim_at_dla(trt, config, job.config)
@@ -52,12 +52,12 @@ def certain_blockers(parsed: Parsed, gpu: Gpu, job: Job) -> list[Blocker]:
     return _blockers(parsed, refused, prediction)
 
 
-def explain_failure(parsed: Parsed, gpu: Gpu, job: Job, refused: set[str]) -> list[Blocker]:
+def explain_failure(parsed: Parsed, gpu: Gpu, job: CompileJob, refused: set[str]) -> list[Blocker]:
     return _blockers(parsed, refused, _predict(parsed, gpu, _precisions(job)))
 
 
 def with_placement(
-    parsed: Parsed, gpu: Gpu, job: Job, refused: set[str], layers: dict[str, EngineLayer], settings: Settings
+    parsed: Parsed, gpu: Gpu, job: CompileJob, refused: set[str], layers: dict[str, EngineLayer], settings: Settings
 ) -> EngineInfo:
     """`layers` are the built engine's."""
     graph, prediction = parsed.graph, _predict(parsed, gpu, _precisions(job))
@@ -72,7 +72,9 @@ def with_placement(
         }
         on_gpu = refused | seen
         if not layers:
-            job.journal.warn("the engine did not describe its layers, so the placement is TensorRT's forecast for each")
+            job.build_log.warn(
+                "the engine did not describe its layers, so the placement is TensorRT's forecast for each"
+            )
     placement, why = {}, {}
     for name in sorted(running, key=lambda each: each in on_gpu):  # A node with any step on the GPU counts as there.
         for origin in graph.stands_for[name]:
@@ -82,16 +84,16 @@ def with_placement(
     on_dla = [name for name in prediction.reasons if name not in on_gpu]
     segments, crossings = count_segments(graph.model, on_dla, prediction.folded)
     if "dla" not in placement.values():
-        job.journal.warn("nothing runs on the DLA: `trtserve inspect` gives each node's reason")
+        job.build_log.warn("nothing runs on the DLA: `trtserve inspect` gives each node's reason")
     elif segments > MANY_SEGMENTS:
-        job.journal.warn(f"the DLA runs {segments} separate segments, which is often slower than the GPU alone")
+        job.build_log.warn(f"the DLA runs {segments} separate segments, which is often slower than the GPU alone")
     if "dla" in placement.values():
-        job.journal.note(f"the DLA runs {segments} segment(s), and {crossings} tensor(s) cross to or from the GPU")
+        job.build_log.note(f"the DLA runs {segments} segment(s), and {crossings} tensor(s) cross to or from the GPU")
     ordered = {node: placement[node] for node in settings.nodes if node in placement}
     return replace(job.info, dla_core=job.config.dla_core, placement=ordered, placement_reasons=why)
 
 
-def _precisions(job: Job) -> dict[str, str]:
+def _precisions(job: CompileJob) -> dict[str, str]:
     planned = job.info.precisions
     return {name: planned.get(origins[0], "fp16") for name, origins in job.graph.stands_for.items()}
 

@@ -7,11 +7,11 @@ import onnx_ir as ir
 from trtserve.core import dtypes
 from trtserve.core.info import EngineInfo
 from trtserve.graph.edit import Editor
-from trtserve.graph.passes.prepare import Prepared, remove_dead_nodes
+from trtserve.graph.passes.prepare import PreparedGraph, remove_dead_nodes
 from trtserve.graph.shape_inference.inference import Inference
 
 
-def with_plain_edges(graph: Prepared, info: EngineInfo, *, casts_on_host: bool) -> Prepared:
+def with_plain_edges(graph: PreparedGraph, info: EngineInfo, *, casts_on_host: bool) -> PreparedGraph:
     """With `casts_on_host`, an edge that only converts to or from FP16 becomes FP16: a DLA cannot convert."""
     graph = graph.copy()
     nodes, editor = graph.model.graph, Editor(graph.model)
@@ -32,7 +32,7 @@ def with_plain_edges(graph: Prepared, info: EngineInfo, *, casts_on_host: bool) 
     return graph
 
 
-def _drop_edge_casts(graph: Prepared, editor: Editor) -> None:
+def _drop_edge_casts(graph: PreparedGraph, editor: Editor) -> None:
     nodes, half, facts = graph.model.graph, ir.TensorType(ir.DataType.FLOAT16), Inference(graph.model)
 
     def is_cast(node: ir.Node | None) -> bool:

@@ -11,7 +11,7 @@ from trtserve.backends.base import LoadOptions, Runner, Stopwatch
 from trtserve.backends.cuda.interface import Device
 from trtserve.backends.tensorrt import payload as members
 from trtserve.backends.tensorrt.attribution import attribute, read_layers
-from trtserve.backends.tensorrt.context import Lane
+from trtserve.backends.tensorrt.context import TensorRtContext
 from trtserve.backends.tensorrt.io_tensors import read_ports
 from trtserve.backends.tensorrt.library import Library
 from trtserve.backends.tensorrt.loaded import LoadedPlan
@@ -53,7 +53,7 @@ class TensorRtExecutable:
         self._one_context_each = (
             is_dynamic and library.release.needs_sharing_to_be_asked and not settings.shares_profile
         )
-        self._taken: weakref.WeakValueDictionary[int, Lane] = weakref.WeakValueDictionary()
+        self._taken: weakref.WeakValueDictionary[int, TensorRtContext] = weakref.WeakValueDictionary()
         self._profilers: dict[int, _Profiler] = {}
         self._lock = threading.Lock()
         for device in devices:
@@ -74,14 +74,14 @@ class TensorRtExecutable:
         plan = self._plans[0]
         return plan.device.gpu.integrated and plan.dla_cores > 0
 
-    def _create_lane(self, position: int, *, graphs: bool) -> Lane:
+    def _create_lane(self, position: int, *, graphs: bool) -> TensorRtContext:
         with self._lock:
             plan = self._plans[position]
             if self._one_context_each and position in self._taken:
                 plan = self._load(plan.device)
             with plan.device:
                 mapped = plan.device.gpu.integrated and self._plain_gpu
-                lane = Lane(plan, self._ports, self.settings, mapped=mapped, graphs=graphs)
+                lane = TensorRtContext(plan, self._ports, self.settings, mapped=mapped, graphs=graphs)
             self._taken.setdefault(position, lane)
             return lane
 
@@ -95,18 +95,18 @@ class TensorRtExecutable:
 class _LaneOwner:
     """The lock keeps two threads that share a context by mistake from getting each other's answers."""
 
-    def __init__(self, lane: Lane) -> None:
+    def __init__(self, lane: TensorRtContext) -> None:
         self._lane, self._device, self._lock = lane, lane.plan.device, threading.Lock()
         weakref.finalize(self, _close, lane, self._lock)
 
 
-def _close(lane: Lane, lock: threading.Lock) -> None:
+def _close(lane: TensorRtContext, lock: threading.Lock) -> None:
     with lock, lane.plan.device:
         lane.close()
 
 
 class _Runner(_LaneOwner):
-    def __init__(self, lane: Lane, profiler: Callable[[], "_Profiler"]) -> None:
+    def __init__(self, lane: TensorRtContext, profiler: Callable[[], "_Profiler"]) -> None:
         super().__init__(lane)
         self._profiler = profiler
 
@@ -135,7 +135,7 @@ class _Runner(_LaneOwner):
 class _Profiler(_LaneOwner):
     """A context of its own, because one with a profiler waits for the GPU at every layer."""
 
-    def __init__(self, lane: Lane, settings: members.Settings) -> None:
+    def __init__(self, lane: TensorRtContext, settings: members.Settings) -> None:
         super().__init__(lane)
         self._settings = settings
         self._totals = totals = dict[str, float]()

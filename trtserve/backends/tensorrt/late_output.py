@@ -43,7 +43,7 @@ class LateOutput:
         self._shape = self.failure = None
 
     def fetch(self, stream: Stream) -> Array:
-        """A view that holds the values once the stream is synchronised."""
+        """A view that holds the values once the stream is synchronized."""
         if self._shape is None:
             raise ExecutionError(f"TensorRT gave no shape for output {self.port.name!r}: build the engine again")
         end = self._padding + math.prod(self._shape) * self.port.stored.itemsize

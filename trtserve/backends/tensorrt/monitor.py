@@ -12,7 +12,7 @@ from typing import Any
 
 from trtserve.backends.tensorrt.log import subclass
 from trtserve.backends.tensorrt.release import Release
-from trtserve.core.progress import BUILDER_THREAD, Journal
+from trtserve.core.progress import BUILDER_THREAD, BuildLog
 
 _STEP = "Building"
 _POLL_SECONDS = 0.1
@@ -44,7 +44,7 @@ class Monitor:
                 phase_finish=phase_finish,
             )
 
-    def run(self, build: Callable[[], Any], context: AbstractContextManager[None], journal: Journal) -> Any:
+    def run(self, build: Callable[[], Any], context: AbstractContextManager[None], build_log: BuildLog) -> Any:
         """TensorRT 8.6 cannot be stopped: after an interrupt its build runs on, and the result is dropped."""
         outcome: Future[Any] = Future()
 
@@ -57,14 +57,14 @@ class Monitor:
                 outcome.set_exception(error)
 
         thread, shown = threading.Thread(target=work, name=BUILDER_THREAD), (_STEP, 0, 0)
-        journal.report(*shown)
+        build_log.report(*shown)
         try:
             thread.start()
             while not wait([outcome], _POLL_SECONDS).done:
                 now = self._state()
                 if now[0] != shown[0] and now[1]:
-                    journal.report(now[0], 0, now[2])  # A step always starts at 0.
-                journal.report(*(shown := now))
+                    build_log.report(now[0], 0, now[2])  # A step always starts at 0.
+                build_log.report(*(shown := now))
         except BaseException:
             self._cancelled = True
             if self._can_cancel and thread.is_alive():

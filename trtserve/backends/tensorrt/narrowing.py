@@ -5,13 +5,13 @@ from dataclasses import replace
 
 import onnx_ir as ir
 
-from trtserve.backends.base import Job
+from trtserve.backends.base import CompileJob
 from trtserve.backends.tensorrt.blockers import Blocker
 from trtserve.backends.tensorrt.release import Release
 from trtserve.core.info import EngineInfo
 from trtserve.core.text import quoted
 from trtserve.graph.operators import READS_ONLY_SIZES
-from trtserve.graph.passes.prepare import Prepared
+from trtserve.graph.passes.prepare import PreparedGraph
 from trtserve.graph.shape_inference.inference import nested_facts
 from trtserve.graph.walk import values_read_by
 
@@ -25,23 +25,23 @@ _NARROWINGS: dict[int, str] = {
 }
 
 
-def narrowing_blockers(release: Release, graph: Prepared) -> Iterator[Blocker]:
+def narrowing_blockers(release: Release, graph: PreparedGraph) -> Iterator[Blocker]:
     for node, dtype in _narrowed_nodes(release, graph).items():
         remedy = "use --backend cpu, or give `trtserve build` --allow-narrowing if that is enough for your values"
         yield Blocker(node, _NARROWINGS[dtype], remedy)
 
 
-def with_real_precisions(release: Release, job: Job) -> EngineInfo:
-    info, graph, journal = job.info, job.graph, job.journal
+def with_real_precisions(release: Release, job: CompileJob) -> EngineInfo:
+    info, graph, build_log = job.info, job.graph, job.build_log
     narrower = {"fp64": "fp32", "int64": release.stored_type("int64") or ""}
     changed = {node: narrower[precision] for node, precision in info.precisions.items() if precision in narrower}
     if narrower["int64"] != "int64" and (inputs := [spec.name for spec in info.inputs if spec.dtype == "int64"]):
-        journal.note(f"{release} has no int64, so each run converts {quoted(inputs)} to int32, with a range check")
+        build_log.note(f"{release} has no int64, so each run converts {quoted(inputs)} to int32, with a range check")
     risky = _narrowed_nodes(release, graph)
     for dtype, narrowing in _NARROWINGS.items():
         names = (node.name or "" for node, found in risky.items() if found == dtype)
         if origins := [origin for name in names for origin in graph.stands_for[name] if origin]:
-            journal.warn(f"{release} narrows {quoted(origins, 5)}: {narrowing}. --backend cpu does not")
+            build_log.warn(f"{release} narrows {quoted(origins, 5)}: {narrowing}. --backend cpu does not")
     unranged = [origin for name in (graph.hints.unranged if graph.hints else ()) for origin in graph.stands_for[name]]
     return replace(
         info,
@@ -50,7 +50,7 @@ def with_real_precisions(release: Release, job: Job) -> EngineInfo:
     )
 
 
-def _narrowed_nodes(release: Release, graph: Prepared) -> dict[ir.Node, int]:
+def _narrowed_nodes(release: Release, graph: PreparedGraph) -> dict[ir.Node, int]:
     """Those that the inputs' values could make wrong, each with its type. Sizes, indices and flags stay small."""
     has_int64, nodes = release.stored_type("int64") == "int64", graph.model.graph
     types = {value.dtype for value in nodes.inputs} | {node.attributes.get_int("to") for node in nodes.all_nodes()}

@@ -13,7 +13,7 @@ from trtserve.backends.tensorrt.log import plain, reasons
 from trtserve.core.config import BuilderConfig, uses_dla
 from trtserve.core.errors import UnavailableError
 from trtserve.graph import onnx_file
-from trtserve.graph.passes.prepare import Prepared
+from trtserve.graph.passes.prepare import PreparedGraph
 
 _ASSERTION = re.compile(r'.*&& "(?P<quoted>.*)"|Assertion failed: .*?(?<!:): (?P<bare>.*)', re.DOTALL)
 
@@ -21,7 +21,7 @@ _ASSERTION = re.compile(r'.*&& "(?P<quoted>.*)"|Assertion failed: .*?(?<!:): (?P
 class Parsed:
     """TensorRT's objects for one build. They do not keep each other alive: the parser owns the network's weights."""
 
-    def __init__(self, library: Library, graph: Prepared, config: BuilderConfig) -> None:
+    def __init__(self, library: Library, graph: PreparedGraph, config: BuilderConfig) -> None:
         release, log, dla = library.release, library.log, uses_dla(config)
         self.library, self.graph = library, graph
         mark = log.errors

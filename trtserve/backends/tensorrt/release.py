@@ -68,7 +68,7 @@ class Release:
 
     @property
     def needs_sharing_to_be_asked(self) -> bool:
-        """Whether several contexts can use one optimisation profile only if the build allowed it."""
+        """Whether several contexts can use one optimization profile only if the build allowed it."""
         return self._before(10)
 
     def stored_type(self, dtype: str) -> str | None:

@@ -9,20 +9,20 @@ from trtserve.backends.tensorrt.release import Release
 from trtserve.core.errors import InputError, TrtserveError
 from trtserve.core.files import StrPath, atomic_write, open_to_read
 from trtserve.core.machine import cache_folder
-from trtserve.core.progress import Journal
+from trtserve.core.progress import BuildLog
 
 
 class TimingCache:
     """The usual file is ours, and is replaced if TensorRT refuses it. A file that the user names is never lost."""
 
-    def __init__(self, release: Release, gpu: Gpu, config: Any, wanted: StrPath | bool, journal: Journal) -> None:
+    def __init__(self, release: Release, gpu: Gpu, config: Any, wanted: StrPath | bool, build_log: BuildLog) -> None:
         name = re.sub(r"[^\w.]+", "-", f"{release.trt.__version__}-{gpu.name}")
         self._is_ours = isinstance(wanted, bool)
         self._path = cache_folder() / "timing" / f"{name}.cache" if isinstance(wanted, bool) else Path(wanted)
-        self._config, self._journal = config, journal
+        self._config, self._build_log = config, build_log
         content = self._read()
         if content and self._attach(content):
-            journal.note("kernel timings were reused from the timing cache")
+            build_log.note("kernel timings were reused from the timing cache")
         elif content and not self._is_ours:
             raise InputError(f"{self._path} is no timing cache of {release} on {gpu.name}: name another, or a new file")
         else:
@@ -35,7 +35,7 @@ class TimingCache:
             with atomic_write(self._path) as file:
                 file.write(memoryview(self._cache.serialize()))
         except (OSError, TrtserveError) as error:
-            self._journal.warn(f"the timing cache was not saved, so the next build will be as slow ({error})")
+            self._build_log.warn(f"the timing cache was not saved, so the next build will be as slow ({error})")
 
     def _read(self) -> bytes:
         try:

@@ -16,7 +16,7 @@ class Source(Enum):
     HEADER = "NvInfer.h of TensorRT 8.5 and 10.3"
     GUIDE = "the TensorRT guide, 'DLA Supported Layers and Restrictions'"
     OPERATORS = "NVIDIA/Deep-Learning-Accelerator-SW, operators/README.md"
-    STRONG_TYPING = "the TensorRT 11.4.1 guide, 'Working with DLA', which has INT8 come from a quantised graph"
+    STRONG_TYPING = "the TensorRT 11.4.1 guide, 'Working with DLA', which has INT8 come from a quantized graph"
     ASSUMED = "not confirmed by NVIDIA"
 
 

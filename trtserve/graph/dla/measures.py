@@ -165,7 +165,7 @@ def upper_bound(layer: Layer) -> Reading:
 
 
 def _softmax_sizes(layer: Layer) -> tuple[int, int]:
-    """How many values it normalises together, and how many such groups one sample has."""
+    """How many values it normalizes together, and how many such groups one sample has."""
     shape, axis = layer.shape(), _softmax_axis(layer)
     length = shape[axis] if layer.site.opset >= 13 else math.prod(shape[axis:])
     return length, math.prod(shape[batch_axes(len(shape)) :]) // max(length, 1)
@@ -202,7 +202,7 @@ def plain_conversion(layer: Layer) -> str | None:
     return f"{_type_name(layer.site.fact(0).dtype)} to {_type_name(target)}"
 
 
-def dequantised_input(layer: Layer) -> str | None:
+def dequantized_input(layer: Layer) -> str | None:
     for value in layer.site.node.inputs:
         if value is not None and (producer := value.producer()) and producer.op_type == "DequantizeLinear":
             return repr(producer.name)

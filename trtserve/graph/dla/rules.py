@@ -28,7 +28,7 @@ TYPE_LIMITS = (
     Limit("it works on {} values", m.other_data_type, Only("FP16 and INT8"), _GUIDE),
     Limit(
         "it reads the DequantizeLinear {}",
-        m.dequantised_input,
+        m.dequantized_input,
         Only("graphs without Q/DQ before TensorRT 11.4.1"),
         _OPERATORS,
         _PER_TENSOR,

@@ -7,7 +7,7 @@ import onnx_ir as ir
 from trtserve.core.tensors import TensorSpec
 from trtserve.graph.dynamic_shapes.row_independence import batch_shapes
 from trtserve.graph.operators import READS_ONLY_SIZES
-from trtserve.graph.passes.prepare import Prepared
+from trtserve.graph.passes.prepare import PreparedGraph
 from trtserve.graph.shape_inference import dims
 from trtserve.graph.shape_inference.inference import Inference
 from trtserve.graph.walk import values_read_by
@@ -22,7 +22,7 @@ def has_batch_axis(spec: TensorSpec) -> bool:
     return "batch" in name.lower() or (len(spec.dim_names) >= _IMAGE_RANK and not _NOT_A_BATCH.search(name))
 
 
-def folding_node(prepared: Prepared) -> str | None:
+def folding_node(prepared: PreparedGraph) -> str | None:
     """One that moves the batch behind a first size of 1, where nothing undoes that before an output."""
     graph = prepared.model.graph
     facts = Inference(prepared.model, batch_shapes(graph))

@@ -15,7 +15,7 @@ import onnx_ir as ir
 from trtserve.core.info import Batching
 from trtserve.graph.dynamic_shapes.row_rules import KNOWN_TO_MIX, ROW_RULES, AxisMap
 from trtserve.graph.operators import RANDOM, RECURRENT
-from trtserve.graph.passes.prepare import Prepared
+from trtserve.graph.passes.prepare import PreparedGraph
 from trtserve.graph.shape_inference import dims
 from trtserve.graph.shape_inference.dims import Dim, Dims
 from trtserve.graph.shape_inference.facts import Site, Unknown, operator_of
@@ -62,7 +62,7 @@ def batch_shapes(graph: ir.Graph) -> dict[str, Dims]:
     }
 
 
-def check_rows(prepared: Prepared, facts: Inference) -> Batching:
+def check_rows(prepared: PreparedGraph, facts: Inference) -> Batching:
     """`facts` must come from `batch_shapes`."""
     graph = prepared.model.graph
     if not graph.inputs:

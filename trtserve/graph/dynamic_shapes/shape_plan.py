@@ -15,7 +15,7 @@ from trtserve.core.text import quoted
 from trtserve.graph.dynamic_shapes.fixed_batch import folding_node, has_batch_axis
 from trtserve.graph.dynamic_shapes.row_independence import batch_shapes, check_rows
 from trtserve.graph.dynamic_shapes.shape_options import Span, Spans, requested_spans
-from trtserve.graph.passes.prepare import Prepared
+from trtserve.graph.passes.prepare import PreparedGraph
 from trtserve.graph.shape_inference import dims
 from trtserve.graph.shape_inference.dims import Dims
 from trtserve.graph.shape_inference.inference import Inference
@@ -47,7 +47,7 @@ def default_max_batch() -> int:
     return 8 if machine.is_jetson() else 32
 
 
-def plan_shapes(prepared: Prepared, config: BuilderConfig) -> ShapePlan:
+def plan_shapes(prepared: PreparedGraph, config: BuilderConfig) -> ShapePlan:
     """Also pins every fixed size in `prepared`."""
     graph = prepared.model.graph
     declared = [input_spec(value) for value in graph.inputs]
@@ -124,7 +124,7 @@ def _at(spans: Spans, bound: str) -> dict[str, Dims]:
 _Finder = Callable[[dict[str, Dims]], _Obstacle | None]
 
 
-def _obstacle_finder(prepared: Prepared) -> _Finder:
+def _obstacle_finder(prepared: PreparedGraph) -> _Finder:
     # What ONNX objects to whatever the sizes is not the sizes' fault, and a backend often accepts it.
     regardless = Inference(prepared.model).conflicts
 
@@ -189,7 +189,7 @@ def _only_batch(names: list[str], spans: Spans, find_obstacle: _Finder) -> tuple
 
 
 def _fix_folded_batch(
-    prepared: Prepared, inputs: list[TensorSpec], spans: Spans, config: BuilderConfig
+    prepared: PreparedGraph, inputs: list[TensorSpec], spans: Spans, config: BuilderConfig
 ) -> Batching | None:
     """A batch axis that was renamed after the export runs without an error, and gives one row for many samples."""
     open_first = [spec for spec in inputs if spec.shape and spec.shape[0] == OPEN]

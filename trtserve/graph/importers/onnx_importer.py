@@ -38,13 +38,13 @@ _EXPORT_AGAIN = "export the model again"
 
 
 @dataclass(frozen=True)
-class Imported:
+class ImportedModel:
     model: ir.Model
     sha256: str
     notes: tuple[str, ...]
 
 
-def from_file(path: Path) -> Imported:
+def from_file(path: Path) -> ImportedModel:
     if path.is_dir() and (kind := formats.identify_folder(path)):
         raise ModelError(f"{path} is {kind}")
     with open_to_read(path, ModelError) as file:
@@ -58,12 +58,12 @@ def from_file(path: Path) -> Imported:
         return from_bytes(file.read(), path)
 
 
-def from_bytes(content: bytes, path: Path | None = None) -> Imported:
+def from_bytes(content: bytes, path: Path | None = None) -> ImportedModel:
     proto = _parse(content, path)
     digest = hashlib.sha256(content)
     external_data.resolve(proto, path, digest)
     model, notes = _tidy(proto, str(path or "the model"))
-    return Imported(model, digest.hexdigest(), notes)
+    return ImportedModel(model, digest.hexdigest(), notes)
 
 
 def from_stored_source(source: Files) -> ir.Model:
@@ -113,7 +113,7 @@ def _tidy(proto: onnx.ModelProto, origin: str) -> tuple[ir.Model, tuple[str, ...
             _drop_weights_from_inputs(graph, top_level=graph is graphs[0])
         notes += _drop_zip_maps(proto.graph)
         _refuse_maps(proto.graph, origin)
-        _normalise_versions(proto)
+        _normalize_versions(proto)
         model = ir.serde.deserialize_model(proto)
         model.graph.sort()
         for tensor in constants(model):
@@ -146,7 +146,7 @@ def _drop_weights_from_inputs(graph: onnx.GraphProto, *, top_level: bool) -> Non
             break
 
 
-def _normalise_versions(proto: onnx.ModelProto) -> None:
+def _normalize_versions(proto: onnx.ModelProto) -> None:
     proto.ir_version = max(proto.ir_version, 4)
     for opset in proto.opset_import:
         if opset.domain == "ai.onnx":

@@ -12,7 +12,7 @@ from trtserve.graph.passes import opsets
 from trtserve.graph.passes.fold_if import fold_ifs
 from trtserve.graph.passes.naming import name_nodes
 from trtserve.graph.walk import subgraphs_of, values_read_by
-from trtserve.graph.weights import hoist
+from trtserve.graph.weights import lift_constants
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class TypeHints:
 
 
 @dataclass
-class Prepared:
+class PreparedGraph:
     """A working copy of a network, with functions inlined, known branches folded and dead nodes gone."""
 
     model: ir.Model
@@ -40,12 +40,12 @@ class Prepared:
     hints: TypeHints | None = None
     faults: tuple[tuple[str, str], ...] = ()  # Q/DQ nodes that TensorRT would refuse or misread, each with why.
 
-    def copy(self) -> "Prepared":
+    def copy(self) -> "PreparedGraph":
         """The weights are shared."""
         return replace(self, model=self.model.clone(), stands_for=dict(self.stands_for))
 
     def pin(self, shapes: Mapping[str, Shape]) -> None:
-        """Write fixed sizes into the inputs, so that the backend can optimise for them. -1 leaves an axis as it is."""
+        """Write fixed sizes into the inputs, so that the backend can optimize for them. -1 leaves an axis as it is."""
         for value in self.model.graph.inputs:
             if (shape := shapes.get(value.name or "")) is not None:
                 declared = [None] * len(shape) if value.shape is None else list(value.shape)
@@ -76,7 +76,7 @@ class Prepared:
         return origins
 
 
-def prepare(source: ir.Model, newest_opset: int) -> Prepared:
+def prepare(source: ir.Model, newest_opset: int) -> PreparedGraph:
     """`source` must be hoisted. It is left unchanged."""
     model = source.clone()
     if model.functions:
@@ -84,13 +84,13 @@ def prepare(source: ir.Model, newest_opset: int) -> Prepared:
             InlinePass()(model)
         except (ir.passes.PassError, ValueError, RecursionError) as error:
             raise ModelError(f"cannot inline the model's functions ({error}): export it without functions") from None
-        hoist(model)
+        lift_constants(model)
     remove_dead_nodes(model.graph)
     RemoveUnusedOpsetsPass()(model)
     forget_recorded_shapes(model)
     model, note = opsets.convert(model, newest_opset)
     forget_recorded_shapes(model)
-    prepared = Prepared(model, source.graph, [note] if note else [])
+    prepared = PreparedGraph(model, source.graph, [note] if note else [])
     prepared.simplify()
     return prepared
 

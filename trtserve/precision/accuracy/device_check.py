@@ -10,13 +10,13 @@ from trtserve.backends.cpu.library import onnxruntime_problem
 from trtserve.core.errors import BudgetError, DeviceLostError, ExecutionError, InputError, ModelError, OutOfMemoryError
 from trtserve.core.evidence import ON_DEVICE, Deviation, Evidence
 from trtserve.core.info import EngineInfo
-from trtserve.core.progress import Journal
+from trtserve.core.progress import BuildLog
 from trtserve.core.tensors import Array, Arrays
 from trtserve.core.text import listed, quoted
 from trtserve.data.dataset import Origin, Request
 from trtserve.data.generate import generate_inputs
 from trtserve.graph.operators import COMPARISONS, HEAVY, RANDOM, READS_ONLY_SIZES
-from trtserve.graph.passes.prepare import Prepared
+from trtserve.graph.passes.prepare import PreparedGraph
 from trtserve.graph.shape_inference.inference import Inference
 from trtserve.graph.walk import subgraphs_of, values_read_by
 from trtserve.precision.accuracy.budget import Budget, large_errors, refuse_ruinous
@@ -39,14 +39,16 @@ _WAY_OUT = (
 )
 
 
-def check_on_data(run: Run, source: Prepared, planned: Planned, budget: Budget, journal: Journal) -> Evidence | None:
+def check_on_data(
+    run: Run, source: PreparedGraph, planned: Planned, budget: Budget, build_log: BuildLog
+) -> Evidence | None:
     """Against the source, on the samples that the plan was measured on. None where a plugin makes every output."""
     data = planned.evaluation
     if data is None or not any(value.is_graph_output() for value in measurable_outputs(source.model.graph)):
         return None
     reference = Reference(source.model, only_outputs=True)
     comparison = Comparison(reference)
-    for expected in journal.track("Checking the engine", reference.answers(data), len(data)):
+    for expected in build_log.track("Checking the engine", reference.answers(data), len(data)):
         comparison.add(expected, run(expected.request.arrays))
     evidence = comparison.evidence(ON_DEVICE, held_out=planned.evidence[0].held_out)
     if budget and (breaches := budget.breaches(evidence)):
@@ -57,33 +59,35 @@ def check_on_data(run: Run, source: Prepared, planned: Planned, budget: Budget, 
     if not planned.error_is_accepted:
         refuse_ruinous([evidence], ON_DEVICE)
     if not budget and (problems := large_errors(evidence, is_classifier=comparison.is_classifier)):
-        journal.warn(f"on this device the engine is far from the source: {', and '.join(problems)}")
+        build_log.warn(f"on this device the engine is far from the source: {', and '.join(problems)}")
     return evidence
 
 
-def check_on_generated(run: Run, source: Prepared, planned: Planned | None, info: EngineInfo, journal: Journal) -> None:
+def check_on_generated(
+    run: Run, source: PreparedGraph, planned: Planned | None, info: EngineInfo, build_log: BuildLog
+) -> None:
     """Against the CPU's simulation of the same plan, on one made-up input. Only a gross disagreement counts."""
     skipped = "the engine was not checked against the CPU"
     if problem := onnxruntime_problem():
-        journal.warn(f"{skipped}, because {problem}")
+        build_log.warn(f"{skipped}, because {problem}")
         return
     graph = source.model.graph
     unstable = _unstable_values(graph, Inference(source.model))
     names = [each.name or "" for each in measurable_outputs(graph) if each.is_graph_output() and each not in unstable]
     if left_out := [spec.name for spec in info.outputs if spec.name not in names]:
-        journal.note(f"{skipped} in {quoted(left_out)}, which a ranking, a threshold, chance or a plugin decides")
+        build_log.note(f"{skipped} in {quoted(left_out)}, which a ranking, a threshold, chance or a plugin decides")
     if not names:
         return
-    journal.report("Checking the engine", 0, 0)
+    build_log.report("Checking the engine", 0, 0)
     try:
         simulation = _Simulation(source, planned, names, generate_inputs(info, None))
     except (ExecutionError, InputError, ModelError) as error:
-        journal.warn(f"{skipped}, which cannot run it on generated input ({error}): run `trtserve validate`")
+        build_log.warn(f"{skipped}, which cannot run it on generated input ({error}): run `trtserve validate`")
         return
     try:
         found = run(simulation.inputs)
     except OutOfMemoryError as error:
-        journal.warn(f"{skipped}: {error}")
+        build_log.warn(f"{skipped}: {error}")
         return
     except DeviceLostError:
         raise
@@ -98,7 +102,7 @@ def check_on_generated(run: Run, source: Prepared, planned: Planned | None, info
         raise BudgetError(
             f"on a generated input, the engine disagrees with the CPU's simulation of it. {_WAY_OUT}{listed(faults)}"
         )
-    journal.note("on a generated input, the engine agrees with the CPU's simulation of it")
+    build_log.note("on a generated input, the engine agrees with the CPU's simulation of it")
 
 
 def _is_finite(array: Array) -> bool:
@@ -106,7 +110,7 @@ def _is_finite(array: Array) -> bool:
 
 
 class _Simulation:
-    def __init__(self, source: Prepared, planned: Planned | None, names: Collection[str], inputs: Arrays) -> None:
+    def __init__(self, source: PreparedGraph, planned: Planned | None, names: Collection[str], inputs: Arrays) -> None:
         self.inputs, self._names, self._planned = inputs, names, planned
         self._reference = Reference(source.model, only_outputs=True, names=names)
         self._exact = self._reference.answer(self._request(inputs))

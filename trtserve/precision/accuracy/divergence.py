@@ -6,12 +6,12 @@ import numpy as np
 
 from trtserve.core.evidence import Jump
 from trtserve.data.dataset import Request
-from trtserve.graph.passes.prepare import Prepared
+from trtserve.graph.passes.prepare import PreparedGraph
 from trtserve.graph.walk import every_tensor, subgraphs_of, values_read_by
 from trtserve.precision.accuracy.error_sums import ErrorSums
-from trtserve.precision.calibration.equalization import equalised
+from trtserve.precision.calibration.equalization import equalized
 from trtserve.precision.lowering.lower import probe_lowering
-from trtserve.precision.plan import FP32, INT8, Plan
+from trtserve.precision.plan import FP32, INT8, PrecisionPlan
 from trtserve.precision.probe import Probe
 
 _STEEP = 2.0
@@ -19,10 +19,10 @@ _NOTICEABLE = 1e-3  # A few roundings to FP16.
 
 
 def tensor_errors(
-    graph: Prepared, plan: Plan, lowering: str, requests: Iterable[Request]
-) -> tuple[Prepared, dict[str, float], set[str]]:
+    graph: PreparedGraph, plan: PrecisionPlan, lowering: str, requests: Iterable[Request]
+) -> tuple[PreparedGraph, dict[str, float], set[str]]:
     """The float graph, the relative error of its tensors in the lowering, and those that the lowering fuses away."""
-    exact = equalised(graph, plan.factors, set(plan.nodes_in(INT8)))
+    exact = equalized(graph, plan.factors, set(plan.nodes_in(INT8)))
     lowered = probe_lowering(graph, plan, lowering, every_tensor(exact.model.graph))
     reference = Probe(exact.model, lowered.names, exact=True)
     sums: dict[str, ErrorSums] = {}
@@ -35,7 +35,9 @@ def tensor_errors(
     return exact, errors, set(every_tensor(exact.model.graph)).difference(lowered.names)
 
 
-def first_jump(graph: Prepared, plan: Plan, lowering: str, requests: Iterable[Request], final: float) -> Jump | None:
+def first_jump(
+    graph: PreparedGraph, plan: PrecisionPlan, lowering: str, requests: Iterable[Request], final: float
+) -> Jump | None:
     """The first node that doubles the error and takes it past half of `final`. None if it only builds up."""
     exact, errors, fused = tensor_errors(graph, plan, lowering, requests)
     causes: dict[str | None, str] = {}  # For each tensor, the last lowered node on the way to it.

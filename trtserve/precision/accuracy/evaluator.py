@@ -4,24 +4,26 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from trtserve.core.evidence import Evidence
-from trtserve.core.progress import Journal
+from trtserve.core.progress import BuildLog
 from trtserve.data.dataset import Dataset
-from trtserve.graph.passes.prepare import Prepared
+from trtserve.graph.passes.prepare import PreparedGraph
 from trtserve.precision.accuracy.budget import LOWERING_NAMES
 from trtserve.precision.accuracy.comparison import Comparison, Reference
 from trtserve.precision.lowering.lower import probe_lowering
-from trtserve.precision.plan import INT8, Plan
+from trtserve.precision.plan import INT8, PrecisionPlan
 
 _CACHE_BYTES = 128 << 20
 
 
-class Judge:
-    def __init__(self, source: Prepared, graph: Prepared, data: Dataset, journal: Journal, *, held_out: bool) -> None:
+class AccuracyEvaluator:
+    def __init__(
+        self, source: PreparedGraph, graph: PreparedGraph, data: Dataset, build_log: BuildLog, *, held_out: bool
+    ) -> None:
         self._reference = Reference(source.model, _CACHE_BYTES)
-        self._graph, self._data, self._journal, self._held_out = graph, data, journal, held_out
+        self._graph, self._data, self._build_log, self._held_out = graph, data, build_log, held_out
         self.is_classifier = False
 
-    def evidence(self, plan: Plan, step: str = "Checking") -> Iterator[Evidence]:
+    def evidence(self, plan: PrecisionPlan, step: str = "Checking") -> Iterator[Evidence]:
         """For each lowering, as it is asked for. TensorRT's comes first, since it has a bit less to work with."""
         found = None
         for lowering in ("tensorrt", "cpu"):
@@ -33,9 +35,9 @@ class Judge:
                 )
             yield replace(found, lowering=lowering)
 
-    def compare(self, plan: Plan, lowering: str, data: Dataset, step: str | None = None) -> Comparison:
+    def compare(self, plan: PrecisionPlan, lowering: str, data: Dataset, step: str | None = None) -> Comparison:
         probe = probe_lowering(self._graph, plan, lowering, self._reference.parts)
         comparison, answers = Comparison(self._reference), self._reference.answers(data)
-        for expected in self._journal.track(step, answers, len(data)) if step else answers:
+        for expected in self._build_log.track(step, answers, len(data)) if step else answers:
             comparison.add(expected, probe.run(expected.request))
         return comparison

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 import numpy as np
 import onnx_ir as ir
 
-from trtserve.core.progress import Journal
+from trtserve.core.progress import BuildLog
 from trtserve.core.tensors import Arrays
 from trtserve.data.dataset import Dataset
 from trtserve.precision.calibration.equalization import ChannelGroup, ChannelStatistics, choose_factors
@@ -22,22 +22,22 @@ _PATCHES_PER_COLUMN, _FEWEST_PATCHES = 8, 8192
 
 
 class Calibrator:
-    def __init__(self, data: Dataset, weight_limit: int, journal: Journal) -> None:
-        self._data, self._limit, self._journal = data, weight_limit, journal
+    def __init__(self, data: Dataset, weight_limit: int, build_log: BuildLog) -> None:
+        self._data, self._limit, self._build_log = data, weight_limit, build_log
 
     def _observe(self, step: str, model: ir.Model, names: Iterable[str]) -> Iterator[Arrays]:
         probe = Probe(model, names)
-        return map(probe.run, self._journal.track(step, self._data, len(self._data))) if probe.names else iter(())
+        return map(probe.run, self._build_log.track(step, self._data, len(self._data))) if probe.names else iter(())
 
     def factors(
-        self, model: ir.Model, groups: Mapping[str, ChannelGroup], quantised: set[ir.Value]
+        self, model: ir.Model, groups: Mapping[str, ChannelGroup], quantized: set[ir.Value]
     ) -> dict[str, ir.TensorProtocol]:
-        """The equalising factors of the groups that gain from them."""
+        """The equalizing factors of the groups that gain from them."""
         statistics = {
             tensor.name or "": ChannelStatistics(group.axis)
             for group in groups.values()
             for tensor in group.tensors
-            if tensor in quantised or any(reader.input is tensor for reader in group.readers)
+            if tensor in quantized or any(reader.input is tensor for reader in group.readers)
         }
         for arrays in self._observe("Measuring channels", model, statistics):
             for name, values in arrays.items():
@@ -51,7 +51,7 @@ class Calibrator:
         """A histogram for each of the tensors that is FP32, and each layer's weights, rounded to suit what it reads."""
         histograms: dict[str, Histogram] = {}
         observed = [layer for layer in layers if layer.is_regular and layer.width <= _WIDEST]
-        weights = {layer.name: quantise_weights(layer, self._limit, None) for layer in layers if layer not in observed}
+        weights = {layer.name: quantize_weights(layer, self._limit, None) for layer in layers if layer not in observed}
         for batch in _within_memory(observed):
             moments = {layer: Moments(layer.groups, layer.width) for layer in batch}
             random, inputs = np.random.default_rng(0), [layer.input.name or "" for layer in batch]
@@ -64,15 +64,15 @@ class Calibrator:
                         count = math.ceil(max(_PATCHES_PER_COLUMN * layer.width, _FEWEST_PATCHES) / len(self._data))
                         moments[layer].add(layer.patches(arrays[name], count, random))
             tensors = ()
-            for layer in self._journal.track("Rounding weights", batch, len(batch)):
-                weights[layer.name] = quantise_weights(layer, self._limit, moments.pop(layer))
+            for layer in self._build_log.track("Rounding weights", batch, len(batch)):
+                weights[layer.name] = quantize_weights(layer, self._limit, moments.pop(layer))
         return histograms, weights
 
 
-def quantise_weights(layer: Layer, limit: int, moments: Moments | None) -> Int8Weights:
+def quantize_weights(layer: Layer, limit: int, moments: Moments | None) -> Int8Weights:
     matrix, bias = layer.matrix(), layer.bias
     # Where there is a bias, it takes up the mean of the error, and rounding need only mind the rest.
-    measured = None if moments is None else moments.finish(centred=bias is not None)
+    measured = None if moments is None else moments.finish(centered=bias is not None)
     scales = channel_scales(matrix, limit)
     integers = round_weights(matrix, scales, limit, None if measured is None else measured[1])
     if measured is not None and bias is not None:

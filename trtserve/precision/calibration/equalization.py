@@ -12,7 +12,7 @@ import onnx_ir as ir
 
 from trtserve.core.tensors import Array
 from trtserve.graph.edit import Editor
-from trtserve.graph.passes.prepare import Prepared, remove_dead_nodes
+from trtserve.graph.passes.prepare import PreparedGraph, remove_dead_nodes
 from trtserve.graph.shape_inference.facts import operator_of
 from trtserve.graph.shape_inference.inference import Inference
 from trtserve.precision.layers import Layer, layers_of
@@ -147,7 +147,7 @@ def choose_factors(group: ChannelGroup, statistics: Mapping[str, ChannelStatisti
 
 
 class _Reader:
-    """A model of the noise that quantising a layer's input and weights adds to its result."""
+    """A model of the noise that quantizing a layer's input and weights adds to its result."""
 
     def __init__(self, layer: Layer, statistics: ChannelStatistics) -> None:
         weights = layer.by_input_channel()
@@ -166,7 +166,7 @@ class _Reader:
         return float((from_input + from_weights) / (self._energy @ self._variances + 1e-30))
 
 
-def equalised(graph: Prepared, factors: Mapping[str, ir.TensorProtocol], int8: Collection[str]) -> Prepared:
+def equalized(graph: PreparedGraph, factors: Mapping[str, ir.TensorProtocol], int8: Collection[str]) -> PreparedGraph:
     """A copy of the graph with the factors applied. A Mul is added only before the layers in `int8`."""
     graph = graph.copy()
     if not factors:
@@ -180,6 +180,7 @@ def equalised(graph: Prepared, factors: Mapping[str, ir.TensorProtocol], int8: C
             layer.replace(editor, layer.weights * layer.along_outputs(gains), layer.bias * gains)
         if readers and not group.writers:
             operands = [group.tensors[0], editor.constant(f"{name}/factors", tensor)]
+            # Stored plans and calibration caches name this tensor, so its spelling stays.
             smoothed = editor.add(readers[0].node, "Mul", operands, f"{name}/equalised")
             for layer in readers:
                 layer.node.replace_input_with(0, smoothed)

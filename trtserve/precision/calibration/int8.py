@@ -9,15 +9,15 @@ import onnx_ir as ir
 
 from trtserve.core.config import BuilderConfig
 from trtserve.core.errors import InputError
-from trtserve.core.progress import Journal
+from trtserve.core.progress import BuildLog
 from trtserve.core.text import quoted
 from trtserve.graph.edit import constant_of
-from trtserve.graph.passes.prepare import Prepared
+from trtserve.graph.passes.prepare import PreparedGraph
 from trtserve.graph.shape_inference.inference import Inference
 from trtserve.graph.walk import every_tensor
 from trtserve.precision.calibration.cache import read_cache, write_cache
-from trtserve.precision.calibration.calibrator import Calibrator, quantise_weights
-from trtserve.precision.calibration.equalization import channel_groups, equalised
+from trtserve.precision.calibration.calibrator import Calibrator, quantize_weights
+from trtserve.precision.calibration.equalization import channel_groups, equalized
 from trtserve.precision.calibration.histogram import Histogram
 from trtserve.precision.calibration.ranges import choose_range
 from trtserve.precision.int8_placement import float_operands, non_negative, tensors_to_range, with_followers
@@ -30,7 +30,7 @@ _MASK_SIZE = 1e30  # Only an additive mask is this large, and no one scale holds
 
 @dataclass(frozen=True)
 class Int8Calibration:
-    graph: Prepared  # With the factors applied.
+    graph: PreparedGraph  # With the factors applied.
     factors: dict[str, ir.TensorProtocol]
     ranges: dict[str, Range]
     weights: dict[str, Int8Weights]
@@ -39,20 +39,20 @@ class Int8Calibration:
 
 
 def calibrate_int8(
-    graph: Prepared,
+    graph: PreparedGraph,
     chosen: Collection[str],
     fixed: Collection[str],
     config: BuilderConfig,
     calibrator: Calibrator | None,
     weight_limit: int,
-    journal: Journal,
+    build_log: BuildLog,
 ) -> Int8Calibration:
     cache = None if config.calib_cache is None else Path(config.calib_cache)
     cached = read_cache(cache) if cache is not None and (cache.exists() or calibrator is None) else None
     int8 = with_followers(graph.model.graph, chosen, fixed)
     # A cache speaks of the source's tensors, so they must stay.
     factors = _factors(graph.model, chosen, int8, calibrator) if calibrator is not None and cache is None else {}
-    graph = equalised(graph, factors, chosen)
+    graph = equalized(graph, factors, chosen)
     model, facts = graph.model, Inference(graph.model)
     needed = tensors_to_range(model.graph, int8, facts)
     names = [value.name or "" for value in needed]
@@ -60,15 +60,15 @@ def calibrate_int8(
     layers = [layer for name, layer in layers_of(model.graph).items() if name in chosen]
     histograms: dict[str, Histogram] = {}
     if calibrator is None:
-        weights = {layer.name: quantise_weights(layer, weight_limit, None) for layer in layers}
+        weights = {layer.name: quantize_weights(layer, weight_limit, None) for layer in layers}
     else:
         wants_all = config.fp16 or (cache is not None and cached is None)
         histograms, weights = calibrator.measure(model, every_tensor(model.graph) if wants_all else names, layers)
 
     method, usable = config.calib_method or "mse", {name: seen for name, seen in histograms.items() if _fits(seen)}
     if cache is not None:
-        ranges = _from_scales(model.graph, _new_cache(cache, usable, method, journal) if cached is None else cached)
-        _explain_cache(cache, cached is not None, needed, ranges, journal)
+        ranges = _from_scales(model.graph, _new_cache(cache, usable, method, build_log) if cached is None else cached)
+        _explain_cache(cache, cached is not None, needed, ranges, build_log)
     elif calibrator is None:
         ranges = _from_scales(model.graph, dict.fromkeys(names, _MADE_UP_LIMIT / 127))
     else:
@@ -89,9 +89,9 @@ def _factors(
     return calibrator.factors(model, groups, set(tensors_to_range(model.graph, int8, Inference(model))))
 
 
-def _new_cache(cache: Path, histograms: Mapping[str, Histogram], method: str, journal: Journal) -> dict[str, float]:
+def _new_cache(cache: Path, histograms: Mapping[str, Histogram], method: str, build_log: BuildLog) -> dict[str, float]:
     """The scales, rounded as the file holds them, so that a build that reads it gives the same engine."""
-    tracked = journal.track("Choosing ranges", histograms.items(), len(histograms))
+    tracked = build_log.track("Choosing ranges", histograms.items(), len(histograms))
     scales = {name: float(np.float32(choose_range(seen, method).scale)) for name, seen in tracked}
     write_cache(cache, scales, method)
     return scales
@@ -117,7 +117,7 @@ def _of_constant(value: ir.Value) -> Range:
 
 
 def _explain_cache(
-    cache: Path, was_read: bool, needed: list[ir.Value], ranges: Mapping[str, Range], journal: Journal
+    cache: Path, was_read: bool, needed: list[ir.Value], ranges: Mapping[str, Range], build_log: BuildLog
 ) -> None:
     missing = [value.name or "" for value in needed if value.name not in ranges and not value.is_initializer()]
     if was_read and len(missing) == len(needed):
@@ -126,9 +126,9 @@ def _explain_cache(
             "it belongs to another model, so name a new file and give --calib DATA"
         )
     action = "were read from {}; delete it to calibrate again" if was_read else "were written to {}"
-    journal.note(f"the scales {action.format(cache.name)}. Channels are not equalised, since a cache cannot say so")
+    build_log.note(f"the scales {action.format(cache.name)}. Channels are not equalized, since a cache cannot say so")
     if was_read and missing:
-        journal.warn(f"{cache.name} has no scale for {quoted(missing, 5)}, so the nodes that read them are not INT8")
+        build_log.warn(f"{cache.name} has no scale for {quoted(missing, 5)}, so the nodes that read them are not INT8")
 
 
 def _lacking_ranges(

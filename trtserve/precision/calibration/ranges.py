@@ -1,4 +1,4 @@
-"""From a histogram to the range that a tensor is quantised over."""
+"""From a histogram to the range that a tensor is quantized over."""
 
 from collections.abc import Callable
 

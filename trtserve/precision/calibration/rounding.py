@@ -37,7 +37,7 @@ class Moments:
                 self._sums += rows.sum(axis=1, dtype=np.float64)
             self._count += rows.shape[1]
 
-    def finish(self, *, centred: bool) -> tuple[Array, Array] | None:
+    def finish(self, *, centered: bool) -> tuple[Array, Array] | None:
         """The mean, and the second moments about it or about zero. None where the data gave nothing usable."""
         self._flush()
         if not self._count or not np.isfinite(self._products).all():
@@ -48,7 +48,7 @@ class Moments:
         scarcity = moments.shape[1] / self._count
         diagonal *= 1 + _DAMPING + scarcity / 4
         diagonal += _DAMPING * diagonal.mean(axis=1, keepdims=True) + 1e-20
-        if centred:
+        if centered:
             moments -= mean[:, :, None] * mean[:, None, :]
         return mean, moments
 
@@ -61,7 +61,7 @@ def channel_scales(weights: Array, limit: int) -> Array:
 
 
 def round_weights(weights: Array, scales: Array, limit: int, moments: Array | None) -> Array:
-    """Integers in the layout of `weights`. With `moments`, they minimise the error of the layer's output.
+    """Integers in the layout of `weights`. With `moments`, they minimize the error of the layer's output.
 
     Columns are rounded one at a time, most active first, and the later ones make up for the error of the earlier,
     along the Cholesky factor of `moments`. This is the method known as GPTQ or LDLQ.

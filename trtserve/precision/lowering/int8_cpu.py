@@ -1,7 +1,7 @@
 """INT8 for ONNX Runtime's integer kernels: unsigned activations, which stay integers from one node to the next.
 
 The kernels are named outright. Left to find them in a Q/DQ graph, ONNX Runtime runs some INT8 nodes in float,
-and quantises the FP32 nodes that lie between two INT8 ones.
+and quantizes the FP32 nodes that lie between two INT8 ones.
 """
 
 from dataclasses import dataclass
@@ -10,12 +10,12 @@ import numpy as np
 import onnx_ir as ir
 
 from trtserve.graph.edit import Editor, only_reader
-from trtserve.graph.passes.prepare import Prepared
+from trtserve.graph.passes.prepare import PreparedGraph
 from trtserve.graph.shape_inference.facts import operator_of
 from trtserve.graph.shape_inference.inference import Inference
 from trtserve.precision.int8_placement import float_operands, last_layers, rectifier_after, rectifier_limit
 from trtserve.precision.layers import Layer
-from trtserve.precision.plan import INT8, Plan, Range
+from trtserve.precision.plan import INT8, PrecisionPlan, Range
 
 _MAX_BIAS = 2**30  # Leaves room in the accumulator for the products.
 
@@ -37,7 +37,7 @@ class _Integers:
         return self.value, self.grid.scale, self.grid.zero
 
 
-def lower_int8_cpu(graph: Prepared, plan: Plan, facts: Inference) -> None:
+def lower_int8_cpu(graph: PreparedGraph, plan: PrecisionPlan, facts: Inference) -> None:
     """Change `graph` in place. Each tensor that is left keeps its name and holds floats; unused ones are dead."""
     graph.literal_qdq = True
     lowering = _Lowering(graph, plan, facts)
@@ -47,7 +47,7 @@ def lower_int8_cpu(graph: Prepared, plan: Plan, facts: Inference) -> None:
 
 
 class _Lowering:
-    def __init__(self, graph: Prepared, plan: Plan, facts: Inference) -> None:
+    def __init__(self, graph: PreparedGraph, plan: PrecisionPlan, facts: Inference) -> None:
         nodes = graph.model.graph
         self._graph, self._plan, self._editor = graph, plan, Editor(graph.model)
         self._last = last_layers(nodes)
@@ -61,7 +61,7 @@ class _Lowering:
         producer = None if node.inputs[0] is None else node.inputs[0].producer()
         if producer is not None and self._is_int8(producer) and rectifier_after(producer) is node:
             return  # It follows a node that stayed in float.
-        inputs = [self._quantised(node.inputs[index], node) for index in operands]
+        inputs = [self._quantized(node.inputs[index], node) for index in operands]
         operator, layer = operator_of(node), Layer.of(node)
         whole = len(operands) == len(node.inputs) and len(node.outputs) == 1
         flat = [each for integers in inputs for each in integers.operands]
@@ -112,7 +112,7 @@ class _Lowering:
         return True
 
     def _widen_weights(self, layer: Layer) -> None:
-        """A Cast and a Mul, which ONNX Runtime folds as it loads. It would dequantise on every run."""
+        """A Cast and a Mul, which ONNX Runtime folds as it loads. It would dequantize on every run."""
         node, editor, stored = layer.node, self._editor, self._plan.weights[layer.name]
         scales = editor.constant(f"{layer.name}/scales", layer.along_outputs(stored.scales.numpy()))
         integers = editor.constant(f"{layer.name}/int8", stored.integers)
@@ -165,7 +165,7 @@ class _Lowering:
         self._graph.model.graph.remove({node, last}, safe=True)
         kernel.name = name
 
-    def _quantised(self, value: ir.Value | None, reader: ir.Node) -> _Integers:
+    def _quantized(self, value: ir.Value | None, reader: ir.Node) -> _Integers:
         assert value is not None
         if (name := value.name or "") not in self._integers:
             grid = self._grid(name, self._plan.ranges[name])

@@ -7,15 +7,15 @@ import onnx_ir as ir
 
 from trtserve.core.tensors import Array
 from trtserve.graph.edit import Editor, only_reader
-from trtserve.graph.passes.prepare import Prepared
+from trtserve.graph.passes.prepare import PreparedGraph
 from trtserve.graph.shape_inference.inference import Inference
 from trtserve.precision.int8_placement import float_operands, rectifier_after
 from trtserve.precision.layers import Layer
-from trtserve.precision.plan import INT8, Plan
+from trtserve.precision.plan import INT8, PrecisionPlan
 
 
 def add_pair(editor: Editor, reader: ir.Node, value: ir.Value, scales: Array | float, axis: int = 0) -> ir.Value:
-    """Quantise and dequantise `value` just before `reader`. The zero point is written out, as TensorRT 8.5 demands."""
+    """Quantize and dequantize `value` just before `reader`. The zero point is written out, as TensorRT 8.5 demands."""
     scale, name = np.asarray(scales, np.float32), value.name
     grid = editor.constant(f"{name}/scale", scale), editor.constant(f"{name}/zero", np.zeros(scale.shape, np.int8))
     attributes = {"axis": axis} if scale.ndim else {}
@@ -32,7 +32,7 @@ def fused_operand(add: ir.Node, is_int8: Callable[[ir.Node], bool]) -> int | Non
     return None
 
 
-def lower_int8_tensorrt(graph: Prepared, plan: Plan, facts: Inference) -> None:
+def lower_int8_tensorrt(graph: PreparedGraph, plan: PrecisionPlan, facts: Inference) -> None:
     """Change `graph` in place."""
     editor = Editor(graph.model)
     pairs: dict[ir.Value, ir.Value] = {}

@@ -7,11 +7,11 @@ import onnx_ir as ir
 
 from trtserve.core.errors import ModelError
 from trtserve.core.text import quoted
-from trtserve.graph.passes.prepare import Prepared, remove_dead_nodes
-from trtserve.graph.precisions import quantised_nodes
+from trtserve.graph.passes.prepare import PreparedGraph, remove_dead_nodes
+from trtserve.graph.precisions import quantized_nodes
 from trtserve.graph.shape_inference.inference import nested_facts
 from trtserve.graph.weights import weight_bytes
-from trtserve.precision.calibration.equalization import equalised
+from trtserve.precision.calibration.equalization import equalized
 from trtserve.precision.float_graph import float_graph
 from trtserve.precision.lowering.fp16 import lower_fp16
 from trtserve.precision.lowering.int8_cpu import lower_int8_cpu
@@ -20,11 +20,11 @@ from trtserve.precision.lowering.parser_faults import avoid_parser_faults
 from trtserve.precision.lowering.prequantized import convert_for_tensorrt
 from trtserve.precision.lowering.qdq_check import int8_faults
 from trtserve.precision.lowering.weakly_typed import add_hints
-from trtserve.precision.plan import FP16, INT8, Plan
+from trtserve.precision.plan import FP16, INT8, PrecisionPlan
 from trtserve.precision.probe import Probe
 
 
-def graph_for(plan: Plan, prepared: Prepared) -> Prepared:
+def graph_for(plan: PrecisionPlan, prepared: PreparedGraph) -> PreparedGraph:
     """The float graph that a stored plan was made for."""
     graph = float_graph(
         prepared, for_int8=bool(plan.nodes_in(INT8)), may_merge=lambda _, follower: follower not in plan.unmerged
@@ -40,7 +40,7 @@ def graph_for(plan: Plan, prepared: Prepared) -> Prepared:
     return graph
 
 
-def lower(graph: Prepared, plan: Plan, lowering: str) -> Prepared:
+def lower(graph: PreparedGraph, plan: PrecisionPlan, lowering: str) -> PreparedGraph:
     """One of four lowerings.
 
     "cpu" is for ONNX Runtime, and "tensorrt" is a typed graph with casts and Q/DQ. For a weakly typed build,
@@ -60,35 +60,35 @@ def lower(graph: Prepared, plan: Plan, lowering: str) -> Prepared:
     return lowered
 
 
-def lower_unplanned(prepared: Prepared, lowering: str) -> Prepared:
+def lower_unplanned(prepared: PreparedGraph, lowering: str) -> PreparedGraph:
     """Every node in the source's own precision."""
     if lowering == "cpu":
         return prepared
-    arrived = bool(quantised_nodes(prepared.model.graph))
+    arrived = bool(quantized_nodes(prepared.model.graph))
     graph = float_graph(prepared, for_int8=arrived, may_merge=lambda *_: False)
-    types = {node.name or "": INT8 for node in quantised_nodes(graph.model.graph)}
-    return lower(graph, Plan(tuple(graph.stands_for), types, prequantised=arrived), lowering)
+    types = {node.name or "": INT8 for node in quantized_nodes(graph.model.graph)}
+    return lower(graph, PrecisionPlan(tuple(graph.stands_for), types, prequantized=arrived), lowering)
 
 
-def probe_lowering(graph: Prepared, plan: Plan, lowering: str, tensors: Collection[str]) -> Probe:
+def probe_lowering(graph: PreparedGraph, plan: PrecisionPlan, lowering: str, tensors: Collection[str]) -> Probe:
     """The CPU lowering as it will run, or the TensorRT one with exact arithmetic and FP16's rounding."""
     lowered = _with_every_tensor(graph, plan, lowering, emulate=True)
     return Probe(lowered.model, tensors, exact=lowered.literal_qdq or lowering != "cpu")
 
 
-def _with_every_tensor(graph: Prepared, plan: Plan, lowering: str, *, emulate: bool) -> Prepared:
+def _with_every_tensor(graph: PreparedGraph, plan: PrecisionPlan, lowering: str, *, emulate: bool) -> PreparedGraph:
     int8 = set(plan.nodes_in(INT8))
-    graph = equalised(graph, plan.factors, int8)
+    graph = equalized(graph, plan.factors, int8)
     if lowering != "cpu":
         convert_for_tensorrt(graph)
     facts = nested_facts(graph.model)
     lower_fp16(graph.model, set(plan.nodes_in(FP16)), facts, emulate=emulate)
-    if int8 and not plan.prequantised:
+    if int8 and not plan.prequantized:
         (lower_int8_cpu if lowering == "cpu" else lower_int8_tensorrt)(graph, plan, facts)
     return graph
 
 
-def planned_weight_bytes(graph: Prepared, plan: Plan) -> int:
+def planned_weight_bytes(graph: PreparedGraph, plan: PrecisionPlan) -> int:
     """The weights in the plan's types. TensorRT is often given FP32 ones, and narrows them itself."""
     total = weight_bytes(graph.model)
     for value in {id(each.const_value): each for each in graph.model.graph.initializers.values()}.values():
@@ -101,7 +101,7 @@ def planned_weight_bytes(graph: Prepared, plan: Plan) -> int:
     return total + sum(each.scales.nbytes for each in plan.weights.values())
 
 
-def user_precisions(graph: Prepared, plan: Plan, unlowered: dict[str, str]) -> dict[str, str]:
+def user_precisions(graph: PreparedGraph, plan: PrecisionPlan, unlowered: dict[str, str]) -> dict[str, str]:
     """By the source's node names. A node of many steps has the lowest precision among them."""
     precisions = dict(unlowered)
     for precision in (FP16, INT8):

@@ -11,7 +11,7 @@ from trtserve.graph.operators import COMPARISONS, MOVEMENT, READS_ONLY_SIZES, RE
 from trtserve.graph.passes import opsets
 from trtserve.graph.passes.fold_constants import known_content
 from trtserve.graph.passes.naming import name_nodes
-from trtserve.graph.passes.prepare import Prepared, forget_recorded_shapes, remove_dead_nodes
+from trtserve.graph.passes.prepare import PreparedGraph, forget_recorded_shapes, remove_dead_nodes
 from trtserve.graph.shape_inference.facts import operator_of
 from trtserve.graph.shape_inference.inference import Inference, nested_facts
 
@@ -47,7 +47,7 @@ def fp16_fault(node: ir.Node) -> str | None:
     return "TensorRT 10 gives it FP32 constants, and then cannot build it in FP16" if is_mixed else None
 
 
-def avoid_parser_faults(graph: Prepared) -> None:
+def avoid_parser_faults(graph: PreparedGraph) -> None:
     """Change `graph` in place. The nodes and tensors that it had keep their names."""
     if _has_old_shrinking_resize(graph.model):  # The parser would round down, where opset 10 rounds up.
         graph.model = opsets.upgrade(graph.model, 11)

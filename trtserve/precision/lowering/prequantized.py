@@ -1,4 +1,4 @@
-"""Convert a model that arrives quantised into the Q/DQ form that TensorRT takes. What does not fit is left as it is."""
+"""Convert a model that arrives quantized into the Q/DQ form that TensorRT takes. What does not fit is left as it is."""
 
 from dataclasses import dataclass
 
@@ -8,7 +8,7 @@ import onnx_ir as ir
 from trtserve.core.tensors import Array
 from trtserve.graph.edit import Editor, constant_of, input_of
 from trtserve.graph.operators import WEIGHTED
-from trtserve.graph.passes.prepare import Prepared, remove_dead_nodes
+from trtserve.graph.passes.prepare import PreparedGraph, remove_dead_nodes
 from trtserve.graph.shape_inference.facts import operator_of
 from trtserve.precision.layers import output_axis
 from trtserve.precision.lowering.int8_tensorrt import add_pair
@@ -49,7 +49,7 @@ class _Grid:
         return other is not None and np.array_equal(self.scale, other.scale) and np.array_equal(self.zero, other.zero)
 
 
-def convert_for_tensorrt(graph: Prepared) -> None:
+def convert_for_tensorrt(graph: PreparedGraph) -> None:
     """Change `graph` in place."""
     editor, nodes = Editor(graph.model), graph.model.graph
     spell_out_integer_operators(editor)
@@ -63,11 +63,11 @@ def convert_for_tensorrt(graph: Prepared) -> None:
         graph.model.opset_imports.pop("com.microsoft", None)
 
 
-def _convert_activation(quantise: ir.Node, editor: Editor) -> None:
-    grid, source = _Grid.of(quantise), quantise.inputs[0]
+def _convert_activation(quantize: ir.Node, editor: Editor) -> None:
+    grid, source = _Grid.of(quantize), quantize.inputs[0]
     if grid is None or source is None or grid.scale.size != 1 or grid.zero.itemsize != 1:
         return
-    integers, ends = list(quantise.outputs), []
+    integers, ends = list(quantize.outputs), []
     for value in integers:
         if value.is_graph_output():
             return
@@ -79,31 +79,31 @@ def _convert_activation(quantise: ir.Node, editor: Editor) -> None:
             else:
                 return
     (low, high), scale = grid.bounds, np.float32(grid.scale.item())
-    # A quantiser drops a Relu or a Clip whose work saturation does. A symmetric range no longer does it.
+    # A quantizer drops a Relu or a Clip whose work saturation does. A symmetric range no longer does it.
     producer = source.producer()
     if low == 0 and (producer is None or producer.op_type != "Relu"):
-        source = editor.add(quantise, "Relu", [source], f"{source.name}/rectified")
+        source = editor.add(quantize, "Relu", [source], f"{source.name}/rectified")
     elif low not in (0, -128):
         limits = [editor.constant(f"{source.name}/limit", np.float32(bound * scale)) for bound in (low, high)]
-        source = editor.add(quantise, "Clip", [source, *limits], f"{source.name}/clipped")
+        source = editor.add(quantize, "Clip", [source, *limits], f"{source.name}/clipped")
     for value in integers:
         value.type = None
         value.name = editor.new_name(f"{value.name}/float")
-    quantise.outputs[0].replace_all_uses_with(source)
+    quantize.outputs[0].replace_all_uses_with(source)
     symmetric = float(scale) if low == -128 else float(scale) * max(-low, high) / 127
     for end in ends:
         assert end.inputs[0] is not None
         editor.take_over(end.outputs[0], add_pair(editor, end, end.inputs[0], symmetric))
 
 
-def _convert_constant(dequantise: ir.Node, editor: Editor) -> None:
-    grid, integers = _Grid.of(dequantise), _constant_integers(dequantise.inputs[0])
-    if grid is None or integers is None or dequantise.outputs[0].is_graph_output():
+def _convert_constant(dequantize: ir.Node, editor: Editor) -> None:
+    grid, integers = _Grid.of(dequantize), _constant_integers(dequantize.inputs[0])
+    if grid is None or integers is None or dequantize.outputs[0].is_graph_output():
         return
     scale, zero = grid.spread(integers.ndim) if integers.ndim else (grid.scale.reshape(()), grid.zero.reshape(()))
     steps = integers.astype(np.float64) - zero
-    values = editor.constant(f"{dequantise.outputs[0].name}/float", np.asarray(steps * scale, np.float32))
-    for reader, index in list(dequantise.outputs[0].uses()):
+    values = editor.constant(f"{dequantize.outputs[0].name}/float", np.asarray(steps * scale, np.float32))
+    for reader, index in list(dequantize.outputs[0].uses()):
         result = values
         if operator_of(reader) in WEIGHTED and index == 1:
             axis = integers.ndim - 1 if reader.op_type == "MatMul" else output_axis(reader)

@@ -50,7 +50,7 @@ def _is_of_bytes(node: ir.Node) -> bool:
 def unfused_adds(model: ir.Model) -> list[str]:
     """Residual Adds with a pair after each of their convolutions. They build and are right, but cannot fuse."""
     adds = (node for node in model.graph if node.op_type == "Add")
-    return [node.name or "" for node in adds if all(map(_is_quantised_convolution, node.inputs))]
+    return [node.name or "" for node in adds if all(map(_is_quantized_convolution, node.inputs))]
 
 
 def _faults(node: ir.Node, opset: int) -> Iterator[str]:
@@ -89,7 +89,7 @@ def _grid_faults(node: ir.Node, opset: int) -> Iterator[str]:
                 yield f"its scales lie along axis {axis}, and the output channels of {reader.name!r} along {wanted}"
 
 
-def _quantised_by(value: ir.Value | None) -> ir.Value | None:
+def _quantized_by(value: ir.Value | None) -> ir.Value | None:
     """What a Q/DQ pair read, if `value` is its result."""
     for operator in (DQ, Q):
         producer = None if value is None else value.producer()
@@ -101,11 +101,11 @@ def _quantised_by(value: ir.Value | None) -> ir.Value | None:
 
 def _weights_behind(node: ir.Node) -> np.ndarray | None:
     direct = constant_of(node.inputs[0])
-    return direct if direct is not None else constant_of(_quantised_by(node.outputs[0]))
+    return direct if direct is not None else constant_of(_quantized_by(node.outputs[0]))
 
 
-def _is_quantised_convolution(value: ir.Value | None) -> bool:
+def _is_quantized_convolution(value: ir.Value | None) -> bool:
     """Whether `value` is a convolution's result behind a pair that nothing else reads."""
-    source = _quantised_by(value)
+    source = _quantized_by(value)
     producer = None if source is None else source.producer()
     return producer is not None and producer.op_type == "Conv" and value is not None and len(value.uses()) == 1

@@ -3,20 +3,20 @@
 import onnx_ir as ir
 
 from trtserve.graph.edit import Editor, constant_of, only_reader
-from trtserve.graph.passes.prepare import Prepared, TypeHints, remove_dead_nodes
+from trtserve.graph.passes.prepare import PreparedGraph, TypeHints, remove_dead_nodes
 from trtserve.graph.shape_inference.facts import operator_of
 from trtserve.graph.shape_inference.inference import nested_facts
 from trtserve.graph.walk import subgraphs_of
 from trtserve.precision.int8_placement import last_layers
 from trtserve.precision.lowering.qdq_check import DQ, Q
-from trtserve.precision.plan import FP16, FP32, INT8, Plan
+from trtserve.precision.plan import FP16, FP32, INT8, PrecisionPlan
 
 _COMPUTES_NOTHING = (Q, DQ, "Constant", "Shape", "Size")
 _JOINS = ("Add", "Concat")
 _KEEPS_RANGE = ("Flatten", "Identity", "MaxPool", "Reshape", "Squeeze", "Transpose", "Unsqueeze")
 
 
-def add_hints(graph: Prepared, plan: Plan, *, as_ranges: bool) -> None:
+def add_hints(graph: PreparedGraph, plan: PrecisionPlan, *, as_ranges: bool) -> None:
     """`graph` has the plan's Q/DQ pairs and none of its casts. With `as_ranges` the pairs go too: a DLA takes none."""
     nodes = graph.model.graph
     ranges = _strip_pairs(graph.model) if as_ranges else {}
@@ -41,12 +41,12 @@ def add_hints(graph: Prepared, plan: Plan, *, as_ranges: bool) -> None:
             and used & {ir.DataType.FLOAT, ir.DataType.DOUBLE}
         ):
             pins[name] = FP32
-        elif planned == FP16 and reads_ranged and node.op_type not in _KEEPS_RANGE and not plan.prequantised:
+        elif planned == FP16 and reads_ranged and node.op_type not in _KEEPS_RANGE and not plan.prequantized:
             pins[name] = FP16
         elif planned == INT8 and as_ranges and not (reads_ranged and node.outputs[0] in ranges):
             unranged.append(name)
     has_pairs = any(node.op_type in (Q, DQ) for node in nodes.all_nodes())
-    if not has_pairs:  # TensorRT takes an int8 input or output for a quantised one. This range makes its scale 1.
+    if not has_pairs:  # TensorRT takes an int8 input or output for a quantized one. This range makes its scale 1.
         edges = (value for value in (*nodes.inputs, *nodes.outputs) if facts[value].dtype == ir.DataType.INT8)
         ranges |= dict.fromkeys(edges, 127.0)
     int8 = bool(ranges) or has_pairs
@@ -60,8 +60,8 @@ def _strip_pairs(model: ir.Model) -> dict[ir.Value, float]:
     graph, editor = model.graph, Editor(model)
     ranges: dict[ir.Value, float] = {}
     for node in list(graph):
-        quantise = node.inputs[0].producer() if node.op_type == DQ and node.inputs[0] is not None else None
-        source = quantise.inputs[0] if quantise is not None and quantise.op_type == Q else None
+        quantize = node.inputs[0].producer() if node.op_type == DQ and node.inputs[0] is not None else None
+        source = quantize.inputs[0] if quantize is not None and quantize.op_type == Q else None
         scale = constant_of(node.inputs[1]) if source is not None else None
         if source is None or scale is None:
             continue
@@ -80,7 +80,7 @@ def _strip_pairs(model: ir.Model) -> dict[ir.Value, float]:
     return ranges
 
 
-def _complete_ranges(graph: ir.Graph, plan: Plan, ranges: dict[ir.Value, float]) -> None:
+def _complete_ranges(graph: ir.Graph, plan: PrecisionPlan, ranges: dict[ir.Value, float]) -> None:
     """Q/DQ needs a scale only before a layer. Here a layer is INT8 only if its result has one too."""
     last = last_layers(graph)
     int8 = [node for node in graph if plan.types.get(node.name or "") == INT8 and node.name not in last]

@@ -17,18 +17,18 @@ from trtserve.core.shapes import OPEN, Shape
 from trtserve.core.sizes import MAX_PIXELS
 from trtserve.core.tensors import Array
 from trtserve.processing.preprocessors.image_files import as_files, is_jpeg_or_png, open_image
-from trtserve.processing.preprocessors.image_transform import Recipe
+from trtserve.processing.preprocessors.image_transform import ImageTransform
 
 _BASE64_STARTS = (b"/9j/", b"iVBORw0KGg")  # JSON cannot hold bytes.
 _large = threading.Lock()  # One at a time, so that a process holds few times the limit however many cores it has.
 
 
-class Photographs:
+class ImagePreprocessor:
     """For an engine with a recipe. Any thread may use it."""
 
     def __init__(self, info: EngineInfo, max_pixels: int = MAX_PIXELS) -> None:
         assert info.preprocess is not None
-        self._recipe, self._spec = Recipe.parse(info.preprocess), info.inputs[0]
+        self._recipe, self._spec = ImageTransform.parse(info.preprocess), info.inputs[0]
         self._max_pixels, self._small_pixels = max_pixels, max_pixels // max(4, usable_cores())
         height, width, channels, first = self._recipe.geometry(self._spec)
         self._sample = (channels, height, width) if first else (height, width, channels)

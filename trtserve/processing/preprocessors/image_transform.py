@@ -24,12 +24,12 @@ _BACKGROUNDS = {"white": (255, 255, 255), "black": (0, 0, 0), "none": None}
 
 
 @dataclass(frozen=True)
-class Recipe:
+class ImageTransform:
     """Each pixel becomes (value / scale - mean) / std, with mean and std in the model's channel order."""
 
     resize: str = "stretch"  # "crop" scales the short side and cuts out the middle; "letterbox" fits the long one.
     crop: float = 1.0  # The share of the short side that a crop keeps.
-    pad: int = 114  # The grey around a letterbox, from 0 to 255. YOLO's is the default.
+    pad: int = 114  # The gray around a letterbox, from 0 to 255. YOLO's is the default.
     order: str = "rgb"
     scale: float = 255.0
     mean: tuple[float, ...] = (0.0,)
@@ -39,7 +39,7 @@ class Recipe:
     bits: int | None = None  # Whether a 16-bit image keeps its values (16) or is brought to 0..255 (8).
 
     @classmethod
-    def parse(cls, text: str) -> "Recipe":
+    def parse(cls, text: str) -> "ImageTransform":
         words = [word.strip().lower() for word in text.split(",")]
         recipe = cls()
         if words[0] == "imagenet":
@@ -153,12 +153,12 @@ class Recipe:
 
 
 @lru_cache(64)
-def _tables(recipe: Recipe, channels: int, dtype: str) -> Array:
+def _tables(recipe: ImageTransform, channels: int, dtype: str) -> Array:
     """For each channel, what the 256 values of a pixel become. Looking them up is quicker than the arithmetic."""
     return _normalized(recipe, np.arange(256, dtype=np.float32), channels, dtype)
 
 
-def _normalized(recipe: Recipe, values: Array, channels: int, dtype: str) -> Array:
+def _normalized(recipe: ImageTransform, values: Array, channels: int, dtype: str) -> Array:
     """What the values become in each channel, along a new first axis."""
     scaled = values[..., None].repeat(channels, -1) / np.float32(recipe.scale)
     scaled = (scaled - np.array(recipe.mean, np.float32)) / np.array(recipe.std, np.float32)

@@ -11,12 +11,12 @@ function drawMemory() {
     add(plot, "text", bytes(share * most), { x: 72, y: y(share * most) + 4, "text-anchor": "end" });
   }
   shown.forEach((view, number) => {
-    const live = view.layers.filter((layer) => "live_bytes" in layer), step = 610 / Math.max(1, live.length), colour = `var(--c${number})`;
+    const live = view.layers.filter((layer) => "live_bytes" in layer), step = 610 / Math.max(1, live.length), color = `var(--c${number})`;
     const path = live.map((layer, place) => `V${y(layer.live_bytes).toFixed(1)}H${(80 + (place + 1) * step).toFixed(1)}`).join("");
-    add(plot, "path", "", { d: `M80 370${path}V370`, fill: colour, "fill-opacity": 0.22, stroke: colour });
+    add(plot, "path", "", { d: `M80 370${path}V370`, fill: color, "fill-opacity": 0.22, stroke: color });
     const peak = live.reduce((best, layer) => (layer.live_bytes > best.live_bytes ? layer : best), live[0]);
     const words = `${shown.length > 1 ? "AB"[number] + ": " : ""}arena ${bytes(view.arena[0])}, or ${bytes(view.arena[1])} with overwriting`;
-    add(plot, "text", words + (peak?.live_bytes ? `. Most is live in ${peak.name.slice(-36)}` : ""), { x: 690, y: 14 + 18 * number, "text-anchor": "end", style: `fill: ${colour}` });
+    add(plot, "text", words + (peak?.live_bytes ? `. Most is live in ${peak.name.slice(-36)}` : ""), { x: 690, y: 14 + 18 * number, "text-anchor": "end", style: `fill: ${color}` });
   });
   add(plot, "text", "Activations that are live, from the first layer to the last", { x: 385, y: 392, "text-anchor": "middle" });
 }
@@ -46,13 +46,13 @@ function layOutGraph() {
 
 function drawGraph() {
   const frame = byId("graph"), canvas = frame.querySelector("canvas"), pen = canvas.getContext("2d");
-  const style = getComputedStyle(frame), colour = (name) => style.getPropertyValue(`--${name}`);
+  const style = getComputedStyle(frame), color = (name) => style.getPropertyValue(`--${name}`);
   const { clientWidth: width, clientHeight: height, scrollLeft: left, scrollTop: top } = frame;
   Object.assign(canvas, { width: width * devicePixelRatio, height: height * devicePixelRatio });
   Object.assign(canvas.style, { width: `${width}px`, height: `${height}px` });
   pen.scale(devicePixelRatio, devicePixelRatio);
   pen.translate(-left, -top);
-  Object.assign(pen, { font: "12px system-ui, sans-serif", textBaseline: "middle", strokeStyle: colour("faint") });
+  Object.assign(pen, { font: "12px system-ui, sans-serif", textBaseline: "middle", strokeStyle: color("faint") });
   pen.beginPath();
   for (const box of graph.boxes) {
     for (const source of box.sources.filter((each) => each.y < top + height && box.y > top)) {
@@ -68,11 +68,11 @@ function drawGraph() {
     pen.beginPath();
     pen.roundRect(x, y, BOX.width, BOX.height, 5);
     for (const [fill, alpha] of [["panel", 1], ["c1", (0.62 * value) / (graph.most || 1)]]) {
-      Object.assign(pen, { fillStyle: colour(fill), globalAlpha: alpha });
+      Object.assign(pen, { fillStyle: color(fill), globalAlpha: alpha });
       pen.fill();
     }
     const edge = layer === state.picked ? "c0" : layer.device === "dla" ? "good" : "line";
-    Object.assign(pen, { globalAlpha: 1, strokeStyle: colour(edge), lineWidth: edge === "line" ? 1 : 2, fillStyle: colour("ink"), textAlign: "left" });
+    Object.assign(pen, { globalAlpha: 1, strokeStyle: color(edge), lineWidth: edge === "line" ? 1 : 2, fillStyle: color("ink"), textAlign: "left" });
     pen.stroke();
     pen.fillText(layer.name.length > 22 ? `…${layer.name.slice(-21)}` : layer.name, x + 7, y + BOX.height / 2, BOX.width - 58);
     pen.textAlign = "right";

@@ -1,4 +1,4 @@
-"""The handlers that concern the whole server, and so go through `Control`."""
+"""The handlers that concern the whole server, and so go through `ModelManager`."""
 
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -12,9 +12,9 @@ from trtserve.protocol import details
 from trtserve.protocol.calls import Call, Handler, Outcome, at_once
 from trtserve.protocol.messages import Message, inference
 from trtserve.server.api import metadata
-from trtserve.server.control.model_host import Member
-from trtserve.server.control.model_manager import Control, IndexEntry
-from trtserve.server.control.proxy import Agent
+from trtserve.server.control.model_host import ModelHost
+from trtserve.server.control.model_manager import IndexEntry, ModelManager
+from trtserve.server.control.proxy import Proxy
 from trtserve.server.metrics.statistics import Reports, Samples
 from trtserve.server.shared_memory import MAX_NAME_BYTES, Registration
 
@@ -40,8 +40,8 @@ def statistics_reply(name: str, version: str, reports: Reports) -> Message:
 
 
 class Administration:
-    def __init__(self, member: Member, control: Agent[Control], *, allows_model_control: bool) -> None:
-        self._shelf, self._regions, self._control = member.shelf, member.regions, control
+    def __init__(self, model_host: ModelHost, manager: Proxy[ModelManager], *, allows_model_control: bool) -> None:
+        self._registry, self._regions, self._manager = model_host.registry, model_host.regions, manager
         self._allows_model_control = allows_model_control
 
     def handlers(self) -> dict[str, Handler]:
@@ -62,16 +62,16 @@ class Administration:
         name, version = request.name, ""
         if name:
             try:
-                model = self._shelf.get(name, request.version)
+                model = self._registry.get(name, request.version)
             except ServerError as error:  # Triton's status for this one call.
                 raise ServerError("INVALID_ARGUMENT", str(error)) from None
             version = request.version and model.version
-        finish_with(call, self._control.ask(Control.reports), partial(statistics_reply, name, version))
+        finish_with(call, self._manager.submit(ModelManager.reports), partial(statistics_reply, name, version))
 
     def _sample_layers(self, request: Message, call: Call) -> None:
         if not 0 <= request.seconds <= MAX_SAMPLING_SECONDS:
             raise InputError(f"cannot sample for {request.seconds} seconds, expected 0 to {MAX_SAMPLING_SECONDS:,}")
-        model = self._shelf.get(request.name, request.version)
+        model = self._registry.get(request.name, request.version)
         key = model.name, model.version
 
         def reply(reports: Reports) -> Message:
@@ -79,7 +79,7 @@ class Administration:
                 model.sampled_profile(reports[key].samples if key in reports else Samples())
             )
 
-        finish_with(call, self._control.ask(Control.sample, *key, request.seconds), reply)
+        finish_with(call, self._manager.submit(ModelManager.sample, *key, request.seconds), reply)
 
     def _index(self, request: Message, call: Call) -> None:
         _check_no_repository(request)
@@ -97,16 +97,16 @@ class Administration:
             ]
             return inference.RepositoryIndexResponse(models=shown)
 
-        finish_with(call, self._control.ask(Control.index), reply)
+        finish_with(call, self._manager.submit(ModelManager.index), reply)
 
     def _load(self, request: Message, call: Call) -> None:
         self._check_change(request, known=())
-        future = self._control.ask(Control.load, request.model_name)
+        future = self._manager.submit(ModelManager.load, request.model_name)
         finish_with(call, future, lambda _: inference.RepositoryModelLoadResponse())
 
     def _unload(self, request: Message, call: Call) -> None:
         self._check_change(request, known=("unload_dependents",))  # Without ensembles, no model has any.
-        future = self._control.ask(Control.unload, request.model_name)
+        future = self._manager.submit(ModelManager.unload, request.model_name)
         finish_with(call, future, lambda _: inference.RepositoryModelUnloadResponse())
 
     def _check_change(self, request: Message, known: tuple[str, ...]) -> None:
@@ -137,11 +137,11 @@ class Administration:
         registration = Registration(
             _check_name(request.name), _check_name(request.key), request.offset, request.byte_size
         )
-        future = self._control.ask(Control.register, registration)
+        future = self._manager.submit(ModelManager.register, registration)
         finish_with(call, future, lambda _: inference.SystemSharedMemoryRegisterResponse())
 
     def _unregister(self, request: Message, call: Call) -> None:
-        future = self._control.ask(Control.unregister, _check_name(request.name))
+        future = self._manager.submit(ModelManager.unregister, _check_name(request.name))
         finish_with(call, future, lambda _: inference.SystemSharedMemoryUnregisterResponse())
 
 

@@ -14,14 +14,14 @@ from trtserve.protocol.status import refusal
 from trtserve.server.api import metadata, replies
 from trtserve.server.api.administration import Administration
 from trtserve.server.api.health import Health
-from trtserve.server.api.request_cache import Templates
+from trtserve.server.api.request_cache import RequestCache
 from trtserve.server.api.streams import OpenStreams
-from trtserve.server.control.model_host import Member
-from trtserve.server.control.model_manager import Control
-from trtserve.server.control.proxy import Agent
-from trtserve.server.models.engine_model import Order
-from trtserve.server.options import ServingOptions
-from trtserve.server.scheduling.dynamic_batcher import Retired
+from trtserve.server.control.model_host import ModelHost
+from trtserve.server.control.model_manager import ModelManager
+from trtserve.server.control.proxy import Proxy
+from trtserve.server.models.engine_model import RequestSpec
+from trtserve.server.options import ServerOptions
+from trtserve.server.scheduling.dynamic_batcher import ModelClosedError
 
 EXTENSIONS = (
     "model_configuration",
@@ -38,20 +38,20 @@ _NEED_NO_TOKEN = ("ServerLive", "ServerReady")  # Probes seldom can send one. So
 
 
 class DataPlane:
-    def __init__(self, member: Member, control: Agent[Control], options: ServingOptions) -> None:
-        self.shelf, self.options = member.shelf, options
+    def __init__(self, model_host: ModelHost, manager: Proxy[ModelManager], options: ServerOptions) -> None:
+        self.registry, self.options = model_host.registry, options
         self.streams = OpenStreams()
-        self._administration = Administration(member, control, allows_model_control=bool(options.model_control))
+        self._administration = Administration(model_host, manager, allows_model_control=bool(options.model_control))
         self._health = Health((INFERENCE_SERVICE, ENGINE_SERVICE), self.streams)
-        self._templates = Templates()
-        self.shelf.listeners.append(self._on_change)
+        self._templates = RequestCache()
+        self.registry.listeners.append(self._on_change)
 
     @property
     def ready(self) -> bool:
-        return self.shelf.ready and not self.streams.draining
+        return self.registry.ready and not self.streams.draining
 
     def _on_change(self) -> None:
-        self._templates = Templates()  # Each holds a model that was there to be served when it was learnt.
+        self._templates = RequestCache()  # Each holds a model that was there to be served when it was learned.
         self._health.publish(serving=self.ready)
 
     def drain(self) -> None:
@@ -76,7 +76,7 @@ class DataPlane:
         return self._health.routes() | routes_for(handlers, self.options.token)
 
     def _server_live(self, request: Message) -> Message:
-        return inference.ServerLiveResponse(live=self.shelf.live)
+        return inference.ServerLiveResponse(live=self.registry.live)
 
     def _server_ready(self, request: Message) -> Message:
         return inference.ServerReadyResponse(ready=self.ready)
@@ -87,28 +87,28 @@ class DataPlane:
 
     def _model_ready(self, request: Message) -> Message:
         try:
-            self.shelf.get(request.name, request.version)
+            self.registry.get(request.name, request.version)
         except ServerError:
             return inference.ModelReadyResponse(ready=False)
         return inference.ModelReadyResponse(ready=not self.streams.draining)
 
     def _model_metadata(self, request: Message) -> Message:
-        model = self.shelf.get(request.name, request.version)
-        versions = () if request.version else self.shelf.loaded.get(request.name, ())
+        model = self.registry.get(request.name, request.version)
+        versions = () if request.version else self.registry.loaded.get(request.name, ())
         return metadata.model_metadata(model, [*versions] or [model.version])
 
     def _model_config(self, request: Message) -> Message:
         return inference.ModelConfigResponse(
-            config=metadata.model_config(self.shelf.get(request.name, request.version))
+            config=metadata.model_config(self.registry.get(request.name, request.version))
         )
 
     def _get_engine(self, request: Message) -> Message:
-        return details.info_to_message(self.shelf.get(request.name, request.version).info)
+        return details.info_to_message(self.registry.get(request.name, request.version).info)
 
     def _profile(self, request: Message, call: Call) -> None:
         try:
-            self.shelf.get(request.name, request.version).profile(request, call)
-        except Retired:
+            self.registry.get(request.name, request.version).profile(request, call)
+        except ModelClosedError:
             self._profile(request, call)
 
     def _model_infer(self, content: Content, call: Call) -> None:
@@ -116,7 +116,7 @@ class DataPlane:
         order, inputs, request_id = self._templates.match(content) or self._check(content, _parse(content))
         try:
             order.model.infer(order, inputs, request_id, received, call, call.finish)
-        except Retired:
+        except ModelClosedError:
             self._model_infer(content, call)
 
     def _model_stream_infer(self, _: None, call: Call) -> None:
@@ -132,14 +132,14 @@ class DataPlane:
             order, inputs, request_id = known
             try:
                 order.model.infer(order, inputs, request_id, received, call, partial(_send_streamed, send, request_id))
-            except Retired:
+            except ModelClosedError:
                 answer(content, send)
 
         self.streams.open(call, answer)
 
-    def _check(self, content: Content, request: Message) -> tuple[Order, dict[str, Array], bytes]:
-        templates = self._templates  # First, so that what is learnt of a model is dropped when that is replaced.
-        model = self.shelf.get(request.model_name, request.model_version)
+    def _check(self, content: Content, request: Message) -> tuple[RequestSpec, dict[str, Array], bytes]:
+        templates = self._templates  # First, so that what is learned of a model is dropped when that is replaced.
+        model = self.registry.get(request.model_name, request.model_version)
         order, inputs = model.check(request, request.raw_input_contents)
         templates.learn(content, request, order, inputs)
         return order, inputs, replies.id_field(request.id)

@@ -4,16 +4,16 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from trtserve.core.errors import InputError, ServerError
-from trtserve.core.input_validation import Signature
+from trtserve.core.input_validation import InputValidator
 from trtserve.core.sizes import format_size
 from trtserve.core.tensors import Array
 from trtserve.core.text import quoted
-from trtserve.processing.preprocessors.image import Photographs
+from trtserve.processing.preprocessors.image import ImagePreprocessor
 from trtserve.protocol import codec
 from trtserve.protocol.calls import Content
 from trtserve.protocol.messages import Message
 from trtserve.server.api.outputs import Wanted
-from trtserve.server.models.settings import Interface
+from trtserve.server.models.settings import ModelSignature
 from trtserve.server.shared_memory import Place, Regions
 
 _BOOL, _NUMBER, _STRING = ("bool_param",), ("int64_param", "uint64_param"), ("string_param",)
@@ -23,8 +23,8 @@ _REGION, _OFFSET, _SIZE = "shared_memory_region", "shared_memory_offset", "share
 def decode_inputs(
     tensors: Sequence[Message],
     raws: Sequence[Content],
-    interface: Interface,
-    signature: Signature,
+    interface: ModelSignature,
+    signature: InputValidator,
     max_bytes: int,
     regions: Regions,
 ) -> dict[str, Array]:
@@ -62,17 +62,22 @@ def decode_inputs(
 
 
 def decode_files(
-    tensor: Message, raws: Sequence[Content], photographs: Photographs, max_batch: int, max_bytes: int, regions: Regions
+    tensor: Message,
+    raws: Sequence[Content],
+    preprocessor: ImagePreprocessor,
+    max_batch: int,
+    max_bytes: int,
+    regions: Regions,
 ) -> list[bytes]:
     """The files of a request's one input, which is BYTES. They count with the size that they will have as a tensor."""
-    name, count = photographs.name, photographs.count(tensor.shape, max_batch)
+    name, count = preprocessor.name, preprocessor.count(tensor.shape, max_batch)
     place = _place("input", tensor, regions) if tensor.parameters else None
     if len(raws) + (place is not None) + bool(tensor.contents.ListFields()) > 1:
         raise InputError(f"input {name!r} is given more than once, expected raw, typed or shared contents")
     sent = len(raws[0]) if raws else place.size if place else tensor.contents.ByteSize()
-    _check_size(name, max(sent, count * photographs.bytes_each), max_bytes)
+    _check_size(name, max(sent, count * preprocessor.bytes_each), max_bytes)
     files = codec.to_files(name, count, raws[0] if raws else place.read() if place else None, tensor.contents)
-    photographs.check(files)
+    preprocessor.check(files)
     return files
 
 

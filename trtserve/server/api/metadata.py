@@ -7,11 +7,11 @@ from trtserve.core.shapes import OPEN, Shape
 from trtserve.core.tensors import TensorSpec
 from trtserve.protocol.messages import Message, inference
 from trtserve.server.metrics.statistics import Counts
-from trtserve.server.models.engine_model import ServedModel
+from trtserve.server.models.engine_model import EngineModel
 from trtserve.server.repository.interface import config_type
 
 
-def model_metadata(model: ServedModel, versions: Iterable[str]) -> Message:
+def model_metadata(model: EngineModel, versions: Iterable[str]) -> Message:
     def tensors(specs: tuple[TensorSpec, ...]) -> list[dict[str, object]]:
         return [{"name": s.name, "datatype": dtypes.BY_NAME[s.dtype].wire, "shape": _shape(s)} for s in specs]
 
@@ -24,7 +24,7 @@ def model_metadata(model: ServedModel, versions: Iterable[str]) -> Message:
     )
 
 
-def model_config(model: ServedModel) -> Message:
+def model_config(model: EngineModel) -> Message:
     """What is in effect, which the user's own file may fall short of or go beyond."""
     info, settings, given = model.info, model.settings, model.settings.config
     max_batch, devices = settings.interface.max_batch, model.devices
@@ -86,7 +86,7 @@ def model_statistics(name: str, version: str, counts: Counts) -> Message:
     )
 
 
-def _platform(model: ServedModel) -> str:
+def _platform(model: EngineModel) -> str:
     return f"trtserve_{model.info.backend}_{model.info.precision}"
 
 

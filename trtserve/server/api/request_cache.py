@@ -16,7 +16,7 @@ from trtserve.core.tensors import Array, Arrays
 from trtserve.protocol import wire
 from trtserve.protocol.calls import Content
 from trtserve.protocol.messages import Message, inference
-from trtserve.server.models.engine_model import Order
+from trtserve.server.models.engine_model import RequestSpec
 
 _NAME, _VERSION, _ID = b"\x0a\x12\x1a"  # The tags of the first three fields.
 _RAW_CONTENTS = 7
@@ -30,19 +30,19 @@ _MARKED_ID = b"\x1a\x01?"
 class _Template:
     """Places count from the end of the id."""
 
-    order: Order
+    order: RequestSpec
     head: bytes  # Up to the first tensor's bytes.
     marks: tuple[tuple[int, int, bytes], ...]  # What stands before each later tensor, and where.
     tensors: tuple[tuple[str, Shape, np.dtype[Any], int], ...]
 
 
-class Templates:
+class RequestCache:
     """For the dispatch thread alone."""
 
     def __init__(self) -> None:
         self._known: dict[tuple[bytes, int], list[_Template]] = {}
 
-    def match(self, content: Content) -> tuple[Order, dict[str, Array], bytes] | None:
+    def match(self, content: Content) -> tuple[RequestSpec, dict[str, Array], bytes] | None:
         """The order, the inputs and the id's field, if the request fits a template."""
         head = content if isinstance(content, bytes) else content[:_MAX_HEAD_BYTES].tobytes()
         start, end = _id_field(head)
@@ -61,7 +61,7 @@ class Templates:
             return template.order, inputs, head[start:end]
         return None
 
-    def learn(self, content: Content, request: Message, order: Order, inputs: Arrays) -> None:
+    def learn(self, content: Content, request: Message, order: RequestSpec, inputs: Arrays) -> None:
         """`request` is `content` as parsed, and gave `order` and `inputs`."""
         # Strings and bools are converted, and must be checked each time.
         if len(request.raw_input_contents) != len(inputs) or any(each.dtype.kind in "Ob" for each in inputs.values()):

@@ -1,4 +1,4 @@
-"""One process's part in a server: what `Control` asks of each."""
+"""One process's part in a server: what `ModelManager` asks of each."""
 
 import gc
 import logging
@@ -8,33 +8,33 @@ from collections.abc import Iterable, Mapping
 from trtserve.core.errors import DeviceLostError, ModelError, TrtserveError
 from trtserve.server.allocator import return_freed_memory
 from trtserve.server.metrics.statistics import Reports, Statistics
-from trtserve.server.models.engine_model import ServedModel, Surroundings
-from trtserve.server.models.registry import Shelf
-from trtserve.server.options import ServingOptions
-from trtserve.server.repository.build_worker import Workshop
-from trtserve.server.repository.load_spec import Plan, Version
+from trtserve.server.models.engine_model import EngineModel, ServerContext
+from trtserve.server.models.registry import ModelRegistry
+from trtserve.server.options import ServerOptions
+from trtserve.server.repository.build_worker import BuildWorker
+from trtserve.server.repository.load_spec import LoadSpec, Version
 from trtserve.server.repository.loader import Remark, load_version
 from trtserve.server.shared_memory import Regions, Registration
 
 log = logging.getLogger("trtserve")
-_Loaded = dict[str, tuple[Version, ServedModel]]  # By version.
+_Loaded = dict[str, tuple[Version, EngineModel]]  # By version.
 
 
-class Member:
-    def __init__(self, options: ServingOptions, workshop: Workshop | None) -> None:
-        self.shelf = Shelf()
+class ModelHost:
+    def __init__(self, options: ServerOptions, build_worker: BuildWorker | None) -> None:
+        self.registry = ModelRegistry()
         self.regions = Regions(is_allowed=options.shared_memory)
-        self._surroundings = Surroundings(options, self.regions, self.shelf.lose_device)
-        self._workshop = workshop
+        self._server_context = ServerContext(options, self.regions, self.registry.lose_device)
+        self._build_worker = build_worker
         self._served: dict[str, _Loaded] = {}
         self._prepared: _Loaded = {}
-        self._draining: list[ServedModel] = []
+        self._draining: list[EngineModel] = []
 
     def expect(self, awaited: Iterable[str], absent: Mapping[str, str]) -> None:
-        self.shelf.awaited, self.shelf.absent = frozenset(awaited), absent
-        self.shelf.changed()
+        self.registry.awaited, self.registry.absent = frozenset(awaited), absent
+        self.registry.changed()
 
-    def prepare(self, plan: Plan) -> dict[str, list[Remark]]:
+    def prepare(self, plan: LoadSpec) -> dict[str, list[Remark]]:
         """Load what has changed, beside what is being served. Then `commit` or `discard` must follow."""
         served, remarks = self._served.get(plan.name, {}), {}
         for version in plan.versions:
@@ -49,7 +49,7 @@ class Member:
     def commit(self, name: str) -> None:
         """Serve what was prepared, or else nothing, under this name. Then wait for the old versions' requests."""
         replaced, self._served[name], self._prepared = self._served.get(name, {}), self._prepared, {}
-        self.shelf.put(name, {number: model for number, (_, model) in self._served[name].items()})
+        self.registry.put(name, {number: model for number, (_, model) in self._served[name].items()})
         if not self._served[name]:
             del self._served[name]
         self._retire(name, replaced)
@@ -58,10 +58,10 @@ class Member:
         prepared, self._prepared = self._prepared, {}
         self._retire(name, prepared)
 
-    def rest(self) -> None:
+    def release_memory(self) -> None:
         """Give back what loading took."""
-        if self._workshop is not None:
-            self._workshop.rest()
+        if self._build_worker is not None:
+            self._build_worker.release_memory()
         gc.collect()  # A failure's traceback may hold an engine.
         return_freed_memory()
 
@@ -70,38 +70,41 @@ class Member:
 
     def unregister(self, name: str) -> None:
         self.regions.unregister(name)
-        self.shelf.changed()  # What was learnt of a request may hold a region.
+        self.registry.changed()  # What was learned of a request may hold a region.
 
     def sample_all(self, name: str, version: str, seconds: float) -> None:
-        self.shelf.get(name, version).sampler.sample_all(seconds)
+        self.registry.get(name, version).sampler.sample_all(seconds)
 
     def report(self) -> Reports:
-        loaded = self.shelf.loaded
+        loaded = self.registry.loaded
         return {(name, number): model.report() for name in loaded for number, model in loaded[name].items()}
 
-    def hurry(self) -> None:
+    def drain(self) -> None:
         """The server is stopping: end any build, and let no request wait for company."""
-        if self._workshop is not None:
-            self._workshop.shut()
-        for versions in self.shelf.loaded.values():
+        if self._build_worker is not None:
+            self._build_worker.shut()
+        for versions in self.registry.loaded.values():
             for model in versions.values():
-                model.hurry()
+                model.drain()
 
     def close(self, deadline: float) -> bool:
         """Whether every run ended by this `time.monotonic`."""
-        models = [*self._draining, *(model for versions in self.shelf.loaded.values() for model in versions.values())]
-        for name in self.shelf.loaded:
-            self.shelf.put(name, {})  # A closed model must not be found.
+        models = [
+            *self._draining,
+            *(model for versions in self.registry.loaded.values() for model in versions.values()),
+        ]
+        for name in self.registry.loaded:
+            self.registry.put(name, {})  # A closed model must not be found.
         for model in models:
             model.close()
         unfinished = [model for model in models if not model.join(deadline)]
         return not unfinished
 
-    def _load(self, version: Version, statistics: Statistics) -> tuple[ServedModel, list[Remark]]:
+    def _load(self, version: Version, statistics: Statistics) -> tuple[EngineModel, list[Remark]]:
         try:
-            return load_version(version, statistics, self._surroundings, self._workshop)
+            return load_version(version, statistics, self._server_context, self._build_worker)
         except DeviceLostError as error:
-            self.shelf.lose_device(error)
+            self.registry.lose_device(error)
             raise
         except TrtserveError:
             raise
@@ -116,8 +119,8 @@ class Member:
             model.close()
         earlier = [model for model in self._draining if not model.join(0)]
         self._draining = earlier + retired
-        deadline = time.monotonic() + self._surroundings.options.exit_timeout
+        deadline = time.monotonic() + self._server_context.options.exit_timeout
         self._draining = earlier + [model for model in retired if not model.join(deadline)]
 
 
-SLOW_METHODS = (Member.expect, Member.prepare, Member.commit, Member.discard, Member.rest)
+SLOW_METHODS = (ModelHost.expect, ModelHost.prepare, ModelHost.commit, ModelHost.discard, ModelHost.release_memory)

@@ -12,14 +12,14 @@ from pathlib import Path
 
 from trtserve.core.errors import InputError, ModelError, ServerError, TrtserveError
 from trtserve.core.text import quoted
-from trtserve.server.control.model_host import Member
-from trtserve.server.control.proxy import Agent, Gone
-from trtserve.server.control.worker_group import Crew, Members, ask_all, tell_all
+from trtserve.server.control.model_host import ModelHost
+from trtserve.server.control.proxy import ProcessEndedError, Proxy
+from trtserve.server.control.worker_group import ModelHosts, WorkerGroup, broadcast, call_all
 from trtserve.server.metrics.statistics import Reports
 from trtserve.server.models.registry import FAILED, LOADING
-from trtserve.server.options import ServingOptions
+from trtserve.server.options import ServerOptions
 from trtserve.server.repository.layout import find_models
-from trtserve.server.repository.load_spec import Plan, make_plan
+from trtserve.server.repository.load_spec import LoadSpec, make_load_spec
 from trtserve.server.repository.loader import subject_of
 from trtserve.server.shared_memory import Registration
 
@@ -35,18 +35,18 @@ class IndexEntry:
     reason: str = ""
 
 
-class Control:
+class ModelManager:
     """Any thread may use it. Loads and unloads happen one at a time, and hold up nothing else."""
 
-    def __init__(self, paths: Sequence[Path], options: ServingOptions) -> None:
+    def __init__(self, paths: Sequence[Path], options: ServerOptions) -> None:
         """Refuse at once what cannot be a list of models."""
-        self.crew = Crew()
-        self.plans: dict[str, Plan] = {}  # Of what is served.
+        self.workers = WorkerGroup()
+        self.plans: dict[str, LoadSpec] = {}  # Of what is served.
         self.failures: dict[str, str] = {}  # Of each model's last load.
         self._paths, self._options = paths, options
         self._awaited = first_models(paths, options)
         self._loading = set(self._awaited)
-        self._unloaded: dict[str, Plan | None] = {}  # By a call, which --watch respects.
+        self._unloaded: dict[str, LoadSpec | None] = {}  # By a call, which --watch respects.
         self._missed: set[str] = set()  # Unloaded only because their files went.
         self._regions: dict[str, tuple[Registration, tuple[int, int]]] = {}
         self._changing, self._registering = threading.Lock(), threading.Lock()
@@ -55,12 +55,12 @@ class Control:
     def load_first_models(self) -> None:
         """A failure is recorded, not raised: one bad model does not stop the others."""
         for name in list(self._awaited):
-            self.crew.wait_for_one(_REPLACEMENT_SECONDS)
+            self.workers.wait_for_one(_REPLACEMENT_SECONDS)
             with self._changing:
                 if name in self._loading:
-                    self._try_to_load(name, self.crew.members)
+                    self._try_to_load(name, self.workers.hosts)
         with self._changing:
-            tell_all(self.crew.members, Member.rest)
+            broadcast(self.workers.hosts, ModelHost.release_memory)
 
     def load(self, name: str) -> None:
         with self._changing:
@@ -110,23 +110,23 @@ class Control:
         return entries
 
     def reports(self) -> Reports:
-        return self.crew.reports()
+        return self.workers.reports()
 
     def sample(self, name: str, version: str, seconds: float) -> Reports:
         if seconds:
-            tell_all(self.crew.members, Member.sample_all, name, version, seconds)
+            broadcast(self.workers.hosts, ModelHost.sample_all, name, version, seconds)
         return self.reports()
 
     def register(self, registration: Registration) -> None:
         with self._registering:
-            members, name = self.crew.members, registration.name
+            hosts, name = self.workers.hosts, registration.name
             try:
-                identities = set(ask_all(members, Member.register, registration))
+                identities = set(call_all(hosts, ModelHost.register, registration))
                 if len(identities) != 1:
                     raise InputError(f"{registration.key!r} was replaced while it was registered: register it again")
             except TrtserveError:
                 if name and name not in self._regions:
-                    tell_all(members, Member.unregister, name)
+                    broadcast(hosts, ModelHost.unregister, name)
                 raise
             self._regions[name] = registration, identities.pop()
 
@@ -134,27 +134,29 @@ class Control:
         with self._registering:
             self._unregister(name)
 
-    def admit(self, member: Agent[Member], *, needs_every_model: bool = False) -> None:
+    def admit(self, model_host: Proxy[ModelHost], *, needs_every_model: bool = False) -> None:
         """Bring a new process to where the others are, or raise.
 
         One that is alone drops a model that it cannot load. After a GPU's fault it `needs_every_model`, or the server
         would be live again with nothing to bring that model back.
         """
-        ask_all([member], Member.report)  # It may be slow to start, which must hold up no load.
+        call_all([model_host], ModelHost.report)  # It may be slow to start, which must hold up no load.
         with self._changing:
             for plan in list(self.plans.values()):
-                self._catch_up(member, plan, needs_every_model)
+                self._catch_up(model_host, plan, needs_every_model)
             if self.plans:
-                ask_all([member], Member.rest)
-            self._publish([member])
+                call_all([model_host], ModelHost.release_memory)
+            self._publish([model_host])
             with self._registering:
                 for registration, identity in list(self._regions.values()):
-                    future = member.ask(Member.register, registration)
-                    if not isinstance(future.exception(), Gone) and (future.exception() or future.result() != identity):
+                    future = model_host.submit(ModelHost.register, registration)
+                    if not isinstance(future.exception(), ProcessEndedError) and (
+                        future.exception() or future.result() != identity
+                    ):
                         log.warning("the region %r is dropped, because its shared memory is gone", registration.name)
-                        tell_all([member], Member.unregister, registration.name)
+                        broadcast([model_host], ModelHost.unregister, registration.name)
                         self._unregister(registration.name)
-                self.crew.add(member)
+                self.workers.add(model_host)
 
     def close(self, deadline: float) -> bool:
         """Load nothing more. False if a load has not ended by this `time.monotonic`."""
@@ -164,52 +166,54 @@ class Control:
         return is_idle
 
     def _reload(self, name: str) -> None:
-        members = self.crew.members
-        is_changed = self._try_to_load(name, members)
+        hosts = self.workers.hosts
+        is_changed = self._try_to_load(name, hosts)
         if is_changed or name in self.failures:
-            tell_all(members, Member.rest)
+            broadcast(hosts, ModelHost.release_memory)
         if name in self.failures:
             kept = ", so what was loaded before is still served" if name in self.plans else ""
             log.error("%r failed to load%s: %s", name, kept, self.failures[name], extra={"model": name})
             raise ServerError("INVALID_ARGUMENT", f"model {name!r} failed to load{kept}: {self.failures[name]}")
 
-    def _try_to_load(self, name: str, members: Members, *, even_if_unchanged: bool = False) -> bool:
+    def _try_to_load(self, name: str, hosts: ModelHosts, *, even_if_unchanged: bool = False) -> bool:
         """Whether anything new is served."""
         self._loading.add(name)
         try:
-            self._publish(members)
+            self._publish(hosts)
             plan = self._plan(name)
             if is_changed := even_if_unchanged or plan != self.plans.get(name):
-                self._install(plan, members)
+                self._install(plan, hosts)
             self.failures.pop(name, None)
             return is_changed
         except TrtserveError as error:
-            self.failures[name] = "a worker ended while it loaded the model" if isinstance(error, Gone) else str(error)
+            self.failures[name] = (
+                "a worker ended while it loaded the model" if isinstance(error, ProcessEndedError) else str(error)
+            )
             return False
         except BaseException as error:
             if not isinstance(error, Exception):  # A signal to stop. A worker would answer only after its build.
-                members = ()
+                hosts = ()
             raise
         finally:
             self._loading.discard(name)
-            self._publish(members)
+            self._publish(hosts)
 
-    def _plan(self, name: str) -> Plan:
+    def _plan(self, name: str) -> LoadSpec:
         found = find_models(self._paths)
         if self._is_closed:
             raise ModelError("the server is stopping")
         if name in found.clashes or name not in found.sources:
             raise ModelError(found.clashes.get(name, "its files are gone"))
-        return make_plan(name, found.sources[name])
+        return make_load_spec(name, found.sources[name])
 
-    def _install(self, plan: Plan, members: Members) -> None:
+    def _install(self, plan: LoadSpec, hosts: ModelHosts) -> None:
         name = plan.name
-        if not members:
+        if not hosts:
             raise ModelError("no worker is running: try again")
         try:
-            remarks = ask_all(members, Member.prepare, plan)[0]
+            remarks = call_all(hosts, ModelHost.prepare, plan)[0]
         except TrtserveError:
-            tell_all(members, Member.discard, name)
+            broadcast(hosts, ModelHost.discard, name)
             raise
         for warning in plan.warnings:
             log.warning("%r: %s", name, warning, extra={"model": name})
@@ -218,40 +222,40 @@ class Control:
             for level, line in lines:
                 log.log(level, "%s: %s", subject, line, extra={"model": name, "version": number})
         self.plans[name] = plan
-        self._commit(name, members)
+        self._commit(name, hosts)
 
     def _unload(self, name: str) -> None:
         self.plans.pop(name, None)
         self.failures.pop(name, None)
         self._loading.discard(name)
-        self._commit(name, self.crew.members)
-        tell_all(self.crew.members, Member.rest)
+        self._commit(name, self.workers.hosts)
+        broadcast(self.workers.hosts, ModelHost.release_memory)
         log.info("%r is unloaded", name, extra={"model": name})
 
-    def _commit(self, name: str, members: Members) -> None:
+    def _commit(self, name: str, hosts: ModelHosts) -> None:
         self._awaited = [other for other in self._awaited if other != name]
-        tell_all(members, Member.commit, name)
-        self.crew.forget(name, but=[each.number for each in self.plans[name].versions] if name in self.plans else [])
+        broadcast(hosts, ModelHost.commit, name)
+        self.workers.forget(name, but=[each.number for each in self.plans[name].versions] if name in self.plans else [])
 
-    def _publish(self, members: Members) -> None:
+    def _publish(self, hosts: ModelHosts) -> None:
         absent = dict.fromkeys(self.failures, FAILED) | dict.fromkeys(self._loading, LOADING)
         excused = self.failures if self.plans and not self._options.strict_readiness else {}
         awaited = [name for name in self._awaited if name not in excused]
-        tell_all(members, Member.expect, awaited, {name: absent[name] for name in absent if name not in self.plans})
+        broadcast(hosts, ModelHost.expect, awaited, {name: absent[name] for name in absent if name not in self.plans})
 
-    def _catch_up(self, member: Agent[Member], plan: Plan, is_needed: bool) -> None:
-        name, others = plan.name, self.crew.members
+    def _catch_up(self, model_host: Proxy[ModelHost], plan: LoadSpec, is_needed: bool) -> None:
+        name, others = plan.name, self.workers.hosts
         try:
-            ask_all([member], Member.prepare, plan)
-            ask_all([member], Member.commit, name)
+            call_all([model_host], ModelHost.prepare, plan)
+            call_all([model_host], ModelHost.commit, name)
             return
-        except Gone:
+        except ProcessEndedError:
             raise
         except TrtserveError:
-            ask_all([member], Member.discard, name)
+            call_all([model_host], ModelHost.discard, name)
         log.warning("a new worker cannot load %r as the others did, so all load its present files", name)
-        if self._try_to_load(name, [*others, member], even_if_unchanged=True):
-            tell_all(others, Member.rest)
+        if self._try_to_load(name, [*others, model_host], even_if_unchanged=True):
+            broadcast(others, ModelHost.release_memory)
         elif others or is_needed:
             raise ModelError(f"{name!r} failed to load: {self.failures[name]}")
         else:
@@ -261,10 +265,10 @@ class Control:
 
     def _unregister(self, name: str) -> None:
         self._regions = {other: each for other, each in self._regions.items() if name and other != name}
-        tell_all(self.crew.members, Member.unregister, name)
+        broadcast(self.workers.hosts, ModelHost.unregister, name)
 
 
-def first_models(paths: Sequence[Path], options: ServingOptions) -> list[str]:
+def first_models(paths: Sequence[Path], options: ServerOptions) -> list[str]:
     found, wanted = find_models(paths), options.start_with
     for remark in found.passed_over:
         log.warning("%s", remark)
@@ -280,4 +284,4 @@ def first_models(paths: Sequence[Path], options: ServingOptions) -> list[str]:
     return list(found.sources if wanted is None else dict.fromkeys(wanted))
 
 
-SLOW_METHODS = (Control.load, Control.unload)
+SLOW_METHODS = (ModelManager.load, ModelManager.unload)

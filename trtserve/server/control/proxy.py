@@ -13,29 +13,29 @@ T_co = TypeVar("T_co", covariant=True)
 _MAX_WAITING = 1024
 
 
-class Gone(ServerError):
+class ProcessEndedError(ServerError):
     """The other process has ended."""
 
 
-class Agent(Protocol[T_co]):
-    def ask(self, method: Callable[..., Any], *arguments: Any) -> Future[Any]:
+class Proxy(Protocol[T_co]):
+    def submit(self, method: Callable[..., Any], *arguments: Any) -> Future[Any]:
         """The outcome of `method(the object, *arguments)`."""
         ...
 
 
-class Direct(Generic[T]):
+class DirectProxy(Generic[T]):
     """On the caller's own thread, so that a signal can interrupt it."""
 
     def __init__(self, target: T) -> None:
         self._target = target
 
-    def ask(self, method: Callable[..., Any], *arguments: Any) -> Future[Any]:
+    def submit(self, method: Callable[..., Any], *arguments: Any) -> Future[Any]:
         future: Future[Any] = Future()
-        _fulfil(future, method, self._target, *arguments)
+        _fulfill(future, method, self._target, *arguments)
         return future
 
 
-class Threaded(Generic[T]):
+class ThreadedProxy(Generic[T]):
     """In order on one thread for the `slow` methods, and on another for the rest."""
 
     def __init__(self, target: T, slow: Collection[Callable[..., Any]]) -> None:
@@ -46,7 +46,7 @@ class Threaded(Generic[T]):
         for lane in self._lanes.values():
             threading.Thread(target=_serve, args=(lane,), name="trtserve-control", daemon=True).start()
 
-    def ask(self, method: Callable[..., Any], *arguments: Any) -> Future[Any]:
+    def submit(self, method: Callable[..., Any], *arguments: Any) -> Future[Any]:
         future: Future[Any] = Future()
         if (lane := self._lanes[method in self._slow]).qsize() < _MAX_WAITING:
             lane.put((future, method, self._target, *arguments))
@@ -63,11 +63,11 @@ class Threaded(Generic[T]):
 
 def _serve(lane: SimpleQueue[tuple[Any, ...] | None]) -> None:
     while (task := lane.get()) is not None:
-        _fulfil(*task)
+        _fulfill(*task)
         del task
 
 
-def _fulfil(future: Future[Any], method: Callable[..., Any], *arguments: Any) -> None:
+def _fulfill(future: Future[Any], method: Callable[..., Any], *arguments: Any) -> None:
     try:
         result = method(*arguments)
     except Exception as error:

@@ -11,8 +11,8 @@ from itertools import islice
 from pathlib import Path
 
 from trtserve.core.errors import InputError, TrtserveError
-from trtserve.core.fingerprints import Stamps, model_stamps, stamp
-from trtserve.server.control.model_manager import Control
+from trtserve.core.fingerprints import Fingerprints, fingerprint, model_fingerprints
+from trtserve.server.control.model_manager import ModelManager
 from trtserve.server.repository.layout import Source, find_models
 
 log = logging.getLogger("trtserve")
@@ -23,9 +23,9 @@ _MAX_FILES = 10_000  # Of one model.
 class Watcher:
     """It acts on a change once two polls in a row agree, and no process has one of the files open to write."""
 
-    def __init__(self, paths: Sequence[Path], control: Control) -> None:
+    def __init__(self, paths: Sequence[Path], manager: ModelManager) -> None:
         """Make it before the first load, so that it also notices what changes during that."""
-        self._paths, self._control = paths, control
+        self._paths, self._manager = paths, manager
         self._folders = [path for path in paths if path.is_dir()]
         self._sources: dict[str, Source] = {}  # Also of a model that seems to be gone.
         self._held_up_by: dict[str, Path] = {}
@@ -53,11 +53,11 @@ class Watcher:
             else:
                 self._handled[name] = files
             with suppress(TrtserveError):  # It is in the log and the index. The next change is the next try.
-                self._control.follow(name, is_there=files is not None)
+                self._manager.follow(name, is_there=files is not None)
 
-    def _is_being_written(self, name: str, files: Stamps | None) -> bool:
+    def _is_being_written(self, name: str, files: Fingerprints | None) -> bool:
         if files is None:  # Its next version may be arriving under a temporary name.
-            files = _stamps(self._sources[name])
+            files = _fingerprints(self._sources[name])
         earlier = self._held_up_by.pop(name, None)
         if (busy := next((file for file, _ in files if _is_open_to_write(file)), None)) is None:
             return False
@@ -76,19 +76,19 @@ class Watcher:
                 if str(error) != complaint:
                     log.warning("--watch cannot see the models: %s", complaint := str(error))
 
-    def _look(self) -> dict[str, Stamps]:
+    def _look(self) -> dict[str, Fingerprints]:
         if gone := [folder for folder in self._folders if not folder.is_dir()]:
             raise InputError(f"{gone[0]} is gone")
         sources = find_models(self._paths).sources
         self._sources |= sources
-        return {name: _stamps(source) for name, source in sources.items()}
+        return {name: _fingerprints(source) for name, source in sources.items()}
 
 
-def _stamps(source: Source) -> Stamps:
-    siblings = tuple(each for sibling in source.siblings for each in model_stamps(sibling))
+def _fingerprints(source: Source) -> Fingerprints:
+    siblings = tuple(each for sibling in source.siblings for each in model_fingerprints(sibling))
     if not source.has_versions:
-        return model_stamps(source.path) + siblings
-    return tuple(sorted((file, stamp(file)) for file in islice(_files(source.path), _MAX_FILES))) + siblings
+        return model_fingerprints(source.path) + siblings
+    return tuple(sorted((file, fingerprint(file)) for file in islice(_files(source.path), _MAX_FILES))) + siblings
 
 
 def _files(folder: Path) -> Iterator[Path]:

@@ -6,52 +6,52 @@ from concurrent.futures import wait
 from dataclasses import replace
 from typing import Any
 
-from trtserve.server.control.model_host import Member
-from trtserve.server.control.proxy import Agent, Gone
+from trtserve.server.control.model_host import ModelHost
+from trtserve.server.control.proxy import ProcessEndedError, Proxy
 from trtserve.server.metrics.statistics import Reports, Samples
 
-Members = Sequence[Agent[Member]]
+ModelHosts = Sequence[Proxy[ModelHost]]
 _REPORT_SECONDS = 5
 
 
-def ask_all(members: Members, method: Callable[..., Any], *arguments: Any) -> list[Any]:
+def call_all(hosts: ModelHosts, method: Callable[..., Any], *arguments: Any) -> list[Any]:
     """Side by side. Once all have answered, raise the first failure."""
-    futures = [member.ask(method, *arguments) for member in members]
+    futures = [model_host.submit(method, *arguments) for model_host in hosts]
     wait(futures)
     return [future.result() for future in futures]
 
 
-def tell_all(members: Members, method: Callable[..., Any], *arguments: Any) -> None:
-    """As `ask_all`, but one that has ended is no failure: its successor is told how things stand."""
-    for future in wait([member.ask(method, *arguments) for member in members]).done:
-        if not isinstance(future.exception(), Gone):
+def broadcast(hosts: ModelHosts, method: Callable[..., Any], *arguments: Any) -> None:
+    """As `call_all`, but one that has ended is no failure: its successor is told how things stand."""
+    for future in wait([model_host.submit(method, *arguments) for model_host in hosts]).done:
+        if not isinstance(future.exception(), ProcessEndedError):
             future.result()
 
 
-class Crew:
+class WorkerGroup:
     """Any thread may use it."""
 
     def __init__(self) -> None:
-        self.members: Members = ()
+        self.hosts: ModelHosts = ()
         self._changed = threading.Condition()
-        self._last_reports: dict[Agent[Member], Reports] = {}
+        self._last_reports: dict[Proxy[ModelHost], Reports] = {}
         self._of_the_departed: Reports = {}
 
-    def add(self, member: Agent[Member]) -> None:
+    def add(self, model_host: Proxy[ModelHost]) -> None:
         with self._changed:
-            self.members = *self.members, member
+            self.hosts = *self.hosts, model_host
             self._changed.notify_all()
 
-    def remove(self, member: Agent[Member]) -> None:
+    def remove(self, model_host: Proxy[ModelHost]) -> None:
         """What it last reported stays in the sums, so that no counter steps back."""
         with self._changed:
-            self.members = tuple(each for each in self.members if each is not member)
-            kept = departed(self._last_reports.pop(member, {}))
+            self.hosts = tuple(each for each in self.hosts if each is not model_host)
+            kept = departed(self._last_reports.pop(model_host, {}))
             self._of_the_departed = summed([self._of_the_departed, kept])
 
     def wait_for_one(self, seconds: float) -> None:
         with self._changed:
-            self._changed.wait_for(lambda: self.members, seconds)
+            self._changed.wait_for(lambda: self.hosts, seconds)
 
     def forget(self, name: str, but: Sequence[str]) -> None:
         """Drop what is remembered of a model's versions that are no longer served."""
@@ -61,12 +61,12 @@ class Crew:
                     del reports[key]
 
     def reports(self) -> Reports:
-        futures = {member: member.ask(Member.report) for member in self.members}
+        futures = {model_host: model_host.submit(ModelHost.report) for model_host in self.hosts}
         wait(futures.values(), _REPORT_SECONDS)
         with self._changed:
-            for member, future in futures.items():
-                if member in self.members and future.done() and future.exception() is None:
-                    self._last_reports[member] = future.result()
+            for model_host, future in futures.items():
+                if model_host in self.hosts and future.done() and future.exception() is None:
+                    self._last_reports[model_host] = future.result()
             return summed([*self._last_reports.values(), self._of_the_departed])
 
 

@@ -11,11 +11,11 @@ import numpy as np
 
 from trtserve.core import dtypes
 from trtserve.core.errors import DeviceLostError, ExecutionError, InputError, ServerError
-from trtserve.core.input_validation import Signature
+from trtserve.core.input_validation import InputValidator
 from trtserve.core.tensors import Array, Arrays
 from trtserve.core.timing import Profile, Trace
 from trtserve.data.generate import generate_inputs
-from trtserve.processing.preprocessors.image import Photographs
+from trtserve.processing.preprocessors.image import ImagePreprocessor
 from trtserve.protocol import details
 from trtserve.protocol.calls import Call, Content, Done, Outcome
 from trtserve.protocol.messages import Message
@@ -25,12 +25,12 @@ from trtserve.server.api import decoding
 from trtserve.server.api.outputs import Wanted, classified, write_to_places
 from trtserve.server.api.replies import ReplyWriter
 from trtserve.server.metrics.statistics import BACKEND, CANCELED, OTHER, REJECTED, Report, Samples, Statistics
-from trtserve.server.models.preprocess_pool import Darkroom
-from trtserve.server.models.settings import Settings, reshaped
-from trtserve.server.options import ServingOptions
-from trtserve.server.scheduling.batch import Job, run_empty_batch
-from trtserve.server.scheduling.dynamic_batcher import Scheduler
-from trtserve.server.scheduling.layer_sampler import Sampler
+from trtserve.server.models.preprocess_pool import PreprocessPool
+from trtserve.server.models.settings import ModelSettings, reshaped
+from trtserve.server.options import ServerOptions
+from trtserve.server.scheduling.batch import InferenceRequest, run_empty_batch
+from trtserve.server.scheduling.dynamic_batcher import DynamicBatcher
+from trtserve.server.scheduling.layer_sampler import LayerSampler
 from trtserve.server.shared_memory import Regions
 
 log = logging.getLogger("trtserve")
@@ -46,10 +46,10 @@ class Writer(Protocol):
 
 
 @dataclass(frozen=True, slots=True)
-class Order:
+class RequestSpec:
     """All of a checked request but its id and its tensors' values."""
 
-    model: "ServedModel"
+    model: "EngineModel"
     outputs: tuple[Wanted, ...]
     writer: Writer
     rows: int
@@ -64,47 +64,47 @@ class Order:
 
 
 @dataclass(frozen=True)
-class Surroundings:
+class ServerContext:
     """What a server's models have in common."""
 
-    options: ServingOptions
+    options: ServerOptions
     regions: Regions
     on_device_lost: Callable[[DeviceLostError], None]
 
 
-class ServedModel:
+class EngineModel:
     def __init__(
         self,
         name: str,
         version: str,
         contexts: Sequence[ExecutionContext],
-        settings: Settings,
+        settings: ModelSettings,
         statistics: Statistics,
-        surroundings: Surroundings,
+        server_context: ServerContext,
     ) -> None:
         self.name, self.version, self.settings, self.statistics = name, version, settings, statistics
         self.info, self.devices = settings.interface.info, settings.devices
         self.engine = contexts[0].engine
         self.load_seconds = 0.0
-        self.sampler = Sampler(name, self.engine, surroundings.options.sample_layers)
-        self._surroundings = surroundings
+        self.sampler = LayerSampler(name, self.engine, server_context.options.sample_layers)
+        self._server_context = server_context
         self._faults = FaultLog(f"{name!r}: ", {"model": name, "version": version, "reason": BACKEND})
-        self._signature = Signature(self.info)
-        self._engine_signature = Signature(replace(self.engine.info, batching=self.info.batching))
+        self._signature = InputValidator(self.info)
+        self._engine_signature = InputValidator(replace(self.engine.info, batching=self.info.batching))
         is_configured = settings.config.max_batch_size or settings.config.input  # Otherwise only the graph has a say.
         self._needs_same_batch = bool(is_configured and settings.interface.max_batch and len(self.info.inputs) > 1)
         self._skips_empty_batch = bool(self.devices) and self.engine.info.batching.mergeable
         self._datatypes = {spec.name: dtypes.BY_NAME[spec.dtype].wire for spec in self.info.outputs}
         self._writer = lru_cache(_MAX_OUTPUT_CHOICES)(partial(ReplyWriter, name, version))
-        self._scheduler = Scheduler(contexts, settings.scheduling, statistics, self.sampler)
+        self._scheduler = DynamicBatcher(contexts, settings.scheduling, statistics, self.sampler)
         self._has_one_numeric_input = [spec.dtype != "string" for spec in self.info.inputs] == [True]
-        self._darkroom: Darkroom | None = None
+        self._darkroom: PreprocessPool | None = None
         if self.engine.info.preprocess is not None:
-            photographs = Photographs(self.engine.info, surroundings.options.max_pixels)
-            self._darkroom = Darkroom(photographs, settings.scheduling)
+            preprocessor = ImagePreprocessor(self.engine.info, server_context.options.max_pixels)
+            self._darkroom = PreprocessPool(preprocessor, settings.scheduling)
 
-    def hurry(self) -> None:
-        self._scheduler.hurry()
+    def drain(self) -> None:
+        self._scheduler.drain()
 
     def close(self) -> None:
         """Take no more requests. The accepted ones are still answered."""
@@ -129,14 +129,14 @@ class ServedModel:
             tags=dict(self.settings.config.metric_tags),
         )
 
-    def check(self, request: Message, raws: Sequence[Content]) -> tuple[Order, dict[str, Array]]:
+    def check(self, request: Message, raws: Sequence[Content]) -> tuple[RequestSpec, dict[str, Array]]:
         """Raise if the request is faulty. `raws` stands for its raw contents."""
         received, interface = perf_counter_ns(), self.settings.interface
         try:
             files = self._files(request.inputs, raws)
             inputs, as_run = files or self._tensors(request.inputs, raws)
             outputs = decoding.requested_outputs(
-                request, self._datatypes, interface.reply_order, self._surroundings.regions
+                request, self._datatypes, interface.reply_order, self._server_context.regions
             )
             traced = decoding.wants_layer_times(request)
             has_policy = self.settings.config.HasField("dynamic_batching")
@@ -163,11 +163,15 @@ class ServedModel:
         is_plain = not any(each.classes or each.place for each in outputs)
         is_plain &= not (interface.input_reshapes or interface.output_reshapes)
         writer = self._writer(tuple((each.name, each.datatype, each.place is None) for each in outputs))
-        order = Order(self, outputs, writer, rows, key, kind, size, level, timeout_ns, work, is_plain, bool(files))
+        order = RequestSpec(
+            self, outputs, writer, rows, key, kind, size, level, timeout_ns, work, is_plain, bool(files)
+        )
         return order, inputs
 
-    def infer(self, order: Order, inputs: Arrays, request_id: bytes, received: int, call: Call, done: Done) -> None:
-        """Raise `Retired`; or else `done` gets the written reply or the error, now or later, on any thread."""
+    def infer(
+        self, order: RequestSpec, inputs: Arrays, request_id: bytes, received: int, call: Call, done: Done
+    ) -> None:
+        """Raise `ModelClosedError`; or else `done` gets the written reply or the error, now or later, on any thread."""
         if order.has_files:
             assert self._darkroom is not None
             ((name, files),) = inputs.items()
@@ -183,7 +187,7 @@ class ServedModel:
         if request.inputs and request.shapes:
             raise InputError("give either inputs or shapes, not both")
         given = self._decode(request.inputs, request.raw_input_contents) if request.inputs else None
-        limit, reshapes = self._surroundings.options.max_request_bytes, self.settings.interface.input_reshapes
+        limit, reshapes = self._server_context.options.max_request_bytes, self.settings.interface.input_reshapes
 
         def measure(context: ExecutionContext) -> Outcome:
             inputs = given or generate_inputs(self.info, request.shapes or None, limit)
@@ -193,7 +197,9 @@ class ServedModel:
             call.finish(self._noticed(outcome))
 
         size, level = sum(array.nbytes for array in (given or {}).values()), self.settings.scheduling.default_level
-        self._scheduler.submit(Job(call, done, {}, work=measure, size=size, level=level, queued=perf_counter_ns()))
+        self._scheduler.submit(
+            InferenceRequest(call, done, {}, work=measure, size=size, level=level, queued=perf_counter_ns())
+        )
 
     def sampled_profile(self, samples: Samples) -> Profile:
         return Profile(
@@ -215,15 +221,26 @@ class ServedModel:
             fields = {"model": self.name, "version": self.version, "reason": reason}
             log.debug("%r: a request failed: %.2000s", self.name, str(error), extra=fields)
 
-    def _job(self, order: Order, inputs: Arrays, request_id: bytes, received: int, call: Call, done: Done) -> Job:
+    def _job(
+        self, order: RequestSpec, inputs: Arrays, request_id: bytes, received: int, call: Call, done: Done
+    ) -> InferenceRequest:
         queued = perf_counter_ns()
         complete = partial(self._complete, order, request_id, received, queued, call, done)
         work = order.work and partial(order.work, arrays=inputs)
         rows, key, kind, size = order.rows, order.key, order.kind, order.size
-        return Job(call, complete, inputs, rows, key, work, kind, size, order.level, order.timeout_ns, queued)
+        return InferenceRequest(
+            call, complete, inputs, rows, key, work, kind, size, order.level, order.timeout_ns, queued
+        )
 
     def _developed(
-        self, order: Order, name: str, request_id: bytes, received: int, call: Call, done: Done, got: Array | Exception
+        self,
+        order: RequestSpec,
+        name: str,
+        request_id: bytes,
+        received: int,
+        call: Call,
+        done: Done,
+        got: Array | Exception,
     ) -> None:
         if isinstance(got, Exception):
             self._fail(done, got, REJECTED if isinstance(got, ServerError) else OTHER, received)
@@ -233,7 +250,7 @@ class ServedModel:
         self._scheduler.enqueue(job)
 
     def _files(self, tensors: Sequence[Message], raws: Sequence[Content]) -> tuple[dict[str, Array], Arrays] | None:
-        """If the request holds photographs: those, and what stands for the input that they will be."""
+        """If the request holds images: those, and what stands for the input that they will be."""
         if len(tensors) != 1 or tensors[0].datatype != "BYTES" or not self._has_one_numeric_input:
             return None
         self._signature.check_names([name := tensors[0].name])
@@ -242,11 +259,11 @@ class ServedModel:
                 f"input {name!r} has datatype 'BYTES', expected {self._signature.dtypes[name].wire}: "
                 "only an engine that was built with --preprocess takes JPEG and PNG files"
             )
-        photographs, limit = self._darkroom.photographs, self._surroundings.options.max_request_bytes
-        max_batch, regions = self.settings.interface.max_batch, self._surroundings.regions
-        files = np.array(decoding.decode_files(tensors[0], raws, photographs, max_batch, limit, regions), object)
-        self._engine_signature.check_shape(name, shape := photographs.shape(len(files)))
-        return {name: files}, {name: np.broadcast_to(np.zeros((), photographs.dtype), shape)}
+        preprocessor, limit = self._darkroom.preprocessor, self._server_context.options.max_request_bytes
+        max_batch, regions = self.settings.interface.max_batch, self._server_context.regions
+        files = np.array(decoding.decode_files(tensors[0], raws, preprocessor, max_batch, limit, regions), object)
+        self._engine_signature.check_shape(name, shape := preprocessor.shape(len(files)))
+        return {name: files}, {name: np.broadcast_to(np.zeros((), preprocessor.dtype), shape)}
 
     def _tensors(self, tensors: Sequence[Message], raws: Sequence[Content]) -> tuple[dict[str, Array], Arrays]:
         """As they came, and as the engine takes them."""
@@ -254,7 +271,7 @@ class ServedModel:
         return inputs, reshaped(inputs, self.settings.interface.input_reshapes)
 
     def _decode(self, tensors: Sequence[Message], raws: Sequence[Content]) -> dict[str, Array]:
-        limit, regions = self._surroundings.options.max_request_bytes, self._surroundings.regions
+        limit, regions = self._server_context.options.max_request_bytes, self._server_context.regions
         inputs = decoding.decode_inputs(tensors, raws, self.settings.interface, self._signature, limit, regions)
         if self._needs_same_batch:
             decoding.check_same_batch(inputs)
@@ -262,7 +279,7 @@ class ServedModel:
 
     def _complete(
         self,
-        order: Order,
+        order: RequestSpec,
         request_id: bytes,
         received: int,
         queued: int,
@@ -297,7 +314,7 @@ class ServedModel:
         self.statistics.record_success(now - received, queue_ns, queued - received, compute_ns, now - answered)
         done(reply)
 
-    def _as_wanted(self, order: Order, outputs: Arrays, call: Call) -> Arrays:
+    def _as_wanted(self, order: RequestSpec, outputs: Arrays, call: Call) -> Arrays:
         interface, labels = self.settings.interface, self.settings.labels
         arrays = reshaped(outputs, interface.output_reshapes)
         for each in order.outputs:
@@ -317,7 +334,7 @@ class ServedModel:
 
     def _noticed(self, outcome: Outcome) -> Outcome:
         if isinstance(outcome, DeviceLostError):
-            self._surroundings.on_device_lost(outcome)
+            self._server_context.on_device_lost(outcome)
         elif isinstance(outcome, ExecutionError | MemoryError):
             self._faults.report(outcome)
         return outcome

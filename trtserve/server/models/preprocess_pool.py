@@ -1,4 +1,4 @@
-"""Decode one model's photographs, away from the dispatch thread and from the contexts."""
+"""Decode one model's preprocessor, away from the dispatch thread and from the contexts."""
 
 import threading
 import time
@@ -10,12 +10,12 @@ import numpy as np
 
 from trtserve.core.machine import usable_cores
 from trtserve.core.tensors import Array
-from trtserve.processing.preprocessors.image import Photographs
+from trtserve.processing.preprocessors.image import ImagePreprocessor
 from trtserve.processing.preprocessors.image_files import import_readers
 from trtserve.protocol.calls import Call
 from trtserve.protocol.status import cancellation, overflow
 from trtserve.server.models.settings import Scheduling
-from trtserve.server.scheduling.dynamic_batcher import Retired
+from trtserve.server.scheduling.dynamic_batcher import ModelClosedError
 
 _FULL = "the model has {} of images to decode"
 
@@ -32,10 +32,10 @@ class _Roll:
     error: Exception | None = None
 
 
-class Darkroom:
-    def __init__(self, photographs: Photographs, scheduling: Scheduling) -> None:
+class PreprocessPool:
+    def __init__(self, preprocessor: ImagePreprocessor, scheduling: Scheduling) -> None:
         import_readers()
-        self.photographs, self._bounds = photographs, (scheduling.max_requests, scheduling.max_bytes)
+        self.preprocessor, self._bounds = preprocessor, (scheduling.max_requests, scheduling.max_bytes)
         self.count = self.bytes = 0  # Of the requests that it holds.
         self._files: SimpleQueue[tuple[_Roll, int, bytes] | None] = SimpleQueue()
         self._lock = threading.Lock()
@@ -43,12 +43,12 @@ class Darkroom:
         self._when_empty: Callable[[], None] | None = None  # Set once it is closed.
 
     def submit(self, files: Sequence[bytes], call: Call, then: Callable[[Array | Exception], None]) -> None:
-        """Raise `Retired`; or else `then` gets the engine's input or the error, on any thread."""
+        """Raise `ModelClosedError`; or else `then` gets the engine's input or the error, on any thread."""
         call.watch()
-        size = sum(map(len, files)) + len(files) * self.photographs.bytes_each
+        size = sum(map(len, files)) + len(files) * self.preprocessor.bytes_each
         with self._lock:
             if self._when_empty is not None:
-                raise Retired
+                raise ModelClosedError
             if (refusal := overflow(_FULL, self.count, self.bytes, size, *self._bounds)) is None:
                 self.count, self.bytes = self.count + 1, self.bytes + size
                 self._threads = self._threads or [self._start_thread() for _ in range(usable_cores())]
@@ -86,7 +86,7 @@ class Darkroom:
             if roll.call.cancelled:
                 raise cancellation()
             if roll.error is None:
-                roll.samples[index] = self.photographs.decode(index, content)
+                roll.samples[index] = self.preprocessor.decode(index, content)
         except Exception as error:
             roll.error = roll.error or error.with_traceback(None)  # Its frames would keep the pixels.
         with self._lock:
@@ -103,7 +103,7 @@ class Darkroom:
     def _stacked(self, roll: _Roll) -> Array | Exception:
         samples = [each for each in roll.samples if each is not None]
         try:
-            return (np.stack(samples) if samples[1:] else samples[0]).reshape(self.photographs.shape(len(samples)))
+            return (np.stack(samples) if samples[1:] else samples[0]).reshape(self.preprocessor.shape(len(samples)))
         except MemoryError as error:
             return error
 

@@ -5,14 +5,14 @@ from collections.abc import Callable, Mapping
 
 from trtserve.core.errors import DeviceLostError, ServerError
 from trtserve.core.text import quoted
-from trtserve.server.models.engine_model import ServedModel
+from trtserve.server.models.engine_model import EngineModel
 
 log = logging.getLogger("trtserve")
 LOADING, FAILED = "is still loading: try again", "failed to load: see the server's log"
-Versions = Mapping[str, ServedModel]  # From the oldest to the newest.
+Versions = Mapping[str, EngineModel]  # From the oldest to the newest.
 
 
-class Shelf:
+class ModelRegistry:
     """One thread at a time changes it. Any may read it, because a change replaces a whole collection."""
 
     def __init__(self) -> None:
@@ -48,7 +48,7 @@ class Shelf:
             log.error("this process is no longer live: %s", self.device_fault)
             self.changed()
 
-    def get(self, name: str, version: str) -> ServedModel:
+    def get(self, name: str, version: str) -> EngineModel:
         why_absent, versions = self.absent.get(name), self.loaded.get(name)
         if versions is None and why_absent is None:
             raise ServerError(

@@ -63,7 +63,7 @@ def reshaped(arrays: Arrays, reshapes: Mapping[str, Reshape]) -> dict[str, Array
 
 
 @dataclass(frozen=True, kw_only=True)
-class Interface:
+class ModelSignature:
     """A model as clients see it, which a configuration may narrow or reshape."""
 
     info: EngineInfo
@@ -81,8 +81,8 @@ class Interface:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Settings:
-    interface: Interface
+class ModelSettings:
+    interface: ModelSignature
     scheduling: Scheduling
     unmerged_because: str | None
     contexts: int

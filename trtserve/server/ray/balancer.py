@@ -20,7 +20,7 @@ from trtserve.core.errors import ServerError
 from trtserve.protocol.calls import Content
 from trtserve.protocol.messages import INFERENCE_SERVICE
 from trtserve.protocol.status import cancellation, overflow
-from trtserve.server.options import ServingOptions
+from trtserve.server.options import ServerOptions
 from trtserve.server.ray.gateway import Answered
 from trtserve.server.transport.dispatcher import Dispatcher
 from trtserve.server.transport.http2.client import Caller, Unanswered, request_headers
@@ -47,7 +47,7 @@ class _Exchange:
 
 
 class Balancer:
-    def __init__(self, dispatcher: Dispatcher, secret: str, options: ServingOptions) -> None:
+    def __init__(self, dispatcher: Dispatcher, secret: str, options: ServerOptions) -> None:
         self.dispatcher, self._options = dispatcher, options
         self.on_change: Callable[[int], None] = lambda count: None
         self.serving: list[_Link] = []

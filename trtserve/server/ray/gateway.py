@@ -19,7 +19,7 @@ from trtserve.server.api.streams import OpenStreams
 from trtserve.server.control.model_manager import IndexEntry
 from trtserve.server.metrics.statistics import Reports
 from trtserve.server.ray import http_over_grpc
-from trtserve.server.repository.load_spec import Plan
+from trtserve.server.repository.load_spec import LoadSpec
 
 _INFER = f"/{INFERENCE_SERVICE}/ModelInfer"
 _FORWARDED = {
@@ -42,7 +42,7 @@ class Gateway:
     """For the dispatch thread, but for `drain`."""
 
     def __init__(
-        self, plans: Mapping[str, Plan], send: Send, reports: Callable[[], Future[Reports]], token: bytes | None
+        self, plans: Mapping[str, LoadSpec], send: Send, reports: Callable[[], Future[Reports]], token: bytes | None
     ) -> None:
         self.streams = OpenStreams()
         self._plans, self._send, self._reports, self._token = plans, send, reports, token

@@ -11,9 +11,9 @@ from typing import Any
 
 from trtserve.core.errors import ModelError
 from trtserve.core.files import is_beside, open_to_read, real_path
-from trtserve.core.fingerprints import external_files, model_stamps, stamp
+from trtserve.core.fingerprints import external_files, fingerprint, model_fingerprints
 from trtserve.core.machine import cache_folder
-from trtserve.server.repository.load_spec import Plan, Version
+from trtserve.server.repository.load_spec import LoadSpec, Version
 
 _CHUNK = 32 << 20  # So that no process holds a whole model for the journey.
 
@@ -28,27 +28,28 @@ class Parcel:
 
 @dataclass(frozen=True)
 class Shipment:
-    plan: Plan
+    plan: LoadSpec
     parcels: tuple[Parcel, ...]  # One for each version.
 
 
-def pack(plan: Plan, put: Callable[[bytes], Any]) -> Shipment:
+def pack(plan: LoadSpec, put: Callable[[bytes], Any]) -> Shipment:
     return Shipment(plan, tuple(_parcel(version, put) for version in plan.versions))
 
 
-def unpack(shipment: Shipment, get: Callable[[Any], bytes]) -> Plan:
+def unpack(shipment: Shipment, get: Callable[[Any], bytes]) -> LoadSpec:
     """The plan for this node's copies. Its replicas share them, and a later one finds them there."""
     files = [_received(parcel, get) for parcel in shipment.parcels]
     pairs = zip(shipment.plan.versions, files, strict=True)
     return replace(
-        shipment.plan, versions=tuple(replace(each, file=file, stamps=model_stamps(file)) for each, file in pairs)
+        shipment.plan,
+        versions=tuple(replace(each, file=file, fingerprints=model_fingerprints(file)) for each, file in pairs),
     )
 
 
 def _parcel(version: Version, put: Callable[[bytes], Any]) -> Parcel:
     model, digest, files = version.file, hashlib.sha256(), dict[str, list[Any]]()
     # The search may name files that are not there. A node says so if one of them is needed.
-    for file in (model, *filter(os.path.isfile, external_files(model, stamp(model)) or ())):
+    for file in (model, *filter(os.path.isfile, external_files(model, fingerprint(model)) or ())):
         name = os.path.relpath(file, model.parent)
         if name.split(os.sep)[0] == os.pardir or not is_beside(real := real_path(file), model):  # noqa: PTH206
             raise ModelError(

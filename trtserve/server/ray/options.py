@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 
 from trtserve.core.errors import InputError
-from trtserve.server.options import ServingOptions
+from trtserve.server.options import ServerOptions
 
 LOCAL = "local"
 _MAX_REPLICAS = 10_000
@@ -50,9 +50,9 @@ def parse_replicas(text: str) -> tuple[int, int]:
     return fewest, most
 
 
-def check_serving_options(options: ServingOptions) -> None:
+def check_serving_options(options: ServerOptions) -> None:
     for name, reason in _NOT_ON_RAY.items():
-        if (value := getattr(options, name)) and value != getattr(ServingOptions, name):
+        if (value := getattr(options, name)) and value != getattr(ServerOptions, name):
             raise InputError(f"--ray cannot go with {reason}")
     if options.start_with == () or not options.strict_readiness:
         raise InputError(

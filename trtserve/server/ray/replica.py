@@ -15,19 +15,19 @@ from typing import Any, cast
 
 from trtserve.core.errors import ModelError, TrtserveError
 from trtserve.core.version import VERSION
-from trtserve.server.allocator import settle_in
-from trtserve.server.control.model_host import Member
-from trtserve.server.control.model_manager import Control
-from trtserve.server.control.proxy import Agent, Direct
+from trtserve.server.allocator import tune_for_serving
+from trtserve.server.control.model_host import ModelHost
+from trtserve.server.control.model_manager import ModelManager
+from trtserve.server.control.proxy import DirectProxy, Proxy
 from trtserve.server.logs import logging_to_stderr
 from trtserve.server.metrics.statistics import Reports
-from trtserve.server.options import ServingOptions
-from trtserve.server.process import Station
+from trtserve.server.options import ServerOptions
+from trtserve.server.process import ServerProcess
 from trtserve.server.ray import http_over_grpc
 from trtserve.server.ray.model_transfer import Shipment, unpack
 from trtserve.server.ray.scaling import LOAD
-from trtserve.server.repository.build_worker import open_workshop
-from trtserve.server.repository.load_spec import Plan
+from trtserve.server.repository.build_worker import open_build_worker
+from trtserve.server.repository.load_spec import LoadSpec
 from trtserve.server.repository.loader import Remark, subject_of
 from trtserve.server.transport.ports import GRPC, bind
 
@@ -51,7 +51,7 @@ class Replica:
         self,
         version: str,
         shipments: Sequence[Shipment],
-        options: ServingOptions,
+        options: ServerOptions,
         get: Callable[[Any], bytes],
         own_address: Callable[[], str],
     ) -> None:
@@ -71,17 +71,19 @@ class Replica:
         self._measured = time.monotonic_ns(), 0
 
     def census(self) -> Census:
-        return Census(self._identity, self._endpoint, os.getpid(), self._remarks, self.station.member.report())
+        return Census(
+            self._identity, self._endpoint, os.getpid(), self._remarks, self.server_process.model_host.report()
+        )
 
     def check_health(self) -> None:
         """After a fatal CUDA error only a new process can use the GPU."""
-        if (fault := self.station.member.shelf.device_fault) is not None:
+        if (fault := self.server_process.model_host.registry.device_fault) is not None:
             self.close()  # Ray waits for several failures, and the gateway should not.
             raise RuntimeError(fault)
 
     def record_autoscaling_stats(self) -> dict[str, float]:
         """By Little's law, the time that requests have spent here over the time that has passed."""
-        reports = self.station.member.report().values()
+        reports = self.server_process.model_host.report().values()
         (then, before), now = self._measured, time.monotonic_ns()
         self._measured = now, (spent := sum(each.counts.success_ns + each.counts.failure_ns for each in reports))
         return {LOAD: max((spent - before) / max(now - then, 1), sum(each.waiting for each in reports))}
@@ -93,30 +95,32 @@ class Replica:
     __del__ = close
 
     def _start(
-        self, shipments: Sequence[Shipment], options: ServingOptions, get: Callable[[Any], bytes], host: str
+        self, shipments: Sequence[Shipment], options: ServerOptions, get: Callable[[Any], bytes], host: str
     ) -> None:
         sockets = bind(host, 0, GRPC)
         self._endpoint = host, sockets[0].getsockname()[1]
-        workshop = self._context.enter_context(open_workshop(()))
-        no_control = cast(Agent[Control], Direct(None))  # The gateway itself answers every call that would need one.
-        self.station = station = Station(
-            options, no_control, host, {GRPC: sockets}, workshop, partial(http_over_grpc.routes, options.token)
+        build_worker = self._context.enter_context(open_build_worker(()))
+        no_control = cast(
+            Proxy[ModelManager], DirectProxy(None)
+        )  # The gateway itself answers every call that would need one.
+        self.server_process = server_process = ServerProcess(
+            options, no_control, host, {GRPC: sockets}, build_worker, partial(http_over_grpc.routes, options.token)
         )
-        station.start()
-        self._context.callback(station.stop, options.exit_timeout)
+        server_process.start()
+        self._context.callback(server_process.stop, options.exit_timeout)
         for shipment in shipments:
-            _load(self.station.member, unpack(shipment, get))
-        self.station.member.expect((), {})
-        self.station.member.rest()
-        settle_in()
+            _load(self.server_process.model_host, unpack(shipment, get))
+        self.server_process.model_host.expect((), {})
+        self.server_process.model_host.release_memory()
+        tune_for_serving()
 
 
-def _load(member: Member, plan: Plan) -> None:
+def _load(model_host: ModelHost, plan: LoadSpec) -> None:
     try:
-        remarks = member.prepare(plan)
+        remarks = model_host.prepare(plan)
     except TrtserveError as error:
         raise ModelError(f"{plan.name!r} failed to load: {error}") from None
-    member.commit(plan.name)
+    model_host.commit(plan.name)
     for number, lines in remarks.items():
         for level, line in lines:
             log.log(level, "%s: %s", subject_of(plan, number), line)

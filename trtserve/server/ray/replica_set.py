@@ -17,7 +17,7 @@ from ray.serve.exceptions import RayServeException
 from trtserve.core.version import VERSION
 from trtserve.server.control.worker_group import departed, summed
 from trtserve.server.metrics.statistics import Reports
-from trtserve.server.options import ServingOptions
+from trtserve.server.options import ServerOptions
 from trtserve.server.ray.model_transfer import Shipment
 from trtserve.server.ray.options import ClusterOptions
 from trtserve.server.ray.replica import LOAD_FAILURE, Census, Replica
@@ -28,7 +28,7 @@ _DEPLOYMENT = "replica"
 _HEALTH_SECONDS, _CENSUS_SECONDS, _SCALE_UP_SECONDS = 1, 5, 5
 
 
-class Fleet:
+class ReplicaSet:
     """Any thread may use it."""
 
     def __init__(self, name: str) -> None:
@@ -47,7 +47,7 @@ class Fleet:
     def put(self, content: bytes) -> Any:
         return ray.put(content)
 
-    def deploy(self, shipments: Sequence[Shipment], options: ServingOptions, cluster: ClusterOptions) -> None:
+    def deploy(self, shipments: Sequence[Shipment], options: ServerOptions, cluster: ClusterOptions) -> None:
         """It takes the place of any application of its name, which a killed server may have left."""
         logging.getLogger("ray.serve").disabled = True  # It writes to standard error, in a format of its own.
         serve.start(proxy_location="Disabled")  # Ray's own would listen on every address, with no TLS and no token.

@@ -16,28 +16,28 @@ from trtserve.core.errors import InputError, ModelError, UnavailableError
 from trtserve.core.machine import usable_cores
 from trtserve.enginefile.bare import read_any
 from trtserve.enginefile.container import holds_engine
-from trtserve.server.allocator import settle_in
+from trtserve.server.allocator import tune_for_serving
 from trtserve.server.api.reflection import with_reflection
 from trtserve.server.api.rest.exchange import Router
 from trtserve.server.api.rest.routes import Routes
 from trtserve.server.api.rest.scrapes import Scrapes
 from trtserve.server.control.model_manager import first_models
 from trtserve.server.metrics.prometheus import Sample
-from trtserve.server.options import ServingOptions
+from trtserve.server.options import ServerOptions
 from trtserve.server.ray.balancer import Balancer
 from trtserve.server.ray.connection import connect, signals_held
 from trtserve.server.ray.gateway import Answered, Gateway
 from trtserve.server.ray.model_transfer import pack
 from trtserve.server.ray.options import LOCAL, ClusterOptions, check_serving_options
 from trtserve.server.repository.layout import find_models
-from trtserve.server.repository.load_spec import Plan, make_plan
+from trtserve.server.repository.load_spec import LoadSpec, make_load_spec
 from trtserve.server.server import announce, check_options, warn_of_exposure
 from trtserve.server.transport.front_ends import FrontEnds
 from trtserve.server.transport.ports import GRPC, HTTP, METRICS, Address, bind_all, bound_addresses, close_all
 from trtserve.server.transport.tls import load_tls
 
 if TYPE_CHECKING:
-    from trtserve.server.ray.replica_set import Fleet
+    from trtserve.server.ray.replica_set import ReplicaSet
 
 log = logging.getLogger("trtserve")
 _TEND_SECONDS = 0.4
@@ -47,24 +47,24 @@ class ClusterServer:
     """As `Server`: entering it listens, `load` starts the replicas, and leaving it answers what was accepted."""
 
     def __init__(
-        self, paths: Sequence[Path], options: ServingOptions, addresses: dict[str, Address], cluster: ClusterOptions
+        self, paths: Sequence[Path], options: ServerOptions, addresses: dict[str, Address], cluster: ClusterOptions
     ) -> None:
         check_options(options)
         check_serving_options(options)
         load_tls(options)  # So that a faulty file is refused before Ray starts.
         names, sources = first_models(paths, options), find_models(paths).sources
-        self._plans = {name: make_plan(name, sources[name]) for name in names}
+        self._plans = {name: make_load_spec(name, sources[name]) for name in names}
         self._options, self._cluster, self.cut_off_calls = options, cluster, False
         self._backends = {name: _backends(plan) for name, plan in self._plans.items()}
         sockets = bind_all(addresses)
         self.addresses = bound_addresses(addresses, sockets)
         try:
-            self._fleet = _open_fleet(self.addresses[GRPC], cluster, options)
-            self._gateway = gateway = Gateway(self._plans, self._send, self._fleet.reports, options.token)
+            self._replica_set = _open_fleet(self.addresses[GRPC], cluster, options)
+            self._gateway = gateway = Gateway(self._plans, self._send, self._replica_set.reports, options.token)
             routes = with_reflection(gateway.routes(), gateway.streams, options.token)
             routers: dict[str, Router] = {
                 HTTP: Routes(routes, gateway.infer_over_http),
-                METRICS: Scrapes(self._fleet.reports, self._gauges),
+                METRICS: Scrapes(self._replica_set.reports, self._gauges),
             }
             self._front_ends = FrontEnds(routes, routers, addresses[GRPC].host, sockets, options)
         except BaseException:
@@ -86,7 +86,7 @@ class ClusterServer:
         self._stopping.set()
         if self._tender.is_alive():
             self._tender.join(self._options.exit_timeout)
-        self._fleet.close()
+        self._replica_set.close()
 
     def load(self) -> None:
         with signals_held():
@@ -94,7 +94,7 @@ class ClusterServer:
         while not self._serving:
             with signals_held():
                 failure = self._tend()
-            if failure is not None and not self._fleet.endpoints:
+            if failure is not None and not self._replica_set.endpoints:
                 raise ModelError(failure)
             time.sleep(_TEND_SECONDS / 4)
         self._tender.start()
@@ -102,17 +102,17 @@ class ClusterServer:
         log.info("ready: serving gRPC on %s", self.addresses[GRPC])
 
     def settle(self) -> None:
-        settle_in()
+        tune_for_serving()
 
     def check_live(self) -> None:
         """Ray replaces a replica that has lost its GPU."""
 
     def _deploy(self) -> None:
-        cluster = self._with_gpus(*self._fleet.resources())
+        cluster = self._with_gpus(*self._replica_set.resources())
         for plan in self._plans.values():
             for warning in plan.warnings:
                 log.warning("%r: %s", plan.name, warning)
-        shipments = [pack(plan, self._fleet.put) for plan in self._plans.values()]
+        shipments = [pack(plan, self._replica_set.put) for plan in self._plans.values()]
         count = cluster.fewest if cluster.fewest == cluster.most else f"{cluster.fewest} to {cluster.most}"
         options = _for_replicas(self._options, self._secret, cluster.gpus_per_replica or 0)
         log.info(
@@ -121,7 +121,7 @@ class ClusterServer:
             options.threads,
             cluster.gpus_per_replica,
         )
-        self._fleet.deploy(shipments, options, cluster)
+        self._replica_set.deploy(shipments, options, cluster)
 
     def _send(self, path: str, body: bytes, done: Answered) -> Callable[[], None]:
         return self._balancer.send(path, body, done)
@@ -135,12 +135,12 @@ class ClusterServer:
     def _tend(self) -> str | None:
         """Find the replicas that the balancer lacks. Return why some cannot start, if so."""
         try:
-            running, failure = self._fleet.status()
-            if not running == self._serving == len(self._fleet.endpoints):
-                self._fleet.reports().result()
+            running, failure = self._replica_set.status()
+            if not running == self._serving == len(self._replica_set.endpoints):
+                self._replica_set.reports().result()
         except Exception as error:  # The replicas serve on without their controller, which Ray starts again.
             failure = f"Ray Serve's controller does not answer: {error}"
-        self._balancer.dispatcher.post(partial(self._balancer.tend, self._fleet.endpoints))
+        self._balancer.dispatcher.post(partial(self._balancer.tend, self._replica_set.endpoints))
         return failure
 
     def _keep_tending(self) -> None:
@@ -169,19 +169,19 @@ class ClusterServer:
         yield ("trtserve_replicas", "gauge", "Replicas that serve on Ray"), "", {}, self._serving
 
 
-def _open_fleet(address: str, cluster: ClusterOptions, options: ServingOptions) -> "Fleet":
+def _open_fleet(address: str, cluster: ClusterOptions, options: ServerOptions) -> "ReplicaSet":
     connect(cluster.address, max(usable_cores(), cluster.most * (options.threads or 1)))
-    from trtserve.server.ray.replica_set import Fleet
+    from trtserve.server.ray.replica_set import ReplicaSet
 
-    return Fleet(f"trtserve-{socket.gethostname()}-{address}")
+    return ReplicaSet(f"trtserve-{socket.gethostname()}-{address}")
 
 
-def _backends(plan: Plan) -> set[str | None]:
+def _backends(plan: LoadSpec) -> set[str | None]:
     """None for an ONNX file, which each node builds for what it has."""
     return {read_any(each.file).info.backend if holds_engine(each.file) else None for each in plan.versions}
 
 
-def _for_replicas(options: ServingOptions, secret: str, gpus: float) -> ServingOptions:
+def _for_replicas(options: ServerOptions, secret: str, gpus: float) -> ServerOptions:
     """The clients' token and the keys stay in this process. Ray shows a replica only its own GPUs."""
     return replace(
         options,

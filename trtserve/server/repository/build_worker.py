@@ -30,7 +30,7 @@ ANY_BATCH = 2**31 - 1  # As `max_batch`: no limit on the first axis, if the grap
 LEAST_BATCH = "least_batch"  # A choice: the rows that the engine should take, where by default it would take fewer.
 
 
-class Workshop:
+class BuildWorker:
     """Its process starts when it is first needed. One thread builds at a time, and any may `shut` it."""
 
     def __init__(self) -> None:
@@ -55,12 +55,12 @@ class Workshop:
             answer = ""
         if not answer:
             status = process.wait()
-            self.rest()
+            self.release_memory()
             raise ModelError(f"the build of {model} ended with status {status}: run `trtserve build` on it to see why")
         if (failure := json.loads(answer)["failure"]) is not None:
             raise ModelError(failure)
 
-    def rest(self) -> None:
+    def release_memory(self) -> None:
         """End the process, until the next build."""
         process, self._process = self._process, None
         if process is not None:
@@ -74,19 +74,19 @@ class Workshop:
 
 
 @contextmanager
-def open_workshop(paths: Sequence[Path]) -> Iterator[Workshop | None]:
+def open_build_worker(paths: Sequence[Path]) -> Iterator[BuildWorker | None]:
     """It gets ready at once if `paths` hold an ONNX file. None on Windows, where a build is the server's own."""
     if sys.platform == "win32":
         yield None
         return
-    workshop = Workshop()
+    build_worker = BuildWorker()
     try:
         with suppress(OSError):
             if any(_holds_onnx(path) for path in paths):
-                workshop.start()
-        yield workshop
+                build_worker.start()
+        yield build_worker
     finally:
-        workshop.rest()
+        build_worker.release_memory()
 
 
 def _holds_onnx(path: Path) -> bool:
@@ -130,10 +130,10 @@ def build(model: Path, choices: dict[str, Any], target: Path | None) -> "EngineF
 def _needs_max_batch(network: "Network", config: "BuilderConfig", rows: int) -> bool:
     """Only to raise a limit, or to give TensorRT the one that it needs. A batch that the graph fixes stays."""
     from trtserve.backends.selection import choose
-    from trtserve.prepared_model import Draft
+    from trtserve.prepared_model import PreparedModel
 
     backend, _ = choose(config)
-    info = Draft.of(network, config, backend).info
+    info = PreparedModel.of(network, config, backend).info
     limits = [info.shape_ranges[spec.name].max[0] for spec in info.inputs if spec.shape and spec.shape[0] == OPEN]
     return any(backend.name != "cpu" if limit == OPEN else limit < rows for limit in limits)
 

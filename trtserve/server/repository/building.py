@@ -14,9 +14,9 @@ from trtserve.core.errors import EngineError, UnavailableError
 from trtserve.enginefile import container
 from trtserve.protocol.messages import Message
 from trtserve.runtime import Engine
-from trtserve.server.options import ServingOptions
+from trtserve.server.options import ServerOptions
 from trtserve.server.repository import cache
-from trtserve.server.repository.build_worker import ANY_BATCH, LEAST_BATCH, Workshop, build
+from trtserve.server.repository.build_worker import ANY_BATCH, LEAST_BATCH, BuildWorker, build
 from trtserve.server.repository.interface import model_dims
 from trtserve.server.repository.load_spec import Version
 from trtserve.server.repository.placement import Placement
@@ -25,11 +25,11 @@ log = logging.getLogger("trtserve")
 
 
 def built(
-    version: Version, placement: Placement, options: ServingOptions, load: LoadOptions, workshop: Workshop | None
+    version: Version, placement: Placement, options: ServerOptions, load: LoadOptions, build_worker: BuildWorker | None
 ) -> tuple[Engine, Path | None]:
     """The engine, and its place in the cache if it was there already.
 
-    Without a `workshop`, or without room for a file, it is built in this process.
+    Without a `build_worker`, or without room for a file, it is built in this process.
     """
     model, choices = version.file, _hardware(placement, options)
     backend, _ = choose(BuilderConfig(**choices))  # This imports its library, while the other process gets ready.
@@ -45,7 +45,7 @@ def built(
                 log.warning("%s is built again, because its cached engine cannot be used: %s", model, str(error))
         with _scratch(kept) as target:
             if target is not None:
-                (build if workshop is None else workshop.build)(model, choices, target)
+                (build if build_worker is None else build_worker.build)(model, choices, target)
             if target is None or not target.exists():
                 return Engine(build(model, choices, None), load, str(model)), None
             version.check_unchanged()  # Or the engine would be kept under the key of other content.
@@ -67,7 +67,7 @@ def _scratch(kept: Path | None) -> Iterator[Path | None]:
         yield target
 
 
-def _hardware(placement: Placement, options: ServingOptions) -> dict[str, Any]:
+def _hardware(placement: Placement, options: ServerOptions) -> dict[str, Any]:
     if placement.needs_gpu is False:
         return {"backend": "cpu"}
     device = next(iter(placement.devices), 0 if placement.needs_gpu else None)

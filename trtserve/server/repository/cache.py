@@ -11,7 +11,7 @@ from pathlib import Path
 
 from trtserve.core.errors import InputError, ModelError
 from trtserve.core.files import is_beside, open_to_read, real_path
-from trtserve.core.fingerprints import external_files, stamp
+from trtserve.core.fingerprints import external_files, fingerprint
 from trtserve.core.machine import cache_folder
 
 MAX_CACHE_BYTES = 8 << 30
@@ -42,7 +42,7 @@ def reserved(model: Path, plugins: Sequence[Path], circumstances: object) -> Ite
 
 
 def _key(model: Path, plugins: Sequence[Path], circumstances: object) -> str | None:
-    weights = external_files(model, stamp(model))
+    weights = external_files(model, fingerprint(model))
     if weights is None or not all(is_beside(real_path(each), model) for each in weights):
         return None
     digest = hashlib.sha256(repr((_own_code(), model.name, circumstances)).encode())

@@ -11,7 +11,7 @@ from trtserve.core.shapes import OPEN, Shape, ShapeRange
 from trtserve.core.tensors import TensorSpec
 from trtserve.core.text import quoted
 from trtserve.protocol.messages import POOL, Message
-from trtserve.server.models.settings import Interface, Reshape
+from trtserve.server.models.settings import ModelSignature, Reshape
 from trtserve.server.repository.build_worker import ANY_BATCH
 
 _USUAL_BATCH = 32
@@ -32,7 +32,7 @@ def model_dims(tensor: Message) -> Shape | None:
 
 def interface_of(
     info: EngineInfo, config: Message, *, rows_are_independent: bool, max_rows: int | None, in_repository: bool
-) -> Interface:
+) -> ModelSignature:
     """`max_rows` is the server's --max-batch."""
     if info.bare_plan:
         info = replace(info, batching=_on_trust(info, rows_are_independent))
@@ -41,7 +41,7 @@ def interface_of(
         spec.shape and spec.shape[0] == OPEN for spec in (*info.inputs, *info.outputs)
     )
     shown = _in_order(outputs, info.outputs)[: len(outputs) or None]
-    interface = Interface(
+    interface = ModelSignature(
         info=info,
         max_batch=info.max_batch,
         implies_batch=implies_batch,

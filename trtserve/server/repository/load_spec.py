@@ -6,7 +6,7 @@ from pathlib import Path
 
 from trtserve.core.errors import ModelError
 from trtserve.core.files import real_path
-from trtserve.core.fingerprints import Stamps, model_stamps
+from trtserve.core.fingerprints import Fingerprints, model_fingerprints
 from trtserve.core.text import decoded
 from trtserve.protocol.messages import Message, inference
 from trtserve.server.repository.config import read_config, read_limited
@@ -23,33 +23,35 @@ class Version:
     name: str
     number: str
     file: Path
-    stamps: Stamps
+    fingerprints: Fingerprints
     in_repository: bool = False
-    serialised_config: bytes = b""  # Our messages cannot be pickled.
+    serialized_config: bytes = b""  # Our messages cannot be pickled.
     labels: dict[str, tuple[str, ...]] = field(default_factory=dict)  # By output.
     warmup_files: dict[str, bytes] = field(default_factory=dict)
 
     @property
     def config(self) -> Message:
-        return inference.ModelConfig.FromString(self.serialised_config)
+        return inference.ModelConfig.FromString(self.serialized_config)
 
     def check_unchanged(self) -> None:
-        if model_stamps(self.file) != self.stamps:
+        if model_fingerprints(self.file) != self.fingerprints:
             raise ModelError(f"{self.file} changed while it was being loaded: load it again once it is whole")
 
 
 @dataclass(frozen=True)
-class Plan:
+class LoadSpec:
     name: str
     versions: tuple[Version, ...]  # From the oldest to the newest.
     warnings: tuple[str, ...] = ()
 
 
-def make_plan(name: str, source: Source) -> Plan:
+def make_load_spec(name: str, source: Source) -> LoadSpec:
     folder = source.path
     if not source.has_versions:
         check_siblings(source.path, source.siblings, "serve one by its own path")
-        return Plan(name, (Version(name=name, number="1", file=source.path, stamps=model_stamps(source.path)),))
+        return LoadSpec(
+            name, (Version(name=name, number="1", file=source.path, fingerprints=model_fingerprints(source.path)),)
+        )
     config = read_config(folder / CONFIG, name) if os.path.lexists(folder / CONFIG) else inference.ModelConfig()
     try:
         present, others = version_folders(folder)
@@ -65,15 +67,15 @@ def make_plan(name: str, source: Source) -> Plan:
             name=name,
             number=str(number),
             file=file,
-            stamps=model_stamps(file),
+            fingerprints=model_fingerprints(file),
             in_repository=True,
-            serialised_config=config.SerializeToString(deterministic=True),
+            serialized_config=config.SerializeToString(deterministic=True),
             labels=labels,
             warmup_files=warmup_files,
         )
         for number, file in files.items()
     )
-    return Plan(name, versions, tuple(warnings))
+    return LoadSpec(name, versions, tuple(warnings))
 
 
 def _chosen(folder: Path, present: list[int], config: Message, warnings: list[str]) -> list[int]:

@@ -13,14 +13,14 @@ from trtserve.enginefile.container import holds_engine
 from trtserve.processing.postprocessors.class_names import named_outputs
 from trtserve.runtime import Engine
 from trtserve.server.metrics.statistics import Statistics
-from trtserve.server.models.engine_model import ServedModel, Surroundings
-from trtserve.server.models.settings import Settings
-from trtserve.server.options import ServingOptions
-from trtserve.server.repository.build_worker import Workshop
+from trtserve.server.models.engine_model import EngineModel, ServerContext
+from trtserve.server.models.settings import ModelSettings
+from trtserve.server.options import ServerOptions
+from trtserve.server.repository.build_worker import BuildWorker
 from trtserve.server.repository.building import built
 from trtserve.server.repository.config import ignored_fields
 from trtserve.server.repository.interface import interface_of
-from trtserve.server.repository.load_spec import Plan, Version
+from trtserve.server.repository.load_spec import LoadSpec, Version
 from trtserve.server.repository.placement import Placement, place
 from trtserve.server.repository.rebuilding import rebuilt
 from trtserve.server.repository.scheduling import scheduling_of
@@ -30,12 +30,12 @@ Remark = tuple[int, str]  # For the log, with its level.
 
 
 def load_version(
-    version: Version, statistics: Statistics, surroundings: Surroundings, workshop: Workshop | None
-) -> tuple[ServedModel, list[Remark]]:
-    started, options = time.monotonic(), surroundings.options
+    version: Version, statistics: Statistics, server_context: ServerContext, build_worker: BuildWorker | None
+) -> tuple[EngineModel, list[Remark]]:
+    started, options = time.monotonic(), server_context.options
     placement = place(version.config, options)
     version.check_unchanged()
-    engine, cached = _open(version, placement, options, workshop)
+    engine, cached = _open(version, placement, options, build_worker)
     version.check_unchanged()
     settings = _settings(version, engine, placement, options)
     contexts = [engine.create_context() for _ in range(settings.contexts)]
@@ -43,18 +43,18 @@ def load_version(
     remarks = _remarks(version, engine, placement, settings)
     remarks += [(logging.WARNING, each) for each in _max_batch_warnings(settings, options.max_batch)]
     remarks += [(logging.INFO, f"it was built before, and is loaded from {cached}")] if cached else []
-    model = ServedModel(version.name, version.number, contexts, settings, statistics, surroundings)
+    model = EngineModel(version.name, version.number, contexts, settings, statistics, server_context)
     model.load_seconds = time.monotonic() - started
     return model, remarks
 
 
-def subject_of(plan: Plan, number: str) -> str:
+def subject_of(plan: LoadSpec, number: str) -> str:
     """How the log names a version."""
     return repr(plan.name) if number == "1" and len(plan.versions) == 1 else f"{plan.name!r} version {number}"
 
 
 def _open(
-    version: Version, placement: Placement, options: ServingOptions, workshop: Workshop | None
+    version: Version, placement: Placement, options: ServerOptions, build_worker: BuildWorker | None
 ) -> tuple[Engine, Path | None]:
     load = LoadOptions(
         placement.threads,
@@ -65,14 +65,14 @@ def _open(
         options.cuda_graphs,
     )
     if not holds_engine(version.file):
-        return built(version, placement, options, load, workshop)
+        return built(version, placement, options, load, build_worker)
     try:
         return Engine(read_any(version.file), load, str(version.file)), None
     except MismatchError as mismatch:
         return rebuilt(version.file, load, mismatch, is_wanted=options.rebuild), None
 
 
-def _settings(version: Version, engine: Engine, placement: Placement, options: ServingOptions) -> Settings:
+def _settings(version: Version, engine: Engine, placement: Placement, options: ServerOptions) -> ModelSettings:
     config, on_gpu, names = version.config, engine.info.backend != "cpu", engine.info.class_names
     if placement.needs_gpu not in (None, on_gpu):
         raise ModelError(
@@ -95,7 +95,7 @@ def _settings(version: Version, engine: Engine, placement: Placement, options: S
         if options.batching
         else "the server was started with --no-batching"
     )
-    return Settings(
+    return ModelSettings(
         interface=interface,
         scheduling=scheduling_of(config, options, max_batch=interface.max_batch, merges=reason is None),
         unmerged_because=reason,
@@ -107,7 +107,7 @@ def _settings(version: Version, engine: Engine, placement: Placement, options: S
     )
 
 
-def _remarks(version: Version, engine: Engine, placement: Placement, settings: Settings) -> list[Remark]:
+def _remarks(version: Version, engine: Engine, placement: Placement, settings: ModelSettings) -> list[Remark]:
     info = engine.info
     notes = [f"{info.backend} backend, {info.precision}, {settings.contexts} contexts; {settings.batching_summary}"]
     if info.preprocess is not None:
@@ -128,7 +128,7 @@ def _remarks(version: Version, engine: Engine, placement: Placement, settings: S
     return [*((logging.INFO, each) for each in (*notes, *info.notes)), *((logging.WARNING, each) for each in warnings)]
 
 
-def _max_batch_warnings(settings: Settings, max_batch: int | None) -> list[str]:
+def _max_batch_warnings(settings: ModelSettings, max_batch: int | None) -> list[str]:
     if max_batch is None or settings.scheduling.max_rows >= max_batch:
         return []
     if settings.unmerged_because is not None:

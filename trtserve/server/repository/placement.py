@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from trtserve.core.errors import ModelError
 from trtserve.core.machine import usable_cores
 from trtserve.protocol.messages import Message, inference
-from trtserve.server.options import ServingOptions
+from trtserve.server.options import ServerOptions
 from trtserve.server.repository.config import THREADS
 
 MAX_CONTEXTS, MAX_THREADS = 256, 1024
@@ -23,7 +23,7 @@ class Placement:
     ignored: tuple[str, ...]
 
 
-def place(config: Message, options: ServingOptions) -> Placement:
+def place(config: Message, options: ServerOptions) -> Placement:
     kinds, ignored = inference.ModelInstanceGroup, []
     groups = [group for group in config.instance_group if not group.passive]
     if len(groups) < len(config.instance_group):

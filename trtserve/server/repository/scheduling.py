@@ -3,10 +3,10 @@
 from trtserve.core.errors import ModelError
 from trtserve.protocol.messages import Message, inference
 from trtserve.server.models.settings import QueuePolicy, Scheduling
-from trtserve.server.options import ServingOptions
+from trtserve.server.options import ServerOptions
 
 
-def scheduling_of(config: Message, options: ServingOptions, *, max_batch: int, merges: bool) -> Scheduling:
+def scheduling_of(config: Message, options: ServerOptions, *, max_batch: int, merges: bool) -> Scheduling:
     given = config.dynamic_batching
     levels, default_level = given.priority_levels, given.default_priority_level
     if wrong := [size for size in given.preferred_batch_size if not 0 < size <= max_batch]:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from trtserve.core.errors import EngineError, ModelError
 from trtserve.core.files import open_to_read
-from trtserve.core.fingerprints import Stamps, external_files, model_stamps, stamp
+from trtserve.core.fingerprints import Fingerprints, external_files, fingerprint, model_fingerprints
 from trtserve.core.subprocesses import python_command
 from trtserve.enginefile.bare import read_any
 from trtserve.enginefile.container import EngineFile
@@ -35,17 +35,17 @@ def _disagreement(engine: EngineFile, file: Path, sibling: Path) -> str | None:
         return None if is_export else "the plan is not an export of the engine"
     if not engine.info.source_sha256:
         return "a bare plan does not record what it was built from"
-    if engine.info.source_sha256 != _source_sha256(sibling, model_stamps(sibling)):
+    if engine.info.source_sha256 != _source_sha256(sibling, model_fingerprints(sibling)):
         return f"{file.name} was built from another model: build it again"
     return None
 
 
 @lru_cache(1024)
-def _source_sha256(model: Path, as_of: Stamps) -> str:
+def _source_sha256(model: Path, as_of: Fingerprints) -> str:
     """As an engine records it. Only the graph tooling can tell which external bytes count, so it gets a process."""
     digest = hashlib.sha256()
     with open_to_read(model, ModelError) as file:
-        if external_files(model, stamp(model)) == ():
+        if external_files(model, fingerprint(model)) == ():
             while chunk := file.read(_CHUNK):
                 digest.update(chunk)
             return digest.hexdigest()

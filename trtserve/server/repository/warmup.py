@@ -12,11 +12,11 @@ from trtserve.data.generate import generate_inputs
 from trtserve.protocol import codec
 from trtserve.protocol.messages import Message
 from trtserve.runtime import ExecutionContext
-from trtserve.server.models.settings import Interface, Settings, reshaped
+from trtserve.server.models.settings import ModelSettings, ModelSignature, reshaped
 from trtserve.server.repository.interface import config_type
 
 
-def warm_up(contexts: Sequence[ExecutionContext], settings: Settings, files: Mapping[str, bytes]) -> None:
+def warm_up(contexts: Sequence[ExecutionContext], settings: ModelSettings, files: Mapping[str, bytes]) -> None:
     for sample in settings.config.model_warmup:
         try:
             inputs = reshaped(_inputs(sample, settings.interface, files), settings.interface.input_reshapes)
@@ -29,7 +29,7 @@ def warm_up(contexts: Sequence[ExecutionContext], settings: Settings, files: Map
             raise ModelError(f"the warm-up {sample.name!r} in config.pbtxt failed: {error}") from None
 
 
-def _inputs(sample: Message, interface: Interface, files: Mapping[str, bytes]) -> dict[str, Array]:
+def _inputs(sample: Message, interface: ModelSignature, files: Mapping[str, bytes]) -> dict[str, Array]:
     lead = (sample.batch_size or 1,) if interface.max_batch else ()
     shapes = {name: (*lead, *given.dims) for name, given in sample.inputs.items()}
     arrays = generate_inputs(interface.info, {name: interface.input_shape(name, shapes[name]) for name in shapes})

@@ -14,7 +14,7 @@ from trtserve.runtime import ExecutionContext
 
 
 @dataclass(slots=True, eq=False)
-class Job:
+class InferenceRequest:
     """Work for a context. `done` gets its value or its error, with the start and the length of its run."""
 
     call: Call
@@ -31,10 +31,10 @@ class Job:
     is_late: bool = False  # It has timed out, and its policy is to delay it.
 
 
-OnRun = Callable[[Sequence[Job], int, int], None]
+OnRun = Callable[[Sequence[InferenceRequest], int, int], None]
 
 
-def execute(context: ExecutionContext, jobs: Sequence[Job], on_run: OnRun) -> None:
+def execute(context: ExecutionContext, jobs: Sequence[InferenceRequest], on_run: OnRun) -> None:
     """Complete every job. If a merged run fails, each runs alone, so that a faulty request harms no other.
 
     `on_run` is told the jobs, the rows and the nanoseconds of each plain run that succeeds.
@@ -71,7 +71,7 @@ def merged(inputs: Sequence[Arrays]) -> Arrays:
     return {name: np.concatenate([each[name] for each in inputs]) for name in inputs[0]} if inputs[1:] else inputs[0]
 
 
-def _run_merged(context: ExecutionContext, jobs: Sequence[Job]) -> list[dict[str, Array]]:
+def _run_merged(context: ExecutionContext, jobs: Sequence[InferenceRequest]) -> list[dict[str, Array]]:
     outputs = context._execute(merged([job.inputs for job in jobs]))
     answers, end = [], 0
     for job in jobs:

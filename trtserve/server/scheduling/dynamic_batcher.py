@@ -17,9 +17,9 @@ from trtserve.protocol.status import cancellation
 from trtserve.runtime import ExecutionContext
 from trtserve.server.metrics.statistics import Statistics
 from trtserve.server.models.settings import Scheduling
-from trtserve.server.scheduling.batch import Job, execute
-from trtserve.server.scheduling.layer_sampler import Sampler
-from trtserve.server.scheduling.request_queue import Backlog, companions
+from trtserve.server.scheduling.batch import InferenceRequest, execute
+from trtserve.server.scheduling.layer_sampler import LayerSampler
+from trtserve.server.scheduling.request_queue import RequestQueue, companions
 
 QUICK_NS = 150_000
 _SLOW_FACTOR, _SLOW_RUNS = 10, 3
@@ -29,20 +29,24 @@ _REST_FACTOR = 10  # A sweep reads the whole queue, so the next waits this many 
 _LONGEST_WAIT_NS = 3600 * 10**9  # A lock cannot wait as long as a configuration can say.
 
 
-class Retired(Exception):
+class ModelClosedError(Exception):
     """The model was replaced or unloaded after a request had found it. Look it up again."""
 
 
-class Scheduler:
+class DynamicBatcher:
     def __init__(
-        self, contexts: Sequence[ExecutionContext], scheduling: Scheduling, statistics: Statistics, sampler: Sampler
+        self,
+        contexts: Sequence[ExecutionContext],
+        scheduling: Scheduling,
+        statistics: Statistics,
+        sampler: LayerSampler,
     ) -> None:
         self._engine, self._max_rows = contexts[0].engine, scheduling.max_rows
         # A processor gains little from a larger batch, so its contexts share what is waiting and finish together.
         asks_for_batches = scheduling.delay_ns or scheduling.preferred_rows
         self._sharers = len(contexts) if self._engine.info.backend == "cpu" and not asks_for_batches else 1
         self._statistics, self._sampler = statistics, sampler
-        self.backlog = Backlog(scheduling)
+        self.backlog = RequestQueue(scheduling)
         self._lock = threading.Lock()
         self._changed, self._timeouts_changed = threading.Condition(self._lock), threading.Condition(self._lock)
         self._closed, self._may_wait = False, True
@@ -51,7 +55,7 @@ class Scheduler:
         self._quick_context: ExecutionContext | None = None  # Made when needed: a GPU context costs memory.
         self._quick_rows: dict[Hashable, int] = {}  # By kind of job, the most rows seen to run quickly.
         self._slow_runs = 0
-        self._quick_jobs: deque[Job] = deque()
+        self._quick_jobs: deque[InferenceRequest] = deque()
         self._threads = [
             threading.Thread(target=self._work, args=(context,), name="trtserve-context", daemon=True)
             for context in contexts
@@ -62,8 +66,8 @@ class Scheduler:
         for thread in self._threads:
             thread.start()
 
-    def submit(self, job: Job) -> None:
-        """Raise `Retired`, or see to it that the job is completed."""
+    def submit(self, job: InferenceRequest) -> None:
+        """Raise `ModelClosedError`, or see to it that the job is completed."""
         if job.rows > self._quick_rows.get(job.kind, 0) or not job.call.may_run_models:
             job.call.watch()
             self.enqueue(job)
@@ -74,7 +78,7 @@ class Scheduler:
                 job.call.defer(self._run_quick_jobs)
             self._quick_jobs.append(job)
 
-    def hurry(self) -> None:
+    def drain(self) -> None:
         """From now on, no job waits for company."""
         with self._lock:
             self._may_wait = False
@@ -93,12 +97,12 @@ class Scheduler:
             thread.join(max(0, deadline - time.monotonic()))
         return not any(thread.is_alive() for thread in self._threads)
 
-    def enqueue(self, job: Job) -> None:
+    def enqueue(self, job: InferenceRequest) -> None:
         """As `submit`, from any thread, for a job whose call is already watched."""
         backlog, ended = self.backlog, []
         with self._lock:
             if self._closed:
-                raise Retired
+                raise ModelClosedError
             if (refusal := backlog.refusal(job)) is not None and job.queued >= self._next_sweep:
                 ended, refusal = self._sweep(), backlog.refusal(job)
             if refusal is None:
@@ -110,7 +114,7 @@ class Scheduler:
         if refusal is not None:
             job.done(refusal, 0, 0)
 
-    def _sweep(self) -> list[Job]:
+    def _sweep(self) -> list[InferenceRequest]:
         started = perf_counter_ns()
         ended = self.backlog.sweep(started)
         self._next_sweep = started + _REST_FACTOR * (perf_counter_ns() - started)
@@ -169,11 +173,11 @@ class Scheduler:
             if wanted := _still_wanted(jobs):
                 self._run_here(wanted)
 
-    def _run_here(self, jobs: list[Job]) -> None:
+    def _run_here(self, jobs: list[InferenceRequest]) -> None:
         assert self._quick_context is not None
         execute(self._quick_context, jobs, self._record_run_here)
 
-    def _record_run_here(self, jobs: Sequence[Job], rows: int, compute_ns: int) -> None:
+    def _record_run_here(self, jobs: Sequence[InferenceRequest], rows: int, compute_ns: int) -> None:
         """One long run may be a pause of the whole process. Several in a row mean that the model has become slow."""
         self._statistics.record_run(rows, compute_ns)
         if self._sampler.share:
@@ -183,7 +187,7 @@ class Scheduler:
             self._slow_runs = 0
             self._quick_rows.clear()
 
-    def _record_run(self, jobs: Sequence[Job], rows: int, compute_ns: int) -> None:
+    def _record_run(self, jobs: Sequence[InferenceRequest], rows: int, compute_ns: int) -> None:
         self._statistics.record_run(rows, compute_ns)
         if self._sampler.share:
             self._sampler.offer(jobs, compute_ns)
@@ -200,7 +204,7 @@ class Scheduler:
             self._quick_rows[kind] = rows
 
 
-def _still_wanted(jobs: list[Job]) -> list[Job]:
+def _still_wanted(jobs: list[InferenceRequest]) -> list[InferenceRequest]:
     wanted = []
     for job in jobs:
         if job.call.cancelled:
@@ -210,7 +214,7 @@ def _still_wanted(jobs: list[Job]) -> list[Job]:
     return wanted
 
 
-def _drop(jobs: list[Job]) -> None:
+def _drop(jobs: list[InferenceRequest]) -> None:
     for job in jobs:
         if job.call.cancelled:
             error = cancellation()

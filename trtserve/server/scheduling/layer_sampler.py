@@ -11,13 +11,13 @@ from trtserve.core.errors import TrtserveError
 from trtserve.core.tensors import Arrays
 from trtserve.runtime import Engine, ExecutionContext
 from trtserve.server.metrics.statistics import Samples
-from trtserve.server.scheduling.batch import Job, merged
+from trtserve.server.scheduling.batch import InferenceRequest, merged
 
 log = logging.getLogger("trtserve")
 _REST_FACTOR = 4  # The profiler works for at most a fifth of the time.
 
 
-class Sampler:
+class LayerSampler:
     def __init__(self, name: str, engine: Engine, share: float) -> None:
         self.share = self._usual_share = share
         self.samples = Samples()
@@ -32,7 +32,7 @@ class Sampler:
         self._eager_until = max(self._eager_until, time.monotonic() + seconds)
         self.share = 1
 
-    def offer(self, jobs: Sequence[Job], compute_ns: int) -> None:
+    def offer(self, jobs: Sequence[InferenceRequest], compute_ns: int) -> None:
         """Any thread may call it. A race changes only which run is sampled."""
         now = time.monotonic()
         if now > self._eager_until:

@@ -8,13 +8,13 @@ from itertools import accumulate, chain
 from trtserve.core.errors import ServerError
 from trtserve.protocol.status import overflow, queue_full
 from trtserve.server.models.settings import Scheduling
-from trtserve.server.scheduling.batch import Job
+from trtserve.server.scheduling.batch import InferenceRequest
 
 _FULL = "the model's queue is full, with {}"
 _MERGE_LOOKAHEAD = 256  # Bounds the time spent under the lock when a long queue holds many different shapes.
 
 
-def companions(waiting: Iterable[Job], max_rows: int, most: int) -> tuple[list[Job], bool]:
+def companions(waiting: Iterable[InferenceRequest], max_rows: int, most: int) -> tuple[list[InferenceRequest], bool]:
     """The first job with those that can run with it, up to `most` in all, and whether waiting could add no more."""
     others = iter(waiting)
     jobs = [next(others)]
@@ -33,16 +33,18 @@ def companions(waiting: Iterable[Job], max_rows: int, most: int) -> tuple[list[J
     return jobs, is_full or not room
 
 
-class Backlog:
+class RequestQueue:
     """Its owner holds a lock around each call. Times are by `perf_counter_ns`."""
 
     def __init__(self, scheduling: Scheduling) -> None:
         self._scheduling = scheduling
-        self._lanes: dict[tuple[int, bool], deque[Job]] = {}  # By level, and then by whether they have timed out.
+        self._lanes: dict[
+            tuple[int, bool], deque[InferenceRequest]
+        ] = {}  # By level, and then by whether they have timed out.
         self.count = self.bytes = 0
         self.next_timeout = math.inf  # None passes sooner.
 
-    def refusal(self, job: Job) -> ServerError | None:
+    def refusal(self, job: InferenceRequest) -> ServerError | None:
         scheduling = self._scheduling
         refusal = overflow(_FULL, self.count, self.bytes, job.size, scheduling.max_requests, scheduling.max_bytes)
         if refusal is None and (most := scheduling.policy(job.level).max_requests):
@@ -51,7 +53,7 @@ class Backlog:
                 return queue_full(_FULL, f"{most:,} requests", "max_queue_size in its config.pbtxt")
         return refusal
 
-    def add(self, job: Job) -> None:
+    def add(self, job: InferenceRequest) -> None:
         if (lane := self._lanes.get((job.level, job.is_late))) is None:
             lane = deque()
             kept = [entry for entry in self._lanes.items() if entry[1]]
@@ -62,7 +64,7 @@ class Backlog:
         if job.timeout_ns:
             self.next_timeout = min(self.next_timeout, job.queued + job.timeout_ns)
 
-    def take(self, most: int, now: int, *, may_wait: bool) -> list[Job] | int:
+    def take(self, most: int, now: int, *, may_wait: bool) -> list[InferenceRequest] | int:
         """The next run's jobs, or for how many nanoseconds more they should wait for company."""
         scheduling = self._scheduling
         jobs, is_full = companions(self._in_order(), scheduling.max_rows, most)
@@ -80,7 +82,7 @@ class Backlog:
         self.count -= len(jobs)
         return jobs
 
-    def sweep(self, now: int) -> list[Job]:
+    def sweep(self, now: int) -> list[InferenceRequest]:
         """Take out what was cancelled or has timed out. Where the policy is to delay, the latter goes to the back."""
         jobs, ended, late = list(self._in_order()), [], []
         self._lanes, self.count, self.bytes, self.next_timeout = {}, 0, 0, math.inf
@@ -97,5 +99,5 @@ class Backlog:
             self.add(job)
         return ended
 
-    def _in_order(self) -> Iterator[Job]:
+    def _in_order(self) -> Iterator[InferenceRequest]:
         return chain.from_iterable(self._lanes.values())

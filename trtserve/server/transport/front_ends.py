@@ -7,7 +7,7 @@ from trtserve.core.errors import UnavailableError
 from trtserve.protocol.calls import Route
 from trtserve.protocol.payloads import HEADER_ALLOWANCE
 from trtserve.server.api.rest.exchange import Router
-from trtserve.server.options import ServingOptions
+from trtserve.server.options import ServerOptions
 from trtserve.server.transport.limits import Limits
 from trtserve.server.transport.loop import Loop
 from trtserve.server.transport.origins import OriginPolicy
@@ -32,7 +32,7 @@ class FrontEnds:
         routers: Mapping[str, Router],
         host: str,
         sockets: Sockets,
-        options: ServingOptions,
+        options: ServerOptions,
         limits: Limits | None = None,
     ) -> None:
         """`routes` are gRPC's, and `routers` those of the other ports."""

@@ -19,7 +19,7 @@ from trtserve.core.errors import InputError, ServerError, UnavailableError
 from trtserve.protocol.auth import check_authorization
 from trtserve.protocol.calls import Metadata, Outcome, Route
 from trtserve.protocol.messages import Message
-from trtserve.protocol.payloads import parse, serialise
+from trtserve.protocol.payloads import parse, serialize
 from trtserve.protocol.status import CODES, refusal
 from trtserve.server.transport.origins import OriginPolicy
 from trtserve.server.transport.ports import spelled
@@ -176,7 +176,7 @@ class _Call:
         self._start([cygrpc.ReceiveMessageOperation(_NO_FLAGS)], lambda event: then(self._parse(event)))
 
     def write(self, message: Message, then: _Work) -> None:
-        content = serialise(message)
+        content = serialize(message)
         if isinstance(content, Exception):
             self.finish(content)
         else:
@@ -185,7 +185,7 @@ class _Call:
     def finish(self, outcome: Outcome | None = None) -> None:
         operations, code, details = self._headers(), _OK, b""
         if outcome is not None and not isinstance(outcome, Exception):
-            outcome = serialise(outcome)
+            outcome = serialize(outcome)
         if isinstance(outcome, Exception):
             refused = refusal(outcome)
             code, details = CODES[refused.status], str(refused).encode()

@@ -9,7 +9,7 @@ import re
 from urllib.parse import unquote
 
 from trtserve.core.errors import InputError, ServerError
-from trtserve.server.options import ServingOptions
+from trtserve.server.options import ServerOptions
 
 ANY = "*"
 _AUTHORITY = re.compile(r"(?P<host>\[[0-9a-f:.]+\]|[a-z0-9_.-]+?)\.?(?::(?P<port>[0-9]{0,5}))?")
@@ -21,7 +21,7 @@ _MAX_REMEMBERED, _MAX_REMEMBERED_BYTES = 64, 300
 class OriginPolicy:
     """Of one port. Beyond loopback the server cannot know its own names, so it checks only what a flag lists."""
 
-    def __init__(self, host: str, options: ServingOptions, *, is_loopback: bool, has_tls: bool) -> None:
+    def __init__(self, host: str, options: ServerOptions, *, is_loopback: bool, has_tls: bool) -> None:
         hosts, origins = options.allowed_hosts, options.allowed_origins
         self._hosts, self._origins = {*hosts, _host_of(host)}, set(origins)
         # A rebound name does not match the certificate, whose own names must go on working.

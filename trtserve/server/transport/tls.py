@@ -7,7 +7,7 @@ from typing import NoReturn
 
 from trtserve.core.errors import InputError
 from trtserve.protocol.auth import read_pem
-from trtserve.server.options import ServingOptions
+from trtserve.server.options import ServerOptions
 
 
 @dataclass(frozen=True)
@@ -19,7 +19,7 @@ class Tls:
     for_http: ssl.SSLContext
 
 
-def load_tls(options: ServingOptions) -> Tls | None:
+def load_tls(options: ServerOptions) -> Tls | None:
     certificates, key, authorities = options.tls_cert, options.tls_key, options.tls_client_ca
     if certificates is None and key is None and authorities is None:
         return None

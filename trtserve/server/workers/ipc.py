@@ -13,13 +13,13 @@ from typing import Any
 
 from trtserve.core.errors import TrtserveError
 from trtserve.protocol.status import refusal
-from trtserve.server.control.proxy import Agent, Gone
+from trtserve.server.control.proxy import ProcessEndedError, Proxy
 
 _CALL, _RESULT, _ERROR = range(3)
 
 
-class Link:
-    """An `Agent` for the object at the other end. Asking never blocks, even if that process is stuck."""
+class IpcChannel:
+    """An `Proxy` for the object at the other end. Asking never blocks, even if that process is stuck."""
 
     def __init__(self, end: socket.socket) -> None:
         self._connection = Connection(end.detach())
@@ -34,12 +34,12 @@ class Link:
     def greeting(self) -> Any:
         return self._connection.recv()
 
-    def start(self, own: Agent[Any]) -> None:
+    def start(self, own: Proxy[Any]) -> None:
         """`own` answers the other end's calls."""
         threading.Thread(target=self._listen, args=(own,), name="trtserve-link", daemon=True).start()
         threading.Thread(target=self._speak, name="trtserve-link", daemon=True).start()
 
-    def ask(self, method: Callable[..., Any], *arguments: Any) -> Future[Any]:
+    def submit(self, method: Callable[..., Any], *arguments: Any) -> Future[Any]:
         number = next(self._numbers)
         future = self._unanswered[number] = Future[Any]()
         self._outbox.put((_CALL, number, (method, *arguments)))
@@ -54,7 +54,7 @@ class Link:
             del message
         self._connection.close()
 
-    def _listen(self, own: Agent[Any]) -> None:
+    def _listen(self, own: Proxy[Any]) -> None:
         try:
             while True:
                 self._receive(own, *self._connection.recv())
@@ -65,9 +65,9 @@ class Link:
             self._fail_unanswered()
             self._outbox.put(None)
 
-    def _receive(self, own: Agent[Any], kind: int, number: int, content: Any) -> None:
+    def _receive(self, own: Proxy[Any], kind: int, number: int, content: Any) -> None:
         if kind == _CALL:
-            own.ask(*content).add_done_callback(partial(self._answer, number))
+            own.submit(*content).add_done_callback(partial(self._answer, number))
         elif (future := self._unanswered.pop(number, None)) is not None:
             future.set_result(content) if kind == _RESULT else future.set_exception(content)
 
@@ -80,4 +80,4 @@ class Link:
     def _fail_unanswered(self) -> None:
         for number in list(self._unanswered):
             if (future := self._unanswered.pop(number, None)) is not None:
-                future.set_exception(Gone("UNAVAILABLE", "a process of the server has ended: try again"))
+                future.set_exception(ProcessEndedError("UNAVAILABLE", "a process of the server has ended: try again"))

@@ -11,14 +11,14 @@ from dataclasses import dataclass
 
 from trtserve.core.errors import TrtserveError, UnavailableError
 from trtserve.core.subprocesses import python_command
-from trtserve.server.control.model_manager import Control
-from trtserve.server.control.proxy import Agent
-from trtserve.server.control.worker_group import tell_all
-from trtserve.server.options import ServingOptions
+from trtserve.server.control.model_manager import ModelManager
+from trtserve.server.control.proxy import Proxy
+from trtserve.server.control.worker_group import broadcast
+from trtserve.server.options import ServerOptions
 from trtserve.server.transport.loop import BACKLOG
 from trtserve.server.transport.ports import Sockets, close_all
 from trtserve.server.workers import worker
-from trtserve.server.workers.ipc import Link
+from trtserve.server.workers.ipc import IpcChannel
 
 log = logging.getLogger("trtserve")
 _POLL_SECONDS = 0.05
@@ -30,15 +30,15 @@ _EXIT_SECONDS = 5  # On top of the time for its requests.
 @dataclass(frozen=True, eq=False)
 class _Worker:
     process: subprocess.Popen[bytes]
-    link: Link
+    link: IpcChannel
     doorway: socket.socket
 
 
 class Supervisor:
     def __init__(
-        self, options: ServingOptions, control: Control, agent: Agent[Control], host: str, sockets: Sockets
+        self, options: ServerOptions, manager: ModelManager, proxy: Proxy[ModelManager], host: str, sockets: Sockets
     ) -> None:
-        self._options, self._control, self._agent, self._host, self._sockets = options, control, agent, host, sockets
+        self._options, self._manager, self._proxy, self._host, self._sockets = options, manager, proxy, host, sockets
         self._workers: dict[int, _Worker] = {}  # By number.
         self._spawning, self._stopping = threading.Lock(), threading.Event()
         self._dealer = threading.Thread(target=self._deal, name="trtserve-accept", daemon=True)
@@ -47,7 +47,7 @@ class Supervisor:
         try:
             first = [self._spawn(number) for number in range(1, self._options.workers + 1)]
             for each in first:
-                self._control.admit(each.link)
+                self._manager.admit(each.link)
         except BaseException as error:
             self.stop(0)
             if isinstance(error, TrtserveError | OSError):
@@ -58,7 +58,7 @@ class Supervisor:
             threading.Thread(target=self._keep, args=(number, each), name="trtserve-keeper", daemon=True).start()
 
     def settle(self) -> None:
-        tell_all(self._control.crew.members, worker.settle)
+        broadcast(self._manager.workers.hosts, worker.settle)
 
     def stop(self, grace_seconds: float) -> bool:
         """Answer the accepted requests. False if some had to be cut off."""
@@ -91,16 +91,16 @@ class Supervisor:
             # Apart from the terminal's Ctrl-C, which the supervisor passes on in good order.
             process = subprocess.Popen(command, stdin=far_link.fileno(), pass_fds=[passed], start_new_session=True)
             doorway.setblocking(False)
-            made = self._workers[number] = _Worker(process, Link(link), doorway)
-        made.link.introduce(worker.Orders(number, self._options, self._host, tuple(self._sockets), passed))
-        made.link.start(self._agent)
+            made = self._workers[number] = _Worker(process, IpcChannel(link), doorway)
+        made.link.introduce(worker.WorkerConfig(number, self._options, self._host, tuple(self._sockets), passed))
+        made.link.start(self._proxy)
         return made
 
     def _keep(self, number: int, current: _Worker) -> None:
         pause, lost_device = 0.0, False
         while True:
             started, status = time.monotonic(), current.process.wait()
-            self._control.crew.remove(current.link)
+            self._manager.workers.remove(current.link)
             current.doorway.close()
             if self._stopping.is_set():
                 return
@@ -112,9 +112,9 @@ class Supervisor:
             pause = min(max(2 * pause, _FIRST_PAUSE_SECONDS), _LONGEST_PAUSE_SECONDS)
             try:
                 current = self._spawn(number)
-                self._control.admit(current.link, needs_every_model=lost_device)
+                self._manager.admit(current.link, needs_every_model=lost_device)
                 lost_device = False
-                current.link.ask(worker.settle).result()
+                current.link.submit(worker.settle).result()
                 log.info("worker %d serves again", number)
             except (TrtserveError, OSError) as error:
                 if not self._stopping.is_set():
@@ -146,8 +146,8 @@ class Supervisor:
                             pass
 
     def _hand_over(self, name: str, accepted: socket.socket, turn: int) -> bool:
-        members = self._control.crew.members
-        serving = [each for each in list(self._workers.values()) if each.link in members]
+        hosts = self._manager.workers.hosts
+        serving = [each for each in list(self._workers.values()) if each.link in hosts]
         for step in range(len(serving)):
             with suppress(OSError):  # It has ended, or is far behind.
                 socket.send_fds(serving[(turn + step) % len(serving)].doorway, [name.encode()], [accepted.fileno()])

@@ -1,4 +1,4 @@
-"""Between JSON and messages, spelt as Triton spells them."""
+"""Between JSON and messages, spelled as Triton spells them."""
 
 import json
 from typing import Any

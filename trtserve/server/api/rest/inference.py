@@ -16,11 +16,11 @@ from trtserve.protocol.calls import Call
 from trtserve.server.api.rest.documents import QUICK_JSON_BYTES, check_json_size
 from trtserve.server.api.rest.exchange import Headers
 from trtserve.server.api.rest.replies import JsonWriter, id_member
-from trtserve.server.api.rest.requests import Request, photograph_request, raw_request, read_request
+from trtserve.server.api.rest.requests import Request, image_request, raw_request, read_request
 from trtserve.server.metrics.statistics import OTHER
-from trtserve.server.models.engine_model import Order, ServedModel
-from trtserve.server.models.registry import Shelf
-from trtserve.server.scheduling.dynamic_batcher import Retired
+from trtserve.server.models.engine_model import EngineModel, RequestSpec
+from trtserve.server.models.registry import ModelRegistry
+from trtserve.server.scheduling.dynamic_batcher import ModelClosedError
 
 JSON_LENGTH = b"inference-header-content-length"
 _LEADING_ID = re.compile(rb'\{("id":"[ !#-\[\]-~]*",)(?=")')  # Where Triton's clients put it, with nothing to escape.
@@ -32,16 +32,16 @@ _Key = tuple[str, str, bytes, int]  # The model, the version, the JSON behind th
 class _Known:
     """As `templates` does for gRPC: a request that differs only in its id and its tensors' bytes is checked once."""
 
-    order: Order
+    order: RequestSpec
     tensors: tuple[tuple[str, Shape, np.dtype[Any]], ...]
 
 
 class Inference:
-    def __init__(self, shelf: Shelf) -> None:
-        self._shelf = shelf
+    def __init__(self, registry: ModelRegistry) -> None:
+        self._registry = registry
         self._known: dict[_Key, _Known] = {}
         self._reader = ThreadPoolExecutor(1, "trtserve-json")
-        shelf.listeners.append(self._forget)
+        registry.listeners.append(self._forget)
 
     def close(self) -> None:
         self._reader.shutdown(wait=False, cancel_futures=True)
@@ -49,13 +49,13 @@ class Inference:
     def handle(self, name: str, version: str, headers: Headers, body: bytes, call: Call) -> None:
         received, json_size = perf_counter_ns(), _json_size(headers, body)
         if json_size and is_jpeg_or_png(body):  # No JSON starts like that.
-            self._infer_photograph(name, version, body, received, call)
+            self._infer_image(name, version, body, received, call)
             return
         if json_size <= QUICK_JSON_BYTES:
             self._infer(name, version, body, json_size, received, call)
             return
         check_json_size(json_size)
-        self._shelf.get(name, version)
+        self._registry.get(name, version)
         call.may_run_models = False
         self._reader.submit(self._infer_aside, name, version, body, json_size, received, call)
 
@@ -69,13 +69,13 @@ class Inference:
         except Exception as error:
             call.finish(error)
 
-    def _infer_photograph(self, name: str, version: str, body: bytes, received: int, call: Call) -> None:
-        model = self._shelf.get(name, version)
-        order, inputs = _ordered(model, photograph_request(model.settings.interface, body))
+    def _infer_image(self, name: str, version: str, body: bytes, received: int, call: Call) -> None:
+        model = self._registry.get(name, version)
+        order, inputs = _ordered(model, image_request(model.settings.interface, body))
         try:
             model.infer(order, inputs, b"", received, call, call.finish)
-        except Retired:
-            self._infer_photograph(name, version, body, received, call)
+        except ModelClosedError:
+            self._infer_image(name, version, body, received, call)
 
     def _infer(self, name: str, version: str, body: bytes, json_size: int, received: int, call: Call) -> None:
         found = _LEADING_ID.match(body, 0, json_size)
@@ -86,12 +86,14 @@ class Inference:
             order, inputs, request_id = self._check(key, body, json_size, received)
         try:
             order.model.infer(order, inputs, request_id, received, call, call.finish)
-        except Retired:
+        except ModelClosedError:
             self._infer(name, version, body, json_size, received, call)
 
-    def _check(self, key: _Key, body: bytes, json_size: int, received: int) -> tuple[Order, dict[str, Array], bytes]:
-        known = self._known  # First, so that what is learnt of a model is dropped when that is replaced.
-        model, tail = self._shelf.get(*key[:2]), memoryview(body)[json_size:]
+    def _check(
+        self, key: _Key, body: bytes, json_size: int, received: int
+    ) -> tuple[RequestSpec, dict[str, Array], bytes]:
+        known = self._known  # First, so that what is learned of a model is dropped when that is replaced.
+        model, tail = self._registry.get(*key[:2]), memoryview(body)[json_size:]
         try:
             request = read_request(body[:json_size], tail) if json_size else raw_request(model.settings.interface, tail)
         except Exception as error:
@@ -107,7 +109,7 @@ class Inference:
         return order, {name: _aligned(array) for name, array in inputs.items()}, id_member(request.message.id)
 
 
-def _ordered(model: ServedModel, request: Request) -> tuple[Order, dict[str, Array]]:
+def _ordered(model: EngineModel, request: Request) -> tuple[RequestSpec, dict[str, Array]]:
     order, inputs = model.check(request.message, request.raws)
     forms = [(each, request.binary_by_output.get(each.name, request.binary_by_default)) for each in order.outputs]
     writer = JsonWriter(model.name, model.version, forms)

@@ -16,7 +16,7 @@ from trtserve.protocol import codec
 from trtserve.protocol.calls import Content
 from trtserve.protocol.messages import Message, inference
 from trtserve.server.api.rest.documents import expect, parse_object, set_parameters
-from trtserve.server.models.settings import Interface
+from trtserve.server.models.settings import ModelSignature
 
 _MAX_TENSORS, _MAX_RANK = 4096, 64
 _OR_A_FILE = ", or one JPEG or PNG file as the whole body, as from `curl --data-binary @FILE`"
@@ -62,7 +62,7 @@ def read_request(header: bytes, tail: memoryview) -> Request:
     return request
 
 
-def raw_request(interface: Interface, body: memoryview) -> Request:
+def raw_request(interface: ModelSignature, body: memoryview) -> Request:
     """A body that is only the bytes of a model's one input, for one row."""
     specs = interface.info.inputs
     shape = None if len(specs) != 1 or specs[0].shape is None else list(specs[0].shape)
@@ -82,7 +82,7 @@ def raw_request(interface: Interface, body: memoryview) -> Request:
     return Request(message, [raw], is_all_binary=False, binary_by_default=True)
 
 
-def photograph_request(interface: Interface, body: bytes) -> Request:
+def image_request(interface: ModelSignature, body: bytes) -> Request:
     """A body that is one image file. The reply is JSON."""
     tensors = [{"name": spec.name, "datatype": "BYTES", "shape": [1]} for spec in interface.info.inputs[:1]]
     raws: list[Content] = [len(body).to_bytes(4, "little") + body]

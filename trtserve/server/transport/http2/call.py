@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from trtserve.core.errors import InputError, ServerError
 from trtserve.protocol.calls import Content, Done, Metadata, Outcome, Route
 from trtserve.protocol.messages import Message
-from trtserve.protocol.payloads import parse, serialise
+from trtserve.protocol.payloads import parse, serialize
 from trtserve.protocol.status import refusal
 from trtserve.server.transport.dispatcher import Work
 from trtserve.server.transport.http2 import headers
@@ -72,7 +72,7 @@ class Call:
         self._connection.dispatcher.post(partial(self._read, then))
 
     def write(self, message: Message, then: Work) -> None:
-        content = serialise(message)
+        content = serialize(message)
         if isinstance(content, Exception):
             self.finish(content)
         else:
@@ -80,7 +80,7 @@ class Call:
 
     def finish(self, outcome: Outcome | None = None) -> None:
         if type(outcome) is not bytes and outcome is not None:
-            outcome = outcome if isinstance(outcome, Exception) else serialise(outcome)
+            outcome = outcome if isinstance(outcome, Exception) else serialize(outcome)
             outcome = refusal(outcome) if isinstance(outcome, Exception) else outcome
         dispatcher = self._connection.dispatcher
         if get_ident() != dispatcher.thread:

@@ -270,22 +270,22 @@ class Connection(asyncio.BufferedProtocol):
 
     def ping(self, content: bytes = bytes(8)) -> None:
         self.pinged_since = self.pinged_since or monotonic()
-        self._control(lambda: self._h2.ping(content))
+        self._manager(lambda: self._h2.ping(content))
 
     def ask_to_leave(self) -> None:
         """The first of two GOAWAYs. Once the ping is answered, no call is still on its way here."""
         if self.leaving_since is None:
             self.leaving_since = monotonic()
-            self._control(self._h2.send_shutdown_notice)
+            self._manager(self._h2.send_shutdown_notice)
             self.flush()  # Or the library would send the ping first.
             self.ping(_GOODBYE)
 
     def name_last_stream(self) -> None:
         if not self._said_last_stream:
             self._said_last_stream = True
-            self._control(self._h2.send_goaway)
+            self._manager(self._h2.send_goaway)
 
-    def _control(self, send: Work) -> None:
+    def _manager(self, send: Work) -> None:
         with suppress(NGH2Error):
             send()
         self.dispatcher.unflushed[self] = None

@@ -1,6 +1,6 @@
-"""Other quantisers, for scripts/accuracy.py. Each runs in a process of its own, so that its memory can be measured.
+"""Other quantizers, for scripts/accuracy.py. Each runs in a process of its own, so that its memory can be measured.
 
-    python scripts/quantisers.py NAME MODEL.onnx SAMPLES.npy OUTPUT.onnx
+    python scripts/quantizers.py NAME MODEL.onnx SAMPLES.npy OUTPUT.onnx
 
 `modelopt` needs an interpreter that has `nvidia-modelopt[onnx]`.
 """
@@ -15,7 +15,7 @@ import numpy as np
 _INPUT = "input"
 
 
-def onnxruntime_quantiser(model: str, samples: np.ndarray, output: str, *, tuned: bool) -> None:
+def onnxruntime_quantizer(model: str, samples: np.ndarray, output: str, *, tuned: bool) -> None:
     from onnxruntime import quantization as q
 
     class Reader(q.CalibrationDataReader):
@@ -32,7 +32,7 @@ def onnxruntime_quantiser(model: str, samples: np.ndarray, output: str, *, tuned
             row = next(self._rows, None)
             return None if row is None else {_INPUT: np.array(row[None])}
 
-    q.quant_pre_process(model, output, skip_symbolic_shape=True)  # Folds batch normalisation, as its manual advises.
+    q.quant_pre_process(model, output, skip_symbolic_shape=True)  # Folds batch normalization, as its manual advises.
     by_hand = {
         "activation_type": q.QuantType.QUInt8,
         "per_channel": True,
@@ -59,7 +59,7 @@ def main() -> None:
             output_path=output,
         )
     else:
-        onnxruntime_quantiser(model, samples, output, tuned=name == "ort-tuned")
+        onnxruntime_quantizer(model, samples, output, tuned=name == "ort-tuned")
 
 
 if __name__ == "__main__":

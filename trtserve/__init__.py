@@ -31,7 +31,7 @@ if TYPE_CHECKING:
     from trtserve.core.tensors import TensorSpec
     from trtserve.core.timing import LayerTime, Profile
     from trtserve.graph.network import Network, Tensor
-    from trtserve.runtime import Engine, ExecutionContext
+    from trtserve.runtime.engine import Engine, ExecutionContext
     from trtserve.validation import validate
 
 __all__ = [
@@ -72,7 +72,7 @@ _HOMES = {
     "core.tensors": ("TensorSpec",),
     "core.timing": ("LayerTime", "Profile"),
     "graph.network": ("Network", "Tensor"),
-    "runtime": ("Engine", "ExecutionContext"),
+    "runtime.engine": ("Engine", "ExecutionContext"),
     "client.client": ("AsyncClient", "Client", "InferResult"),
     "validation": ("validate",),
 }

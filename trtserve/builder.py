@@ -41,7 +41,8 @@ from trtserve.precision.plan import FP16
 from trtserve.precision.planner import Planned, budget_of
 from trtserve.precision.store import LOWERED_WEIGHTS, plan_files, plan_tensors
 from trtserve.prepared_model import PreparedModel, stored_network, with_stored_options
-from trtserve.runtime import Engine
+from trtserve.runtime.engine import Engine
+from trtserve.runtime.loaded import LoadedEngine
 
 log = logging.getLogger("trtserve")
 _FP16_ON_CPU = "on the CPU, FP16 nodes round as a GPU would and run slower than FP32: this is for checking, not speed"
@@ -58,14 +59,14 @@ class Builder:
 
         Each of `engine.info.warnings` also goes to the logger "trtserve".
         """
-        return _logged(build_engine(network, config or BuilderConfig(), LoadOptions(), self._progress))
+        return _public(build_engine(network, config or BuilderConfig(), LoadOptions(), self._progress))
 
     def rebuild(self, path: StrPath, config: BuilderConfig | None = None, *, source: StrPath | None = None) -> Engine:
         """Build an engine file again, for this machine, from the model stored in it or else from `source`.
 
         The engine's shape options, recipe, class names and precision plan carry over, unless `config` has its own.
         """
-        return _logged(rebuild_engine(Path(path), config or BuilderConfig(), source, self._progress))
+        return _public(rebuild_engine(Path(path), config or BuilderConfig(), source, self._progress))
 
 
 def rebuild_engine(
@@ -74,14 +75,14 @@ def rebuild_engine(
     source: StrPath | None,
     progress: Progress | None,
     options: LoadOptions | None = None,
-) -> Engine:
+) -> LoadedEngine:
     stored = container.read(path)
     network, config = stored_network(stored, str(path), source), with_stored_options(config, stored)
     plan_of = None if wants_plan(config) or not stored.plan else stored
     engine = build_engine(network, config, options or LoadOptions(), progress, plan_of=plan_of)
     if stored.plan and plan_of is None:
         note = f"the precision options started a new plan, in place of the engine's {stored.info.precision} one"
-        engine._file = replace(engine._file, info=replace(engine.info, notes=(*engine.info.notes, note)))
+        return engine.with_info(replace(engine.info, notes=(*engine.info.notes, note)))
     return engine
 
 
@@ -93,7 +94,7 @@ def build_engine(
     *,
     plan_of: EngineFile | None = None,
     lazy: bool = False,
-) -> Engine:
+) -> LoadedEngine:
     """Where `auto` picks TensorRT and that cannot take the model, the CPU gets it, with a warning.
 
     A `lazy` CPU engine is not loaded. A TensorRT engine always is, where it can be, so that it is checked.
@@ -122,17 +123,19 @@ def build_engine(
     )
     can_run = backend.probe().usable and not (lazy and backend is CPU)
     try:
-        engine = Engine(file, options, network.name, lazy=not can_run)
+        engine = LoadedEngine(file, options, network.name, lazy=not can_run)
     except ModelError as error:
         if not prepared_model.prepared.notes:
             raise
         raise ModelError(f"{error}. During the build:{listed(prepared_model.prepared.notes)}") from None
     if can_run and backend is not CPU and config.verify and not engine.info.timing_only:
-        _verify(engine, prepared_model, config, BuildLog(progress))
+        return _verified(engine, prepared_model, config, BuildLog(progress))
     return engine
 
 
-def _verify(engine: Engine, prepared_model: PreparedModel, config: BuilderConfig, build_log: BuildLog) -> None:
+def _verified(
+    engine: LoadedEngine, prepared_model: PreparedModel, config: BuilderConfig, build_log: BuildLog
+) -> LoadedEngine:
     def run(inputs: Arrays) -> Arrays:
         return context().run(inputs)
 
@@ -144,7 +147,7 @@ def _verify(engine: Engine, prepared_model: PreparedModel, config: BuilderConfig
     else:
         check_on_generated(run, prepared_model.prepared, planned, info, build_log)
     info = replace(info, notes=(*info.notes, *build_log.notes), warnings=(*info.warnings, *build_log.warnings))
-    engine._file = replace(engine._file, info=info)
+    return engine.with_info(info)
 
 
 def _build_file(
@@ -221,10 +224,10 @@ def _cpu_notes(planned: Planned) -> list[str]:
     return notes
 
 
-def _logged(engine: Engine) -> Engine:
+def _public(engine: LoadedEngine) -> Engine:
     for warning in engine.info.warnings:
         log.warning("%s", warning)
-    return engine
+    return Engine(engine)
 
 
 def _source_files(source: ir.Model, weight_file: weights.WeightFile) -> Files:

@@ -22,11 +22,10 @@ from trtserve.core.progress import BuildLog
 from trtserve.core.version import VERSION
 from trtserve.enginefile.container import EngineFile
 from trtserve.graph import weights
-from trtserve.graph.dynamic_shapes.indices import index_limits
+from trtserve.graph.dynamic_shapes.data_dependence import index_limits, is_steady
 from trtserve.graph.dynamic_shapes.shape_plan import plan_shapes
-from trtserve.graph.dynamic_shapes.steady import is_steady
 from trtserve.graph.importers import onnx_importer
-from trtserve.graph.network import Network
+from trtserve.graph.network import Network, model_of, network_from
 from trtserve.graph.passes.prepare import PreparedGraph, prepare
 from trtserve.graph.precisions import node_precisions
 from trtserve.precision.accuracy.budget import accepts_error, refuse_ruinous
@@ -51,12 +50,12 @@ class PreparedModel:
     @classmethod
     def of(cls, network: Network, config: BuilderConfig, backend: Backend) -> "PreparedModel":
         if not isinstance(network, Network):
-            raise InputError(f"expected a Network, not {type(network).__name__}: import a file with Network.from_onnx")
+            raise InputError(f"expected a Network, not {type(network).__name__}: import a file with Network.load")
         if not network.outputs:
             raise ModelError("the network has no output: call mark_output on a layer's result")
         recipe = None if config.preprocess is None else ImageTransform.parse(config.preprocess)
         class_names = () if config.class_names is None else read_class_names(config.class_names)
-        source = network._model.clone()
+        source = model_of(network).model.clone()
         weights.lift_constants(source)
         prepared = prepare(source, newest_opset())  # For any backend, so that a plan fits them all.
         shapes = plan_shapes(prepared, config)
@@ -67,7 +66,7 @@ class PreparedModel:
             built_for={},
             trtserve_version=VERSION,
             source_name=network.name,
-            source_sha256=network._sha256 or "",
+            source_sha256=model_of(network).sha256 or "",
             weight_bytes=0,
             build_ms=0,
             inputs=shapes.inputs,
@@ -79,7 +78,12 @@ class PreparedModel:
             precisions=node_precisions(prepared, shapes.facts),
             preprocess=config.preprocess,
             class_names=class_names,
-            notes=(*network._notes, *prepared.notes, *shapes.notes, *check_class_names(shapes.outputs, class_names)),
+            notes=(
+                *model_of(network).notes,
+                *prepared.notes,
+                *shapes.notes,
+                *check_class_names(shapes.outputs, class_names),
+            ),
         )
         return cls(source, prepared, info)
 
@@ -134,15 +138,15 @@ def stored_network(stored: EngineFile, origin: str, source: StrPath | None) -> N
     if info.bare_plan:
         raise ModelError(f"{origin} came from a bare plan, which holds no model: start from the ONNX model behind it")
     if source is not None:
-        network = Network.from_onnx(source)
-        if network._sha256 != info.source_sha256:
+        network = Network.load(source)
+        if model_of(network).sha256 != info.source_sha256:
             raise ModelError(
                 f"{source} is not the model that {origin} was built from ({info.source_name!r}, SHA-256 "
                 f"{info.source_sha256}): pass that one, or build {source} afresh"
             )
     elif stored.source:
-        network = Network(info.source_name)
-        network._adopt(onnx_importer.from_stored_source(stored.source), info.source_sha256)
+        model = onnx_importer.from_stored_source(stored.source)
+        network = network_from(info.source_name, onnx_importer.ImportedModel(model, info.source_sha256))
     else:
         raise ModelError(f"{origin} was built with --no-source: pass its model as --source {info.source_name}")
     return network

@@ -20,7 +20,8 @@ from trtserve.precision.accuracy.divergence import first_jump, tensor_errors
 from trtserve.precision.accuracy.top1 import Tally
 from trtserve.precision.lowering.lower import probe_lowering
 from trtserve.prepared_model import PreparedModel, stored_network, with_stored_options
-from trtserve.runtime import Engine
+from trtserve.runtime.engine import Engine, loaded_engine
+from trtserve.runtime.loaded import LoadedEngine
 
 MAX_CONFUSION_CLASSES = 20
 _ERROR_SAMPLES = 8
@@ -48,25 +49,24 @@ def validate(
         min_agreement: Fail under this top-1 agreement.
         source: The ONNX model of an engine that does not store it.
     """
-    if not isinstance(engine, Engine):
-        raise InputError(f"expected an Engine, not {type(engine).__name__}: open a file with Engine.load")
+    loaded = loaded_engine(engine)
     own = "cpu" if engine.info.backend == "cpu" else ON_DEVICE
     lowering = lowering or own
     if lowering not in (*LOWERINGS, own):
         raise InputError(f"there is no lowering {lowering!r}: choose one of {', '.join(LOWERINGS)}")
     check_budget(max_error, min_agreement)
     build_log = BuildLog(progress, warnings=list(engine.info.warnings if engine.info.timing_only else ()))
-    network = stored_network(engine._file, "the engine", source)
+    network = stored_network(loaded.file, "the engine", source)
     table = None if labels is None else Labels(Path(labels))
     samples = Dataset(data, engine.info, build_log, check_origin=table.of if table else str)
     if table is not None:
         table.check_stacks()
-    prepared_model = _prepared_model_of(engine._file, network)
+    prepared_model = _prepared_model_of(loaded.file, network)
     if lowering != own and prepared_model.planned is None:
         prepared_model = prepared_model.with_new_plan(BuilderConfig(), BuildLog())
     reference = Reference(prepared_model.prepared.model, only_outputs=lowering == ON_DEVICE)
     run, comparison = (
-        _runner(engine, prepared_model, None if lowering == own else lowering, reference),
+        _runner(loaded, prepared_model, None if lowering == own else lowering, reference),
         Comparison(reference),
     )
     for expected in build_log.track("Validating", reference.answers(samples), len(samples)):
@@ -138,7 +138,7 @@ def _prepared_model_of(stored: EngineFile, network: Network) -> PreparedModel:
 
 
 def _runner(
-    engine: Engine, prepared_model: PreparedModel, lowering: str | None, reference: Reference
+    engine: LoadedEngine, prepared_model: PreparedModel, lowering: str | None, reference: Reference
 ) -> Callable[[Request], Arrays]:
     if lowering is None or prepared_model.planned is None:
         context = engine.create_context()

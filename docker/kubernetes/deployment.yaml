@@ -1,4 +1,4 @@
-# It needs the claim `models` and the secret `trtserve`: see docs/deployment.md.
+# It needs the claim `models` and the secret `trtserve`: see docs/how-to/deploy.md.
 apiVersion: apps/v1
 kind: Deployment
 metadata:

@@ -212,7 +212,7 @@ def test_a_plan_that_would_answer_wrongly_or_not_load_gives_way(machine, cli, ve
     shapes = {"min_shapes": "x:1x3x4x4", "opt_shapes": "x:1x3x8x8", "max_shapes": "x:2x3x8x8"}
     source = f"({dtype}[N,3,H,W] x) => ({dtype}[N,3,H,W] y) {{ y = Relu(x) }}"
     engine = build(source, **shapes, **{"preprocess": "size=8x8"} | built)
-    container.write(Path("m.engine"), replace(engine._file, source={}))
+    container.write(Path("m.engine"), replace(engine._loaded.file, source={}))
     assert reason in cli("export", "m.engine", *DEEPSTREAM, *options).refusal
     engine.save("m.engine")
     assert reason in cli("export", "m.engine", *DEEPSTREAM, *options).out

@@ -25,7 +25,7 @@ POOLED = "(float[N,3,4,4] x) => (float[N,3,1,1] y) { y = GlobalAveragePool(x) }"
 
 
 def named(engine, path, *class_names):
-    container.write(Path(path), replace(engine._file, info=replace(engine.info, class_names=class_names)))
+    container.write(Path(path), replace(engine._loaded.file, info=replace(engine.info, class_names=class_names)))
 
 
 def config_of(name):
@@ -131,7 +131,7 @@ def test_a_dla_core_a_recipe_and_plugins_are_passed_on(machine, cli, tmp_path):
     settings = MemoryBlob(b'{"plugins": ["liba.so", "libb.so"]}')
     container.write(
         tmp_path / "m.engine",
-        replace(engine._file, payload=engine._file.payload | {"tensorrt/settings.json": settings}),
+        replace(engine._loaded.file, payload=engine._loaded.file.payload | {"tensorrt/settings.json": settings}),
     )
     out = cli("export", "m.engine", *TRITON).out
     assert "recipe 'imagenet'" in out

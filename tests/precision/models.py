@@ -99,7 +99,8 @@ def exported(source, folder, **config):
 def operators(engine):
     """Of the graph that a CPU engine runs."""
     return [
-        node.op_type for node in onnx.load_from_string(bytes(engine._file.payload["cpu/model.onnx"].read())).graph.node
+        node.op_type
+        for node in onnx.load_from_string(bytes(engine._loaded.file.payload["cpu/model.onnx"].read())).graph.node
     ]
 
 

@@ -14,7 +14,7 @@ def require_rtx():
 
 
 def plan_of(engine):
-    return bytes(engine._file.payload[PLAN].read())
+    return bytes(engine._loaded.file.payload[PLAN].read())
 
 
 def build_plan(model, shapes):

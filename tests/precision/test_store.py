@@ -16,7 +16,7 @@ BUILDS = {
 
 
 def hashes(engine):
-    return {name: blob.sha256 for name, blob in {**engine._file.payload, **engine._file.plan}.items()}
+    return {name: blob.sha256 for name, blob in {**engine._loaded.file.payload, **engine._loaded.file.plan}.items()}
 
 
 @pytest.mark.parametrize("make", BUILDS.values(), ids=BUILDS)

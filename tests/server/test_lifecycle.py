@@ -123,7 +123,7 @@ def test_without_strict_readiness_it_still_waits_for_every_first_load(tmp_path, 
     with unloaded_server(tmp_path, strict_readiness=False) as server, Client(server.address) as client:
         server.load()
         save(tmp_path / "b.onnx", RELU)
-        server.control.load("b")
+        server.manager.load("b")
     assert seen == [("a", False), ("b", False), ("c", False), ("b", True)]
 
 

@@ -124,7 +124,7 @@ def test_an_unload_answers_what_it_had_accepted_and_then_frees_the_engine(tmp_pa
                 accepted = [pool.submit(over_grpc, client, "m", x) for x in inputs[:3]]
                 accepted += [pool.submit(over_http, server.addresses["http"], "m", x) for x in inputs[3:]]
                 wait_until(lambda: served(server, "m").report().waiting == 6)
-                unloading = pool.submit(server.control.unload, "m")
+                unloading = pool.submit(server.manager.unload, "m")
                 wait_until(lambda: not client.is_ready("m"))
                 assert not unloading.done()
             assert ([each.result(60) for each in accepted], unloading.result(60)) == ([1] * 6, None)
@@ -176,7 +176,7 @@ def test_loads_unloads_and_requests_at_once_neither_deadlock_nor_cross(tmp_path,
             list(pool.map(change, [random.Random(10 * seed + number) for number in range(3)]))
             for name, (_, amount) in amounts.items():
                 put_model(tmp_path / name, engines[amount])
-                server.control.load(name)
+                server.manager.load(name)
             wait_until(lambda: set(answers[-12:]) == {("a", 2), ("b", 4)})
         assert all(amount in amounts[name] for name, amount in answers)
 

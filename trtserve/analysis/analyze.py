@@ -18,7 +18,7 @@ from trtserve.enginefile.bare import read_any
 from trtserve.enginefile.container import EngineFile, holds_engine
 from trtserve.graph import weights
 from trtserve.graph.dynamic_shapes.shape_plan import ShapePlan, plan_shapes
-from trtserve.graph.network import Network
+from trtserve.graph.network import Network, model_of
 from trtserve.graph.passes.prepare import prepare
 
 USUAL_JETSON = "jetson-agx-orin"
@@ -38,7 +38,7 @@ class Subject:
     def open(cls, path: Path, config: BuilderConfig, source: StrPath | None = None) -> "Subject":
         if holds_engine(path):
             return cls.of_engine(read_any(path), str(path), config, source)
-        return cls(path.name, Network.from_onnx(path), config)
+        return cls(path.name, Network.load(path), config)
 
     @classmethod
     def of_engine(
@@ -52,14 +52,14 @@ class Subject:
 
     def analyze(self, question: AnalysisOptions) -> Analysis:
         question, notes = _settled(replace(question, built=self.built))
-        source = self.network._model.clone()
+        source = model_of(self.network).model.clone()
         weights.lift_constants(source)
         prepared = prepare(source, onnx.defs.onnx_opset_version())
         plan = plan_shapes(prepared, replace(self.config, dla_core=question.dla_core))
         is_ranged = self.config.max_shapes is not None or self.config.max_batch is not None
         shapes, shape_notes = _shapes(plan, is_ranged=is_ranged)
-        notes += (*self.network._notes, *prepared.notes, *shape_notes)
-        return Analyzer(prepared, shapes, question).analysis(self.name, self.network._sha256 or "", notes)
+        notes += (*model_of(self.network).notes, *prepared.notes, *shape_notes)
+        return Analyzer(prepared, shapes, question).analysis(self.name, model_of(self.network).sha256 or "", notes)
 
 
 def _settled(question: AnalysisOptions) -> tuple[AnalysisOptions, tuple[str, ...]]:

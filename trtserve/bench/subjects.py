@@ -13,7 +13,7 @@ from trtserve.bench.results import Load, Setting
 from trtserve.core.errors import InputError
 from trtserve.core.info import EngineInfo
 from trtserve.core.tensors import Arrays
-from trtserve.runtime import Engine, ExecutionContext
+from trtserve.runtime.loaded import LoadedContext, LoadedEngine
 
 MAX_STREAMS = 256
 _USUAL_CONNECTIONS = 4
@@ -59,19 +59,19 @@ class Subject:
 class LocalDriver:
     is_served = False
 
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: LoadedEngine) -> None:
         self.engine = engine
-        self._contexts: list[ExecutionContext] = []
+        self._contexts: list[LoadedContext] = []
 
     def run(self, inputs: Arrays) -> Arrays:
         return self.contexts(len(self._contexts) or 1)[0].run(inputs)
 
-    def contexts(self, count: int) -> list[ExecutionContext]:
+    def contexts(self, count: int) -> list[LoadedContext]:
         """On the CPU, overlapping runs share out the cores as they would in a server with so many contexts."""
         if count != len(self._contexts):
             self._contexts, engine = [], self.engine
             if count > 1 and engine.info.backend == "cpu":
-                engine = Engine(engine._file, replace(engine._options, served_contexts=count), engine._origin)
+                engine = LoadedEngine(engine.file, replace(engine.options, served_contexts=count), engine.origin)
             self._contexts = [engine.create_context() for _ in range(count)]
         return self._contexts
 
@@ -79,7 +79,7 @@ class LocalDriver:
         contexts = self.contexts(load.concurrency or 1)
         for context in contexts:  # A first run of a shape may take longer than the whole warm-up.
             context.run(requests[0])
-        runners = [context._runner for context in contexts]
+        runners = [context.runner for context in contexts]
         return LocalLoop(requests, span).record(
             [each.stopwatch.timed_run if each.stopwatch else each.run for each in runners]
         )

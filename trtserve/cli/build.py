@@ -81,6 +81,6 @@ def build(
         if rebuilding:
             engine = rebuild_engine(model, config, source, progress)
         else:
-            engine = build_engine(Network.from_onnx(model), config, LoadOptions(), progress)
+            engine = build_engine(Network.load(model), config, LoadOptions(), progress)
     engine.save(output)
     describe_engine(output, json=json, verify=False)

@@ -27,7 +27,7 @@ def _demonstrate(path: Path, digit: int) -> None:
     from trtserve.server.server import Server
     from trtserve.server.transport.ports import GRPC, Address
 
-    engine = Builder().build(Network.from_onnx(ASSETS / "digits.onnx"))
+    engine = Builder().build(Network.load(ASSETS / "digits.onnx"))
     engine.save(path)
     terminal.show(
         f"1. Built {path.name} from digits.onnx, for the {engine.info.backend} backend in {engine.info.precision}"

@@ -41,10 +41,10 @@ def _as_tensorrt_sees_it(file: "EngineFile", path: Path) -> "EngineFile":
 
     from trtserve.backends.base import LoadOptions
     from trtserve.core.errors import TrtserveError
-    from trtserve.runtime import Engine
+    from trtserve.runtime.loaded import LoadedEngine
 
     try:
-        return Engine(file, LoadOptions(), str(path))._file
+        return LoadedEngine(file, LoadOptions(), str(path)).file
     except TrtserveError as error:
         warning = f"only the header is shown, because the rest is known only once the plan loads: {error}"
         return replace(file, info=replace(file.info, warnings=(warning,)))

@@ -11,6 +11,7 @@ from trtserve.cli import analyze, bench, build, demo, doctor, exec, export, insp
 from trtserve.cli.options import BAD_INPUT, VERDICT_FAILED
 from trtserve.core.errors import BudgetError, TrtserveError
 from trtserve.core.lazy_sympy import defer_sympy
+from trtserve.core.option_names import as_flag, using_spelling
 from trtserve.core.progress import BUILDER_THREAD
 from trtserve.core.text import printable
 from trtserve.core.version import VERSION
@@ -54,7 +55,8 @@ def main() -> None:
     if hasattr(sys.stdout, "reconfigure"):  # A name from a model must not crash a terminal that cannot show it.
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        app(prog_name="trtserve")
+        with using_spelling(as_flag):
+            app(prog_name="trtserve")
     except SystemExit as stop:
         # TensorRT 8.6 cannot cancel a build, and Python would wait for it.
         if any(thread.name == BUILDER_THREAD for thread in threading.enumerate()):

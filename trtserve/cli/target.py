@@ -21,7 +21,7 @@ from trtserve.report import terminal
 if TYPE_CHECKING:
     from trtserve.client.client import Client
     from trtserve.enginefile.container import EngineFile
-    from trtserve.runtime import Engine
+    from trtserve.runtime.loaded import LoadedEngine
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ def open_target(
     if not is_served(target):
         context = open_engine(Path(target), config, options).create_context()
         info = with_recipe(context.engine.info, recipe)
-        yield OpenTarget(info, context.run, context.profile, file=replace(context.engine._file, info=info))
+        yield OpenTarget(info, context.run, context.profile, file=replace(context.engine.file, info=info))
         return
     with open_served(target, options) as (client, model, info):
         yield OpenTarget(
@@ -97,19 +97,19 @@ def served_model(target: str) -> tuple[str, str, dict[str, str]]:
     return f"{scheme}://{address}", model.strip("/"), access
 
 
-def open_engine(path: Path, config: BuilderConfig, options: LoadOptions) -> "Engine":
+def open_engine(path: Path, config: BuilderConfig, options: LoadOptions) -> "LoadedEngine":
     from trtserve.enginefile.bare import read_any
     from trtserve.enginefile.container import holds_engine
-    from trtserve.runtime import Engine
+    from trtserve.runtime.loaded import LoadedEngine
 
     if holds_engine(path):
-        engine = Engine(read_any(path), options, str(path))
+        engine = LoadedEngine(read_any(path), options, str(path))
     else:
         from trtserve.builder import build_engine
         from trtserve.graph.network import Network
 
         config = replace(config, device=next(iter(options.devices), None), plugins=options.plugins)
-        engine = build_engine(Network.from_onnx(path), config, options)
+        engine = build_engine(Network.load(path), config, options)
         terminal.note(*engine.info.notes)
     terminal.warn(*engine.info.warnings)
     return engine

@@ -32,13 +32,16 @@ def validate(
     from trtserve.report import terminal
     from trtserve.report.progress import showing_progress
     from trtserve.report.validation import show_validation
-    from trtserve.runtime import Engine
+    from trtserve.runtime.engine import Engine
+    from trtserve.runtime.loaded import LoadedEngine
 
     # A simulation needs no GPU, so the engine loads only if it is run.
-    loaded = Engine(container.read(engine), options.load_options(locals()), str(engine), lazy=lowering is not None)
+    loaded = LoadedEngine(
+        container.read(engine), options.load_options(locals()), str(engine), lazy=lowering is not None
+    )
     with showing_progress() as progress:
         result = validation.validate(
-            loaded,
+            Engine(loaded),
             data,
             labels=labels,
             lowering=lowering,

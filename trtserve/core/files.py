@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import BinaryIO, NoReturn
 
 from trtserve.core.errors import InputError, TrtserveError
+from trtserve.core.sizes import format_size
 
 StrPath = str | os.PathLike[str]
 PARTIAL = ".trtserve-{}.partial"
@@ -30,6 +31,14 @@ def open_to_read(path: Path, error: type[TrtserveError]) -> BinaryIO:
         raise error(f"{path} does not exist: check the path") from None
     except OSError as cause:
         raise error(f"cannot read {path}: {cause.strerror}") from None
+
+
+def read_limited(path: Path, limit: int, error: type[TrtserveError]) -> bytes:
+    """Read a whole file, or raise `error` if it has more than `limit` bytes."""
+    with open_to_read(path, error) as file:
+        if len(content := file.read(limit + 1)) > limit:
+            raise error(f"{path} is over the limit of {format_size(limit)}: check that it is the right file")
+    return content
 
 
 def real_path(path: Path) -> Path:

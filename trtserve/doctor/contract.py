@@ -12,7 +12,7 @@ from trtserve.doctor.answers import require_equal
 from trtserve.doctor.models import noise
 from trtserve.doctor.steps import CheckError, NotApplicableError, require
 from trtserve.doctor.subject import Subject
-from trtserve.runtime import Engine, ExecutionContext
+from trtserve.runtime.engine import Engine, ExecutionContext, loaded_context
 
 _THREADS, _RUNS_IN_A_THREAD = 4, 25
 _GRAPH_RUNS = 20
@@ -72,7 +72,7 @@ def cuda_graphs(subject: Subject) -> str:
     if not subject.device.graphs:
         raise NotApplicableError("this CUDA library cannot capture; cuda-bindings can")
     context, replayed = subject.context(models.ROWS), 0
-    runner: Any = context._runner  # Right answers alone do not show that a graph gave them.
+    runner: Any = loaded_context(context).runner  # Right answers alone do not show that a graph gave them.
     for batch in (2, 32):
         for run in range(_GRAPH_RUNS):
             inputs = _rows(batch, seed=run)

@@ -12,7 +12,7 @@ from trtserve.core.config import BuilderConfig
 from trtserve.doctor.models import NON_ZERO, Model
 from trtserve.doctor.steps import CheckError, NotApplicableError
 from trtserve.graph.network import Network
-from trtserve.runtime import Engine, ExecutionContext
+from trtserve.runtime.engine import Engine, ExecutionContext
 
 
 class Subject:

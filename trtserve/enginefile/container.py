@@ -1,4 +1,4 @@
-"""The container: an uncompressed ZIP64 whose members start on page boundaries. See docs/engine-file.md."""
+"""The container: an uncompressed ZIP64 whose members start on page boundaries. See docs/reference/engine-file.md."""
 
 import hashlib
 import mmap

@@ -42,7 +42,7 @@ def stored_graph(stored: EngineFile) -> ir.Model:
 
 
 def new_graph(path: Path, config: BuilderConfig, progress: Progress | None) -> tuple[ir.Model, EngineInfo]:
-    prepared_model = PreparedModel.of(Network.from_onnx(path), config, CPU)
+    prepared_model = PreparedModel.of(Network.load(path), config, CPU)
     refuse_unknown_operators(graph := prepared_model.prepared)
     if wants_plan(config):
         prepared_model = prepared_model.with_new_plan(config, BuildLog(progress), CPU.weight_limit(), lowering="cpu")

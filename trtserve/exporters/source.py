@@ -20,7 +20,7 @@ def prepare_for_export(
 ) -> tuple[PreparedModel, Planned, BuilderConfig]:
     """`path` is an engine, whose plan and options are used unless `config` asks for others, or an ONNX model."""
     stored = container.read(path) if container.holds_engine(path) else None
-    network = Network.from_onnx(path) if stored is None else stored_network(stored, str(path), source)
+    network = Network.load(path) if stored is None else stored_network(stored, str(path), source)
     config = config if stored is None else with_stored_options(config, stored)
     prepared_model = PreparedModel.of(network, config, CPU)
     if stored is not None and stored.plan and not wants_plan(config):

@@ -15,6 +15,7 @@ from trtserve.core.files import StrPath
 from trtserve.core.shapes import OPEN
 from trtserve.core.text import quoted, unique_name
 from trtserve.graph.importers import onnx_importer
+from trtserve.graph.importers.onnx_importer import ImportedModel
 from trtserve.graph.shape_inference.facts import Fact
 from trtserve.graph.shape_inference.inference import Inference
 from trtserve.graph.walk import tensor_names
@@ -70,6 +71,17 @@ class Tensor:
 Operand = Tensor | ArrayLike
 
 
+def network_from(name: str, imported: ImportedModel) -> "Network":
+    network = Network(name)
+    network._adopt(imported.model, imported.sha256, imported.notes)
+    return network
+
+
+def model_of(network: "Network") -> ImportedModel:
+    """The IR behind a network, for other packages. Clone it before changing it."""
+    return ImportedModel(network._model, network._sha256, network._notes)
+
+
 class Network:
     """A model before it is built. Every node has a unique name, which all reports use.
 
@@ -82,6 +94,11 @@ class Network:
             raise ModelError(f"opset {opset} is out of range: use 7 to {onnx.defs.onnx_opset_version()}")
         self.name = name
         self._adopt(ir.Model(ir.Graph([], [], nodes=[], opset_imports={"": opset}, name=name), ir_version=10))
+
+    @classmethod
+    def load(cls, path: StrPath) -> "Network":
+        """Import a model file."""
+        return network_from(Path(path).name, onnx_importer.from_file(Path(path)))
 
     @classmethod
     def from_onnx(cls, model: StrPath | bytes | onnx.ModelProto) -> "Network":

@@ -14,7 +14,7 @@ from trtserve.core.errors import InputError
 from trtserve.core.gpu_options import DLA_POOLS
 from trtserve.core.shapes import OPEN, Shape, format_shape
 from trtserve.core.text import quoted
-from trtserve.graph.network import Network, Tensor
+from trtserve.graph.network import Network, Tensor, model_of
 from trtserve.graph.passes.retype_io import retype_edges
 from trtserve.trtexec.flags import Flags
 from trtserve.trtexec.log import Log
@@ -112,7 +112,7 @@ def _precision(network: Network, flags: Flags, log: Log) -> dict[str, Any]:
         "layer_precision": _pins(network, flags, log),
     }
     wants_int8, cache = "int8" in flags or "best" in flags, flags.text("calib")
-    if any(node.op_type in _QUANTIZED for node in network._model.graph.all_nodes()):
+    if any(node.op_type in _QUANTIZED for node in model_of(network).model.graph.all_nodes()):
         log.warn(*flags.without_effect(["calib"], "the model is already quantized, and keeps its own scales"))
     elif not (wants_int8 or "int8" in options["layer_precision"].values()):
         log.warn(*flags.without_effect(["calib"], "there is no --int8"))
@@ -132,7 +132,7 @@ def _pins(network: Network, flags: Flags, log: Log) -> dict[str, str]:
         idle = "--precisionConstraints is none"
         log.warn(*flags.without_effect(["layerPrecisions", "layerOutputTypes"], idle))
         return {}
-    names, pins = [node.name or "" for node in network._model.graph], dict[str, str]()
+    names, pins = [node.name or "" for node in model_of(network).model.graph], dict[str, str]()
     for pattern, precision in pairs("layerPrecisions", flags.text("layerPrecisions")):
         if not (is_there := matching(pattern, names)) or precision not in PRECISIONS:
             reason = f"a layer can be pinned only to {', '.join(PRECISIONS)}" if is_there else "no node has that name"

@@ -20,7 +20,7 @@ from trtserve.core.timing import OPTIMIZED_AWAY
 from trtserve.data.destination import check_destination
 from trtserve.enginefile.bare import read_any
 from trtserve.exporters.bare_plan import plan_differences
-from trtserve.runtime import MAX_PROFILE_RUNS, Engine
+from trtserve.runtime.loaded import MAX_PROFILE_RUNS, LoadedEngine
 from trtserve.trtexec import dumps
 from trtserve.trtexec.feeding import inputs_for
 from trtserve.trtexec.flags import BUILD_SWITCHES, BUILD_VALUES, RUN_SWITCHES, RUN_VALUES, Flags, help_lines
@@ -112,7 +112,7 @@ def _backend(flags: Flags) -> tuple[Backend, str | None]:
     return choose(BuilderConfig(backend=flags.text("backend", "auto"), device=device, dla_core=core, plugins=plugins))
 
 
-def _build(flags: Flags, options: LoadOptions, log: Log) -> Engine:
+def _build(flags: Flags, options: LoadOptions, log: Log) -> LoadedEngine:
     from trtserve.builder import build_engine
     from trtserve.graph.network import Network
     from trtserve.report.progress import showing_progress
@@ -121,7 +121,7 @@ def _build(flags: Flags, options: LoadOptions, log: Log) -> Engine:
     backend, why = _backend(flags)
     _start(backend.name, backend.environment(flags.whole("device", 0, 1023)), flags, log)
     log.warn(*([why] if why and backend.name == "cpu" else []))
-    network = Network.from_onnx(flags.text("onnx"))
+    network = Network.load(flags.text("onnx"))
     config = configure(network, flags, backend, log)
     with showing_progress() as progress:
         try:
@@ -139,7 +139,7 @@ def _build(flags: Flags, options: LoadOptions, log: Log) -> Engine:
     return engine
 
 
-def _load(flags: Flags, options: LoadOptions, log: Log) -> Engine:
+def _load(flags: Flags, options: LoadOptions, log: Log) -> LoadedEngine:
     started, path = time.perf_counter(), Path(flags.text("loadEngine"))
     file = read_any(path)
     backend, core = file.info.backend, flags.whole("useDLACore", 0, 1023)
@@ -150,15 +150,15 @@ def _load(flags: Flags, options: LoadOptions, log: Log) -> Engine:
         if not file.info.bare_plan and file.info.dla_core is None:
             raise InputError(f"{path} was not built for a DLA: leave --useDLACore out, or build it again with that")
         file = replace(file, info=replace(file.info, dla_core=core))
-    engine = Engine(file, options, str(path))
+    engine = LoadedEngine(file, options, str(path))
     _start(backend, engine.info.built_for, flags, log)
     log.warn(*flags.without_effect((*BUILD_VALUES, *BUILD_SWITCHES), "the engine is already built"))
     log.info(f"Engine deserialized in {time.perf_counter() - started:g} sec.")
     return engine
 
 
-def _save(engine: Engine, path: Path, log: Log) -> None:
-    payload = engine._file.payload
+def _save(engine: LoadedEngine, path: Path, log: Log) -> None:
+    payload = engine.file.payload
     if PLAN not in payload:
         engine.save(path)
         log.warn(f"{path} is an engine of trtserve's CPU backend, and no TensorRT plan: only trtserve can load it")
@@ -171,9 +171,9 @@ def _save(engine: Engine, path: Path, log: Log) -> None:
 def _report_layers(
     driver: LocalDriver, inputs: Callable[[], Arrays], flags: Flags, log: Log, *, is_detailed: bool
 ) -> None:
-    info, inspected = driver.engine.info, driver.engine._loaded().describe_layers()
+    info, inspected = driver.engine.info, driver.engine.executable().describe_layers()
     if inspected is None:  # The CPU backend learns its layers from a run.
-        layers = driver.contexts(1)[0]._trace(inputs()).layers
+        layers = driver.contexts(1)[0].trace(inputs()).layers
         described = [{"Name": each.name, "Nodes": each.nodes} for each in layers if each.name != OPTIMIZED_AWAY]
         inspected = json.dumps({"Layers": described, "Bindings": [each.name for each in (*info.inputs, *info.outputs)]})
     document = dumps.layer_document(inspected, is_detailed=is_detailed)
@@ -201,7 +201,7 @@ def _run(driver: LocalDriver, inputs: Arrays, method: Method, flags: Flags, log:
         dumps.write_raw("output", outputs, log, _files_read(flags))
     if "dumpProfile" in flags or "exportProfile" in flags:
         runs = min(len(times.starts) // method.streams, MAX_PROFILE_RUNS)
-        entries = dumps.profile_entries(driver.contexts(1)[0]._runner.trace(inputs, runs))
+        entries = dumps.profile_entries(driver.contexts(1)[0].runner.trace(inputs, runs))
         if "dumpProfile" in flags:
             log.info(*dumps.profile_lines(entries))
         if "exportProfile" in flags:

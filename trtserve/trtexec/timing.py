@@ -11,7 +11,7 @@ from trtserve.bench.recording import MAX_QUERIES, Recording, Span
 from trtserve.bench.statistics import percentile
 from trtserve.bench.subjects import MAX_STREAMS, LocalDriver
 from trtserve.core.tensors import Array, Arrays
-from trtserve.runtime import ExecutionContext
+from trtserve.runtime.loaded import LoadedContext
 from trtserve.trtexec.flags import Flags
 from trtserve.trtexec.log import Log
 
@@ -42,10 +42,10 @@ class Method:
         recording = LocalLoop([inputs], self._span, idle_seconds=self._idle_seconds).record(queries)
         return Times.of(recording, transfers=self._transfers)
 
-    def _query(self, context: ExecutionContext, inputs: Arrays) -> Query:
+    def _query(self, context: LoadedContext, inputs: Arrays) -> Query:
         context.run(inputs)
-        if (stopwatch := context._runner.stopwatch) is None:
-            return context._runner.run
+        if (stopwatch := context.runner.stopwatch) is None:
+            return context.runner.run
         repeat = partial(stopwatch.timed_repeat, transfers=self._transfers)
         return lambda _: repeat()
 

@@ -163,7 +163,7 @@ def test_instance_groups_choose_the_gpus_and_an_unload_frees_them(machine, tmp_p
     with serving(tmp_path / "m") as server, Client(server.address) as client:
         assert contexts() == [0, 0, 2, 2]
         ask(client, rows=4)
-        server.control.unload("m")
+        server.manager.unload("m")
         assert contexts() == []
 
 
@@ -177,7 +177,7 @@ def test_beside_an_engine_a_plan_must_be_its_export(machine, cli, tmp_path, stem
         ask(client)
         plan.write_bytes(bare_plan(trt, DENSE))
         with pytest.raises(ServerError, match=f"{engine} and {plan} .* not an export"):
-            server.control.load("m")
+            server.manager.load("m")
 
 
 def test_a_bare_plan_beside_an_onnx_file_needs_the_configs_word(machine, tmp_path):

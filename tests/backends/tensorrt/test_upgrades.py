@@ -64,7 +64,7 @@ def test_hardware_compatibility_and_a_like_gpu(machine, tmp_path, caplog):
 
 def test_an_engine_cannot_name_a_file_for_its_rebuild(machine, cli, tmp_path):
     machine.install()
-    stored = build(DENSE)._file
+    stored = build(DENSE)._loaded.file
     named = {"plugins": ["/absent/evil.so"], "timing_cache": "written", "calib_cache": "written", "device": 7}
     container.write(tmp_path / "m.engine", replace(stored, options=stored.options | named))
     assert cli("build", "m.engine", "-o", "new.engine").status == 0

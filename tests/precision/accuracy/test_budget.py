@@ -57,10 +57,12 @@ def test_agreement_alone_does_not_excuse_a_ruinous_error(fragile):
 @pytest.mark.parametrize("pins", [None, {"first": "fp16"}])
 def test_a_wrong_engine_of_an_older_release_opens_but_is_not_passed_on(cli, fragile, pins):
     engine = build(with_one_fragile_layer(2000), int8=True, calib="x.npy", max_error=99, layer_precision=pins)
-    plan = json.loads(bytes(engine._file.plan["plan.json"].read()))
+    plan = json.loads(bytes(engine._loaded.file.plan["plan.json"].read()))
     del plan["error_accepted"]
-    plan_files = engine._file.plan | {"plan.json": MemoryBlob(json.dumps(plan).encode())}
-    engine._file = replace(engine._file, options=engine._file.options | {"max_error": None}, plan=plan_files)
+    plan_files = engine._loaded.file.plan | {"plan.json": MemoryBlob(json.dumps(plan).encode())}
+    engine._loaded.file = replace(
+        engine._loaded.file, options=engine._loaded.file.options | {"max_error": None}, plan=plan_files
+    )
     engine.save("old.engine")
     assert "int8" in Engine.load("old.engine").info.precision
     assert cli("export", "old.engine", "--format", "triton", "-o", "out").status == 1

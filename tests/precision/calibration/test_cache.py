@@ -38,7 +38,7 @@ def test_the_same_command_gives_the_same_engine_and_leaves_the_cache_alone(tmp_p
     path, options = tmp_path / "c.cache", {"int8": True, "calib": images(8)}
     first, written = build(resnet(), calib_cache=path, **options), path.stat().st_mtime_ns
     second = build(resnet(), calib_cache=path, **options)
-    assert first._file.payload["lowered.bin"].sha256 == second._file.payload["lowered.bin"].sha256
+    assert first._loaded.file.payload["lowered.bin"].sha256 == second._loaded.file.payload["lowered.bin"].sha256
     assert path.stat().st_mtime_ns == written
     assert any("were read from c.cache" in note for note in second.info.notes)
 

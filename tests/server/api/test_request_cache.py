@@ -34,7 +34,7 @@ UNKNOWN_FIELD, EMPTY_ID, FAULTY_ID = b"\xfa\x01\x02ab", b"\x1a\x00", b"\x1a\x01\
 def registry(tmp_path_factory):
     folder = tmp_path_factory.mktemp("models")
     with serving(*(save(folder / f"{name}.onnx", text) for name, (text, _) in MODELS.items())) as server:
-        assert not server.control.failures
+        assert not server.manager.failures
         yield server._processes.model_host.registry
 
 

@@ -12,7 +12,7 @@ from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 from tests.server.local import Served
 from tests.support import RELU, ask_http, build, f32, floats, model, put_model, serving
 from trtserve import Client, InputError, ModelError
-from trtserve.runtime import ExecutionContext
+from trtserve.runtime.loaded import LoadedContext
 from trtserve.server.api.metadata import model_config, model_metadata
 
 X = 'input { name: "x" data_type: TYPE_FP32 dims: [4] }'
@@ -89,8 +89,8 @@ def test_warm_up_runs_on_each_context_and_is_not_counted(tmp_path, monkeypatch):
         return f'model_warmup {{ {more} inputs {{ key: "ids" value {{ data_type: TYPE_INT64 dims: [1] {data} }} }} }}'
 
     config = sample("zero_data: true", "count: 2") + sample('input_data_file: "row"', 'name: "w" batch_size: 3')
-    folder, seen, real = put_model(tmp_path / "m", LOOKUP, config=config), [], ExecutionContext.run
-    monkeypatch.setattr(ExecutionContext, "run", lambda self, x: (seen.append(x["ids"].tolist()), real(self, x)))
+    folder, seen, real = put_model(tmp_path / "m", LOOKUP, config=config), [], LoadedContext.run
+    monkeypatch.setattr(LoadedContext, "run", lambda self, x: (seen.append(x["ids"].tolist()), real(self, x)))
     (folder / "warmup").mkdir()
     np.array([1, 0, 0], np.int64).tofile(folder / "warmup/row")  # Only the first row counts.
     served = Served(folder, contexts=2)

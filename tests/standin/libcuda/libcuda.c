@@ -1,6 +1,6 @@
 // A strict libcuda.so.1 on host memory, so that real cuda-bindings and pycuda run without a GPU.
 //
-// Queued work runs only when its stream is synchronised, and memory is garbage until it is written. A device address is
+// Queued work runs only when its stream is synchronized, and memory is garbage until it is written. A device address is
 // a host address. Misuse fails the call and is also recorded; what no test took is printed at exit, with leaks.
 // STANDIN_CUDA_VERSION sets the driver's version, and STANDIN_CUDA_INIT the status of cuInit.
 #define _GNU_SOURCE
@@ -417,7 +417,7 @@ int cuEventElapsedTime(float *ms, Handle first, Handle second) {
     FIND(start, EVENT, first);
     FIND(end, EVENT, second);
     if (start->recorded == NEVER || end->recorded == NEVER) return misuse(INVALID_HANDLE, "an event was not recorded");
-    if (start->recorded == PENDING || end->recorded == PENDING) return misuse(NOT_READY, "read before synchronise");
+    if (start->recorded == PENDING || end->recorded == PENDING) return misuse(NOT_READY, "read before synchronize");
     return *ms = end->ms - start->ms, OK;
 }
 

@@ -163,7 +163,7 @@ class Builder:
                 for each in (*network._inputs, *network._outputs)
             },
             "rounding": record.rounded,
-            "quantized": quantized,
+            "quantised": quantized,  # As the golden TensorRT engine spells it.
             "layers": fusion.engine_layers(graph, record.on_dla),
             "weight_bytes": 1024 + sum(array.nbytes for array in graph.weights.values()),
             "activation_bytes": 1024 + 8 * max(volumes, default=0),

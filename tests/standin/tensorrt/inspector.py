@@ -30,7 +30,7 @@ class Inspector:
         if self._facts["verbosity"] != "DETAILED":
             return layer["name"]
         first = next(iter(layer["nodes"]), None)
-        lowered = "INT8" if first in self._facts["quantized"] else self._facts["rounding"].get(first)
+        lowered = "INT8" if first in self._facts["quantised"] else self._facts["rounding"].get(first)
         return {
             "Name": layer["name"],
             "LayerType": layer["type"],

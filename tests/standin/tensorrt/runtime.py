@@ -70,7 +70,7 @@ class Engine:
         self._runtime = runtime  # The bindings keep it alive for the engine.
         self._data, self._facts, self._tensors, self._device = data, facts, facts["tensors"], lease.hold(self).device
         plugins = {name: self._library.plugins[name] for name in facts["plugins"]}
-        self._interpreter = Interpreter(graph, facts["version"], plugins, facts["rounding"], facts["quantized"])
+        self._interpreter = Interpreter(graph, facts["version"], plugins, facts["rounding"], facts["quantised"])
         self._capturable = not graph.data_dependent and not any(node.op in CONTROL_FLOW for node in graph.nodes)
         self._states, self._resolved = [], {}
 

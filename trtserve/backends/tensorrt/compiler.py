@@ -24,7 +24,7 @@ from trtserve.core.config import uses_dla, wants_plan
 from trtserve.core.errors import BlockedError, ModelError
 from trtserve.core.gpu_options import parse_shape_values, plugin_paths
 from trtserve.core.info import EngineInfo
-from trtserve.graph.dynamic_shapes.indices import binding_limits
+from trtserve.graph.dynamic_shapes.data_dependence import binding_limits
 
 
 def check(library: Library, device: Device | None, job: CompileJob) -> None:

@@ -40,8 +40,8 @@ _EXPORT_AGAIN = "export the model again"
 @dataclass(frozen=True)
 class ImportedModel:
     model: ir.Model
-    sha256: str
-    notes: tuple[str, ...]
+    sha256: str | None  # None for a network that was defined or changed in memory.
+    notes: tuple[str, ...] = ()
 
 
 def from_file(path: Path) -> ImportedModel:

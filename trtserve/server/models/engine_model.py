@@ -20,7 +20,7 @@ from trtserve.protocol import details
 from trtserve.protocol.calls import Call, Content, Done, Outcome
 from trtserve.protocol.messages import Message
 from trtserve.protocol.status import FaultLog, cancellation
-from trtserve.runtime import ExecutionContext
+from trtserve.runtime.loaded import LoadedContext
 from trtserve.server.api import decoding
 from trtserve.server.api.outputs import Wanted, classified, write_to_places
 from trtserve.server.api.replies import ReplyWriter
@@ -77,7 +77,7 @@ class EngineModel:
         self,
         name: str,
         version: str,
-        contexts: Sequence[ExecutionContext],
+        contexts: Sequence[LoadedContext],
         settings: ModelSettings,
         statistics: Statistics,
         server_context: ServerContext,
@@ -157,7 +157,7 @@ class EngineModel:
         if key is None and self._skips_empty_batch and not any(map(len, as_run.values())):
             work, kind = run_empty_batch, None
         elif traced:
-            work, key = ExecutionContext._trace, None
+            work, key = LoadedContext.trace, None
         if traced or any(each.classes for each in outputs):  # Neither belongs on the dispatch thread.
             kind = None
         is_plain = not any(each.classes or each.place for each in outputs)
@@ -189,7 +189,7 @@ class EngineModel:
         given = self._decode(request.inputs, request.raw_input_contents) if request.inputs else None
         limit, reshapes = self._server_context.options.max_request_bytes, self.settings.interface.input_reshapes
 
-        def measure(context: ExecutionContext) -> Outcome:
+        def measure(context: LoadedContext) -> Outcome:
             inputs = given or generate_inputs(self.info, request.shapes or None, limit)
             return details.profile_to_message(context.profile(reshaped(inputs, reshapes), runs=request.runs or None))
 
@@ -208,8 +208,8 @@ class EngineModel:
             shapes=samples.shapes,
             runs=samples.count,
             build_ms=self.info.build_ms,
-            load_ms=self.engine._load_ms,
-            first_run_ms=self.engine._first_run_ms or 0,
+            load_ms=self.engine.load_ms,
+            first_run_ms=self.engine.first_run_ms or 0,
             mean_ms=samples.run_ms / max(samples.count, 1),
             layers=samples.mean_layers(),
             sampled=True,

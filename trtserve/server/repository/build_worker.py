@@ -100,7 +100,7 @@ def build(model: Path, choices: dict[str, Any], target: Path | None) -> "EngineF
     from trtserve.core.config import BuilderConfig
     from trtserve.graph.network import Network
 
-    network = Network.from_onnx(model)
+    network = Network.load(model)
     ranks = {tensor.name: None if tensor.shape is None else len(tensor.shape) for tensor in network.inputs}
     # A shape that does not fit is the configuration's fault, and is explained as such once the engine is there.
     shapes = {
@@ -124,7 +124,7 @@ def build(model: Path, choices: dict[str, Any], target: Path | None) -> "EngineF
     if target is not None:
         with suppress(InputError):
             engine.save(target)
-    return engine._file
+    return engine.file
 
 
 def _needs_max_batch(network: "Network", config: "BuilderConfig", rows: int) -> bool:

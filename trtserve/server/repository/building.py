@@ -13,7 +13,7 @@ from trtserve.core.config import BuilderConfig
 from trtserve.core.errors import EngineError, UnavailableError
 from trtserve.enginefile import container
 from trtserve.protocol.messages import Message
-from trtserve.runtime import Engine
+from trtserve.runtime.loaded import LoadedEngine
 from trtserve.server.options import ServerOptions
 from trtserve.server.repository import cache
 from trtserve.server.repository.build_worker import ANY_BATCH, LEAST_BATCH, BuildWorker, build
@@ -26,7 +26,7 @@ log = logging.getLogger("trtserve")
 
 def built(
     version: Version, placement: Placement, options: ServerOptions, load: LoadOptions, build_worker: BuildWorker | None
-) -> tuple[Engine, Path | None]:
+) -> tuple[LoadedEngine, Path | None]:
     """The engine, and its place in the cache if it was there already.
 
     Without a `build_worker`, or without room for a file, it is built in this process.
@@ -40,16 +40,18 @@ def built(
     with cache.reserved(model, options.plugins, circumstances) if options.cache else nullcontext() as kept:
         if kept is not None and kept.exists():
             try:
-                return Engine(container.read(kept), load, str(model)), kept
+                return LoadedEngine(container.read(kept), load, str(model)), kept
             except EngineError as error:
                 log.warning("%s is built again, because its cached engine cannot be used: %s", model, str(error))
         with _scratch(kept) as target:
             if target is not None:
                 (build if build_worker is None else build_worker.build)(model, choices, target)
             if target is None or not target.exists():
-                return Engine(build(model, choices, None), load, str(model)), None
+                return LoadedEngine(build(model, choices, None), load, str(model)), None
             version.check_unchanged()  # Or the engine would be kept under the key of other content.
-            return Engine(container.read(target if kept is None else target.replace(kept)), load, str(model)), None
+            return LoadedEngine(
+                container.read(target if kept is None else target.replace(kept)), load, str(model)
+            ), None
 
 
 @contextmanager

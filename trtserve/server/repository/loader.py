@@ -11,7 +11,7 @@ from trtserve.core.errors import MismatchError, ModelError
 from trtserve.enginefile.bare import read_any
 from trtserve.enginefile.container import holds_engine
 from trtserve.processing.postprocessors.class_names import named_outputs
-from trtserve.runtime import Engine
+from trtserve.runtime.loaded import LoadedEngine
 from trtserve.server.metrics.statistics import Statistics
 from trtserve.server.models.engine_model import EngineModel, ServerContext
 from trtserve.server.models.settings import ModelSettings
@@ -55,7 +55,7 @@ def subject_of(plan: LoadSpec, number: str) -> str:
 
 def _open(
     version: Version, placement: Placement, options: ServerOptions, build_worker: BuildWorker | None
-) -> tuple[Engine, Path | None]:
+) -> tuple[LoadedEngine, Path | None]:
     load = LoadOptions(
         placement.threads,
         placement.cpu_contexts,
@@ -67,12 +67,12 @@ def _open(
     if not holds_engine(version.file):
         return built(version, placement, options, load, build_worker)
     try:
-        return Engine(read_any(version.file), load, str(version.file)), None
+        return LoadedEngine(read_any(version.file), load, str(version.file)), None
     except MismatchError as mismatch:
         return rebuilt(version.file, load, mismatch, is_wanted=options.rebuild), None
 
 
-def _settings(version: Version, engine: Engine, placement: Placement, options: ServerOptions) -> ModelSettings:
+def _settings(version: Version, engine: LoadedEngine, placement: Placement, options: ServerOptions) -> ModelSettings:
     config, on_gpu, names = version.config, engine.info.backend != "cpu", engine.info.class_names
     if placement.needs_gpu not in (None, on_gpu):
         raise ModelError(
@@ -107,7 +107,7 @@ def _settings(version: Version, engine: Engine, placement: Placement, options: S
     )
 
 
-def _remarks(version: Version, engine: Engine, placement: Placement, settings: ModelSettings) -> list[Remark]:
+def _remarks(version: Version, engine: LoadedEngine, placement: Placement, settings: ModelSettings) -> list[Remark]:
     info = engine.info
     notes = [f"{info.backend} backend, {info.precision}, {settings.contexts} contexts; {settings.batching_summary}"]
     if info.preprocess is not None:
@@ -121,7 +121,7 @@ def _remarks(version: Version, engine: Engine, placement: Placement, settings: M
         backend, found = working_gpu_backend()
         if backend is not None:
             warnings.append(
-                f"it runs on the CPU, though this machine has {found}. {engine._how_to_rebuild(backend.name)}"
+                f"it runs on the CPU, though this machine has {found}. {engine.how_to_rebuild(backend.name)}"
             )
         elif nvidia.find_gpus().names or placement.devices:
             warnings.append(f"it runs on the CPU, and uses no GPU: {found}")

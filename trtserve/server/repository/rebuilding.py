@@ -12,12 +12,12 @@ from trtserve.core.machine import cache_folder
 from trtserve.core.version import VERSION
 from trtserve.enginefile import container
 from trtserve.enginefile.bare import read_any
-from trtserve.runtime import Engine
+from trtserve.runtime.loaded import LoadedEngine
 
 log = logging.getLogger("trtserve")
 
 
-def rebuilt(path: Path, options: LoadOptions, mismatch: MismatchError, *, is_wanted: bool) -> Engine:
+def rebuilt(path: Path, options: LoadOptions, mismatch: MismatchError, *, is_wanted: bool) -> LoadedEngine:
     """Never for the CPU: a server whose driver broke must not quietly become a hundred times slower."""
     stored, (backend, _) = read_any(path), working_gpu_backend()
     if backend is None or not stored.source:
@@ -29,7 +29,7 @@ def rebuilt(path: Path, options: LoadOptions, mismatch: MismatchError, *, is_wan
     kept = cache_folder() / "rebuilt" / f"{hashlib.sha256(repr(identity).encode()).hexdigest()[:32]}.engine"
     if kept.exists():
         try:
-            engine = Engine(container.read(kept), options, str(kept))
+            engine = LoadedEngine(container.read(kept), options, str(kept))
             log.warning("%s is for another TensorRT or GPU, so its earlier rebuild %s is served", path, kept)
             return engine
         except EngineError as error:

@@ -11,12 +11,12 @@ from trtserve.core.tensors import Array
 from trtserve.data.generate import generate_inputs
 from trtserve.protocol import codec
 from trtserve.protocol.messages import Message
-from trtserve.runtime import ExecutionContext
+from trtserve.runtime.loaded import LoadedContext
 from trtserve.server.models.settings import ModelSettings, ModelSignature, reshaped
 from trtserve.server.repository.interface import config_type
 
 
-def warm_up(contexts: Sequence[ExecutionContext], settings: ModelSettings, files: Mapping[str, bytes]) -> None:
+def warm_up(contexts: Sequence[LoadedContext], settings: ModelSettings, files: Mapping[str, bytes]) -> None:
     for sample in settings.config.model_warmup:
         try:
             inputs = reshaped(_inputs(sample, settings.interface, files), settings.interface.input_reshapes)

@@ -10,7 +10,7 @@ import numpy as np
 from trtserve.core.errors import ExecutionError
 from trtserve.core.tensors import Array, Arrays
 from trtserve.protocol.calls import Call
-from trtserve.runtime import ExecutionContext
+from trtserve.runtime.loaded import LoadedContext
 
 
 @dataclass(slots=True, eq=False)
@@ -22,7 +22,7 @@ class InferenceRequest:
     inputs: Arrays
     rows: int = 1
     key: Hashable = None  # Jobs with equal keys, other than None, may be merged.
-    work: Callable[[ExecutionContext], Any] | None = None  # In place of a plain run.
+    work: Callable[[LoadedContext], Any] | None = None  # In place of a plain run.
     kind: Hashable = None  # Jobs of equal kind, other than None, take equal time for equal rows.
     size: int = 0  # Of the inputs, in bytes.
     level: int = 0  # Of priority.
@@ -34,7 +34,7 @@ class InferenceRequest:
 OnRun = Callable[[Sequence[InferenceRequest], int, int], None]
 
 
-def execute(context: ExecutionContext, jobs: Sequence[InferenceRequest], on_run: OnRun) -> None:
+def execute(context: LoadedContext, jobs: Sequence[InferenceRequest], on_run: OnRun) -> None:
     """Complete every job. If a merged run fails, each runs alone, so that a faulty request harms no other.
 
     `on_run` is told the jobs, the rows and the nanoseconds of each plain run that succeeds.
@@ -45,7 +45,7 @@ def execute(context: ExecutionContext, jobs: Sequence[InferenceRequest], on_run:
         if len(jobs) > 1:
             values = _run_merged(context, jobs)
         else:
-            values = (first.work(context) if first.work else context._execute(first.inputs),)
+            values = (first.work(context) if first.work else context.execute(first.inputs),)
     except Exception as error:
         if len(jobs) == 1:
             first.done(error, started, 0)
@@ -61,18 +61,18 @@ def execute(context: ExecutionContext, jobs: Sequence[InferenceRequest], on_run:
         job.done(value, started, compute_ns)
 
 
-def run_empty_batch(context: ExecutionContext, arrays: Arrays) -> dict[str, Array]:
+def run_empty_batch(context: LoadedContext, arrays: Arrays) -> dict[str, Array]:
     """For independent rows, on a plan that takes at least one. A run on one row gives the outputs' other sizes."""
     row = {name: np.zeros((1, *array.shape[1:]), array.dtype) for name, array in arrays.items()}
-    return {name: array[:0] for name, array in context._execute(row).items()}
+    return {name: array[:0] for name, array in context.execute(row).items()}
 
 
 def merged(inputs: Sequence[Arrays]) -> Arrays:
     return {name: np.concatenate([each[name] for each in inputs]) for name in inputs[0]} if inputs[1:] else inputs[0]
 
 
-def _run_merged(context: ExecutionContext, jobs: Sequence[InferenceRequest]) -> list[dict[str, Array]]:
-    outputs = context._execute(merged([job.inputs for job in jobs]))
+def _run_merged(context: LoadedContext, jobs: Sequence[InferenceRequest]) -> list[dict[str, Array]]:
+    outputs = context.execute(merged([job.inputs for job in jobs]))
     answers, end = [], 0
     for job in jobs:
         start, end = end, end + job.rows

@@ -14,7 +14,7 @@ from time import perf_counter_ns
 
 from trtserve.core.errors import ExecutionError, ServerError
 from trtserve.protocol.status import cancellation
-from trtserve.runtime import ExecutionContext
+from trtserve.runtime.loaded import LoadedContext
 from trtserve.server.metrics.statistics import Statistics
 from trtserve.server.models.settings import Scheduling
 from trtserve.server.scheduling.batch import InferenceRequest, execute
@@ -36,7 +36,7 @@ class ModelClosedError(Exception):
 class DynamicBatcher:
     def __init__(
         self,
-        contexts: Sequence[ExecutionContext],
+        contexts: Sequence[LoadedContext],
         scheduling: Scheduling,
         statistics: Statistics,
         sampler: LayerSampler,
@@ -52,7 +52,7 @@ class DynamicBatcher:
         self._closed, self._may_wait = False, True
         self._next_sweep = 0
         self._quick_ns = 0 if scheduling.delay_ns else QUICK_NS
-        self._quick_context: ExecutionContext | None = None  # Made when needed: a GPU context costs memory.
+        self._quick_context: LoadedContext | None = None  # Made when needed: a GPU context costs memory.
         self._quick_rows: dict[Hashable, int] = {}  # By kind of job, the most rows seen to run quickly.
         self._slow_runs = 0
         self._quick_jobs: deque[InferenceRequest] = deque()
@@ -135,11 +135,11 @@ class DynamicBatcher:
         _drop(ended)
         return True
 
-    def _work(self, context: ExecutionContext) -> None:
+    def _work(self, context: LoadedContext) -> None:
         while self._run_next_batch(context):
             pass
 
-    def _run_next_batch(self, context: ExecutionContext) -> bool:
+    def _run_next_batch(self, context: LoadedContext) -> bool:
         backlog = self.backlog
         with self._lock:
             while True:

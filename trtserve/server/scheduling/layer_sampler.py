@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 from trtserve.core.errors import TrtserveError
 from trtserve.core.tensors import Arrays
-from trtserve.runtime import Engine, ExecutionContext
+from trtserve.runtime.loaded import LoadedContext, LoadedEngine
 from trtserve.server.metrics.statistics import Samples
 from trtserve.server.scheduling.batch import InferenceRequest, merged
 
@@ -18,11 +18,11 @@ _REST_FACTOR = 4  # The profiler works for at most a fifth of the time.
 
 
 class LayerSampler:
-    def __init__(self, name: str, engine: Engine, share: float) -> None:
+    def __init__(self, name: str, engine: LoadedEngine, share: float) -> None:
         self.share = self._usual_share = share
         self.samples = Samples()
         self._name, self._engine = name, engine
-        self._context: ExecutionContext | None = None
+        self._context: LoadedContext | None = None
         self._credit, self._eager_until, self._rests_until = 1.0, 0.0, 0.0
         self._has_failed = self._closed = False
         self._busy = threading.Lock()
@@ -57,7 +57,7 @@ class LayerSampler:
             inputs = merged(requests)
             self._context = self._context or self._engine.create_context()
             layer_ms: dict[tuple[str, tuple[str, ...]], float] = {}
-            for layer in self._context._runner.trace(inputs, 1).layers:
+            for layer in self._context.runner.trace(inputs, 1).layers:
                 layer_ms[layer.name, layer.nodes] = layer_ms.get((layer.name, layer.nodes), 0) + layer.ms
             self.samples += Samples(1, compute_ns / 1e6, layer_ms, {name: each.shape for name, each in inputs.items()})
         except (TrtserveError, OSError, MemoryError) as error:

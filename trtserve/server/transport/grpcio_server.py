@@ -1,7 +1,7 @@
 """The second gRPC front end, and the oracle of the first: one thread on grpcio's completion queue.
 
 grpcio's own two servers sit on this same layer, and spend more time passing each call between threads or tasks than
-a small model takes (see docs/performance.md). The layer is not public, so this file is its only user, and
+a small model takes (see docs/reference/performance.md). The layer is not public, so this file is its only user, and
 pyproject.toml admits only the grpcio releases that the tests have passed on.
 """
 

@@ -1,5 +1,6 @@
-"""Engine and ExecutionContext."""
+"""The engine and the context as the server, the benchmark and the builder use them."""
 
+import copy
 import shlex
 import time
 from collections.abc import Iterable, Mapping
@@ -22,11 +23,11 @@ from trtserve.core.gpu_options import parse_devices, plugin_paths
 from trtserve.core.info import EngineInfo
 from trtserve.core.input_validation import InputValidator
 from trtserve.core.shapes import ShapesLike
-from trtserve.core.tensors import Array, Arrays, TensorSpec
+from trtserve.core.tensors import Array, Arrays
 from trtserve.core.timing import Profile, Trace
 from trtserve.data.generate import generate_inputs
 from trtserve.enginefile import container
-from trtserve.enginefile.bare import ULTRALYTICS, read_any
+from trtserve.enginefile.bare import ULTRALYTICS
 from trtserve.enginefile.container import EngineFile
 from trtserve.processing.preprocessors.image import ImagePreprocessor
 
@@ -35,130 +36,102 @@ _DEFAULT_PROFILE_RUNS = 100
 _DEFAULT_PROFILE_SECONDS = 1.0
 
 
-class Engine:
-    """A built model, loaded and ready to run. It never changes, so threads may share it.
+def load_options(
+    threads: int | None = None,
+    devices: int | str | Iterable[int] | None = None,
+    plugins: StrPath | Iterable[StrPath] | None = None,
+    allow_host_code: bool = False,
+    cuda_graphs: bool = True,
+) -> LoadOptions:
+    """Check the keywords of `Engine.load`, which other public functions take too."""
+    if threads is not None and threads < 1:
+        raise InputError(f"threads must be 1 or more, not {threads}")
+    return LoadOptions(threads, 0, parse_devices(devices), plugin_paths(plugins), allow_host_code, cuda_graphs)
 
-    Get one from `Builder.build` or `Engine.load`.
-    """
+
+class LoadedEngine:
+    """An engine file, loaded by its backend. Any thread may use it."""
 
     def __init__(self, file: EngineFile, options: LoadOptions, origin: str, *, lazy: bool = False) -> None:
         """A `lazy` engine loads with its first context, so that it can be saved on a machine that cannot run it."""
-        self._file, self._options, self._origin = file, options, origin
+        self.file, self.options, self.origin = file, options, origin
         self._executable: Executable | None = None
-        self._first_run_ms: float | None = None
+        self.first_run_ms: float | None = None
         if (options.devices or options.plugins) and file.info.backend == "cpu" and not options.served_contexts:
-            remedy = self._how_to_rebuild("tensorrt")
+            remedy = self.how_to_rebuild("tensorrt")
             raise UnavailableError(f"{origin} is a CPU engine, so it can use neither a GPU nor a plugin. {remedy}")
         if not lazy:
-            self._loaded()
-        self._signature = InputValidator(self.info)
+            self.executable()
+        self.validator = InputValidator(self.info)
         self._preprocessor = None if self.info.preprocess is None else ImagePreprocessor(self.info)
 
-    @classmethod
-    def load(
-        cls,
-        path: StrPath,
-        *,
-        threads: int | None = None,
-        devices: int | Iterable[int] | None = None,
-        plugins: StrPath | Iterable[StrPath] | None = None,
-        allow_host_code: bool = False,
-        cuda_graphs: bool = True,
-    ) -> "Engine":
-        """Open an engine file, or a bare plan from trtexec or Ultralytics.
-
-        Args:
-            threads: The most threads for one run on the CPU backend.
-            devices: The GPUs that contexts take in turn, by CUDA index.
-            plugins: Libraries of TensorRT plugins that the engine needs.
-            allow_host_code: Run the native code that a version-compatible engine holds.
-            cuda_graphs: Replay repeated shapes as CUDA graphs.
-        """
-        if threads is not None and threads < 1:
-            raise InputError(f"threads must be 1 or more, not {threads}")
-        options = LoadOptions(threads, 0, parse_devices(devices), plugin_paths(plugins), allow_host_code, cuda_graphs)
-        return cls(read_any(Path(path)), options, str(path))
-
-    def _loaded(self) -> Executable:
+    def executable(self) -> Executable:
         if self._executable is not None:
             return self._executable
-        started, file, origin = time.perf_counter(), self._file, self._origin
+        started, file, origin = time.perf_counter(), self.file, self.origin
         try:
             if file.info.bare_plan and file.info.backend in ON_GPU and not file.info.outputs:
-                executable, info = ON_GPU[file.info.backend].load_bare(file.payload, file.info, self._options, origin)
-                self._file = replace(file, info=info)
+                executable, info = ON_GPU[file.info.backend].load_bare(file.payload, file.info, self.options, origin)
+                self.file = replace(file, info=info)
             else:
-                executable = backend_for(file.info, origin).load(file.payload, file.info, self._options, origin)
+                executable = backend_for(file.info, origin).load(file.payload, file.info, self.options, origin)
         except MismatchError as error:
-            raise MismatchError(f"{error}. {self._how_to_rebuild()}") from None
-        self._executable, self._load_ms = executable, (time.perf_counter() - started) * 1000
+            raise MismatchError(f"{error}. {self.how_to_rebuild()}") from None
+        self._executable, self.load_ms = executable, (time.perf_counter() - started) * 1000
         return executable
 
-    def _how_to_rebuild(self, backend: str | None = None) -> str:
+    def how_to_rebuild(self, backend: str | None = None) -> str:
         if self.info.bare_plan:
             what = "an Ultralytics export" if ULTRALYTICS in self.info.notes else "a bare plan"
             return f"It is {what}, so build from the ONNX model behind it: `trtserve build model.onnx -o model.engine`"
-        command = f"trtserve build {shlex.quote(self._origin)} -o rebuilt.engine"
-        command += ("" if self._file.source else " --source model.onnx") + (f" --backend {backend}" if backend else "")
+        command = f"trtserve build {shlex.quote(self.origin)} -o rebuilt.engine"
+        command += ("" if self.file.source else " --source model.onnx") + (f" --backend {backend}" if backend else "")
         without_dla = "" if self.info.dla_core is None else ", with --dla-core -1 if it has no DLA"
         return f"Rebuild it for this machine: `{command}`{without_dla}"
 
     def save(self, path: StrPath) -> None:
         """Write the engine file. It appears whole or not at all."""
-        container.write(Path(path), self._file)
+        container.write(Path(path), self.file)
 
     @property
     def info(self) -> EngineInfo:
-        return self._file.info
+        return self.file.info
 
-    @property
-    def inputs(self) -> tuple[TensorSpec, ...]:
-        return self.info.inputs
+    def with_info(self, info: EngineInfo) -> "LoadedEngine":
+        """A copy with another description, such as more notes. It shares the loaded executable."""
+        changed = copy.copy(self)
+        changed.file = replace(self.file, info=info)
+        return changed
 
-    @property
-    def outputs(self) -> tuple[TensorSpec, ...]:
-        return self.info.outputs
-
-    def create_context(self) -> "ExecutionContext":
-        return ExecutionContext(self)
-
-    def __repr__(self) -> str:
-        return f"Engine({self.info.source_name!r}, {self.info.backend}, {self.info.precision})"
+    def create_context(self) -> "LoadedContext":
+        return LoadedContext(self)
 
 
-class ExecutionContext:
+class LoadedContext:
     """Runs an engine. Use one context for each thread."""
 
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: LoadedEngine) -> None:
         self.engine = engine
-        self._runner = engine._loaded().create_runner()
+        self.runner = engine.executable().create_runner()
 
     def run(self, inputs: Mapping[str, Any]) -> dict[str, Array]:
-        """One inference, from arrays by input name to arrays by output name, which the caller owns.
-
-        Where the engine has a recipe, its input may also be a list of JPEG or PNG files, as bytes.
-        """
         if self.engine._preprocessor is not None:
             inputs = self.engine._preprocessor.in_place_of_files(inputs)
-        return self._execute(self.engine._signature.checked(inputs))
+        return self.execute(self.engine.validator.checked(inputs))
 
     def profile(
         self, inputs: Mapping[str, Any] | None = None, *, shapes: ShapesLike | None = None, runs: int | None = None
     ) -> Profile:
-        """Measure the time of each layer, on `inputs` or on generated ones of `shapes` (by default the usual shapes).
-
-        Without `runs`, it takes as many as fit in a second, from 3 to 100.
-        """
         engine = self.engine
         if inputs is not None and shapes is not None:
             raise InputError("give either inputs or shapes, not both")
         if runs is not None and not 1 <= runs <= MAX_PROFILE_RUNS:
             raise InputError(f"runs must be from 1 to {MAX_PROFILE_RUNS}, not {runs}")
-        arrays = engine._signature.checked(generate_inputs(engine.info, shapes) if inputs is None else inputs)
-        self._execute(arrays)
+        arrays = engine.validator.checked(generate_inputs(engine.info, shapes) if inputs is None else inputs)
+        self.execute(arrays)
         warm_ms = self._mean_ms(arrays, 1)
         runs = runs or max(3, min(_DEFAULT_PROFILE_RUNS, int(_DEFAULT_PROFILE_SECONDS * 1000 / warm_ms)))
-        stopwatch = self._runner.stopwatch
+        stopwatch = self.runner.stopwatch
         phases = [stopwatch.timed_run(arrays)[1:] for _ in range(runs)] if stopwatch else []
         h2d_ms, compute_ms, d2h_ms = [sum(each) / runs for each in zip(*phases, strict=True)] or [None] * 3
         return Profile(
@@ -170,35 +143,35 @@ class ExecutionContext:
             shapes={name: array.shape for name, array in arrays.items()},
             runs=runs,
             build_ms=engine.info.build_ms,
-            load_ms=engine._load_ms,
-            first_run_ms=engine._first_run_ms or warm_ms,
+            load_ms=engine.load_ms,
+            first_run_ms=engine.first_run_ms or warm_ms,
             mean_ms=self._mean_ms(arrays, runs),
-            layers=self._runner.trace(arrays, runs).layers,
+            layers=self.runner.trace(arrays, runs).layers,
         )
 
-    def _execute(self, arrays: Arrays) -> dict[str, Array]:
+    def execute(self, arrays: Arrays) -> dict[str, Array]:
         """Run inputs that the signature has already passed."""
         try:
-            if self.engine._first_run_ms is not None:
-                return self._runner.run(arrays)
+            if self.engine.first_run_ms is not None:
+                return self.runner.run(arrays)
             started = time.perf_counter()
-            outputs = self._runner.run(arrays)
-            self.engine._first_run_ms = (time.perf_counter() - started) * 1000
+            outputs = self.runner.run(arrays)
+            self.engine.first_run_ms = (time.perf_counter() - started) * 1000
             return outputs
         except (DeviceLostError, OutOfMemoryError):
             raise
         except (ExecutionError, InputError) as error:
-            if mismatch := self.engine._signature.disagreement(arrays):
+            if mismatch := self.engine.validator.disagreement(arrays):
                 raise InputError(f"{mismatch}; {error}") from None
             raise
 
-    def _trace(self, arrays: Arrays) -> Trace:
+    def trace(self, arrays: Arrays) -> Trace:
         # A plain run first, so that a failure is reported under the user's node names.
-        self._execute(arrays)
-        return self._runner.trace(arrays, 1)
+        self.execute(arrays)
+        return self.runner.trace(arrays, 1)
 
     def _mean_ms(self, arrays: Arrays, runs: int) -> float:
         started = time.perf_counter()
         for _ in range(runs):
-            self._runner.run(arrays)
+            self.runner.run(arrays)
         return (time.perf_counter() - started) * 1000 / runs

@@ -8,7 +8,7 @@ from functools import cache
 
 from jsonschema import Draft202012Validator
 
-from tests.transport.installs import installed
+from tests.installs import installed
 
 _PACKAGES = ("kubernetes-validate==1.37.0", "kserve==0.21.0")
 _SCALARS = {"str": "string", "int": "integer", "bool": "boolean", "float": "number"}

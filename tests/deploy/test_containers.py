@@ -15,7 +15,7 @@ from packaging.requirements import Requirement
 
 from tests.deploy.files import Dockerfile, option
 from tests.deploy.sandbox import ASSETS, DOCKER, ROOT, VENV, output_of, sandbox_in, tool
-from tests.transport.installs import installed
+from tests.installs import installed
 
 IMAGES = ("cpu", "tensorrt", "jetson")
 DOCKER_STOP_SECONDS = 10

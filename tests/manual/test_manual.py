@@ -9,10 +9,10 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from tests.installs import perf_analyzer
 from tests.manual.pages import GETTING_STARTED, NOT_RUN, PAGES, ROOT, blocks, steps
 from tests.namespace import isolated
 from tests.support import build, floats, model, put_model, save
-from tests.transport.installs import perf_analyzer
 
 CLASSIFIER = """(float[N,3,32,32] input) => (float[N,10] output) {
     conv = Conv<strides=[2,2]>(input, kernel)

@@ -10,8 +10,8 @@ from pathlib import Path
 
 import pytest
 
+from tests import installs
 from tests.support import RELU, save, server_process
-from tests.transport import installs
 
 HERE = Path(__file__).resolve().parent
 INFERENCE = "inference.GRPCInferenceService"

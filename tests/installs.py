@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-_CACHE = Path(__file__).resolve().parents[2] / ".cache/clients"
+_CACHE = Path(__file__).resolve().parents[1] / ".cache/clients"
 _NODE_PACKAGES = ("@grpc/grpc-js@1.14.7", "@grpc/proto-loader@0.8.1")
 _PERF_ANALYZER = "perf-analyzer==2.60.0"
 _NEWER_GLIBC = ("sysroot_linux-64=2.39", "libstdcxx>=14")

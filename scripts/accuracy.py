@@ -1,6 +1,6 @@
 """Measure FP16 and INT8 builds on real models, beside other quantizers.
 
-    python scripts/accuracy.py --models DIR --images ../shared/data/imagenet
+    python scripts/accuracy.py --models DIR --photographs ../shared/data/imagenet
 
 DIR holds resnet18.onnx, resnet50.onnx and minilm.onnx. Nothing else should run on the machine meanwhile.
 """
@@ -152,7 +152,7 @@ def minilm(args: argparse.Namespace, work: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--models", type=Path, required=True)
-    parser.add_argument("--images", type=Path, required=True)
+    parser.add_argument("--photographs", dest="images", type=Path, required=True)
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument("--against", nargs="*", choices=("ort", "ort-tuned", "modelopt"), default=("ort", "ort-tuned"))
     parser.add_argument("--modelopt-python", default=sys.executable, help="an interpreter with nvidia-modelopt[onnx]")

@@ -1,6 +1,6 @@
 """Measure what images and Ray's gateway cost a server, against plain tensors, in alternating rounds.
 
-python scripts/relay.py --models .cache/models --images ../shared/data/imagenet/validation
+python scripts/relay.py --models .cache/models --photographs ../shared/data/imagenet/validation
 """
 
 import argparse
@@ -55,7 +55,7 @@ def measure(target: tuple[psutil.Process, str], model: str, requests: list, load
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--models", type=Path, required=True)
-    parser.add_argument("--images", type=Path, required=True)
+    parser.add_argument("--photographs", dest="images", type=Path, required=True)
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--seconds", type=float, default=2)
     args = parser.parse_args()

@@ -86,7 +86,7 @@ def on_cluster(*paths, replicas=2, gpus=0, **options):
         patch.setattr(replica, "tune_for_serving", lambda: None)
         patch.setattr(replica, "open_build_worker", lambda _: contextmanager(lambda: (yield))())
         patch.setattr(replica, "logging_to_stderr", lambda _: contextmanager(lambda: (yield))())
-        patch.setattr(replica.ModelHost, "rest", lambda _: None)
+        patch.setattr(replica.ModelHost, "release_memory", lambda _: None)
         addresses = dict.fromkeys((GRPC, HTTP, METRICS), Address("127.0.0.1", 0))
         cluster = ClusterOptions(address="local", fewest=replicas, most=replicas)
         options = ServerOptions(**{"contexts": 1} | options)

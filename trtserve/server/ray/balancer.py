@@ -1,6 +1,6 @@
 """Deal requests out to the replicas, and send again what one leaves unanswered. For the dispatch thread alone.
 
-Requests do not go through Ray's handles, which cost this process many times more for each (docs/reference/performance.md).
+Requests bypass Ray's handles, which cost this process many times more for each: see docs/reference/performance.md.
 """
 
 import asyncio

@@ -1,6 +1,7 @@
 """Compare an engine with the model that it was built from."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
 from trtserve.backends.selection import CPU
@@ -69,8 +70,12 @@ def validate(
         _runner(loaded, prepared_model, None if lowering == own else lowering, reference),
         Comparison(reference),
     )
+    postprocess = loaded.postprocessor.postprocess
     for expected in build_log.track("Validating", reference.answers(samples), len(samples)):
-        comparison.add(expected, run(expected.request), table.of if table else None)
+        contexts = expected.request.contexts
+        outputs = postprocess(dict(run(expected.request)), contexts)
+        expected = replace(expected, outputs=postprocess(dict(expected.outputs), contexts))
+        comparison.add(expected, outputs, table.of if table else None)
         if table is not None and not comparison.is_classifier:
             raise InputError("--labels needs a model that gives one class for each sample: leave it out")
     return _judged(comparison, lowering, Budget(max_error, min_agreement), prepared_model, table, build_log)
@@ -142,7 +147,7 @@ def _runner(
 ) -> Callable[[Request], Arrays]:
     if lowering is None or prepared_model.planned is None:
         context = engine.create_context()
-        return lambda request: context.run(request.arrays)
+        return lambda request: context.execute(request.arrays)
     return probe_lowering(prepared_model.planned.graph, prepared_model.planned.plan, lowering, reference.parts).run
 
 

@@ -93,7 +93,7 @@ def stub(channel):
 
 @pytest.fixture
 def serve(monkeypatch, tmp_path):
-    monkeypatch.setattr(dynamic_batcher, "QUICK_NS", 0)
+    monkeypatch.setattr(dynamic_batcher, "INLINE_NS", 0)
     opened = []
 
     def start(engine, config=None, **options):

@@ -7,11 +7,13 @@ from contextlib import contextmanager
 
 from trtserve.client.messages import infer_request, infer_result
 from trtserve.protocol.messages import inference
+from trtserve.server.api.decoding import decode_request
+from trtserve.server.api.responders import UnaryResponder
 from trtserve.server.control.model_host import ModelHost
 from trtserve.server.options import ServerOptions
 from trtserve.server.repository.layout import Source
 from trtserve.server.repository.load_spec import make_load_spec
-from trtserve.server.scheduling.batch import InferenceRequest
+from trtserve.server.scheduling.base import InferenceRequest, RequestTraits
 
 
 class LocalCall:
@@ -31,9 +33,8 @@ class LocalCall:
 def occupied(model):
     """Hold one of a served model's contexts, so that what is waiting is known exactly."""
     entered, release = threading.Event(), threading.Event()
-    model._scheduler.submit(
-        InferenceRequest(LocalCall(), lambda *_: None, {}, work=lambda _: (entered.set(), release.wait(60)))
-    )
+    traits = RequestTraits(task=lambda *_: (entered.set(), release.wait(60)))
+    model._scheduler.submit(InferenceRequest({}, traits, LocalCall(), 0), lambda *_: None)
     assert entered.wait(30)
     try:
         yield
@@ -61,8 +62,8 @@ class Served:
             else:
                 future.set_result(infer_result(inference.ModelInferResponse.FromString(outcome)))
 
-        order, arrays = self.model.check(request, request.raw_input_contents)
-        self.model.infer(order, arrays, b"", time.perf_counter_ns(), call or LocalCall(), done)
+        spec, arrays = decode_request(self.model, request, request.raw_input_contents, self.model_host.server_context)
+        UnaryResponder(spec, b"", time.perf_counter_ns(), call or LocalCall(), done).submit(arrays)
         return future
 
     def busy(self):

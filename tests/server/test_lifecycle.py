@@ -115,8 +115,8 @@ def test_without_strict_readiness_it_still_waits_for_every_first_load(tmp_path, 
         seen.append((version.name, client.is_ready()))
         return real(version, *others)
 
-    seen, real = [], model_host.load_version
-    monkeypatch.setattr(model_host, "load_version", load)
+    seen, real = [], model_host.ModelHost._load
+    monkeypatch.setattr(model_host.ModelHost, "_load", load)
     (tmp_path / "b.onnx").touch()
     for name in "ac":
         save(tmp_path / f"{name}.onnx", RELU)

@@ -5,8 +5,8 @@ import hashlib
 import os
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from itertools import islice
+from dataclasses import dataclass, field
+from itertools import cycle, islice
 from pathlib import Path
 
 import numpy as np
@@ -19,7 +19,7 @@ from trtserve.core.progress import BuildLog
 from trtserve.core.tensors import Array, Arrays
 from trtserve.core.text import quoted
 from trtserve.data.samples import Rows, data_files, fitted, named_inputs, open_inputs
-from trtserve.processing.preprocessors.image_files import is_image
+from trtserve.processing.preprocessors.base import Contexts
 
 _IMAGE_RANK = 4
 _LISTED = 5
@@ -31,6 +31,7 @@ class Origin:
 
     file: str
     index: int | None = None
+    context: object = field(default=None, compare=False)  # What preprocessing recorded, for an image.
 
     def __str__(self) -> str:
         return self.file if self.index is None else f"sample {self.index} of {self.file}"
@@ -41,6 +42,12 @@ class Request:
     arrays: Arrays
     origins: tuple[Origin, ...]
     filler: int = 0  # Rows that only repeat others, to fill a fixed batch.
+
+    @property
+    def contexts(self) -> Contexts:
+        """The preprocessing context of each row, including the filler rows."""
+        contexts = [origin.context for origin in self.origins]
+        return list(islice(cycle(contexts), len(contexts) + self.filler)) if any(contexts) else ()
 
 
 class Dataset:
@@ -167,8 +174,8 @@ class Dataset:
             root = Path(data)
             for path in data_files(root):
                 name = path.name if path == root else path.relative_to(root).as_posix()
-                with open_inputs(path, self._info) as inputs:
-                    yield from self._split(inputs, name, is_image(path))
+                with open_inputs(path, self._info) as (inputs, contexts):
+                    yield from self._split(inputs, name, contexts)
             return
         whole = isinstance(data, np.ndarray | Mapping)
         if not whole and not hasattr(data, "__iter__"):
@@ -176,9 +183,11 @@ class Dataset:
         for number, item in enumerate([data] if whole else data):
             name, given = "the data" if whole else f"item {number}", item if isinstance(item, Mapping) else {"": item}
             arrays = {key: as_array(key, value) for key, value in given.items()}
-            yield from self._split(named_inputs(arrays, self._info, name), name, False)
+            yield from self._split(named_inputs(arrays, self._info, name), name, ())
 
-    def _split(self, inputs: Mapping[str, Rows], file: str, image: bool) -> Iterator[tuple[Origin, Arrays, bool]]:
+    def _split(
+        self, inputs: Mapping[str, Rows], file: str, contexts: Contexts
+    ) -> Iterator[tuple[Origin, Arrays, bool]]:
         specs = {spec.name: spec for spec in self._info.inputs}
         spare_axes = {len(rows.shape) - len(specs[name].shape or ()) for name, rows in inputs.items()}
         lengths = {rows.shape[:1] for rows in inputs.values()}
@@ -200,11 +209,11 @@ class Dataset:
                     yield from rows_of(request, index)
                 else:
                     yield Origin(file, index), fit(request), False
-        elif stacked and spare_axes == {0} and self._batch and not image:
+        elif stacked and spare_axes == {0} and self._batch and not contexts:
             yield from rows_of(inputs, 0)
         else:
             arrays = fit({name: rows[...] for name, rows in inputs.items()})
-            yield Origin(file), arrays, bool(self._batch) and spare_axes == {-1}
+            yield Origin(file, context=next(iter(contexts), None)), arrays, bool(self._batch) and spare_axes == {-1}
 
 
 def _rows_per_request(info: EngineInfo) -> int:

@@ -15,8 +15,9 @@ from trtserve.core.info import EngineInfo
 from trtserve.core.tensors import Array, Arrays, TensorSpec
 from trtserve.core.text import quoted
 from trtserve.data.array_files import StoredArray, stored_arrays
+from trtserve.processing.preprocessors.base import Contexts, Preprocessed, concatenate
+from trtserve.processing.preprocessors.image import ImagePreprocessor
 from trtserve.processing.preprocessors.image_files import is_image
-from trtserve.processing.preprocessors.image_transform import ImageTransform
 
 Note = Callable[[str], None]
 Rows = Array | StoredArray
@@ -35,7 +36,7 @@ def read_batch(path: Path, info: EngineInfo, note: Note) -> dict[str, Array]:
                     f"input {name!r} is {list(array.shape)} in {file} and {list(first[name].shape)} in {first_file}, "
                     "which do not stack: run the files one at a time"
                 )
-    return {name: np.concatenate([part[name] for _, part in parts]) for name in first}
+    return concatenate([part for _, part in parts])
 
 
 def data_files(path: Path) -> list[Path]:
@@ -62,17 +63,19 @@ def _unreadable(error: OSError) -> None:
 
 
 def _read_file(path: Path, info: EngineInfo, note: Note) -> dict[str, Array]:
-    with open_inputs(path, info) as inputs:
-        return {spec.name: fitted(inputs[spec.name][...], spec, str(path), note) for spec in info.inputs}
+    with open_inputs(path, info) as (inputs, contexts):
+        arrays = {spec.name: fitted(inputs[spec.name][...], spec, str(path), note) for spec in info.inputs}
+    return Preprocessed(arrays, contexts)
 
 
 @contextmanager
-def open_inputs(path: Path, info: EngineInfo) -> Iterator[Mapping[str, Rows]]:
-    """A file's arrays, by input name, as they were saved."""
+def open_inputs(path: Path, info: EngineInfo) -> Iterator[tuple[Mapping[str, Rows], Contexts]]:
+    """A file's arrays by input name, as they were saved. An image is preprocessed, and comes with its context."""
     with open_to_read(path, InputError) as file:
         head = file.read(formats.HEAD_BYTES)
         file.seek(0)
         arrays: Mapping[str, Rows]
+        contexts: Contexts = ()
         if head.startswith((b"\x93NUMPY", b"PK")) and path.suffix.lower() not in (".pt", ".pth"):
             arrays = stored_arrays(file, path, archive=head.startswith(b"PK"))
         elif not head or head.startswith(b"version https://git-lfs"):
@@ -85,8 +88,9 @@ def open_inputs(path: Path, info: EngineInfo) -> Iterator[Mapping[str, Rows]]:
                 "give one, as in `--preprocess imagenet`, to build, run, profile or bench"
             )
         else:
-            arrays = {"": ImageTransform.parse(info.preprocess).apply(file.read(), info.inputs[0], str(path))}
-        yield named_inputs(arrays, info, str(path))
+            sample, contexts = ImagePreprocessor(info).preprocess_file(file.read(), str(path))
+            arrays = {"": sample}
+        yield named_inputs(arrays, info, str(path)), contexts
 
 
 def named_inputs(arrays: Mapping[str, Rows], info: EngineInfo, origin: str) -> Mapping[str, Rows]:

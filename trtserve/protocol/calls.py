@@ -1,7 +1,7 @@
-"""The contract between a front end and the handlers.
+"""The contract between a network front end and the request handlers.
 
-A front end has one dispatch thread, which calls the handlers and the callbacks given to a `Call`. Handlers never
-block it: what takes long is finished from another thread. The gRPC front end's is the one that may run quick models.
+A front end has one dispatch thread, which calls the handlers and the callbacks given to a `Call`. Handlers never block
+it: slow work finishes its call from another thread.
 """
 
 from collections.abc import Callable
@@ -10,33 +10,39 @@ from typing import Any, Protocol
 
 from trtserve.protocol.messages import Message
 
-Content = bytes | memoryview  # A message as it came, which never changes.
-Metadata = list[tuple[str, str | bytes]]  # The value is bytes where the name ends in "-bin".
-Outcome = Message | Exception  # A reply may be bytes that are already serialized.
+Content = bytes | memoryview  # A message as it was received. Its bytes never change.
+Metadata = list[tuple[str, str | bytes]]  # A value is bytes if its name ends in "-bin".
+Outcome = Message | Exception  # A reply or an error. A reply may be bytes that are already serialized.
 Done = Callable[[Outcome], None]
 
 
-class Call(Protocol):
-    """One remote call. Any thread may read, write and finish, with one read and one write in progress at most."""
+class Caller(Protocol):
+    """The part of a call that schedulers use. An embedded server's `infer` implements it too."""
 
-    cancelled: bool  # Kept up to date only after `watch`.
-    may_run_models: bool  # Its handler is on the one thread that may.
-
-    def metadata(self) -> Metadata: ...
+    cancelled: bool  # It is kept up to date only after `watch`.
+    may_run_models: bool  # The handler is on the one dispatch thread that is allowed inline execution.
 
     def watch(self, on_close: Callable[[], None] | None = None) -> None:
-        """Start noticing that the client has gone or the deadline has passed. Most calls end too soon to need it."""
+        """Start tracking cancellation and the deadline. Most calls end too soon to be worth that."""
         ...
 
     def defer(self, work: Callable[[], None]) -> None:
-        """From the dispatch thread: run `work` there, after the requests that have already arrived."""
+        """Run `work` on the dispatch thread, after the requests that have already arrived. Call it on that thread."""
         ...
+
+
+class Call(Caller, Protocol):
+    """One remote call. Any thread may read, write and finish, with at most one read and one write in progress."""
+
+    def metadata(self) -> Metadata: ...
 
     def read(self, then: Callable[[Outcome | None], None]) -> None:
-        """Get a stream's next request, the reason why it cannot be parsed, or None at its end."""
+        """Call `then` with a stream's next request, with the error of parsing it, or with None at the end."""
         ...
 
-    def write(self, message: Message, then: Callable[[], None]) -> None: ...
+    def write(self, message: Message, then: Callable[[], None]) -> None:
+        """Send a message on a stream, and call `then` when the next one may be sent."""
+        ...
 
     def finish(self, outcome: Outcome | None = None) -> None:
         """End the call, with a last message or with an error. Later attempts do nothing."""
@@ -47,15 +53,16 @@ Handler = Callable[[Message, Call], None]
 
 
 def at_once(query: Callable[[Message], Message]) -> Handler:
+    """A handler that replies immediately with the result of `query`."""
     return lambda request, call: call.finish(query(request))
 
 
 @dataclass(frozen=True)
 class Route:
-    """`handler` gets the request, or None where the client streams, and must see to it that the call is finished.
+    """One gRPC method. `handler` gets the request, or None if the client streams, and must get the call finished.
 
-    If it raises, the front end finishes the call with that error. Where `request_type` is None, requests
-    come as `Content`. Where there is a `token`, the front end checks it before it reads the request.
+    If it raises, the front end finishes the call with that error. If `request_type` is None, requests arrive unparsed,
+    as `Content`. If there is a `token`, the front end checks it before it reads the request.
     """
 
     request_type: Any

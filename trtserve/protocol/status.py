@@ -1,4 +1,4 @@
-"""From a failure to the status and the words that the client gets."""
+"""Turn an error into the gRPC status and the message that a client gets."""
 
 import logging
 import threading
@@ -6,6 +6,7 @@ import time
 from collections.abc import Mapping
 
 from trtserve.core.errors import DeviceLostError, InputError, OutOfMemoryError, ServerError, TrtserveError
+from trtserve.core.option_names import option
 from trtserve.core.sizes import format_size
 
 log = logging.getLogger("trtserve")
@@ -53,20 +54,21 @@ def cancellation() -> ServerError:
 
 
 def overflow(wording: str, count: int, held: int, size: int, max_count: int, max_bytes: int) -> ServerError | None:
-    """Why a queue of `count` requests and `held` bytes cannot take one of `size`. An empty queue takes any size."""
+    """The error if a queue of `count` requests and `held` bytes cannot take `size` more. An empty one always can."""
     if count >= max_count:
-        return queue_full(wording, f"{count:,} requests", "--max-queue")
+        return queue_full(wording, f"{count:,} requests", option("max_queue"))
     if count and held + size > max_bytes:
-        return queue_full(wording, format_size(held), "--max-queue-size")
+        return queue_full(wording, format_size(held), option("max_queue_size"))
     return None
 
 
 def queue_full(wording: str, amount: str, bound: str) -> ServerError:
-    """`wording` has braces for the amount."""
+    """`wording` is a format string with one field, for the amount."""
     return ServerError("RESOURCE_EXHAUSTED", f"{wording.format(amount)}: try again later, or raise {bound}")
 
 
 def refusal(error: Exception) -> ServerError:
+    """The error as a client may see it: with a status, a bounded message, and no details of an internal fault."""
     if isinstance(error, ServerError):
         status, message = error.status, str(error)
     elif isinstance(error, OutOfMemoryError | DeviceLostError):
@@ -80,6 +82,6 @@ def refusal(error: Exception) -> ServerError:
         status, message = "INTERNAL", f"trtserve failed unexpectedly ({type(error).__name__}): see the server's log"
     encoded = message.encode(errors="replace")
     if len(encoded) > _MAX_MESSAGE_BYTES:
-        half = _MAX_MESSAGE_BYTES // 2  # What was expected comes last, so keep both ends.
+        half = _MAX_MESSAGE_BYTES // 2  # A message ends with its remedy, so keep both ends.
         encoded = encoded[:half] + b" ... " + encoded[-half:]
     return ServerError(status, encoded.decode(errors="ignore"))

@@ -22,6 +22,7 @@ from trtserve.core.files import StrPath
 from trtserve.core.gpu_options import parse_devices, plugin_paths
 from trtserve.core.info import EngineInfo
 from trtserve.core.input_validation import InputValidator
+from trtserve.core.option_names import option
 from trtserve.core.shapes import ShapesLike
 from trtserve.core.tensors import Array, Arrays
 from trtserve.core.timing import Profile, Trace
@@ -29,7 +30,8 @@ from trtserve.data.generate import generate_inputs
 from trtserve.enginefile import container
 from trtserve.enginefile.bare import ULTRALYTICS
 from trtserve.enginefile.container import EngineFile
-from trtserve.processing.preprocessors.image import ImagePreprocessor
+from trtserve.processing import pipeline
+from trtserve.processing.preprocessors.base import contexts_of
 
 MAX_PROFILE_RUNS = 1000
 _DEFAULT_PROFILE_RUNS = 100
@@ -45,7 +47,7 @@ def load_options(
 ) -> LoadOptions:
     """Check the keywords of `Engine.load`, which other public functions take too."""
     if threads is not None and threads < 1:
-        raise InputError(f"threads must be 1 or more, not {threads}")
+        raise InputError(f"{option('threads')} must be 1 or more, not {threads}")
     return LoadOptions(threads, 0, parse_devices(devices), plugin_paths(plugins), allow_host_code, cuda_graphs)
 
 
@@ -53,7 +55,10 @@ class LoadedEngine:
     """An engine file, loaded by its backend. Any thread may use it."""
 
     def __init__(self, file: EngineFile, options: LoadOptions, origin: str, *, lazy: bool = False) -> None:
-        """A `lazy` engine loads with its first context, so that it can be saved on a machine that cannot run it."""
+        """`origin` names the engine in messages.
+
+        A `lazy` engine is loaded only for its first context, so it can be saved on a machine that cannot run it.
+        """
         self.file, self.options, self.origin = file, options, origin
         self._executable: Executable | None = None
         self.first_run_ms: float | None = None
@@ -63,7 +68,8 @@ class LoadedEngine:
         if not lazy:
             self.executable()
         self.validator = InputValidator(self.info)
-        self._preprocessor = None if self.info.preprocess is None else ImagePreprocessor(self.info)
+        self.preprocessor = pipeline.preprocessor_for(self.info)
+        self.postprocessor = pipeline.postprocessor_for(self.info)
 
     def executable(self) -> Executable:
         if self._executable is not None:
@@ -86,11 +92,10 @@ class LoadedEngine:
             return f"It is {what}, so build from the ONNX model behind it: `trtserve build model.onnx -o model.engine`"
         command = f"trtserve build {shlex.quote(self.origin)} -o rebuilt.engine"
         command += ("" if self.file.source else " --source model.onnx") + (f" --backend {backend}" if backend else "")
-        without_dla = "" if self.info.dla_core is None else ", with --dla-core -1 if it has no DLA"
+        without_dla = "" if self.info.dla_core is None else ", with `--dla-core -1` if it has no DLA"
         return f"Rebuild it for this machine: `{command}`{without_dla}"
 
     def save(self, path: StrPath) -> None:
-        """Write the engine file. It appears whole or not at all."""
         container.write(Path(path), self.file)
 
     @property
@@ -115,9 +120,10 @@ class LoadedContext:
         self.runner = engine.executable().create_runner()
 
     def run(self, inputs: Mapping[str, Any]) -> dict[str, Array]:
-        if self.engine._preprocessor is not None:
-            inputs = self.engine._preprocessor.in_place_of_files(inputs)
-        return self.execute(self.engine.validator.checked(inputs))
+        """Preprocess, check, execute and postprocess one request."""
+        engine = self.engine
+        inputs = pipeline.preprocess(engine.preprocessor, inputs)
+        return engine.postprocessor.postprocess(self.execute(engine.validator.checked(inputs)), contexts_of(inputs))
 
     def profile(
         self, inputs: Mapping[str, Any] | None = None, *, shapes: ShapesLike | None = None, runs: int | None = None
@@ -126,7 +132,7 @@ class LoadedContext:
         if inputs is not None and shapes is not None:
             raise InputError("give either inputs or shapes, not both")
         if runs is not None and not 1 <= runs <= MAX_PROFILE_RUNS:
-            raise InputError(f"runs must be from 1 to {MAX_PROFILE_RUNS}, not {runs}")
+            raise InputError(f"{option('runs')} must be from 1 to {MAX_PROFILE_RUNS}, not {runs}")
         arrays = engine.validator.checked(generate_inputs(engine.info, shapes) if inputs is None else inputs)
         self.execute(arrays)
         warm_ms = self._mean_ms(arrays, 1)
@@ -150,7 +156,7 @@ class LoadedContext:
         )
 
     def execute(self, arrays: Arrays) -> dict[str, Array]:
-        """Run inputs that the signature has already passed."""
+        """Run the backend alone, on tensors that the validator has already checked."""
         try:
             if self.engine.first_run_ms is not None:
                 return self.runner.run(arrays)
@@ -166,8 +172,8 @@ class LoadedContext:
             raise
 
     def trace(self, arrays: Arrays) -> Trace:
-        # A plain run first, so that a failure is reported under the user's node names.
-        self.execute(arrays)
+        """As `execute`, and also time each layer."""
+        self.execute(arrays)  # A failure of a plain run is reported under the user's node names.
         return self.runner.trace(arrays, 1)
 
     def _mean_ms(self, arrays: Arrays, runs: int) -> float:

@@ -8,7 +8,7 @@ from trtserve.protocol.calls import Route
 from trtserve.server.api.data_plane import DataPlane
 from trtserve.server.api.reflection import with_reflection
 from trtserve.server.api.rest.exchange import Router
-from trtserve.server.api.rest.inference import Inference
+from trtserve.server.api.rest.inference import InferEndpoint
 from trtserve.server.api.rest.routes import Infer, Routes
 from trtserve.server.api.rest.scrapes import Scrapes
 from trtserve.server.control.model_host import ModelHost
@@ -36,7 +36,7 @@ class ServerProcess:
         self.model_host = ModelHost(options, build_worker)
         self._plane = DataPlane(self.model_host, manager, options)
         routes = with_reflection(self._plane.routes(), self._plane.streams, options.token)
-        self._inference = Inference(self.model_host.registry)
+        self._inference = InferEndpoint(self.model_host.registry, self.model_host.server_context)
         routes |= more_routes(self._inference.handle)
         routers: dict[str, Router] = {
             HTTP: Routes(routes, self._inference.handle),

@@ -12,7 +12,8 @@ from trtserve.core.errors import TrtserveError
 from trtserve.protocol import wire
 from trtserve.protocol.messages import inference
 from trtserve.server.api import replies
-from trtserve.server.api.request_cache import RequestCache
+from trtserve.server.api.decoding import decode_request
+from trtserve.server.api.request_cache import RequestCache, match_grpc, remember_grpc
 
 Request, Reply = inference.ModelInferRequest, inference.ModelInferResponse
 ONE = "(float[N,4] x) => (float[N,4] y) { y = Identity(x) }"
@@ -31,11 +32,11 @@ UNKNOWN_FIELD, EMPTY_ID, FAULTY_ID = b"\xfa\x01\x02ab", b"\x1a\x00", b"\x1a\x01\
 
 
 @pytest.fixture(scope="module")
-def registry(tmp_path_factory):
+def host(tmp_path_factory):
     folder = tmp_path_factory.mktemp("models")
     with serving(*(save(folder / f"{name}.onnx", text) for name, (text, _) in MODELS.items())) as server:
         assert not server.manager.failures
-        yield server._processes.model_host.registry
+        yield server._processes.model_host
 
 
 def field(**one):
@@ -75,12 +76,11 @@ def mutated(content, rng):
     return rng.choice([before + byte + after] * 4 + [before + after, before, content + byte, content + UNKNOWN_FIELD])
 
 
-def checked(registry, content):
+def checked(host, content):
     try:
         request = wire.parse(Request, content)
-        return request, *registry.get(request.model_name, request.model_version).check(
-            request, request.raw_input_contents
-        )
+        model = host.registry.get(request.model_name, request.model_version)
+        return request, *decode_request(model, request, request.raw_input_contents, host.server_context)
     except TrtserveError:
         return None
 
@@ -90,38 +90,38 @@ def described(inputs):
 
 
 @pytest.mark.parametrize("seed", range(4))
-def test_a_match_is_exactly_what_protobuf_and_the_checks_give(registry, seed):
-    rng, templates, matches, refusals = random.Random(seed), RequestCache(), 0, 0
+def test_a_match_is_exactly_what_protobuf_and_the_checks_give(host, seed):
+    rng, cache, matches, refusals = random.Random(seed), RequestCache(), 0, 0
     for _ in range(250):
         fields = layout(rng)
         for attempt in range(24):
             data = written(fields, rng)
             data = mutated(data, rng) if attempt > 3 else data
             content = rng.choice([data, memoryview(b"12345" + data)[5:]])
-            found, expected = templates.match(content), checked(registry, data)
+            found, expected = match_grpc(cache, content), checked(host, data)
             refusals += expected is None
             if found is not None:
                 matches += 1
                 assert expected is not None, data[:300]
-                (order, inputs, id_field), (request, true_order, true_inputs) = found, expected
-                assert (order, described(inputs)) == (true_order, described(true_inputs)), data[:300]
+                (spec, inputs, id_field), (request, true_spec, true_inputs) = found, expected
+                assert (spec, described(inputs)) == (true_spec, described(true_inputs)), data[:300]
                 assert Reply.FromString(id_field) == Reply(id=request.id), data[:300]
                 assert all(array.flags.aligned for array in inputs.values())
             elif expected is not None:
-                templates.learn(content, *expected)
+                remember_grpc(cache, content, *expected)
     assert matches > 300 and refusals > 300
 
 
 @pytest.mark.parametrize("view", [bytes, memoryview])
-def test_a_stock_request_matches_whatever_its_id_and_values(registry, view):
+def test_a_stock_request_matches_whatever_its_id_and_values(host, view):
     def request(request_id, values):
         inputs = [{"name": "x", "datatype": "FP32", "shape": [1, 4]}]
         return view(field(model_name="m", id=request_id, inputs=inputs, raw_input_contents=[values]))
 
-    templates, first = RequestCache(), request("9", bytes(16))
-    templates.learn(first, *checked(registry, first))
+    cache, first = RequestCache(), request("9", bytes(16))
+    remember_grpc(cache, first, *checked(host, first))
     for request_id in ("", "10", "i" * 127):
-        _, inputs, id_field = templates.match(request(request_id, bytes(range(16))))
+        _, inputs, id_field = match_grpc(cache, request(request_id, bytes(range(16))))
         assert (inputs["x"].tobytes(), id_field) == (bytes(range(16)), field(id=request_id))
 
 
@@ -144,7 +144,7 @@ def test_replies_parse_to_what_protobuf_would_have_written():
             (name, rng.choice(list(dtypes.BY_WIRE))) for name in rng.sample(["y", "é", "o" * 200], rng.randint(1, 3))
         ]
         model = rng.choice(list(MODELS))
-        writer = replies.ReplyWriter(model, "1", [(*each, True) for each in outputs])
+        writer = replies.GrpcWriter(model, "1", [(*each, True) for each in outputs])
         for _ in range(12):
             made, request_id = {name: output(datatype, rng) for name, datatype in outputs}, rng.choice(IDS)
             times = {name: (1 << 7 * rng.randrange(9)) - rng.randrange(2) for name in ("queue_us", "compute_us")}

@@ -110,7 +110,7 @@ def test_names_stay_text_in_logs(tmp_path, form):
 
 
 def test_a_share_of_the_runs_is_sampled_and_exported_with_names_as_text(tmp_path, monkeypatch, cli):
-    monkeypatch.setattr(layer_sampler, "_REST_FACTOR", 0)
+    monkeypatch.setattr(layer_sampler, "_PAUSE_FACTOR", 0)
     source = heavy_model()
     source.graph.node[3].name = AWKWARD
     paths = save(tmp_path / "m.onnx", source), save(tmp_path / f"{AWKWARD}.onnx", RELU)

@@ -20,7 +20,7 @@ from trtserve.data.samples import read_batch
 from trtserve.processing.preprocessors.image import ImagePreprocessor
 from trtserve.protocol.messages import inference
 from trtserve.server.options import TRANSPORTS
-from trtserve.server.scheduling.dynamic_batcher import ModelClosedError
+from trtserve.server.scheduling.base import ModelClosedError
 
 PIXELS = "(float[N,3,8,8] x) => (float[N,3,8,8] y) { y = Identity(x) }"
 COLORS = "(float[N,3,8,8] x) => (float[N,3] y) { y = ReduceMean<axes=[2,3], keepdims=0>(x) }"
@@ -68,15 +68,15 @@ def as_calibrated(engine, tmp_path):
 @pytest.fixture
 def held(monkeypatch):
     """Decoding waits until this is set."""
-    release, decode = threading.Event(), ImagePreprocessor.decode
+    release, decode = threading.Event(), ImagePreprocessor.preprocess
     release.decoded = []
 
-    def waiting(self, index, content):
+    def waiting(self, content, index):
         release.decoded.append(content)
         assert release.wait(60)
-        return decode(self, index, content)
+        return decode(self, content, index)
 
-    monkeypatch.setattr(ImagePreprocessor, "decode", waiting)
+    monkeypatch.setattr(ImagePreprocessor, "preprocess", waiting)
     monkeypatch.setattr("trtserve.server.models.preprocess_pool.usable_cores", lambda: 1)
     yield release
     release.set()
@@ -151,7 +151,7 @@ def test_a_damaged_file_is_refused_or_decoded_and_nothing_else(engine):
         for _ in range(3):
             content[chance.randrange(8, len(content))] = chance.randrange(256)
         try:
-            assert images.decode(0, bytes(content)).shape == (3, 8, 8)
+            assert images.preprocess(bytes(content), 0)["x"].shape == (1, 3, 8, 8)
         except InputError:
             refused += 1
     assert 50 < refused < 300
@@ -159,10 +159,10 @@ def test_a_damaged_file_is_refused_or_decoded_and_nothing_else(engine):
 
 @pytest.mark.parametrize("options", [{}, {"dpi": (72, 72)}, {"format": "PNG"}])
 def test_unreadable_exif_data_counts_as_none(engine, options):
-    decode = ImagePreprocessor(engine.info).decode
-    assert np.array_equal(
-        decode(0, sample_image(exif=b"Exif\0\0not TIFF", **options)), decode(0, sample_image(**options))
-    )
+    def decode(content):
+        return ImagePreprocessor(engine.info).preprocess(content, 0)["x"]
+
+    assert np.array_equal(decode(sample_image(exif=b"Exif\0\0not TIFF", **options)), decode(sample_image(**options)))
 
 
 def test_files_and_tensors_share_a_run_that_a_corrupt_file_is_left_out_of(serve, engine, as_calibrated):
@@ -172,13 +172,13 @@ def test_files_and_tensors_share_a_run_that_a_corrupt_file_is_left_out_of(serve,
         futures = [model.send(x=each) for each in (files[0], files[1][:-100], expected[:1], files[1])]
         with pytest.raises(InputError, match="damaged"):
             futures.pop(1).result(30)
-        wait_until(lambda: model.model._scheduler.backlog.count == 3)
+        wait_until(lambda: model.model._scheduler.waiting[0] == 3)
     for future, row in zip(futures, (0, 0, 1), strict=True):
         assert np.array_equal(future.result(30)["y"][0], expected[row])
     assert model.runs() == {3: 1}
 
 
-def test_pillow_is_imported_at_the_load_and_only_for_a_recipe(serve, engine, monkeypatch):
+def test_pillow_is_imported_at_the_load_and_only_with_preprocessing(serve, engine, monkeypatch):
     imports = []
     monkeypatch.setattr(Image, "preinit", lambda: imports.append(True))
     serve(build(PIXELS))

@@ -82,7 +82,7 @@ def on_cluster(*paths, replicas=2, gpus=0, **options):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(server, "_open_fleet", lambda *_: replica_set)
         patch.setattr(server, "_TEND_SECONDS", 0.02)
-        patch.setattr(dynamic_batcher, "QUICK_NS", 0)
+        patch.setattr(dynamic_batcher, "INLINE_NS", 0)
         patch.setattr(replica, "tune_for_serving", lambda: None)
         patch.setattr(replica, "open_build_worker", lambda _: contextmanager(lambda: (yield))())
         patch.setattr(replica, "logging_to_stderr", lambda _: contextmanager(lambda: (yield))())
@@ -238,7 +238,7 @@ def test_the_queue_is_bounded_and_an_expired_request_never_runs(repository):
             with pytest.raises(ServerError, match="the replicas already hold 1 requests"):
                 cluster.client.infer("m", {"x": X})
             assert expiring.exception(30).status == "DEADLINE_EXCEEDED"
-            wait_until(lambda: all(job.call.cancelled for job in held._scheduler.backlog._in_order()))
+            wait_until(lambda: all(each.caller.cancelled for each in held._scheduler._queue))
         cluster.client.infer("m", {"x": X})
         assert held.statistics.counts().runs_by_rows == {1: 1}
 

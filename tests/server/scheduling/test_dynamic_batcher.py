@@ -92,8 +92,8 @@ def test_a_cancelled_request_never_runs(serve):
     assert served.runs() == {1: 1}
 
 
-def test_quick_runs_stay_on_the_dispatch_thread_and_are_merged_there(serve, monkeypatch):
-    monkeypatch.setattr(dynamic_batcher, "QUICK_NS", 10**12)
+def test_inline_runs_stay_on_the_dispatch_thread_and_are_merged_there(serve, monkeypatch):
+    monkeypatch.setattr(dynamic_batcher, "INLINE_NS", 10**12)
     served, call = serve(build(RELU)), LocalCall()
     served.send(x=floats(1, 4)).result(30)
     with served.busy():
@@ -107,7 +107,7 @@ def test_quick_runs_stay_on_the_dispatch_thread_and_are_merged_there(serve, monk
 
 
 def test_a_model_that_becomes_slow_leaves_the_dispatch_thread(serve, monkeypatch):
-    monkeypatch.setattr(dynamic_batcher, "QUICK_NS", 10**12)
+    monkeypatch.setattr(dynamic_batcher, "INLINE_NS", 10**12)
     served, call = serve(build(RELU)), LocalCall()
     served.send(x=floats(1, 4)).result(30)
 
@@ -119,7 +119,7 @@ def test_a_model_that_becomes_slow_leaves_the_dispatch_thread(serve, monkeypatch
         return was_deferred
 
     for limit, expected in [(0, [True] * 2), (10**12, [True]), (0, [True] * 3 + [False] * 2), (10**12, [False, True])]:
-        served.model._scheduler._quick_ns = limit
+        served.model._scheduler._inline_ns = limit
         assert [runs_here() for _ in expected] == expected
 
 
@@ -150,10 +150,10 @@ def test_contexts_follow_the_cores(monkeypatch, cores, options, expected):
         ),
     ],
 )
-def test_a_model_that_cannot_be_merged_is_quick_only_if_its_work_cannot_depend_on_data(
+def test_a_model_that_cannot_be_merged_runs_inline_only_if_its_work_cannot_depend_on_data(
     serve, monkeypatch, nodes, is_steady
 ):
-    monkeypatch.setattr(dynamic_batcher, "QUICK_NS", 10**12)
+    monkeypatch.setattr(dynamic_batcher, "INLINE_NS", 10**12)
     source = model(f"(float[N,4] x) => (float[] y) {{ {nodes} }}", zero=f32(0), one=f32(1), trips=1)
     served, call, x = serve(build(source)), LocalCall(), np.ones((2, 4), np.float32)
     served.send(x=x).result(30)

@@ -24,6 +24,15 @@ _BACKGROUNDS = {"white": (255, 255, 255), "black": (0, 0, 0), "none": None}
 
 
 @dataclass(frozen=True)
+class ImageGeometry:
+    """Where an image lies in the engine's input: its pixel (x, y) is at (x, y) * scale + offset."""
+
+    size: tuple[int, int]  # The image's width and height, after EXIF rotation.
+    scale: tuple[float, float]
+    offset: tuple[int, int]  # Positive for a letterbox's padding, and negative for a crop.
+
+
+@dataclass(frozen=True)
 class ImageTransform:
     """Each pixel becomes (value / scale - mean) / std, with mean and std in the model's channel order."""
 
@@ -80,12 +89,12 @@ class ImageTransform:
 
     def apply(self, content: bytes, spec: TensorSpec, origin: str) -> Array:
         """One sample, without a batch axis."""
-        return self.apply_to(open_image(content, origin), content, spec, origin)
+        return self.apply_to(open_image(content, origin), content, spec, origin)[0]
 
     def apply_to(
         self, opened: Any, content: bytes, spec: TensorSpec, origin: str, max_pixels: int = MAX_PIXELS
-    ) -> Array:
-        """As `apply`, for what `open_image` made of `content`."""
+    ) -> tuple[Array, ImageGeometry]:
+        """As `apply`, for an image that `open_image` has opened from `content`. It also returns the geometry."""
         height, width, channels, first = self.geometry(spec)
         keeps_16_bits = has_16_bits(opened) and self._takes_16_bits(spec, channels, origin)
         white = white_level(opened) if keeps_16_bits else 255
@@ -94,9 +103,11 @@ class ImageTransform:
             raise InputError(f"{origin} has 16-bit color or alpha, of which only 8 bits can be read: save it as .npy")
         if image.mode == "F":
             image = image.point(lambda value: value * (white / DEEP_WHITE))
-        image = self._resized(image, width, height, max_pixels)
-        if image is None:
+        size, scaled = image.size, self._scaled_size(image.size, width, height)
+        if math.prod(scaled) > max(max_pixels, 16 * width * height):
             raise InputError(f"{origin} is too long and thin to scale and crop: cut it, or use `resize=stretch`")
+        image, offset = self._resized(image, scaled, width, height)
+        geometry = ImageGeometry(size, (scaled[0] / size[0], scaled[1] / size[1]), offset)
         if image.mode == "F":
             sample = _normalized(self, np.asarray(image), channels, spec.dtype)
         else:
@@ -105,7 +116,7 @@ class ImageTransform:
             sample = np.empty((channels, height, width), tables.dtype)
             for table, plane, out in zip(tables, planes, sample, strict=True):
                 table.take(plane, out=out, mode="wrap")  # Any other mode checks or buffers.
-        return sample if first else np.ascontiguousarray(sample.transpose(1, 2, 0))
+        return (sample if first else np.ascontiguousarray(sample.transpose(1, 2, 0))), geometry
 
     def _takes_16_bits(self, spec: TensorSpec, channels: int, origin: str) -> bool:
         if spec.dtype == "uint8" or self.bits is not None:
@@ -122,34 +133,33 @@ class ImageTransform:
     def peak_pixels(self, size: tuple[int, int], spec: TensorSpec) -> int:
         """The most that an image of this size has on its way, whichever way up it is."""
         height, width = self.geometry(spec)[:2]
-        scaled = [self._covering(*each, width, height) for each in (size, size[::-1]) if self.resize == "crop"]
+        scaled = [self._scaled_size(each, width, height) for each in (size, size[::-1]) if self.resize == "crop"]
         return max(map(math.prod, (size, *scaled)))
 
-    def _resized(self, image: Any, width: int, height: int, max_pixels: int) -> Any:
+    def _scaled_size(self, size: tuple[int, int], width: int, height: int) -> tuple[int, int]:
+        """The width and height that an image is resized to, before any padding or cropping."""
+        if self.resize == "stretch":
+            return width, height
+        if self.resize == "letterbox":
+            ratio = min(width / size[0], height / size[1])
+            return max(1, round(size[0] * ratio)), max(1, round(size[1] * ratio))
+        # The side that needs the most scaling gets its exact size, and the other rounds down.
+        target = round(width / self.crop), round(height / self.crop)
+        return max(target[0], target[1] * size[0] // size[1]), max(target[1], target[0] * size[1] // size[0])
+
+    def _resized(self, image: Any, scaled: tuple[int, int], width: int, height: int) -> tuple[Any, tuple[int, int]]:
+        """Resize to `scaled`, then pad or crop around the center. Returns the image and its offset."""
         from PIL import Image
 
+        image = image.resize(scaled, Image.Resampling.BILINEAR)
         if self.resize == "stretch":
-            return image.resize((width, height), Image.Resampling.BILINEAR)
-        if self.resize == "letterbox":
-            ratio = min(width / image.width, height / image.height)
-            scaled = max(1, round(image.width * ratio)), max(1, round(image.height * ratio))
-            canvas = Image.new(image.mode, (width, height), (self.pad,) * len(image.mode))
-            corner = (width - scaled[0]) // 2, (height - scaled[1]) // 2
-            canvas.paste(image.resize(scaled, Image.Resampling.BILINEAR), corner)
-            return canvas
-        scaled = self._covering(image.width, image.height, width, height)
-        if math.prod(scaled) > max(max_pixels, 16 * width * height):
-            return None
-        left, top = (scaled[0] - width) // 2, (scaled[1] - height) // 2
-        return image.resize(scaled, Image.Resampling.BILINEAR).crop((left, top, left + width, top + height))
-
-    def _covering(self, from_width: int, from_height: int, width: int, height: int) -> tuple[int, int]:
-        """The side that needs the most scaling lands exactly; the other rounds down."""
-        target = round(width / self.crop), round(height / self.crop)
-        return (
-            max(target[0], target[1] * from_width // from_height),
-            max(target[1], target[0] * from_height // from_width),
-        )
+            return image, (0, 0)
+        left, top = abs(width - scaled[0]) // 2, abs(height - scaled[1]) // 2
+        if self.resize == "crop":
+            return image.crop((left, top, left + width, top + height)), (-left, -top)
+        canvas = Image.new(image.mode, (width, height), (self.pad,) * len(image.mode))
+        canvas.paste(image, (left, top))
+        return canvas, (left, top)
 
 
 @lru_cache(64)

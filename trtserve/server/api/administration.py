@@ -71,7 +71,7 @@ class Administration:
     def _sample_layers(self, request: Message, call: Call) -> None:
         if not 0 <= request.seconds <= MAX_SAMPLING_SECONDS:
             raise InputError(f"cannot sample for {request.seconds} seconds, expected 0 to {MAX_SAMPLING_SECONDS:,}")
-        model = self._registry.get(request.name, request.version)
+        model = self._registry.get_engine_model(request.name, request.version)
         key = model.name, model.version
 
         def reply(reports: Reports) -> Message:

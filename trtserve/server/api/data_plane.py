@@ -1,27 +1,28 @@
-"""The services' handlers. They take and give messages, so that any front end can carry them."""
+"""The gRPC handlers for inference, metadata and health, and the table of all gRPC routes."""
 
 from collections.abc import Mapping
 from functools import partial
 from time import perf_counter_ns
 
-from trtserve.core.errors import ServerError
+from trtserve.core.errors import InputError, ServerError
 from trtserve.core.tensors import Array
+from trtserve.core.timing import Profile
 from trtserve.core.version import VERSION
 from trtserve.protocol import details, wire
-from trtserve.protocol.calls import Call, Content, Done, Handler, Outcome, Route, at_once
+from trtserve.protocol.calls import Call, Content, Handler, Route, at_once
 from trtserve.protocol.messages import ENGINE_SERVICE, INFERENCE_SERVICE, POOL, Message, inference, message_types
-from trtserve.protocol.status import refusal
 from trtserve.server.api import metadata, replies
 from trtserve.server.api.administration import Administration
+from trtserve.server.api.decoding import decode_inputs, decode_request
 from trtserve.server.api.health import Health
-from trtserve.server.api.request_cache import RequestCache
-from trtserve.server.api.streams import OpenStreams
+from trtserve.server.api.request_cache import RequestCache, match_grpc, remember_grpc
+from trtserve.server.api.responders import RequestSpec, StreamResponder, UnaryResponder, stream_sender
+from trtserve.server.api.streams import OpenStreams, ReplySlot
 from trtserve.server.control.model_host import ModelHost
 from trtserve.server.control.model_manager import ModelManager
 from trtserve.server.control.proxy import Proxy
-from trtserve.server.models.engine_model import RequestSpec
+from trtserve.server.models.registry import retry_if_replaced
 from trtserve.server.options import ServerOptions
-from trtserve.server.scheduling.dynamic_batcher import ModelClosedError
 
 EXTENSIONS = (
     "model_configuration",
@@ -33,8 +34,8 @@ EXTENSIONS = (
     "schedule_policy",
     "binary_tensor_data",
 )
-_READ_THEIR_OWN = ("ModelInfer", "ModelStreamInfer")
-_NEED_NO_TOKEN = ("ServerLive", "ServerReady")  # Probes seldom can send one. So does the health service.
+_UNPARSED = ("ModelInfer", "ModelStreamInfer")  # Their handlers try the request cache before parsing.
+_NEED_NO_TOKEN = ("ServerLive", "ServerReady")  # Health probes can seldom send a token.
 
 
 class DataPlane:
@@ -43,7 +44,7 @@ class DataPlane:
         self.streams = OpenStreams()
         self._administration = Administration(model_host, manager, allows_model_control=bool(options.model_control))
         self._health = Health((INFERENCE_SERVICE, ENGINE_SERVICE), self.streams)
-        self._templates = RequestCache()
+        self._server, self._cache = model_host.server_context, RequestCache()
         self.registry.listeners.append(self._on_change)
 
     @property
@@ -51,16 +52,16 @@ class DataPlane:
         return self.registry.ready and not self.streams.draining
 
     def _on_change(self) -> None:
-        self._templates = RequestCache()  # Each holds a model that was there to be served when it was learned.
+        self._cache = RequestCache()
         self._health.publish(serving=self.ready)
 
     def drain(self) -> None:
-        """Be no longer ready, and read no more from streams. What was already accepted is still answered."""
+        """Start a graceful shutdown: report not ready, and stop reading streams. Accepted requests are answered."""
         self._health.publish(serving=False)
         self.streams.drain()
 
     def routes(self) -> dict[str, Route]:
-        """By gRPC path."""
+        """The routes, by gRPC path."""
         handlers: dict[str, Handler] = self._administration.handlers() | {
             "ServerLive": at_once(self._server_live),
             "ServerReady": at_once(self._server_ready),
@@ -103,53 +104,54 @@ class DataPlane:
         )
 
     def _get_engine(self, request: Message) -> Message:
-        return details.info_to_message(self.registry.get(request.name, request.version).info)
+        return details.info_to_message(self.registry.get_engine_model(request.name, request.version).info)
 
+    @retry_if_replaced
     def _profile(self, request: Message, call: Call) -> None:
-        try:
-            self.registry.get(request.name, request.version).profile(request, call)
-        except ModelClosedError:
-            self._profile(request, call)
+        def finish(result: Profile | Exception) -> None:
+            call.finish(result if isinstance(result, Exception) else details.profile_to_message(result))
 
+        model, inputs = self.registry.get_engine_model(request.name, request.version), None
+        if request.inputs and request.shapes:
+            raise InputError("give either inputs or shapes, not both")
+        if request.inputs:
+            inputs = decode_inputs(request.inputs, request.raw_input_contents, model.signature, self._server)
+        model.profile(inputs, request.shapes or None, request.runs or None, call, finish)
+
+    @retry_if_replaced
     def _model_infer(self, content: Content, call: Call) -> None:
         received = perf_counter_ns()
-        order, inputs, request_id = self._templates.match(content) or self._check(content, _parse(content))
-        try:
-            order.model.infer(order, inputs, request_id, received, call, call.finish)
-        except ModelClosedError:
-            self._model_infer(content, call)
+        spec, inputs, request_id = match_grpc(self._cache, content) or self._decode(content, _parse(content))
+        UnaryResponder(spec, request_id, received, call, call.finish).submit(inputs)
 
     def _model_stream_infer(self, _: None, call: Call) -> None:
-        def answer(content: Content, send: Done) -> None:
-            received = perf_counter_ns()
-            if (known := self._templates.match(content)) is None:
-                request = _parse(content)  # Bytes that are no request end the stream. Any other fault is a reply.
-                try:
-                    known = self._check(content, request)
-                except Exception as error:
-                    _send_streamed(send, replies.id_field(request.id), error)
-                    return
-            order, inputs, request_id = known
+        self.streams.open(call, partial(self._infer_on_stream, call))
+
+    @retry_if_replaced
+    def _infer_on_stream(self, call: Call, content: Content, slot: ReplySlot) -> None:
+        received = perf_counter_ns()
+        if (decoded := match_grpc(self._cache, content)) is None:
+            request = _parse(content)  # Bytes that do not parse end the stream. Any other error is sent as a reply.
             try:
-                order.model.infer(order, inputs, request_id, received, call, partial(_send_streamed, send, request_id))
-            except ModelClosedError:
-                answer(content, send)
+                decoded = self._decode(content, request)
+            except Exception as error:
+                stream_sender(slot, replies.id_field(request.id))(error)
+                return
+        spec, inputs, request_id = decoded
+        StreamResponder(spec, request_id, received, call, slot).submit(inputs)
 
-        self.streams.open(call, answer)
-
-    def _check(self, content: Content, request: Message) -> tuple[RequestSpec, dict[str, Array], bytes]:
-        templates = self._templates  # First, so that what is learned of a model is dropped when that is replaced.
-        model = self.registry.get(request.model_name, request.model_version)
-        order, inputs = model.check(request, request.raw_input_contents)
-        templates.learn(content, request, order, inputs)
-        return order, inputs, replies.id_field(request.id)
+    def _decode(self, content: Content, request: Message) -> tuple[RequestSpec, dict[str, Array], bytes]:
+        cache, model = self._cache, self.registry.get(request.model_name, request.model_version)
+        spec, inputs = decode_request(model, request, request.raw_input_contents, self._server)
+        remember_grpc(cache, content, request, spec, inputs)
+        return spec, inputs, replies.id_field(request.id)
 
 
 def routes_for(handlers: Mapping[str, Handler], token: bytes | None) -> dict[str, Route]:
-    """From a handler for each method of our two services, by its name."""
+    """Make the routes of the inference and engine services, from a handler for each method's name."""
     return {
         f"/{service}/{method.name}": Route(
-            None if method.name in _READ_THEIR_OWN else message_types(service, method.name)[0],
+            None if method.name in _UNPARSED else message_types(service, method.name)[0],
             handlers[method.name],
             method.client_streaming,
             None if method.name in _NEED_NO_TOKEN else token,
@@ -161,10 +163,3 @@ def routes_for(handlers: Mapping[str, Handler], token: bytes | None) -> dict[str
 
 def _parse(content: Content) -> Message:
     return wire.parse(inference.ModelInferRequest, content)
-
-
-def _send_streamed(send: Done, request_id: bytes, outcome: Outcome) -> None:
-    if isinstance(outcome, Exception):
-        send(replies.streamed_error(str(refusal(outcome)), request_id))
-    else:
-        send(replies.streamed(outcome))

@@ -1,133 +1,150 @@
-"""Read and check the tensors and options of a request."""
+"""Validate a KServe request against its model, and read its tensors. HTTP requests become these messages too."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import lru_cache
+from time import perf_counter_ns
 from typing import Any
 
+import numpy as np
+
 from trtserve.core.errors import InputError, ServerError
-from trtserve.core.input_validation import InputValidator
+from trtserve.core.option_names import option
 from trtserve.core.sizes import format_size
 from trtserve.core.tensors import Array
 from trtserve.core.text import quoted
-from trtserve.processing.preprocessors.image import ImagePreprocessor
 from trtserve.protocol import codec
 from trtserve.protocol.calls import Content
 from trtserve.protocol.messages import Message
-from trtserve.server.api.outputs import Wanted
-from trtserve.server.models.settings import ModelSignature
+from trtserve.server.api.outputs import RequestedOutput
+from trtserve.server.api.replies import GrpcWriter
+from trtserve.server.api.responders import RequestSpec
+from trtserve.server.metrics.statistics import OTHER
+from trtserve.server.models.base import Model, RequestParameters, ServerContext
+from trtserve.server.models.signature import ModelSignature
 from trtserve.server.shared_memory import Place, Regions
 
 _BOOL, _NUMBER, _STRING = ("bool_param",), ("int64_param", "uint64_param"), ("string_param",)
 _REGION, _OFFSET, _SIZE = "shared_memory_region", "shared_memory_offset", "shared_memory_byte_size"
+_grpc_writer = lru_cache(1024)(GrpcWriter)  # A writer caches parts of its replies, so requests share it.
+
+
+def decode_request(
+    model: Model, request: Message, raws: Sequence[Content], server: ServerContext
+) -> tuple[RequestSpec, dict[str, Array]]:
+    """Validate a ModelInferRequest whose raw input contents are `raws`. A failure counts in the model's statistics."""
+    received, signature = perf_counter_ns(), model.signature
+    try:
+        inputs = _encoded_items(request.inputs, raws, signature, server)
+        inputs = inputs or decode_inputs(request.inputs, raws, signature, server)
+        outputs = _requested_outputs(request, signature, server.regions)
+        traits = model.request_traits(inputs, _request_parameters(request, model))
+    except Exception as error:
+        model.record_failure(error, OTHER, received)
+        raise
+    if any(each.classes for each in outputs):  # Sorting the classes is too slow for the dispatch thread.
+        traits = replace(traits, cost_key=None)
+    selection = tuple((each.name, each.datatype, each.place is None) for each in outputs)
+    writer = _grpc_writer(model.name, model.version, selection)
+    return RequestSpec(model, traits, outputs, writer, any(each.classes or each.place for each in outputs)), inputs
 
 
 def decode_inputs(
-    tensors: Sequence[Message],
-    raws: Sequence[Content],
-    interface: ModelSignature,
-    signature: InputValidator,
-    max_bytes: int,
-    regions: Regions,
+    tensors: Sequence[Message], raws: Sequence[Content], signature: ModelSignature, server: ServerContext
 ) -> dict[str, Array]:
     """`raws` is empty, or has an entry for each input that is not in shared memory."""
-    names = [tensor.name for tensor in tensors]
-    if len(names) != len(signature.dtypes) or signature.dtypes.keys() != set(names):
-        signature.check_names(names)
-        repeated = next(name for name in signature.dtypes if names.count(name) > 1)
+    names, validator, limit = [tensor.name for tensor in tensors], signature.validator, server.options.max_request_bytes
+    if len(names) != len(validator.dtypes) or validator.dtypes.keys() != set(names):
+        validator.check_names(names)
+        repeated = next(name for name in validator.dtypes if names.count(name) > 1)
         raise InputError(f"input {repeated!r} is given more than once, expected once")
-    places = [_place("input", tensor, regions) if tensor.parameters else None for tensor in tensors]
+    places = [_place("input", tensor, server.regions) if tensor.parameters else None for tensor in tensors]
     if raws and len(raws) != places.count(None):
         sent = [name for name, place in zip(names, places, strict=True) if place is None]
         raise InputError(f"raw_input_contents has {len(raws)} entries, expected one for each of {quoted(sent)}")
     arrays, size, next_raws = {}, 0, iter(raws)
     for name, tensor, place in zip(names, tensors, places, strict=True):
-        dtype = signature.dtypes[name]
+        dtype = validator.dtypes[name]
         if tensor.datatype != dtype.wire:
             raise InputError(f"input {name!r} has datatype {tensor.datatype!r}, expected {dtype.wire}")
-        shape = interface.input_shape(name, tensor.shape) if interface.completed_ranks else tuple(tensor.shape)
-        signature.check_shape(name, shape)
+        shape = signature.input_shape(name, tensor.shape) if signature.completed_ranks else tuple(tensor.shape)
+        validator.check_shape(name, shape)
         if place is None and not raws:
-            _check_size(name, size := size + tensor.contents.ByteSize(), max_bytes)
+            _check_size(name, size := size + tensor.contents.ByteSize(), limit)
             arrays[name] = codec.from_typed(name, dtype, shape, tensor.contents)
         elif tensor.HasField("contents") and tensor.contents.ListFields():
             other = "raw_input_contents" if place is None else "shared memory"
             raise InputError(f"input {name!r} has typed contents beside {other}, expected only one of them")
         elif place is None:
-            _check_size(name, size := size + len(raw := next(next_raws)), max_bytes)
+            _check_size(name, size := size + len(raw := next(next_raws)), limit)
             arrays[name] = codec.from_raw(name, dtype, shape, raw)
         else:
-            _check_size(name, size := size + place.size, max_bytes)
+            _check_size(name, size := size + place.size, limit)
             arrays[name] = codec.from_raw(name, dtype, shape, place.read())
-    signature.check_batch(arrays)
+    validator.check_batch(arrays)
+    signature.check_same_batch(arrays)
     return arrays
 
 
-def decode_files(
-    tensor: Message,
-    raws: Sequence[Content],
-    preprocessor: ImagePreprocessor,
-    max_batch: int,
-    max_bytes: int,
-    regions: Regions,
-) -> list[bytes]:
-    """The files of a request's one input, which is BYTES. They count with the size that they will have as a tensor."""
-    name, count = preprocessor.name, preprocessor.count(tensor.shape, max_batch)
-    place = _place("input", tensor, regions) if tensor.parameters else None
+def _encoded_items(
+    tensors: Sequence[Message], raws: Sequence[Content], signature: ModelSignature, server: ServerContext
+) -> dict[str, Array] | None:
+    """The items to preprocess, if the request sends BYTES for a model's one numeric input."""
+    is_bytes = len(tensors) == 1 and tensors[0].datatype == "BYTES"
+    if not is_bytes or [spec.dtype != "string" for spec in signature.inputs] != [True]:
+        return None
+    (tensor,), preprocessor = tensors, signature.preprocessor
+    signature.validator.check_names([name := tensor.name])
+    if preprocessor is None:
+        raise InputError(
+            f"input {name!r} has datatype 'BYTES', expected {signature.validator.dtypes[name].wire}: "
+            f"only an engine that was built with {option('preprocess')} takes JPEG and PNG files"
+        )
+    count = preprocessor.count_items(tensor.shape, signature.max_batch)
+    place = _place("input", tensor, server.regions) if tensor.parameters else None
     if len(raws) + (place is not None) + bool(tensor.contents.ListFields()) > 1:
         raise InputError(f"input {name!r} is given more than once, expected raw, typed or shared contents")
     sent = len(raws[0]) if raws else place.size if place else tensor.contents.ByteSize()
-    _check_size(name, max(sent, count * preprocessor.bytes_each), max_bytes)
-    files = codec.to_files(name, count, raws[0] if raws else place.read() if place else None, tensor.contents)
-    preprocessor.check(files)
-    return files
+    _check_size(name, max(sent, count * preprocessor.bytes_per_item), server.options.max_request_bytes)
+    items = codec.to_files(name, count, raws[0] if raws else place.read() if place else None, tensor.contents)
+    preprocessor.check_items(items)
+    return {name: np.array(items, object)}
 
 
-def check_same_batch(arrays: Mapping[str, Array]) -> None:
-    """Whatever the model calls its first axes: a batch of one would broadcast against a larger one."""
-    (first, expected), *others = ((name, len(array)) for name, array in arrays.items())
-    for name, rows in others:
-        if rows != expected:
-            raise InputError(f"input {name!r} has a batch of {rows}, expected {expected} as in input {first!r}")
-
-
-def requested_outputs(
-    request: Message, datatypes: Mapping[str, str], order: Sequence[str], regions: Regions
-) -> tuple[Wanted, ...]:
-    """In `order`, unless that is empty."""
-    found: dict[str, Wanted] = {}
+def _requested_outputs(request: Message, signature: ModelSignature, regions: Regions) -> tuple[RequestedOutput, ...]:
+    found, datatypes, order = dict[str, RequestedOutput](), signature.output_datatypes, signature.reply_order
     for tensor in request.outputs:
-        name = tensor.name
-        if name not in datatypes:
+        if (name := tensor.name) not in datatypes:
             raise InputError(f"there is no output {name!r}, expected one of {quoted(datatypes)}")
-        wanted = (
-            _with_parameters(tensor, datatypes[name], regions) if tensor.parameters else Wanted(name, datatypes[name])
-        )
-        if found.setdefault(name, wanted) != wanted:
+        requested = _requested_output(tensor, datatypes[name], regions)
+        if found.setdefault(name, requested) != requested:
             raise InputError(f"output {name!r} is asked for in two ways, expected one")
-    found = found or {name: Wanted(name, datatype) for name, datatype in datatypes.items()}
+    found = found or {name: RequestedOutput(name, datatype) for name, datatype in datatypes.items()}
     return tuple([found[name] for name in order if name in found] if order else found.values())
 
 
-def wants_layer_times(request: Message) -> bool:
-    return bool(_parameter(request, "layer_times", _BOOL))
-
-
-def queue_parameters(request: Message) -> tuple[int, int]:
-    """The priority, and the timeout in microseconds. 0 stands for the model's own."""
-    return _count(request, "priority") or 0, _count(request, "timeout") or 0
-
-
-def _with_parameters(tensor: Message, datatype: str, regions: Regions) -> Wanted:
+def _requested_output(tensor: Message, datatype: str, regions: Regions) -> RequestedOutput:
+    if not tensor.parameters:
+        return RequestedOutput(tensor.name, datatype)
     name, place, classes = tensor.name, _place("output", tensor, regions), _count(tensor, "classification")
     if not classes:
-        return Wanted(name, datatype, place=place)
+        return RequestedOutput(name, datatype, place=place)
     if place is not None:
         raise InputError(f"output {name!r} asks for classification in shared memory, expected only one of them")
     if datatype in ("BYTES", "BOOL"):
         raise InputError(f"output {name!r} is {datatype}, expected numbers for classification")
-    return Wanted(name, "BYTES", classes)
+    return RequestedOutput(name, "BYTES", classes)
+
+
+def _request_parameters(request: Message, model: Model) -> RequestParameters:
+    layer_times = bool(_parameter(request, "layer_times", _BOOL))
+    if not model.settings.config.HasField("dynamic_batching"):  # No queue policy applies, so neither is even checked.
+        return RequestParameters(layer_times=layer_times)
+    return RequestParameters(_count(request, "priority") or 0, _count(request, "timeout") or 0, layer_times)
 
 
 def _place(role: str, tensor: Message, regions: Regions) -> Place | None:
+    """Where in shared memory a tensor lies, or None if it travels in the message."""
     subject = f"{role} {tensor.name!r}"
     region, offset, size = _parameter(tensor, _REGION, _STRING), _count(tensor, _OFFSET), _count(tensor, _SIZE)
     if (region, offset, size) == (None, None, None):
@@ -159,5 +176,5 @@ def _check_size(name: str, size: int, max_bytes: int) -> None:
         raise ServerError(
             "RESOURCE_EXHAUSTED",
             f"with input {name!r} the request holds {size:,} bytes, expected at most {format_size(max_bytes)}: "
-            "send less, or start the server with a larger --max-request-size",
+            f"send less, or start the server with a larger {option('max_request_size')}",
         )

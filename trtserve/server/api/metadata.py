@@ -7,11 +7,11 @@ from trtserve.core.shapes import OPEN, Shape
 from trtserve.core.tensors import TensorSpec
 from trtserve.protocol.messages import Message, inference
 from trtserve.server.metrics.statistics import Counts
-from trtserve.server.models.engine_model import EngineModel
+from trtserve.server.models.base import Model
 from trtserve.server.repository.interface import config_type
 
 
-def model_metadata(model: EngineModel, versions: Iterable[str]) -> Message:
+def model_metadata(model: Model, versions: Iterable[str]) -> Message:
     def tensors(specs: tuple[TensorSpec, ...]) -> list[dict[str, object]]:
         return [{"name": s.name, "datatype": dtypes.BY_NAME[s.dtype].wire, "shape": _shape(s)} for s in specs]
 
@@ -19,21 +19,21 @@ def model_metadata(model: EngineModel, versions: Iterable[str]) -> Message:
         name=model.name,
         versions=versions,
         platform=_platform(model),
-        inputs=tensors(model.info.inputs),
-        outputs=tensors(model.info.outputs),
+        inputs=tensors(model.signature.inputs),
+        outputs=tensors(model.signature.outputs),
     )
 
 
-def model_config(model: EngineModel) -> Message:
-    """What is in effect, which the user's own file may fall short of or go beyond."""
-    info, settings, given = model.info, model.settings, model.settings.config
-    max_batch, devices = settings.interface.max_batch, model.devices
-    parameters = {"precision": info.precision, "batching": settings.batching_summary}
+def model_config(model: Model) -> Message:
+    """The configuration in effect, which may differ from the user's config.pbtxt."""
+    signature, settings, given = model.signature, model.settings, model.settings.config
+    max_batch, devices = signature.max_batch, settings.devices
+    parameters = {"precision": settings.precision, "batching": settings.batching_summary}
     parameters |= {"ignored": "; ".join(settings.ignored)} if settings.ignored else {}
     config = inference.ModelConfig(
         name=model.name,
         platform=_platform(model),
-        backend=info.backend,
+        backend=settings.backend,
         version_policy=given.version_policy if given.HasField("version_policy") else None,
         max_batch_size=max_batch,
         instance_group=[
@@ -46,8 +46,8 @@ def model_config(model: EngineModel) -> Message:
         parameters={key: inference.ModelParameter(string_value=value) for key, value in parameters.items()},
     )
     for specs, stated, reported in (
-        (info.inputs, given.input, config.input),
-        (info.outputs, given.output, config.output),
+        (signature.inputs, given.input, config.input),
+        (signature.outputs, given.output, config.output),
     ):
         by_name = {tensor.name: tensor for tensor in stated}
         for spec in specs:
@@ -86,8 +86,8 @@ def model_statistics(name: str, version: str, counts: Counts) -> Message:
     )
 
 
-def _platform(model: EngineModel) -> str:
-    return f"trtserve_{model.info.backend}_{model.info.precision}"
+def _platform(model: Model) -> str:
+    return f"trtserve_{model.settings.backend}_{model.settings.precision}"
 
 
 def _shape(spec: TensorSpec) -> Shape:

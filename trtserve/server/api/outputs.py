@@ -1,4 +1,4 @@
-"""The forms in which a request may want an output."""
+"""The forms in which a request may ask for an output: a tensor, a classification, or in shared memory."""
 
 import math
 from collections.abc import Sequence
@@ -12,15 +12,15 @@ from trtserve.protocol import codec
 from trtserve.server.shared_memory import Place
 
 MAX_CLASSES = 1 << 20  # In one output, over all its rows.
-COPIED_BYTES = 4096  # Up to here `tobytes` costs less than a view.
+COPIED_BYTES = 4096  # Up to this size, copying an array is faster than making a view of it.
 
 
 @dataclass(frozen=True, slots=True)
-class Wanted:
+class RequestedOutput:
     name: str
-    datatype: str  # In the reply.
-    classes: int = 0  # So many of the highest values, in place of the tensor.
-    place: Place | None = None  # In place of the reply.
+    datatype: str  # As the reply states it.
+    classes: int = 0  # If not 0, the reply holds this many top classes instead of the tensor.
+    place: Place | None = None  # If set, the values go to shared memory instead of into the reply.
 
 
 def raw_view(array: Array) -> bytes | memoryview:
@@ -29,18 +29,18 @@ def raw_view(array: Array) -> bytes | memoryview:
     return codec.to_raw(array)
 
 
-def classified(wanted: Wanted, array: Array, labels: Sequence[str], *, is_batch: bool) -> Array:
+def classified(requested: RequestedOutput, array: Array, labels: Sequence[str], *, is_batch: bool) -> Array:
     """Triton's classification extension: "value:index" or "value:index:label", highest first."""
     lead = array.shape[:1] if is_batch else ()
     rows = array.reshape(math.prod(lead), math.prod(array.shape[len(lead) :]))
-    count = min(wanted.classes, rows.shape[1])
+    count = min(requested.classes, rows.shape[1])
     if len(rows) * count > MAX_CLASSES:
         raise InputError(
-            f"output {wanted.name!r} would have {len(rows) * count:,} classes: ask for {MAX_CLASSES:,} or less"
+            f"output {requested.name!r} would have {len(rows) * count:,} classes: ask for {MAX_CLASSES:,} or less"
         )
     is_whole = rows.dtype.kind in "iu"
     rows = rows if is_whole else rows.astype(np.float64)
-    # Inverting bits turns the order round without overflow. NaN sorts last, and equal values keep their order.
+    # Inverting bits reverses the order without overflow. NaN sorts last, and equal values keep their order.
     best = np.argsort(~rows if is_whole else -rows, axis=1, kind="stable")[:, :count]
     texts = np.empty(best.size, object)
     pairs = zip(np.take_along_axis(rows, best, 1).ravel().tolist(), best.ravel().tolist(), strict=True)
@@ -50,8 +50,8 @@ def classified(wanted: Wanted, array: Array, labels: Sequence[str], *, is_batch:
     return texts.reshape(*lead, count)
 
 
-def write_to_places(outputs: Sequence[tuple[str, Place, Array]]) -> None:
-    """Each is written only if all fit."""
+def write_to_shared_memory(outputs: Sequence[tuple[str, Place, Array]]) -> None:
+    """Write all the outputs, or none if any does not fit."""
     raws = [raw_view(array) for _, _, array in outputs]
     for (name, place, _), raw in zip(outputs, raws, strict=True):
         if len(raw) > place.size:

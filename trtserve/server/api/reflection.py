@@ -3,9 +3,9 @@
 from grpc_health.v1 import health_pb2
 from grpc_reflection.v1alpha import reflection_pb2
 
-from trtserve.protocol.calls import Call, Done, Route
+from trtserve.protocol.calls import Call, Route
 from trtserve.protocol.messages import POOL, Message
-from trtserve.server.api.streams import OpenStreams
+from trtserve.server.api.streams import OpenStreams, ReplySlot
 
 _VERSIONS = ("v1", "v1alpha")  # The same on the wire.
 
@@ -15,7 +15,7 @@ def with_reflection(routes: dict[str, Route], streams: OpenStreams, token: bytes
         POOL.AddSerializedFile(module.DESCRIPTOR.serialized_pb)
     services = {path.split("/")[1] for path in routes}
 
-    def answer(request: Message, send: Done) -> None:
+    def answer(request: Message, send: ReplySlot) -> None:
         from grpc_reflection.v1alpha import reflection  # It imports grpcio, which a server may never need.
 
         servicer = reflection.ReflectionServicer({reflection.SERVICE_NAME, *services}, POOL)

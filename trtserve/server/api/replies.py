@@ -1,4 +1,4 @@
-"""Write an inference's reply. Fields may follow each other in any order, so it is put together from ready parts."""
+"""Write a gRPC inference reply. Protobuf allows fields in any order, so the reply is joined from cached parts."""
 
 from collections.abc import Callable, Sequence
 from functools import lru_cache
@@ -18,8 +18,8 @@ def parameter(name: str, **value: object) -> bytes:
     return bytes(inference.ModelInferResponse(parameters={name: inference.InferParameter(**value)}).SerializeToString())
 
 
-def _timer(name: str) -> Callable[[int], bytes]:
-    """From microseconds to a whole parameter. All that comes before the number depends only on its length."""
+def _time_encoder(name: str) -> Callable[[int], bytes]:
+    """An encoder of this time parameter. The bytes before the number depend only on the number's length."""
     starts = {size: parameter(name, int64_param=1 << 7 * (size - 1))[:-size] for size in range(1, 10)}
 
     @lru_cache(_MAX_TIMES)
@@ -30,18 +30,20 @@ def _timer(name: str) -> Callable[[int], bytes]:
     return written
 
 
-_queue_us, _compute_us = _timer("queue_us"), _timer("compute_us")
-_FINAL = parameter("triton_final_response", bool_param=True)
+_queue_us, _compute_us = _time_encoder("queue_us"), _time_encoder("compute_us")
+_FINAL = {final: parameter("triton_final_response", bool_param=final) for final in (False, True)}
 
 
 def id_field(request_id: str) -> bytes:
-    """It has the same number in the request and in the reply."""
+    """The encoded id field, which is identical in a request and in its reply."""
     encoded = request_id.encode()
     return wire.field_start(_ID, len(encoded)) + encoded if encoded else b""
 
 
-def streamed(reply: bytes) -> bytes:
-    return b"".join((wire.field_start(_STREAMED_REPLY, len(reply) + len(_FINAL)), reply, _FINAL))
+def streamed(reply: bytes, *, final: bool = True) -> bytes:
+    """Wrap a reply in a ModelStreamInferResponse."""
+    flag = _FINAL[final]
+    return b"".join((wire.field_start(_STREAMED_REPLY, len(reply) + len(flag)), reply, flag))
 
 
 def streamed_error(message: str, request_id: bytes) -> bytes:
@@ -49,12 +51,12 @@ def streamed_error(message: str, request_id: bytes) -> bytes:
     return b"".join((failure, wire.field_start(_STREAMED_REPLY, len(request_id)), request_id))
 
 
-class ReplyWriter:
+class GrpcWriter:
     def __init__(self, model: str, version: str, outputs: Sequence[tuple[str, str, bool]]) -> None:
         """`outputs` holds each one's name, its type on the wire, and whether the reply holds its values."""
         self._start = inference.ModelInferResponse(model_name=model, model_version=version).SerializeToString()
         self._outputs = outputs
-        self._leads: dict[tuple[str, Shape, int], bytes] = {}
+        self._prefixes: dict[tuple[str, Shape, int], bytes] = {}
 
     def write(self, outputs: Arrays, request_id: bytes, queue_us: int, compute_us: int, layers: str | None) -> bytes:
         more = b"" if layers is None else parameter("layer_times", string_param=layers)
@@ -65,16 +67,16 @@ class ReplyWriter:
             raw = raw_view(array) if is_held else b""
             key = name, array.shape, len(raw)
             total += len(raw)
-            parts += self._leads.get(key) or self._lead(key, datatype), raw
+            parts += self._prefixes.get(key) or self._prefix(key, datatype), raw
         if total > wire.LARGEST_MESSAGE - COPIED_BYTES and sum(map(len, parts)) > wire.LARGEST_MESSAGE:
             raise ServerError("RESOURCE_EXHAUSTED", wire.TOO_LARGE)
         return b"".join(parts)
 
-    def _lead(self, key: tuple[str, Shape, int], datatype: str) -> bytes:
-        """An output's description, and the start of its bytes."""
+    def _prefix(self, key: tuple[str, Shape, int], datatype: str) -> bytes:
+        """Encode and cache what precedes an output's values: its metadata, and the tag of its raw contents."""
         name, shape, size = key
         described = inference.ModelInferResponse(outputs=[{"name": name, "datatype": datatype, "shape": shape}])
-        if len(self._leads) >= _MAX_SHAPES:
-            self._leads = {}
-        lead = self._leads[key] = described.SerializeToString() + wire.field_start(_RAW_CONTENTS, size)
-        return bytes(lead)
+        if len(self._prefixes) >= _MAX_SHAPES:
+            self._prefixes = {}
+        prefix = self._prefixes[key] = described.SerializeToString() + wire.field_start(_RAW_CONTENTS, size)
+        return bytes(prefix)

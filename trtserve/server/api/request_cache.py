@@ -1,10 +1,11 @@
-"""Check a kind of request once.
+"""The request cache, which lets a repeated request skip parsing and validation.
 
-A client's requests usually differ only in their id and their tensors' bytes. Once protobuf has parsed one and it has
-passed every check, all its other bytes are a template. A request with just those bytes needs neither again, and its
-tensors are used where they lie.
+A client's requests usually differ only in their id and their tensors' bytes. Once one has passed validation, a request
+whose other bytes are identical reuses its `RequestSpec`, and its tensors are read in place. This module matches gRPC
+requests, and `rest/inference.py` matches HTTP requests.
 """
 
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,82 +17,96 @@ from trtserve.core.tensors import Array, Arrays
 from trtserve.protocol import wire
 from trtserve.protocol.calls import Content
 from trtserve.protocol.messages import Message, inference
-from trtserve.server.models.engine_model import RequestSpec
+from trtserve.server.api.responders import RequestSpec
 
-_NAME, _VERSION, _ID = b"\x0a\x12\x1a"  # The tags of the first three fields.
+_NAME, _VERSION, _ID = b"\x0a\x12\x1a"  # The protobuf tags of a request's first three fields.
 _RAW_CONTENTS = 7
-_SHORT = 0x80  # A length under this takes one byte.
+_SHORT = 0x80  # A protobuf length under this takes one byte.
 _MAX_HEAD_BYTES = 8192
 _MAX_KEYS, _MAX_VARIANTS = 1024, 16
 _MARKED_ID = b"\x1a\x01?"
 
 
 @dataclass(frozen=True, slots=True)
-class _Template:
-    """Places count from the end of the id."""
+class CachedRequest:
+    """Offsets count from a base that the protocol chooses: the end of gRPC's id field, or of HTTP's JSON."""
 
-    order: RequestSpec
-    head: bytes  # Up to the first tensor's bytes.
-    marks: tuple[tuple[int, int, bytes], ...]  # What stands before each later tensor, and where.
-    tensors: tuple[tuple[str, Shape, np.dtype[Any], int], ...]
+    spec: RequestSpec
+    tensors: tuple[tuple[str, Shape, np.dtype[Any], int], ...]  # The name, shape, type and offset of each input.
+    head: bytes = b""  # gRPC: the bytes from the id to the first tensor's values.
+    separators: tuple[tuple[int, int, bytes], ...] = ()  # gRPC: the start, end and bytes of each later tensor's tag.
+
+    def inputs(self, content: Content, base: int) -> dict[str, Array]:
+        inputs = {}
+        for name, shape, dtype, offset in self.tensors:
+            array = np.ndarray(shape, dtype, content, base + offset)
+            # A CPU kernel may need aligned memory. For a GPU the array is copied anyway.
+            inputs[name] = array if array.flags.aligned or self.spec.model.settings.devices else array.copy()
+        return inputs
 
 
-class RequestCache:
-    """For the dispatch thread alone."""
+class RequestCache(dict[Hashable, list[CachedRequest]]):
+    """Entries refer to models and shared-memory regions, so its owner replaces it whenever the registry changes.
 
-    def __init__(self) -> None:
-        self._known: dict[tuple[bytes, int], list[_Template]] = {}
+    Take the cache before looking up the model, so that an entry for a replaced model goes into the discarded cache.
+    """
 
-    def match(self, content: Content) -> tuple[RequestSpec, dict[str, Array], bytes] | None:
-        """The order, the inputs and the id's field, if the request fits a template."""
-        head = content if isinstance(content, bytes) else content[:_MAX_HEAD_BYTES].tobytes()
-        start, end = _id_field(head)
-        for template in self._known.get((head[:start], len(content) - end), ()):
-            if not head.startswith(template.head, end):
-                continue
-            if template.marks and any(content[end + a : end + b] != mark for a, b, mark in template.marks):
-                continue
-            if not head[start + 2 : end].isascii():  # Protobuf is the judge of UTF-8.
-                return None
-            inputs = {}
-            for name, shape, dtype, place in template.tensors:
-                array = np.ndarray(shape, dtype, content, end + place)
-                # A CPU kernel may count on alignment. For a GPU the array is copied anyway.
-                inputs[name] = array if array.flags.aligned or template.order.model.devices else array.copy()
-            return template.order, inputs, head[start:end]
-        return None
+    def add(self, key: Hashable, entry: CachedRequest) -> None:
+        if len(self) >= _MAX_KEYS:
+            self.clear()
+        self[key] = [entry, *self.get(key, ())][:_MAX_VARIANTS]
 
-    def learn(self, content: Content, request: Message, order: RequestSpec, inputs: Arrays) -> None:
-        """`request` is `content` as parsed, and gave `order` and `inputs`."""
-        # Strings and bools are converted, and must be checked each time.
-        if len(request.raw_input_contents) != len(inputs) or any(each.dtype.kind in "Ob" for each in inputs.values()):
+
+def is_cacheable(inputs: Arrays) -> bool:
+    """Strings and bools are converted on the way in, so they must be validated each time."""
+    return all(array.dtype.kind not in "Ob" for array in inputs.values())
+
+
+def layout(inputs: Arrays, offsets: Iterable[int]) -> tuple[tuple[str, Shape, np.dtype[Any], int], ...]:
+    return tuple(
+        (name, array.shape, array.dtype, at) for (name, array), at in zip(inputs.items(), offsets, strict=False)
+    )
+
+
+def match_grpc(cache: RequestCache, content: Content) -> tuple[RequestSpec, dict[str, Array], bytes] | None:
+    """The spec, the inputs and the encoded id field of a ModelInferRequest that matches an entry."""
+    head = content if isinstance(content, bytes) else content[:_MAX_HEAD_BYTES].tobytes()
+    start, end = _id_field(head)
+    entries: Sequence[CachedRequest] = cache.get((head[:start], len(content) - end), ())
+    for entry in entries:
+        if not head.startswith(entry.head, end):
+            continue
+        if entry.separators and any(content[end + a : end + b] != tag for a, b, tag in entry.separators):
+            continue
+        if not head[start + 2 : end].isascii():  # Only protobuf's parser checks that the id is UTF-8.
+            return None
+        return entry.spec, entry.inputs(content, end), head[start:end]
+    return None
+
+
+def remember_grpc(cache: RequestCache, content: Content, request: Message, spec: RequestSpec, inputs: Arrays) -> None:
+    """Cache a request whose tensors are its last fields. `request` is `content` as parsed."""
+    if not inputs or len(request.raw_input_contents) != len(inputs) or not is_cacheable(inputs):
+        return
+    tags = [wire.field_start(_RAW_CONTENTS, array.nbytes) for array in inputs.values()]
+    position = first = len(content) - sum(map(len, tags)) - sum(array.nbytes for array in inputs.values())
+    head = bytes(content[:_MAX_HEAD_BYTES])
+    start, end = _id_field(head)
+    if not end <= first < _MAX_HEAD_BYTES // 2 or not _holds_all_but_tensors(head[:first], start, end):
+        return
+    separators = []
+    for tag, array in zip(tags, inputs.values(), strict=True):
+        if content[position : position + len(tag)] != tag:
             return
-        starts = [wire.field_start(_RAW_CONTENTS, array.nbytes) for array in inputs.values()]
-        place = first = len(content) - sum(map(len, starts)) - sum(array.nbytes for array in inputs.values())
-        head = bytes(content[:_MAX_HEAD_BYTES])
-        start, end = _id_field(head)
-        if (
-            not starts
-            or not end <= first < _MAX_HEAD_BYTES // 2
-            or not _holds_all_but_tensors(head[:first], start, end)
-        ):
-            return
-        marks, tensors = [], []
-        for mark, (name, array) in zip(starts, inputs.items(), strict=True):
-            if content[place : place + len(mark)] != mark:
-                return
-            marks.append((place - end, place - end + len(mark), mark))
-            tensors.append((name, array.shape, array.dtype, place - end + len(mark)))
-            place += len(mark) + array.nbytes
-        if len(self._known) >= _MAX_KEYS:
-            self._known.clear()
-        variants = self._known.setdefault((head[:start], len(content) - end), [])
-        variants.insert(0, _Template(order, head[end : first + len(starts[0])], tuple(marks[1:]), tuple(tensors)))
-        del variants[_MAX_VARIANTS:]
+        separators.append((position - end, position - end + len(tag), tag))
+        position += len(tag) + array.nbytes
+    tensors = layout(inputs, (offset for _, offset, _ in separators))
+    entry = CachedRequest(spec, tensors, head[end : first + len(tags[0])], tuple(separators[1:]))
+    cache.add((head[:start], len(content) - end), entry)
 
 
 def _id_field(head: bytes) -> tuple[int, int]:
-    """Where the id's field starts and ends, behind the model's name and version. It is empty if absent."""
+    """The start and end of the id field, which follows the model's name and version. They are equal if it is absent."""
     try:
         start = 2 + head[1] if head[0] == _NAME and head[1] < _SHORT else 0
         if head[start] == _VERSION and head[start + 1] < _SHORT:
@@ -102,7 +117,7 @@ def _id_field(head: bytes) -> tuple[int, int]:
 
 
 def _holds_all_but_tensors(head: bytes, start: int, end: int) -> bool:
-    """If it parses alone, what follows starts a new field. It must also have no tensor, and no id further on."""
+    """Whether `head` parses alone, so that it ends between two fields, and holds no tensor and no second id."""
     try:
         parsed = inference.ModelInferRequest.FromString(head[:start] + _MARKED_ID + head[end:])
     except DecodeError:

@@ -1,107 +1,180 @@
-"""Calls that stay open."""
+"""gRPC streams: the order of their replies, back-pressure in both directions, and ending them at shutdown."""
 
 import threading
 from collections import deque
 from collections.abc import Callable
-from functools import partial
 
 from trtserve.core.errors import ServerError
-from trtserve.protocol.calls import Call, Done, Outcome
+from trtserve.protocol.calls import Call, Outcome
 from trtserve.protocol.messages import Message
 
-_WINDOW = 64  # Replies that may be pending; the next request is not read until one is sent.
-_WINDOW_BYTES = 64 << 20  # Likewise for their size, where a request counts until its reply is known.
+_WINDOW = 64  # The most requests in progress. The next is not read until one has been answered.
+_WINDOW_BYTES = 64 << 20  # The same limit in bytes. A request's own size counts until its last reply is known.
+_PARTIAL_WINDOW = 16  # The most unsent replies of one request.
+
+
+class ReplySlot:
+    """Takes the replies to one request on a stream. Any thread may use it."""
+
+    __slots__ = ("_stream", "is_ordered", "on_ready", "reply", "request_size", "unsent")
+
+    def __init__(self, stream: "Stream", request_size: int) -> None:
+        self._stream, self.request_size = stream, request_size
+        self.is_ordered, self.unsent = True, 0
+        self.reply: Message | None = None  # A single reply that waits for those of earlier requests.
+        self.on_ready: Callable[[], None] | None = None
+
+    def __call__(self, message: Message, *, final: bool = True) -> None:
+        self._stream.put(self, message, final=final)
+
+    def when_ready(self, callback: Callable[[], None]) -> None:
+        """Call back once the client has read enough for another reply to be sent, or has gone."""
+        self._stream.when_ready(self, callback)
+
+
+# Handles one request of a stream. It must give the slot a final reply, or raise to end the stream.
+StreamHandler = Callable[[Message, ReplySlot], None]
 
 
 class Stream:
-    """Replies go out in the order of their requests, which may be worked on side by side. Any thread may call it."""
+    """One open stream. Its requests are worked on concurrently. Any thread may use it.
 
-    def __init__(self, call: Call, answer: Callable[[Message, Done], None] | None) -> None:
-        """`answer` gives each request one reply, or raises to end the stream. Without it, replies come from `push`."""
-        self._call, self._answer = call, answer
+    Single replies are sent in the order of their requests. A request with several replies leaves that order with its
+    first, as in Triton's decoupled mode, so that a long one holds up no other.
+    """
+
+    def __init__(self, call: Call, handler: StreamHandler | None) -> None:
+        """Without a `handler` the client sends no requests, and replies come from `push`."""
+        self._call, self._handler = call, handler
         self._lock = threading.Lock()
-        self._replies: deque[list[Message]] = deque()  # Each list is empty until its reply is known.
-        self._pending_bytes = 0
-        self._reading = self._writing = self._ended = False
+        self._ordered: deque[ReplySlot] = deque()
+        self._outbox: deque[tuple[Message, ReplySlot | None]] = deque()  # The slot is None for a final reply.
+        self._blocked: set[ReplySlot] = set()  # Those that wait in `when_ready`.
+        self._in_progress = self._pending_bytes = 0
+        self._reading = self._writing = self._ended = self._is_closed = False
         self._reason: Exception | None = None
-
-    def _on_request(self, request: Outcome | None) -> None:
-        if request is None or isinstance(request, Exception) or self._answer is None:
-            self.end(request)
-            return
-        reply: list[Message] = []
-        size = _size(request)
-        with self._lock:
-            if self._ended:
-                return
-            self._replies.append(reply)
-            self._pending_bytes += size
-            self._reading = False
-        try:
-            self._answer(request, partial(self._on_reply, reply, size))
-        except Exception as error:
-            with self._lock:
-                self._replies.pop()
-            self.end(error)
-        self.advance()
 
     def push(self, message: Message) -> None:
         with self._lock:
             if not self._ended:
-                self._replies.append([message])
+                self._outbox.append((message, None))
+                self._in_progress += 1
                 self._pending_bytes += _size(message)
         self.advance()
 
+    def put(self, slot: ReplySlot, message: Message, *, final: bool) -> None:
+        with self._lock:
+            if self._is_closed:
+                return
+            self._pending_bytes += _size(message) - (slot.request_size if final else 0)
+            if slot.is_ordered and final:
+                slot.reply = message
+            else:
+                if slot.is_ordered:
+                    slot.is_ordered = False
+                    self._ordered.remove(slot)
+                slot.unsent += not final
+                self._outbox.append((message, None if final else slot))
+            while self._ordered and self._ordered[0].reply is not None:
+                head = self._ordered.popleft()
+                self._outbox.append((head.reply, None))
+                head.reply = None
+        self.advance()
+
+    def when_ready(self, slot: ReplySlot, callback: Callable[[], None]) -> None:
+        with self._lock:
+            slot.on_ready = callback
+            self._blocked.add(slot)
+        self.advance()
+
     def end(self, reason: Exception | None = None) -> None:
-        """Accept no more requests, and finish once the accepted ones are answered."""
+        """Read no more requests, and finish the call once the accepted ones are answered."""
         with self._lock:
             if not self._ended:
                 self._ended, self._reason = True, reason
         self.advance()
 
-    def _on_reply(self, reply: list[Message], request_size: int, message: Message) -> None:
+    def close(self) -> None:
+        """The call is over, so drop the unsent replies and release the blocked senders."""
         with self._lock:
-            reply.append(message)
-            self._pending_bytes += _size(message) - request_size
+            self._is_closed, self._in_progress = True, 0
+            self._outbox.clear()
+            self._ordered.clear()
+        self.end()
+
+    def advance(self) -> None:
+        """Start whichever of writing, reading and finishing is due."""
+        unblocked = []
+        with self._lock:
+            if not self._writing and self._outbox:
+                self._writing, (message, slot) = True, self._outbox.popleft()
+                self._pending_bytes -= _size(message)
+                if slot is None:
+                    self._in_progress -= 1
+                else:
+                    slot.unsent -= 1
+                self._call.write(message, self._on_written)
+            has_room = self._in_progress < _WINDOW and self._pending_bytes < _WINDOW_BYTES
+            if self._handler and not self._ended and not self._reading and has_room:
+                self._reading = True
+                self._call.read(self._on_request)
+            if self._ended and not self._writing and not self._in_progress:
+                self._call.finish(self._reason)
+            if self._blocked:
+                for each in list(filter(self._may_send, self._blocked)):
+                    self._blocked.remove(each)
+                    unblocked.append(each.on_ready)
+                    each.on_ready = None
+        for callback in filter(None, unblocked):
+            callback()
+
+    def _may_send(self, slot: ReplySlot) -> bool:
+        """A request with no unsent reply may always send one, or large requests could block each other forever."""
+        has_room = slot.unsent < _PARTIAL_WINDOW and self._pending_bytes < _WINDOW_BYTES
+        return has_room or not slot.unsent or self._is_closed
+
+    def _on_request(self, request: Outcome | None) -> None:
+        if request is None or isinstance(request, Exception) or self._handler is None:
+            self.end(request)
+            return
+        slot = ReplySlot(self, _size(request))
+        with self._lock:
+            if self._ended:
+                return
+            self._ordered.append(slot)
+            self._in_progress += 1
+            self._pending_bytes += slot.request_size
+            self._reading = False
+        try:
+            self._handler(request, slot)
+        except Exception as error:
+            with self._lock:
+                if slot in self._ordered:
+                    self._ordered.remove(slot)
+                    self._in_progress -= 1
+            self.end(error)
         self.advance()
 
     def _on_written(self) -> None:
         self._writing = False
         self.advance()
 
-    def advance(self) -> None:
-        """Start whichever of writing, reading and finishing is due."""
-        with self._lock:
-            if not self._writing and self._replies and self._replies[0]:
-                self._writing, (message,) = True, self._replies.popleft()
-                self._pending_bytes -= _size(message)
-                self._call.write(message, self._on_written)
-            has_room = len(self._replies) < _WINDOW and self._pending_bytes < _WINDOW_BYTES
-            if self._answer and not self._ended and not self._reading and has_room:
-                self._reading = True
-                self._call.read(self._on_request)
-            if self._ended and not self._writing and not self._replies:
-                self._call.finish(self._reason)
-
 
 class OpenStreams:
-    """The streams in progress. An idle one would hold up a shutdown, so they are ended then."""
+    """The streams in progress. They are ended at shutdown, since an idle one would delay it."""
 
     def __init__(self) -> None:
         self.draining = False
         self._streams: set[Stream] = set()
 
     def open(
-        self,
-        call: Call,
-        answer: Callable[[Message, Done], None] | None,
-        on_close: Callable[[Stream], None] | None = None,
+        self, call: Call, handler: StreamHandler | None, on_close: Callable[[Stream], None] | None = None
     ) -> Stream:
-        stream = Stream(call, answer)
+        stream = Stream(call, handler)
 
         def closed() -> None:
             self._streams.discard(stream)
-            stream.end()
+            stream.close()
             if on_close is not None:
                 on_close(stream)
 
@@ -119,7 +192,7 @@ class OpenStreams:
 
 
 def _size(message: Message) -> int:
-    """Only tensors are large, and they pass as bytes."""
+    """Only messages with tensors are large, and those pass as bytes."""
     return len(message) if isinstance(message, (bytes, memoryview)) else 0
 
 

@@ -8,33 +8,34 @@ from collections.abc import Iterable, Mapping
 from trtserve.core.errors import DeviceLostError, ModelError, TrtserveError
 from trtserve.server.allocator import return_freed_memory
 from trtserve.server.metrics.statistics import Reports, Statistics
-from trtserve.server.models.engine_model import EngineModel, ServerContext
+from trtserve.server.models.base import Model, ServerContext
 from trtserve.server.models.registry import ModelRegistry
 from trtserve.server.options import ServerOptions
 from trtserve.server.repository.build_worker import BuildWorker
-from trtserve.server.repository.load_spec import LoadSpec, Version
-from trtserve.server.repository.loader import Remark, load_version
+from trtserve.server.repository.load_spec import LoadSpec
+from trtserve.server.repository.model_kinds import loader_for
+from trtserve.server.repository.version import LogLine, Version
 from trtserve.server.shared_memory import Regions, Registration
 
 log = logging.getLogger("trtserve")
-_Loaded = dict[str, tuple[Version, EngineModel]]  # By version.
+_Loaded = dict[str, tuple[Version, Model]]  # By version.
 
 
 class ModelHost:
     def __init__(self, options: ServerOptions, build_worker: BuildWorker | None) -> None:
         self.registry = ModelRegistry()
         self.regions = Regions(is_allowed=options.shared_memory)
-        self._server_context = ServerContext(options, self.regions, self.registry.lose_device)
+        self.server_context = ServerContext(options, self.regions, self.registry.lose_device)
         self._build_worker = build_worker
         self._served: dict[str, _Loaded] = {}
         self._prepared: _Loaded = {}
-        self._draining: list[EngineModel] = []
+        self._draining: list[Model] = []
 
     def expect(self, awaited: Iterable[str], absent: Mapping[str, str]) -> None:
         self.registry.awaited, self.registry.absent = frozenset(awaited), absent
         self.registry.changed()
 
-    def prepare(self, plan: LoadSpec) -> dict[str, list[Remark]]:
+    def prepare(self, plan: LoadSpec) -> dict[str, list[LogLine]]:
         """Load what has changed, beside what is being served. Then `commit` or `discard` must follow."""
         served, remarks = self._served.get(plan.name, {}), {}
         for version in plan.versions:
@@ -73,7 +74,7 @@ class ModelHost:
         self.registry.changed()  # What was learned of a request may hold a region.
 
     def sample_all(self, name: str, version: str, seconds: float) -> None:
-        self.registry.get(name, version).sampler.sample_all(seconds)
+        self.registry.get_engine_model(name, version).sampler.sample_all(seconds)
 
     def report(self) -> Reports:
         loaded = self.registry.loaded
@@ -100,9 +101,10 @@ class ModelHost:
         unfinished = [model for model in models if not model.join(deadline)]
         return not unfinished
 
-    def _load(self, version: Version, statistics: Statistics) -> tuple[EngineModel, list[Remark]]:
+    def _load(self, version: Version, statistics: Statistics) -> tuple[Model, list[LogLine]]:
+        started = time.monotonic()
         try:
-            return load_version(version, statistics, self._server_context, self._build_worker)
+            loaded = loader_for(version.config)(version, statistics, self.server_context, self._build_worker)
         except DeviceLostError as error:
             self.registry.lose_device(error)
             raise
@@ -111,6 +113,8 @@ class ModelHost:
         except Exception as error:
             log.exception("loading %r failed unexpectedly", version.name)
             raise ModelError(f"{version.file}: {type(error).__name__}: {error}") from None
+        statistics.load_seconds = time.monotonic() - started
+        return loaded
 
     def _retire(self, name: str, loaded: _Loaded) -> None:
         kept = [model for _, model in self._served.get(name, {}).values()]
@@ -119,7 +123,7 @@ class ModelHost:
             model.close()
         earlier = [model for model in self._draining if not model.join(0)]
         self._draining = earlier + retired
-        deadline = time.monotonic() + self._server_context.options.exit_timeout
+        deadline = time.monotonic() + self.server_context.options.exit_timeout
         self._draining = earlier + [model for model in retired if not model.join(deadline)]
 
 

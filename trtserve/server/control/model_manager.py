@@ -20,7 +20,6 @@ from trtserve.server.models.registry import FAILED, LOADING
 from trtserve.server.options import ServerOptions
 from trtserve.server.repository.layout import find_models
 from trtserve.server.repository.load_spec import LoadSpec, make_load_spec
-from trtserve.server.repository.loader import subject_of
 from trtserve.server.shared_memory import Registration
 
 log = logging.getLogger("trtserve")
@@ -218,7 +217,7 @@ class ModelManager:
         for warning in plan.warnings:
             log.warning("%r: %s", name, warning, extra={"model": name})
         for number, lines in remarks.items():
-            subject = subject_of(plan, number)
+            subject = plan.log_name(number)
             for level, line in lines:
                 log.log(level, "%s: %s", subject, line, extra={"model": name, "version": number})
         self.plans[name] = plan

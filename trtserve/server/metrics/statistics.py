@@ -102,6 +102,7 @@ class Statistics:
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._counts = Counts()
+        self.load_seconds = 0.0  # Of the latest load.
 
     def record_run(self, rows: int, ns: int) -> None:
         counts = self._counts

@@ -1,70 +1,73 @@
-"""Decode one model's preprocessor, away from the dispatch thread and from the contexts."""
+"""Threads that preprocess one model's requests, so that neither the dispatch thread nor a context waits for that."""
 
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from queue import SimpleQueue
 
-import numpy as np
-
 from trtserve.core.machine import usable_cores
 from trtserve.core.tensors import Array
-from trtserve.processing.preprocessors.image import ImagePreprocessor
-from trtserve.processing.preprocessors.image_files import import_readers
-from trtserve.protocol.calls import Call
+from trtserve.processing.preprocessors.base import Preprocessed, Preprocessor, concatenate
+from trtserve.protocol.calls import Caller
 from trtserve.protocol.status import cancellation, overflow
-from trtserve.server.models.settings import Scheduling
-from trtserve.server.scheduling.dynamic_batcher import ModelClosedError
+from trtserve.server.scheduling.base import ModelClosedError, SchedulerConfig
 
 _FULL = "the model has {} of images to decode"
+OnPreprocessed = Callable[[Preprocessed | Exception], None]
 
 
 @dataclass(slots=True, eq=False)
-class _Roll:
-    """One request's files. Each is decoded by whichever thread is free."""
+class _PendingRequest:
+    """One request's items. Each is preprocessed by whichever thread is free."""
 
-    call: Call
-    then: Callable[[Array | Exception], None]
+    caller: Caller
+    on_done: OnPreprocessed
     size: int
-    left: int
-    samples: list[Array | None]
+    remaining: int
+    rows: list[Preprocessed | None]
     error: Exception | None = None
 
 
 class PreprocessPool:
-    def __init__(self, preprocessor: ImagePreprocessor, scheduling: Scheduling) -> None:
-        import_readers()
-        self.preprocessor, self._bounds = preprocessor, (scheduling.max_requests, scheduling.max_bytes)
-        self.count = self.bytes = 0  # Of the requests that it holds.
-        self._files: SimpleQueue[tuple[_Roll, int, bytes] | None] = SimpleQueue()
+    """It has the same limits as the model's queue. Its threads start with the first request."""
+
+    def __init__(self, preprocessor: Preprocessor, config: SchedulerConfig) -> None:
+        preprocessor.load_libraries()
+        self._preprocessor, self._limits = preprocessor, (config.max_requests, config.max_bytes)
+        self._count = self._bytes = 0
+        self._items: SimpleQueue[tuple[_PendingRequest, int, bytes] | None] = SimpleQueue()
         self._lock = threading.Lock()
         self._threads: list[threading.Thread] = []
-        self._when_empty: Callable[[], None] | None = None  # Set once it is closed.
+        self._on_empty: Callable[[], None] | None = None  # Set by `close`.
 
-    def submit(self, files: Sequence[bytes], call: Call, then: Callable[[Array | Exception], None]) -> None:
-        """Raise `ModelClosedError`; or else `then` gets the engine's input or the error, on any thread."""
-        call.watch()
-        size = sum(map(len, files)) + len(files) * self.preprocessor.bytes_each
+    @property
+    def waiting(self) -> tuple[int, int]:
+        return self._count, self._bytes
+
+    def submit(self, items: Array, caller: Caller, on_done: OnPreprocessed) -> None:
+        """Call `on_done` with the engine's inputs or an error, on any thread, or else raise `ModelClosedError`."""
+        caller.watch()
+        size = sum(map(len, items)) + len(items) * self._preprocessor.bytes_per_item
         with self._lock:
-            if self._when_empty is not None:
+            if self._on_empty is not None:
                 raise ModelClosedError
-            if (refusal := overflow(_FULL, self.count, self.bytes, size, *self._bounds)) is None:
-                self.count, self.bytes = self.count + 1, self.bytes + size
+            if (rejection := overflow(_FULL, self._count, self._bytes, size, *self._limits)) is None:
+                self._count, self._bytes = self._count + 1, self._bytes + size
                 self._threads = self._threads or [self._start_thread() for _ in range(usable_cores())]
-        if refusal is not None:
-            then(refusal)
+        if rejection is not None:
+            on_done(rejection)
             return
-        roll = _Roll(call, then, size, len(files), [None] * len(files))
-        for index, content in enumerate(files):
-            self._files.put((roll, index, content))
+        request = _PendingRequest(caller, on_done, size, len(items), [None] * len(items))
+        for index, item in enumerate(items):
+            self._items.put((request, index, item))
 
-    def close(self, then: Callable[[], None]) -> None:
-        """Take no more requests, and call `then` once the accepted ones have been passed on."""
+    def close(self, on_empty: Callable[[], None]) -> None:
+        """Accept no more requests, and call `on_empty` once the accepted ones have been passed on."""
         with self._lock:
-            self._when_empty, is_empty = then, not self.count
+            self._on_empty, is_empty = on_empty, not self._count
         if is_empty:
-            self._shut(then)
+            self._stop_threads(on_empty)
 
     def join(self, deadline: float) -> bool:
         for thread in self._threads:
@@ -72,42 +75,42 @@ class PreprocessPool:
         return not any(thread.is_alive() for thread in self._threads)
 
     def _start_thread(self) -> threading.Thread:
-        thread = threading.Thread(target=self._work, name="trtserve-decoder", daemon=True)
+        thread = threading.Thread(target=self._work, name="trtserve-preprocess", daemon=True)
         thread.start()
         return thread
 
     def _work(self) -> None:
-        while (task := self._files.get()) is not None:
-            self._develop(*task)
-            del task
+        while (task := self._items.get()) is not None:
+            self._preprocess(*task)
+            del task  # An idle thread must not keep the last image in memory.
 
-    def _develop(self, roll: _Roll, index: int, content: bytes) -> None:
+    def _preprocess(self, request: _PendingRequest, index: int, item: bytes) -> None:
         try:
-            if roll.call.cancelled:
+            if request.caller.cancelled:
                 raise cancellation()
-            if roll.error is None:
-                roll.samples[index] = self.preprocessor.decode(index, content)
+            if request.error is None:
+                request.rows[index] = self._preprocessor.preprocess(item, index)
         except Exception as error:
-            roll.error = roll.error or error.with_traceback(None)  # Its frames would keep the pixels.
+            request.error = request.error or error.with_traceback(None)  # The traceback would keep the pixels.
         with self._lock:
-            roll.left -= 1
-            if roll.left:
+            request.remaining -= 1
+            if request.remaining:
                 return
-        roll.then(roll.error or self._stacked(roll))
+        request.on_done(request.error or _batch_of(request))
         with self._lock:
-            self.count, self.bytes = self.count - 1, self.bytes - roll.size
-            then = None if self.count else self._when_empty
-        if then is not None:
-            self._shut(then)
+            self._count, self._bytes = self._count - 1, self._bytes - request.size
+            on_empty = None if self._count else self._on_empty
+        if on_empty is not None:
+            self._stop_threads(on_empty)
 
-    def _stacked(self, roll: _Roll) -> Array | Exception:
-        samples = [each for each in roll.samples if each is not None]
-        try:
-            return (np.stack(samples) if samples[1:] else samples[0]).reshape(self.preprocessor.shape(len(samples)))
-        except MemoryError as error:
-            return error
-
-    def _shut(self, then: Callable[[], None]) -> None:
-        then()
+    def _stop_threads(self, on_empty: Callable[[], None]) -> None:
+        on_empty()
         for _ in self._threads:
-            self._files.put(None)
+            self._items.put(None)
+
+
+def _batch_of(request: _PendingRequest) -> Preprocessed | Exception:
+    try:
+        return concatenate([row for row in request.rows if row is not None])
+    except MemoryError as error:
+        return error

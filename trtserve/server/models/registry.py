@@ -1,25 +1,32 @@
-"""The models that one process serves at this moment."""
+"""The registry of the models that one process is serving."""
 
 import logging
 from collections.abc import Callable, Mapping
+from functools import wraps
+from typing import ParamSpec
 
 from trtserve.core.errors import DeviceLostError, ServerError
 from trtserve.core.text import quoted
+from trtserve.server.models.base import Model
 from trtserve.server.models.engine_model import EngineModel
+from trtserve.server.scheduling.base import ModelClosedError
 
 log = logging.getLogger("trtserve")
 LOADING, FAILED = "is still loading: try again", "failed to load: see the server's log"
-Versions = Mapping[str, EngineModel]  # From the oldest to the newest.
+Versions = Mapping[str, Model]  # From the oldest to the newest.
+_Arguments = ParamSpec("_Arguments")
 
 
 class ModelRegistry:
-    """One thread at a time changes it. Any may read it, because a change replaces a whole collection."""
+    """One thread at a time may change it. Readers need no lock, because a change replaces a whole collection."""
 
     def __init__(self) -> None:
         self.loaded: Mapping[str, Versions] = {}
         self.absent: Mapping[str, str] = {}  # LOADING or FAILED, by name.
-        self.awaited: frozenset[str] | None = None  # Of the models given at the start, those that readiness waits for.
-        self.device_fault: str | None = None  # It outlasts the process's every use of the GPU.
+        self.awaited: frozenset[str] | None = (
+            None  # The initial models that have yet to load, which readiness waits for.
+        )
+        self.device_fault: str | None = None  # A fatal CUDA error, after which this process cannot use the GPU.
         self.listeners: list[Callable[[], None]] = []
 
     @property
@@ -35,7 +42,7 @@ class ModelRegistry:
             listener()
 
     def put(self, name: str, versions: Versions) -> None:
-        """No versions stand for an unload."""
+        """Serve these versions under `name`. With none, unload it."""
         loaded = {**self.loaded, name: versions}
         self.loaded = {other: each for other, each in loaded.items() if each}
         self.absent = {other: why for other, why in self.absent.items() if other != name}
@@ -48,7 +55,7 @@ class ModelRegistry:
             log.error("this process is no longer live: %s", self.device_fault)
             self.changed()
 
-    def get(self, name: str, version: str) -> EngineModel:
+    def get(self, name: str, version: str) -> Model:
         why_absent, versions = self.absent.get(name), self.loaded.get(name)
         if versions is None and why_absent is None:
             raise ServerError(
@@ -64,6 +71,26 @@ class ModelRegistry:
             raise ServerError(
                 "NOT_FOUND", f"model {name!r} has no version {version}: it has only {', '.join(versions)}"
             )
-        if self.device_fault is not None and model.devices:
+        if self.device_fault is not None and model.settings.devices:
             raise ServerError("UNAVAILABLE", f"model {name!r} has lost its GPU: {self.device_fault}")
         return model
+
+    def get_engine_model(self, name: str, version: str) -> EngineModel:
+        """For the calls that only an engine can answer, such as profiling."""
+        if not isinstance(model := self.get(name, version), EngineModel):
+            raise ServerError("UNIMPLEMENTED", f"model {name!r} is not an engine: use ModelMetadata and ModelInfer")
+        return model
+
+
+def retry_if_replaced(handler: Callable[_Arguments, None]) -> Callable[_Arguments, None]:
+    """Run a handler again if a reload closes its model between the lookup and `submit`, so that no request is lost."""
+
+    @wraps(handler)
+    def retrying(*arguments: _Arguments.args, **keywords: _Arguments.kwargs) -> None:
+        while True:
+            try:
+                return handler(*arguments, **keywords)
+            except ModelClosedError:
+                continue
+
+    return retrying

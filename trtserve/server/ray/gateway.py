@@ -8,14 +8,14 @@ from functools import partial
 from trtserve.core.errors import InputError, ServerError
 from trtserve.core.version import VERSION
 from trtserve.protocol import wire
-from trtserve.protocol.calls import Call, Content, Done, Handler, Outcome, Route, at_once
+from trtserve.protocol.calls import Call, Content, Handler, Outcome, Route, at_once
 from trtserve.protocol.messages import ENGINE_SERVICE, INFERENCE_SERVICE, Message, inference, message_types
 from trtserve.server.api import replies
 from trtserve.server.api.administration import finish_with, statistics_reply
 from trtserve.server.api.data_plane import EXTENSIONS, routes_for
 from trtserve.server.api.health import Health
 from trtserve.server.api.rest.exchange import Headers
-from trtserve.server.api.streams import OpenStreams
+from trtserve.server.api.streams import OpenStreams, ReplySlot
 from trtserve.server.control.model_manager import IndexEntry
 from trtserve.server.metrics.statistics import Reports
 from trtserve.server.ray import http_over_grpc
@@ -103,7 +103,7 @@ class Gateway:
         self._check_started()
         cancellers: dict[object, Callable[[], None]] = {}
 
-        def answer(content: Content, send: Done) -> None:
+        def answer(content: Content, send: ReplySlot) -> None:
             def done(outcome: Content | ServerError) -> None:
                 del cancellers[key]
                 send(_streamed(content, outcome))

@@ -13,7 +13,8 @@ from trtserve.core.errors import ModelError
 from trtserve.core.files import is_beside, open_to_read, real_path
 from trtserve.core.fingerprints import external_files, fingerprint, model_fingerprints
 from trtserve.core.machine import cache_folder
-from trtserve.server.repository.load_spec import LoadSpec, Version
+from trtserve.server.repository.load_spec import LoadSpec
+from trtserve.server.repository.version import Version
 
 _CHUNK = 32 << 20  # So that no process holds a whole model for the journey.
 

@@ -28,7 +28,7 @@ from trtserve.server.ray.model_transfer import Shipment, unpack
 from trtserve.server.ray.scaling import LOAD
 from trtserve.server.repository.build_worker import open_build_worker
 from trtserve.server.repository.load_spec import LoadSpec
-from trtserve.server.repository.loader import Remark, subject_of
+from trtserve.server.repository.version import LogLine
 from trtserve.server.transport.ports import GRPC, bind
 
 log = logging.getLogger("trtserve")
@@ -40,7 +40,7 @@ class Census:
     identity: str
     endpoint: tuple[str, int]
     process: int
-    remarks: tuple[Remark, ...]  # Of its start.
+    remarks: tuple[LogLine, ...]  # Of its start.
     reports: Reports
 
 
@@ -123,4 +123,4 @@ def _load(model_host: ModelHost, plan: LoadSpec) -> None:
     model_host.commit(plan.name)
     for number, lines in remarks.items():
         for level, line in lines:
-            log.log(level, "%s: %s", subject_of(plan, number), line)
+            log.log(level, "%s: %s", plan.log_name(number), line)

@@ -18,8 +18,8 @@ from trtserve.server.options import ServerOptions
 from trtserve.server.repository import cache
 from trtserve.server.repository.build_worker import ANY_BATCH, LEAST_BATCH, BuildWorker, build
 from trtserve.server.repository.interface import model_dims
-from trtserve.server.repository.load_spec import Version
 from trtserve.server.repository.placement import Placement
+from trtserve.server.repository.version import Version
 
 log = logging.getLogger("trtserve")
 

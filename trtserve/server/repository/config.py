@@ -1,21 +1,18 @@
 """Read a config.pbtxt. What would change the answers is refused if we lack it, and anything else we lack is named."""
 
-import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
 from google.protobuf import text_format
 
 from trtserve.core.errors import ModelError
-from trtserve.core.files import open_to_read
-from trtserve.core.sizes import format_size
+from trtserve.core.files import read_limited
 from trtserve.core.text import decoded
 from trtserve.protocol.messages import Message, inference
 
 MAX_CONFIG_BYTES = 1 << 20
 THREADS = "intra_op_thread_count"
-_RUNTIMES = re.compile(r"onnxruntime(_onnx)?|tensorrt(_plan)?|trtserve\w*|cpu")  # `ModelConfig` reports the last two.
 _REFUSED = (
     "sequence_batching",
     "ensemble_scheduling",
@@ -30,32 +27,27 @@ _IGNORED_OF_A_GROUP = ("profile", "rate_limiter", "secondary_devices", "host_pol
 _ALREADY_SO = ("graphs", "input_pinned_memory", "output_pinned_memory", "eager_batching")
 
 
-def read_limited(path: Path, limit: int) -> bytes:
-    with open_to_read(path, ModelError) as file:
-        if len(content := file.read(limit + 1)) > limit:
-            raise ModelError(f"{path} is over the limit of {format_size(limit)}: check that it is the right file")
-    return content
-
-
-def read_config(path: Path, name: str) -> Message:
-    text, config = decoded(read_limited(path, MAX_CONFIG_BYTES)), inference.ModelConfig()
+def read_config(path: Path, name: str, is_known_backend: Callable[[str], object]) -> Message:
+    text, config = decoded(read_limited(path, MAX_CONFIG_BYTES, ModelError)), inference.ModelConfig()
     text = text.replace("\r\n", "\n").replace("\r", "\n")
     try:
         text_format.Parse(text, config)
     except (text_format.ParseError, RecursionError) as error:
         with suppress(text_format.ParseError, RecursionError):  # We do not know the fields of what we refuse.
-            _refuse_unsupported(path, text_format.Parse(text, inference.ModelConfig(), allow_unknown_field=True))
+            _refuse_unsupported(
+                path, text_format.Parse(text, inference.ModelConfig(), allow_unknown_field=True), is_known_backend
+            )
         raise ModelError(f"{path} is not a model configuration, at {str(error)[:300]} Correct that line") from None
-    _refuse_unsupported(path, config)
+    _refuse_unsupported(path, config, is_known_backend)
     if config.name and config.name != name:
         raise ModelError(f"{path} names the model {config.name!r}, expected {name!r} as its folder does")
     return config
 
 
-def _refuse_unsupported(path: Path, config: Message) -> None:
+def _refuse_unsupported(path: Path, config: Message, is_known_backend: Callable[[str], object]) -> None:
     lacking = [name for name in _given(config) if name in _REFUSED]
     for key in ("backend", "platform"):
-        if (value := getattr(config, key)) and not _RUNTIMES.fullmatch(value):
+        if (value := getattr(config, key)) and not is_known_backend(value):
             lacking.append(f"the {key} {value!r}")
     if config.model_transaction_policy.decoupled:
         lacking.append("decoupled")

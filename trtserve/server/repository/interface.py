@@ -11,7 +11,7 @@ from trtserve.core.shapes import OPEN, Shape, ShapeRange
 from trtserve.core.tensors import TensorSpec
 from trtserve.core.text import quoted
 from trtserve.protocol.messages import POOL, Message
-from trtserve.server.models.settings import ModelSignature, Reshape
+from trtserve.server.models.signature import ModelSignature, Reshape
 from trtserve.server.repository.build_worker import ANY_BATCH
 
 _USUAL_BATCH = 32
@@ -30,7 +30,7 @@ def model_dims(tensor: Message) -> Shape | None:
     return tuple(tensor.reshape.shape) if tensor.HasField("reshape") else tuple(tensor.dims) or None
 
 
-def interface_of(
+def signature_of(
     info: EngineInfo, config: Message, *, rows_are_independent: bool, max_rows: int | None, in_repository: bool
 ) -> ModelSignature:
     """`max_rows` is the server's --max-batch."""
@@ -41,15 +41,18 @@ def interface_of(
         spec.shape and spec.shape[0] == OPEN for spec in (*info.inputs, *info.outputs)
     )
     shown = _in_order(outputs, info.outputs)[: len(outputs) or None]
-    interface = ModelSignature(
-        info=info,
+    signature = ModelSignature(
+        inputs=info.inputs,
+        outputs=info.outputs,
+        shape_ranges=info.shape_ranges,
+        batching=info.batching,
         max_batch=info.max_batch,
         implies_batch=implies_batch,
         completed_ranks=_completed_ranks(info, inputs) if in_repository else {},
         reply_order=_reply_order(info, shown) if config.ByteSize() else (),
     )
     if not (inputs or outputs or config.max_batch_size):
-        return interface
+        return signature
     max_batch = _max_batch(info, config, inputs, outputs, max(_USUAL_BATCH, max_rows or 0))
     lead = (OPEN,) if max_batch else ()
     input_shapes = {spec.name: _shapes("input", spec, inputs.get(spec.name), lead) for spec in info.inputs}
@@ -60,17 +63,14 @@ def interface_of(
         if shapes is not None
     }
     is_turned_off = info.batching.mergeable and not max_batch
-    seen = replace(
-        info,
+    return replace(
+        signature,
         inputs=tuple(_as_seen(spec, input_shapes[spec.name]) for spec in _in_order(inputs, info.inputs)),
         outputs=tuple(_as_seen(spec, output_shapes[spec.name]) for spec in shown),
         shape_ranges=ranges,
         batching=Batching(False, "its config.pbtxt has no max_batch_size") if is_turned_off else info.batching,
-    )
-    return replace(
-        interface,
-        info=seen,
         max_batch=max_batch,
+        needs_same_batch=bool((inputs or config.max_batch_size) and max_batch and len(info.inputs) > 1),
         input_reshapes={name: Reshape(*two) for name, two in input_shapes.items() if two and two[0] != two[1]},
         output_reshapes={name: Reshape(*two[::-1]) for name, two in output_shapes.items() if two and two[0] != two[1]},
     )

@@ -1,41 +1,21 @@
 """Decide what to load for a model. It is decided once, so that every worker loads the same."""
 
 import os
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 
 from trtserve.core.errors import ModelError
-from trtserve.core.files import real_path
-from trtserve.core.fingerprints import Fingerprints, model_fingerprints
+from trtserve.core.files import read_limited, real_path
+from trtserve.core.fingerprints import model_fingerprints
 from trtserve.core.text import decoded
 from trtserve.protocol.messages import Message, inference
-from trtserve.server.repository.config import read_config, read_limited
+from trtserve.server.repository.config import read_config
 from trtserve.server.repository.layout import CONFIG, MODEL_FILES, Source, version_folders
+from trtserve.server.repository.model_kinds import find_loader
 from trtserve.server.repository.siblings import check_siblings
+from trtserve.server.repository.version import Version
 
 MAX_LABEL_BYTES, MAX_WARMUP_BYTES = 16 << 20, 256 << 20
-
-
-@dataclass(frozen=True, kw_only=True)
-class Version:
-    """All that goes into one version. While it stays equal, a reload has nothing to do."""
-
-    name: str
-    number: str
-    file: Path
-    fingerprints: Fingerprints
-    in_repository: bool = False
-    serialized_config: bytes = b""  # Our messages cannot be pickled.
-    labels: dict[str, tuple[str, ...]] = field(default_factory=dict)  # By output.
-    warmup_files: dict[str, bytes] = field(default_factory=dict)
-
-    @property
-    def config(self) -> Message:
-        return inference.ModelConfig.FromString(self.serialized_config)
-
-    def check_unchanged(self) -> None:
-        if model_fingerprints(self.file) != self.fingerprints:
-            raise ModelError(f"{self.file} changed while it was being loaded: load it again once it is whole")
 
 
 @dataclass(frozen=True)
@@ -43,6 +23,10 @@ class LoadSpec:
     name: str
     versions: tuple[Version, ...]  # From the oldest to the newest.
     warnings: tuple[str, ...] = ()
+
+    def log_name(self, number: str) -> str:
+        """How the log names one of the versions."""
+        return repr(self.name) if number == "1" and len(self.versions) == 1 else f"{self.name!r} version {number}"
 
 
 def make_load_spec(name: str, source: Source) -> LoadSpec:
@@ -52,7 +36,9 @@ def make_load_spec(name: str, source: Source) -> LoadSpec:
         return LoadSpec(
             name, (Version(name=name, number="1", file=source.path, fingerprints=model_fingerprints(source.path)),)
         )
-    config = read_config(folder / CONFIG, name) if os.path.lexists(folder / CONFIG) else inference.ModelConfig()
+    config = (
+        read_config(folder / CONFIG, name, find_loader) if os.path.lexists(folder / CONFIG) else inference.ModelConfig()
+    )
     try:
         present, others = version_folders(folder)
     except OSError as error:
@@ -60,7 +46,9 @@ def make_load_spec(name: str, source: Source) -> LoadSpec:
     warnings = [f"{each} is passed over: a version's folder is named by a number, with no leading 0" for each in others]
     labels = {each.name: _labels(folder, each.label_filename) for each in config.output if each.label_filename}
     named = {tensor.input_data_file for sample in config.model_warmup for tensor in sample.inputs.values()} - {""}
-    warmup_files = {each: read_limited(_confined(folder, f"warmup/{each}"), MAX_WARMUP_BYTES) for each in named}
+    warmup_files = {
+        each: read_limited(_confined(folder, f"warmup/{each}"), MAX_WARMUP_BYTES, ModelError) for each in named
+    }
     files = {number: _model_file(folder / str(number), config) for number in _chosen(folder, present, config, warnings)}
     versions = tuple(
         Version(
@@ -119,7 +107,7 @@ def _model_file(folder: Path, config: Message) -> Path:
 
 
 def _labels(folder: Path, name: str) -> tuple[str, ...]:
-    text = decoded(read_limited(_confined(folder, name), MAX_LABEL_BYTES))
+    text = decoded(read_limited(_confined(folder, name), MAX_LABEL_BYTES, ModelError))
     return tuple(text.replace("\r\n", "\n").replace("\r", "\n").split("\n"))
 
 

@@ -7,19 +7,24 @@ import numpy as np
 
 from trtserve.core import dtypes
 from trtserve.core.errors import ExecutionError, InputError, ModelError
+from trtserve.core.info import EngineInfo
 from trtserve.core.tensors import Array
 from trtserve.data.generate import generate_inputs
 from trtserve.protocol import codec
 from trtserve.protocol.messages import Message
 from trtserve.runtime.loaded import LoadedContext
-from trtserve.server.models.settings import ModelSettings, ModelSignature, reshaped
+from trtserve.server.models.engine_model import served_info
+from trtserve.server.models.signature import ModelSignature, reshaped
 from trtserve.server.repository.interface import config_type
 
 
-def warm_up(contexts: Sequence[LoadedContext], settings: ModelSettings, files: Mapping[str, bytes]) -> None:
-    for sample in settings.config.model_warmup:
+def warm_up(
+    contexts: Sequence[LoadedContext], signature: ModelSignature, config: Message, files: Mapping[str, bytes]
+) -> None:
+    info = served_info(contexts[0].engine.info, signature)
+    for sample in config.model_warmup:
         try:
-            inputs = reshaped(_inputs(sample, settings.interface, files), settings.interface.input_reshapes)
+            inputs = reshaped(_inputs(sample, info, signature, files), signature.input_reshapes)
             for context in contexts:
                 for _ in range(sample.count or 1):
                     context.run(inputs)
@@ -29,11 +34,13 @@ def warm_up(contexts: Sequence[LoadedContext], settings: ModelSettings, files: M
             raise ModelError(f"the warm-up {sample.name!r} in config.pbtxt failed: {error}") from None
 
 
-def _inputs(sample: Message, interface: ModelSignature, files: Mapping[str, bytes]) -> dict[str, Array]:
-    lead = (sample.batch_size or 1,) if interface.max_batch else ()
+def _inputs(
+    sample: Message, info: EngineInfo, signature: ModelSignature, files: Mapping[str, bytes]
+) -> dict[str, Array]:
+    lead = (sample.batch_size or 1,) if signature.max_batch else ()
     shapes = {name: (*lead, *given.dims) for name, given in sample.inputs.items()}
-    arrays = generate_inputs(interface.info, {name: interface.input_shape(name, shapes[name]) for name in shapes})
-    for spec in interface.info.inputs:
+    arrays = generate_inputs(info, {name: signature.input_shape(name, shapes[name]) for name in shapes})
+    for spec in info.inputs:
         name, dtype = spec.name, dtypes.BY_NAME[spec.dtype]
         if name not in sample.inputs:
             raise InputError(f"input {name!r} is missing")

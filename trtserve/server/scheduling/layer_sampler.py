@@ -1,51 +1,51 @@
-"""Time the layers of real traffic. A sampled run is repeated under the profiler, on a thread and a context of its own,
-so its requests neither wait for that nor depend on it.
+"""Time the layers of a sample of real traffic.
+
+A sampled batch is run again under the profiler, on a separate thread and context, so its requests do not wait for that.
 """
 
 import logging
 import threading
 import time
-from collections.abc import Sequence
 
 from trtserve.core.errors import TrtserveError
 from trtserve.core.tensors import Arrays
 from trtserve.runtime.loaded import LoadedContext, LoadedEngine
 from trtserve.server.metrics.statistics import Samples
-from trtserve.server.scheduling.batch import InferenceRequest, merged
+from trtserve.server.scheduling.batch import Batch, merged
 
 log = logging.getLogger("trtserve")
-_REST_FACTOR = 4  # The profiler works for at most a fifth of the time.
+_PAUSE_FACTOR = 4  # The profiler works for at most a fifth of the time.
 
 
 class LayerSampler:
     def __init__(self, name: str, engine: LoadedEngine, share: float) -> None:
-        self.share = self._usual_share = share
+        self.share = self._default_share = share
         self.samples = Samples()
         self._name, self._engine = name, engine
         self._context: LoadedContext | None = None
-        self._credit, self._eager_until, self._rests_until = 1.0, 0.0, 0.0
+        self._credit, self._sample_all_until, self._paused_until = 1.0, 0.0, 0.0
         self._has_failed = self._closed = False
         self._busy = threading.Lock()
 
     def sample_all(self, seconds: float) -> None:
-        """For that long, sample whenever the profiler is free."""
-        self._eager_until = max(self._eager_until, time.monotonic() + seconds)
+        """Sample every batch that finds the profiler free, for the next `seconds`."""
+        self._sample_all_until = max(self._sample_all_until, time.monotonic() + seconds)
         self.share = 1
 
-    def offer(self, jobs: Sequence[InferenceRequest], compute_ns: int) -> None:
-        """Any thread may call it. A race changes only which run is sampled."""
+    def offer(self, batch: Batch, compute_ns: int) -> None:
+        """Sample this batch if one is due. It takes no lock, since a race changes only which batch is sampled."""
         now = time.monotonic()
-        if now > self._eager_until:
-            self.share = self._usual_share
+        if now > self._sample_all_until:
+            self.share = self._default_share
         self._credit = min(1, self._credit + self.share)
-        is_due = self.share and self._credit == 1 and now >= self._rests_until and not self._closed
+        is_due = self.share and self._credit == 1 and now >= self._paused_until and not self._closed
         if is_due and self._busy.acquire(blocking=False):
             self._credit = 0
-            arguments = [job.inputs for job in jobs], compute_ns
+            arguments = [request.inputs for request in batch], compute_ns
             threading.Thread(target=self._sample, args=arguments, name="trtserve-sampler", daemon=True).start()
 
     def close(self, deadline: float) -> bool:
-        """Whether the last sample ended by this `time.monotonic`."""
+        """Stop sampling. Returns whether the last sample ended by this `time.monotonic`."""
         self._closed = True
         if is_idle := self._busy.acquire(timeout=max(0, deadline - time.monotonic())):
             self._busy.release()
@@ -65,5 +65,5 @@ class LayerSampler:
                 self._has_failed = True
                 log.warning("%r: its layers cannot be sampled: %s", self._name, str(error), extra={"model": self._name})
         finally:
-            self._rests_until = time.monotonic() + _REST_FACTOR * (time.monotonic() - started)
+            self._paused_until = time.monotonic() + _PAUSE_FACTOR * (time.monotonic() - started)
             self._busy.release()

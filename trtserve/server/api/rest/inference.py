@@ -1,120 +1,105 @@
-"""The infer endpoint."""
+"""The HTTP infer endpoint."""
 
 import re
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from itertools import accumulate
 from time import perf_counter_ns
-from typing import Any
-
-import numpy as np
 
 from trtserve.core.errors import InputError
-from trtserve.core.shapes import Shape
 from trtserve.core.tensors import Array
 from trtserve.processing.preprocessors.image_files import is_jpeg_or_png
 from trtserve.protocol.calls import Call
+from trtserve.server.api.decoding import decode_request
+from trtserve.server.api.request_cache import CachedRequest, RequestCache, is_cacheable, layout
+from trtserve.server.api.responders import RequestSpec, UnaryResponder
 from trtserve.server.api.rest.documents import QUICK_JSON_BYTES, check_json_size
 from trtserve.server.api.rest.exchange import Headers
 from trtserve.server.api.rest.replies import JsonWriter, id_member
 from trtserve.server.api.rest.requests import Request, image_request, raw_request, read_request
 from trtserve.server.metrics.statistics import OTHER
-from trtserve.server.models.engine_model import EngineModel, RequestSpec
-from trtserve.server.models.registry import ModelRegistry
-from trtserve.server.scheduling.dynamic_batcher import ModelClosedError
+from trtserve.server.models.base import Model, ServerContext
+from trtserve.server.models.registry import ModelRegistry, retry_if_replaced
 
 JSON_LENGTH = b"inference-header-content-length"
-_LEADING_ID = re.compile(rb'\{("id":"[ !#-\[\]-~]*",)(?=")')  # Where Triton's clients put it, with nothing to escape.
-_MAX_KNOWN = 1024
-_Key = tuple[str, str, bytes, int]  # The model, the version, the JSON behind the id, and the bytes behind the JSON.
+_LEADING_ID = re.compile(rb'\{("id":"[ !#-\[\]-~]*",)(?=")')  # An id with no escapes, where Triton's clients put it.
+_CacheKey = tuple[str, str, bytes, int]  # The model, the version, the JSON after the id, and the size of what follows.
 
 
-@dataclass(frozen=True, slots=True)
-class _Known:
-    """As `templates` does for gRPC: a request that differs only in its id and its tensors' bytes is checked once."""
-
-    order: RequestSpec
-    tensors: tuple[tuple[str, Shape, np.dtype[Any]], ...]
-
-
-class Inference:
-    def __init__(self, registry: ModelRegistry) -> None:
-        self._registry = registry
-        self._known: dict[_Key, _Known] = {}
-        self._reader = ThreadPoolExecutor(1, "trtserve-json")
-        registry.listeners.append(self._forget)
+class InferEndpoint:
+    def __init__(self, registry: ModelRegistry, server: ServerContext) -> None:
+        self._registry, self._server, self._cache = registry, server, RequestCache()
+        self._json_thread = ThreadPoolExecutor(1, "trtserve-json")  # Large JSON would block the dispatch thread.
+        registry.listeners.append(self._clear_cache)
 
     def close(self) -> None:
-        self._reader.shutdown(wait=False, cancel_futures=True)
+        self._json_thread.shutdown(wait=False, cancel_futures=True)
 
     def handle(self, name: str, version: str, headers: Headers, body: bytes, call: Call) -> None:
         received, json_size = perf_counter_ns(), _json_size(headers, body)
-        if json_size and is_jpeg_or_png(body):  # No JSON starts like that.
+        if json_size and is_jpeg_or_png(body):  # No JSON starts like an image file.
             self._infer_image(name, version, body, received, call)
-            return
-        if json_size <= QUICK_JSON_BYTES:
+        elif json_size <= QUICK_JSON_BYTES:
             self._infer(name, version, body, json_size, received, call)
-            return
-        check_json_size(json_size)
-        self._registry.get(name, version)
-        call.may_run_models = False
-        self._reader.submit(self._infer_aside, name, version, body, json_size, received, call)
+        else:
+            check_json_size(json_size)
+            self._registry.get(name, version)
+            call.may_run_models = False
+            self._json_thread.submit(self._infer_large_json, name, version, body, json_size, received, call)
 
-    def _forget(self) -> None:
-        self._known = {}
+    def _clear_cache(self) -> None:
+        self._cache = RequestCache()
 
-    def _infer_aside(self, name: str, version: str, body: bytes, json_size: int, received: int, call: Call) -> None:
+    def _infer_large_json(
+        self, name: str, version: str, body: bytes, json_size: int, received: int, call: Call
+    ) -> None:
         try:
             if not call.cancelled:
                 self._infer(name, version, body, json_size, received, call)
         except Exception as error:
             call.finish(error)
 
+    @retry_if_replaced
     def _infer_image(self, name: str, version: str, body: bytes, received: int, call: Call) -> None:
         model = self._registry.get(name, version)
-        order, inputs = _ordered(model, image_request(model.settings.interface, body))
-        try:
-            model.infer(order, inputs, b"", received, call, call.finish)
-        except ModelClosedError:
-            self._infer_image(name, version, body, received, call)
+        spec, inputs = self._decode(model, image_request(model.signature, body))
+        UnaryResponder(spec, b"", received, call, call.finish).submit(inputs)
 
+    @retry_if_replaced
     def _infer(self, name: str, version: str, body: bytes, json_size: int, received: int, call: Call) -> None:
         found = _LEADING_ID.match(body, 0, json_size)
         key = name, version, body[found.end() if found else 1 : json_size], len(body) - json_size
-        if body[:1] == b"{" and (known := self._known.get(key)) is not None:
-            order, inputs, request_id = known.order, _arrays(known, body, json_size), found[1] if found else b""
+        if body[:1] == b"{" and (cached := self._cache.get(key)):
+            spec, inputs, request_id = cached[0].spec, cached[0].inputs(body, json_size), found[1] if found else b""
         else:
-            order, inputs, request_id = self._check(key, body, json_size, received)
-        try:
-            order.model.infer(order, inputs, request_id, received, call, call.finish)
-        except ModelClosedError:
-            self._infer(name, version, body, json_size, received, call)
+            spec, inputs, request_id = self._read(key, body, json_size, received)
+        UnaryResponder(spec, request_id, received, call, call.finish).submit(inputs)
 
-    def _check(
-        self, key: _Key, body: bytes, json_size: int, received: int
+    def _read(
+        self, key: _CacheKey, body: bytes, json_size: int, received: int
     ) -> tuple[RequestSpec, dict[str, Array], bytes]:
-        known = self._known  # First, so that what is learned of a model is dropped when that is replaced.
-        model, tail = self._registry.get(*key[:2]), memoryview(body)[json_size:]
+        cache, model, tail = self._cache, self._registry.get(*key[:2]), memoryview(body)[json_size:]
         try:
-            request = read_request(body[:json_size], tail) if json_size else raw_request(model.settings.interface, tail)
+            request = read_request(body[:json_size], tail) if json_size else raw_request(model.signature, tail)
         except Exception as error:
             model.record_failure(error, OTHER, received)
             raise
-        order, inputs = _ordered(model, request)
-        is_fixed = request.is_all_binary and all(array.dtype.kind not in "Ob" for array in inputs.values())
+        spec, inputs = self._decode(model, request)
+        has_plain_json = json_size <= QUICK_JSON_BYTES and body.startswith(b'{"')
         may_hide_an_id = b'"id"' in key[2] or b"\\" in key[2]
-        if is_fixed and json_size <= QUICK_JSON_BYTES and body.startswith(b'{"') and not may_hide_an_id:
-            if len(known) >= _MAX_KNOWN:
-                known.clear()
-            known[key] = _Known(order, tuple((name, array.shape, array.dtype) for name, array in inputs.items()))
-        return order, {name: _aligned(array) for name, array in inputs.items()}, id_member(request.message.id)
+        if request.is_all_binary and is_cacheable(inputs) and has_plain_json and not may_hide_an_id:
+            offsets = accumulate((array.nbytes for array in inputs.values()), initial=0)
+            cache.add(key, CachedRequest(spec, layout(inputs, offsets)))
+        aligned = {name: array if array.flags.aligned else array.copy() for name, array in inputs.items()}
+        return spec, aligned, id_member(request.message.id)
 
-
-def _ordered(model: EngineModel, request: Request) -> tuple[RequestSpec, dict[str, Array]]:
-    order, inputs = model.check(request.message, request.raws)
-    forms = [(each, request.binary_by_output.get(each.name, request.binary_by_default)) for each in order.outputs]
-    writer = JsonWriter(model.name, model.version, forms)
-    # Writing numbers as text can take far longer than a quick run.
-    return replace(order, writer=writer, kind=None if writer.writes_numbers else order.kind), inputs
+    def _decode(self, model: Model, request: Request) -> tuple[RequestSpec, dict[str, Array]]:
+        spec, inputs = decode_request(model, request.message, request.raws, self._server)
+        forms = [(each, request.binary_by_output.get(each.name, request.binary_by_default)) for each in spec.outputs]
+        writer = JsonWriter(model.name, model.version, forms)
+        # Writing numbers as text is too slow for the dispatch thread.
+        traits = replace(spec.traits, cost_key=None) if writer.writes_numbers else spec.traits
+        return replace(spec, writer=writer, traits=traits), inputs
 
 
 def _json_size(headers: Headers, body: bytes) -> int:
@@ -127,16 +112,3 @@ def _json_size(headers: Headers, body: bytes) -> int:
             f"Inference-Header-Content-Length is {given[:40]!r}, expected 0 to the body's {len(body):,} bytes"
         )
     return int(given)
-
-
-def _arrays(known: _Known, body: bytes, place: int) -> dict[str, Array]:
-    arrays = {}
-    for name, shape, dtype in known.tensors:
-        arrays[name] = array = _aligned(np.ndarray(shape, dtype, body, place))
-        place += array.nbytes
-    return arrays
-
-
-def _aligned(array: Array) -> Array:
-    """A CPU kernel may count on it."""
-    return array if array.flags.aligned else array.copy()

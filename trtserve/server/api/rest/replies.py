@@ -7,7 +7,7 @@ import numpy as np
 from trtserve.core.errors import ServerError
 from trtserve.core.tensors import Array, Arrays
 from trtserve.protocol.calls import Content
-from trtserve.server.api.outputs import Wanted, raw_view
+from trtserve.server.api.outputs import RequestedOutput, raw_view
 from trtserve.server.api.rest.exchange import Reply, dumped
 
 MAX_JSON_ELEMENTS = 1 << 24  # Of one output. Each takes some twenty bytes.
@@ -20,7 +20,7 @@ def id_member(request_id: str) -> bytes:
 
 
 class JsonWriter:
-    def __init__(self, model: str, version: str, outputs: Sequence[tuple[Wanted, bool]]) -> None:
+    def __init__(self, model: str, version: str, outputs: Sequence[tuple[RequestedOutput, bool]]) -> None:
         """With each output goes whether it is wanted as binary data."""
         self._model = dumped({"model_name": model, "model_version": version})[1:-1]
         self._outputs = [

@@ -16,7 +16,7 @@ from trtserve.protocol import codec
 from trtserve.protocol.calls import Content
 from trtserve.protocol.messages import Message, inference
 from trtserve.server.api.rest.documents import expect, parse_object, set_parameters
-from trtserve.server.models.settings import ModelSignature
+from trtserve.server.models.signature import ModelSignature
 
 _MAX_TENSORS, _MAX_RANK = 4096, 64
 _OR_A_FILE = ", or one JPEG or PNG file as the whole body, as from `curl --data-binary @FILE`"
@@ -62,11 +62,11 @@ def read_request(header: bytes, tail: memoryview) -> Request:
     return request
 
 
-def raw_request(interface: ModelSignature, body: memoryview) -> Request:
+def raw_request(signature: ModelSignature, body: memoryview) -> Request:
     """A body that is only the bytes of a model's one input, for one row."""
-    specs = interface.info.inputs
+    specs = signature.inputs
     shape = None if len(specs) != 1 or specs[0].shape is None else list(specs[0].shape)
-    if shape and interface.max_batch:
+    if shape and signature.max_batch:
         shape[0] = 1
     if shape is None or shape.count(OPEN) > 1:
         raise InputError(
@@ -82,9 +82,9 @@ def raw_request(interface: ModelSignature, body: memoryview) -> Request:
     return Request(message, [raw], is_all_binary=False, binary_by_default=True)
 
 
-def image_request(interface: ModelSignature, body: bytes) -> Request:
+def image_request(signature: ModelSignature, body: bytes) -> Request:
     """A body that is one image file. The reply is JSON."""
-    tensors = [{"name": spec.name, "datatype": "BYTES", "shape": [1]} for spec in interface.info.inputs[:1]]
+    tensors = [{"name": spec.name, "datatype": "BYTES", "shape": [1]} for spec in signature.inputs[:1]]
     raws: list[Content] = [len(body).to_bytes(4, "little") + body]
     return Request(inference.ModelInferRequest(inputs=tensors), raws, is_all_binary=False)
 

@@ -1,7 +1,7 @@
-"""From a planned version to a model that is ready for requests."""
+"""Load an engine, a bare plan or an ONNX file as an `EngineModel`."""
 
 import logging
-import time
+from dataclasses import replace
 from pathlib import Path
 
 from trtserve.backends import nvidia
@@ -10,47 +10,41 @@ from trtserve.backends.selection import working_gpu_backend
 from trtserve.core.errors import MismatchError, ModelError
 from trtserve.enginefile.bare import read_any
 from trtserve.enginefile.container import holds_engine
+from trtserve.processing.pipeline import preprocessor_for
 from trtserve.processing.postprocessors.class_names import named_outputs
 from trtserve.runtime.loaded import LoadedEngine
 from trtserve.server.metrics.statistics import Statistics
-from trtserve.server.models.engine_model import EngineModel, ServerContext
-from trtserve.server.models.settings import ModelSettings
+from trtserve.server.models.base import ServerContext
+from trtserve.server.models.engine_model import EngineModel
+from trtserve.server.models.signature import ModelSettings, ModelSignature
 from trtserve.server.options import ServerOptions
 from trtserve.server.repository.build_worker import BuildWorker
 from trtserve.server.repository.building import built
 from trtserve.server.repository.config import ignored_fields
-from trtserve.server.repository.interface import interface_of
-from trtserve.server.repository.load_spec import LoadSpec, Version
+from trtserve.server.repository.interface import signature_of
 from trtserve.server.repository.placement import Placement, place
 from trtserve.server.repository.rebuilding import rebuilt
 from trtserve.server.repository.scheduling import scheduling_of
+from trtserve.server.repository.version import LogLine, Version
 from trtserve.server.repository.warmup import warm_up
 
-Remark = tuple[int, str]  # For the log, with its level.
 
-
-def load_version(
+def load_engine_model(
     version: Version, statistics: Statistics, server_context: ServerContext, build_worker: BuildWorker | None
-) -> tuple[EngineModel, list[Remark]]:
-    started, options = time.monotonic(), server_context.options
+) -> tuple[EngineModel, list[LogLine]]:
+    options = server_context.options
     placement = place(version.config, options)
     version.check_unchanged()
     engine, cached = _open(version, placement, options, build_worker)
     version.check_unchanged()
-    settings = _settings(version, engine, placement, options)
+    signature = _signature(version, engine, placement, options)
+    settings = _settings(version, engine, signature, placement, options)
     contexts = [engine.create_context() for _ in range(settings.contexts)]
-    warm_up(contexts, settings, version.warmup_files)
+    warm_up(contexts, signature, version.config, version.warmup_files)
     remarks = _remarks(version, engine, placement, settings)
     remarks += [(logging.WARNING, each) for each in _max_batch_warnings(settings, options.max_batch)]
     remarks += [(logging.INFO, f"it was built before, and is loaded from {cached}")] if cached else []
-    model = EngineModel(version.name, version.number, contexts, settings, statistics, server_context)
-    model.load_seconds = time.monotonic() - started
-    return model, remarks
-
-
-def subject_of(plan: LoadSpec, number: str) -> str:
-    """How the log names a version."""
-    return repr(plan.name) if number == "1" and len(plan.versions) == 1 else f"{plan.name!r} version {number}"
+    return EngineModel(version.name, version.number, contexts, signature, settings, statistics, server_context), remarks
 
 
 def _open(
@@ -72,22 +66,29 @@ def _open(
         return rebuilt(version.file, load, mismatch, is_wanted=options.rebuild), None
 
 
-def _settings(version: Version, engine: LoadedEngine, placement: Placement, options: ServerOptions) -> ModelSettings:
-    config, on_gpu, names = version.config, engine.info.backend != "cpu", engine.info.class_names
+def _signature(version: Version, engine: LoadedEngine, placement: Placement, options: ServerOptions) -> ModelSignature:
+    config, on_gpu = version.config, engine.info.backend != "cpu"
     if placement.needs_gpu not in (None, on_gpu):
         raise ModelError(
             f"config.pbtxt asks for {'KIND_CPU' if on_gpu else 'KIND_GPU'}, but {version.file} is for the "
             f"{engine.info.backend} backend: change the kind, or build the engine with another --backend"
         )
     is_vouched_for = options.rows_are_independent or config.HasField("dynamic_batching")
-    interface = interface_of(
-        engine.info,
+    signature = signature_of(
+        replace(engine.info, outputs=engine.postprocessor.outputs),
         config,
         rows_are_independent=is_vouched_for,
         max_rows=options.max_batch,
         in_repository=version.in_repository,
     )
-    batching = interface.info.batching
+    return replace(signature, preprocessor=preprocessor_for(engine.info, options.max_pixels))
+
+
+def _settings(
+    version: Version, engine: LoadedEngine, signature: ModelSignature, placement: Placement, options: ServerOptions
+) -> ModelSettings:
+    config, on_gpu, names = version.config, engine.info.backend != "cpu", engine.info.class_names
+    batching = signature.batching
     reason = (
         batching.reason
         if not batching.mergeable
@@ -96,9 +97,10 @@ def _settings(version: Version, engine: LoadedEngine, placement: Placement, opti
         else "the server was started with --no-batching"
     )
     return ModelSettings(
-        interface=interface,
-        scheduling=scheduling_of(config, options, max_batch=interface.max_batch, merges=reason is None),
-        unmerged_because=reason,
+        backend=engine.info.backend,
+        precision=engine.info.precision,
+        scheduling=scheduling_of(config, options, max_batch=signature.max_batch, merges=reason is None),
+        unbatched_because=reason,
         contexts=placement.gpu_contexts if on_gpu else placement.cpu_contexts,
         devices=(placement.devices or (0,)) if on_gpu else (),
         config=config,
@@ -107,7 +109,7 @@ def _settings(version: Version, engine: LoadedEngine, placement: Placement, opti
     )
 
 
-def _remarks(version: Version, engine: LoadedEngine, placement: Placement, settings: ModelSettings) -> list[Remark]:
+def _remarks(version: Version, engine: LoadedEngine, placement: Placement, settings: ModelSettings) -> list[LogLine]:
     info = engine.info
     notes = [f"{info.backend} backend, {info.precision}, {settings.contexts} contexts; {settings.batching_summary}"]
     if info.preprocess is not None:
@@ -115,7 +117,7 @@ def _remarks(version: Version, engine: LoadedEngine, placement: Placement, setti
     warnings = list(info.warnings)
     if settings.ignored:
         warnings.append(f"these parts of its config.pbtxt have no effect: {'; '.join(settings.ignored)}")
-    if settings.config.HasField("dynamic_batching") and settings.unmerged_because:
+    if settings.config.HasField("dynamic_batching") and settings.unbatched_because:
         warnings.append(f"its config.pbtxt has dynamic_batching, but {settings.batching_summary}")
     if info.backend == "cpu" and holds_engine(version.file) and placement.needs_gpu is None:
         backend, found = working_gpu_backend()
@@ -131,7 +133,7 @@ def _remarks(version: Version, engine: LoadedEngine, placement: Placement, setti
 def _max_batch_warnings(settings: ModelSettings, max_batch: int | None) -> list[str]:
     if max_batch is None or settings.scheduling.max_rows >= max_batch:
         return []
-    if settings.unmerged_because is not None:
+    if settings.unbatched_because is not None:
         return [f"--max-batch {max_batch} is not reached, because {settings.batching_summary}"]
     is_configured = settings.config.max_batch_size
     remedy = "raise max_batch_size in its config.pbtxt" if is_configured else f"build it with --max-batch {max_batch}"

@@ -1,0 +1,106 @@
+"""The `Model` protocol, which every kind of served model implements, and the `Responder` that takes its replies.
+
+To add a kind, implement `Model` in this package, and add its loader to `repository/model_kinds.py`.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from trtserve.core.errors import DeviceLostError
+from trtserve.core.tensors import Arrays
+from trtserve.core.timing import LayerTime
+from trtserve.server.metrics.statistics import Report, Statistics
+from trtserve.server.models.signature import ModelSettings, ModelSignature
+from trtserve.server.options import ServerOptions
+from trtserve.server.scheduling.base import InferenceRequest, RequestTraits
+from trtserve.server.shared_memory import Regions
+
+
+@dataclass(frozen=True)
+class ServerContext:
+    """What all the models of one server process share."""
+
+    options: ServerOptions
+    regions: Regions
+    on_device_lost: Callable[[DeviceLostError], None]
+
+
+@dataclass(frozen=True, slots=True)
+class RequestParameters:
+    priority: int = 0  # 0 for the model's default.
+    timeout_us: int = 0  # In the queue. 0 for the model's default.
+    layer_times: bool = False
+
+
+@dataclass(slots=True)
+class Timing:
+    """Where a request's time went, in nanoseconds."""
+
+    inputs_ready: int  # The `perf_counter_ns` at which its inputs were checked and preprocessed.
+    queue_ns: int
+    compute_ns: int
+    layers: Sequence[LayerTime] | None = None
+
+
+class Responder(Protocol):
+    """Takes the replies to one request, from any thread but one at a time. It never blocks or raises.
+
+    A request ends with exactly one final `send` or one `fail`. Only a gRPC stream can carry several replies.
+    """
+
+    @property
+    def is_open(self) -> bool:
+        """False once the request has ended or was cancelled. A model with more replies to make should then stop."""
+        ...
+
+    def send(self, outputs: Arrays, timing: Timing, *, final: bool = True) -> None: ...
+
+    def fail(self, error: Exception, reason: str) -> None:
+        """`reason` is the label of the failure in the statistics: one of `FAILURE_REASONS`."""
+        ...
+
+    def when_ready(self, callback: Callable[[], None]) -> None:
+        """Back-pressure: call this after each reply that is not final, and send the next only once it calls back.
+
+        It also calls back if the request is cancelled. `callback` may run on the dispatch thread, and must not block.
+        """
+        ...
+
+
+class Model(Protocol):
+    """One loaded version of a model. It is thread-safe."""
+
+    name: str
+    version: str
+    signature: ModelSignature
+    settings: ModelSettings
+    statistics: Statistics
+
+    def request_traits(self, inputs: Arrays, parameters: RequestParameters) -> RequestTraits:
+        """Classify a request whose inputs fit the signature. The result is cached, so it may not depend on values."""
+        ...
+
+    def submit(self, request: InferenceRequest, responder: Responder) -> None:
+        """Answer through `responder`, now or later, or else raise `ModelClosedError`. It must not block."""
+        ...
+
+    def record_failure(self, error: Exception, reason: str, received: int) -> None:
+        """Count and log a failed request that the server received at this `perf_counter_ns`."""
+        ...
+
+    def report(self) -> Report:
+        """A snapshot of the statistics and the queue."""
+        ...
+
+    def drain(self) -> None:
+        """Disable any batching delay, because the server is shutting down."""
+        ...
+
+    def close(self) -> None:
+        """Accept no more requests. The accepted ones are still answered."""
+        ...
+
+    def join(self, deadline: float) -> bool:
+        """After `close`, wait for the accepted requests until this `time.monotonic`. Returns whether all ended."""
+        ...

@@ -1,0 +1,104 @@
+"""The `Scheduler` protocol, the requests that a scheduler takes, and its settings."""
+
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from trtserve.core.tensors import Arrays
+from trtserve.protocol.calls import Caller
+from trtserve.runtime.loaded import LoadedContext
+
+
+class ModelClosedError(Exception):
+    """The model was replaced or unloaded after a request had looked it up. The handler must look it up again."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class RequestTraits:
+    """What scheduling needs to know of a request. Requests with equal shapes and parameters share one."""
+
+    rows: int = 1
+    size: int = 0  # Of the input tensors, in bytes.
+    merge_key: Hashable = None  # Requests with equal keys may be batched together. None is never batched.
+    cost_key: Hashable = None  # Requests with equal keys and rows take equal time. None never runs inline.
+    priority: int = 0
+    timeout_ns: int = 0  # The longest wait in the queue. 0 for no limit.
+    task: Callable[[LoadedContext, Arrays], Any] | None = None  # It runs in place of a plain inference.
+    needs_preprocessing: bool = False  # The one input holds encoded items, such as JPEG files.
+
+
+# Gets a request, its result or its error, the start of its run (0 if it never ran), and the length of the run.
+OnDone = Callable[["InferenceRequest", Any, int, int], None]
+
+
+@dataclass(slots=True, eq=False)
+class InferenceRequest:
+    """A validated request. All times are from `perf_counter_ns`."""
+
+    inputs: Arrays
+    traits: RequestTraits
+    caller: Caller
+    arrived: int  # When the request reached the model. Queue timeouts count from here, so they include preprocessing.
+    on_done: OnDone = field(init=False)  # The scheduler sets it.
+    is_late: bool = False  # Its timeout has passed, and its queue policy is to delay it instead of rejecting it.
+
+
+class Scheduler(Protocol):
+    """Decides when a model's requests run, on which execution context, and in which batch. It is thread-safe."""
+
+    @property
+    def waiting(self) -> tuple[int, int]:
+        """The number of queued requests, and the bytes of their inputs."""
+        ...
+
+    def submit(self, request: InferenceRequest, on_done: OnDone, *, is_watched: bool = False) -> None:
+        """Call `on_done` exactly once, now or later and on any thread, or else raise `ModelClosedError`.
+
+        `is_watched` says that the request has left its caller's thread, and that `caller.watch` was called there.
+        """
+        ...
+
+    def drain(self) -> None:
+        """Disable any batching delay, because the server is shutting down."""
+        ...
+
+    def close(self) -> None:
+        """Accept no more requests. The queued ones still run."""
+        ...
+
+    def join(self, deadline: float) -> bool:
+        """After `close`, wait for the runs until this `time.monotonic`. Returns whether all ended."""
+        ...
+
+
+@dataclass(frozen=True, kw_only=True)
+class QueuePolicy:
+    """Triton's `ModelQueuePolicy`."""
+
+    timeout_ns: int = 0  # 0 for none.
+    request_may_shorten: bool = False
+    delays: bool = False  # A request that times out goes behind the others of its priority, and is not rejected.
+    max_requests: int = 0  # 0 for no limit besides the server's.
+
+
+@dataclass(frozen=True, kw_only=True)
+class SchedulerConfig:
+    max_rows: int  # Of a batch. 0 disables dynamic batching.
+    max_requests: int  # In the queue.
+    max_bytes: int
+    preferred_rows: frozenset[int] = frozenset()
+    delay_ns: int = 0  # How long a request may wait for others to fill its batch.
+    priority_levels: int = 0  # Level 1 runs first.
+    default_priority: int = 0
+    default_policy: QueuePolicy = field(default_factory=QueuePolicy)
+    policies: Mapping[int, QueuePolicy] = field(default_factory=dict)  # By priority.
+
+    def policy(self, priority: int) -> QueuePolicy:
+        return self.policies.get(priority, self.default_policy)
+
+    def resolve(self, priority: int, timeout_us: int) -> tuple[int, int]:
+        """The priority and the timeout in nanoseconds that apply to a request's parameters, by Triton's rules."""
+        priority = priority if 1 <= priority <= self.priority_levels else self.default_priority
+        policy = self.policy(priority)
+        asked = 1000 * timeout_us if policy.request_may_shorten else 0
+        return priority, min(filter(None, (asked, policy.timeout_ns)), default=0)

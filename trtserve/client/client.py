@@ -1,50 +1,32 @@
-"""Clients for a trtserve server. `infer` and `is_ready` work with any KServe v2 server."""
+"""`Client` and `AsyncClient`. Both send the calls that `messages` builds, and differ only in how they wait."""
 
 import asyncio
 import time
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import grpc
 
-from trtserve.client import messages as messages
+from trtserve.client import messages
 from trtserve.client.channels import Destination
-from trtserve.client.messages import InferResult
+from trtserve.client.messages import InferResult, Rpc
 from trtserve.core.errors import InputError, ServerError
 from trtserve.core.files import StrPath
 from trtserve.core.info import EngineInfo
 from trtserve.core.shapes import ShapesLike
 from trtserve.core.timing import Profile
-from trtserve.protocol import details
-from trtserve.protocol.messages import ENGINE_SERVICE, INFERENCE_SERVICE, Message, inference, message_types, v1
+from trtserve.protocol.messages import ENGINE_SERVICE, INFERENCE_SERVICE, Message, message_types
 
-__all__ = ["AsyncClient", "Client", "InferResult"]
+__all__ = ["AsyncClient", "Client", "InferResult", "call_method", "destination_of"]
 
-_SERVICES = {
-    **dict.fromkeys(("ServerReady", "ModelReady", "ModelInfer"), INFERENCE_SERVICE),
-    **dict.fromkeys(("ModelMetadata", "ModelConfig", "ModelStatistics"), INFERENCE_SERVICE),
-    **dict.fromkeys(("GetEngine", "Profile", "SampleLayers"), ENGINE_SERVICE),
+T = TypeVar("T")
+_METHODS = {
+    INFERENCE_SERVICE: ("ServerReady", "ModelReady", "ModelInfer", "ModelMetadata", "ModelConfig", "ModelStatistics"),
+    ENGINE_SERVICE: ("GetEngine", "Profile", "SampleLayers"),
 }
-_NOT_THERE = ("UNAVAILABLE", "DEADLINE_EXCEEDED", "NOT_FOUND")
 
 
-def _stubs(channel: Any) -> dict[str, Any]:
-    stubs = {}
-    for method, service in _SERVICES.items():
-        request, response = message_types(service, method)
-        stubs[method] = channel.unary_unary(f"/{service}/{method}", request.SerializeToString, response.FromString)
-    return stubs
-
-
-def _readiness_call(model: str | None) -> tuple[str, Message]:
-    if model is None:
-        return "ServerReady", inference.ServerReadyRequest()
-    return "ModelReady", inference.ModelReadyRequest(name=model)
-
-
-class Client:
-    """A connection that threads may share. A failed call raises `ServerError`; a `timeout` is in seconds."""
-
+class _BaseClient:
     def __init__(
         self,
         address: str = "localhost:8001",
@@ -54,72 +36,109 @@ class Client:
         tls_cert: StrPath | None = None,
         tls_key: StrPath | None = None,
     ) -> None:
-        """TLS is used for an address that starts with `grpcs://`, or with any of the PEM files.
+        """The first call connects. It uses TLS if `address` starts with `grpcs://`, or if any PEM file is given.
 
         Args:
+            address: The server's gRPC port, as `host:port`.
             token: The server's bearer token.
-            tls_ca: The authority that signed for the server, in place of the public ones.
-            tls_cert: This client's certificate, for a server that asks for one.
-            tls_key: That certificate's key.
+            tls_ca: The certificate authority that signed the server's certificate, if it is not a public one.
+            tls_cert: This client's certificate, for mutual TLS.
+            tls_key: The private key of `tls_cert`.
         """
         self._destination = Destination(address, token, tls_ca, tls_cert, tls_key)
         self.address = self._destination.address
-        self._channel = self._destination.open(grpc)
-        self._stubs = _stubs(self._channel)
+        self._channel: Any = None
+        self._stubs: dict[str, Any] = {}
+        self._prepare()
+
+    def _prepare(self) -> None:
+        """Finish the construction of a subclass."""
+
+    def _open_channel(self, library: Any) -> None:
+        self._channel = self._destination.open(library)
+        for service, methods in _METHODS.items():
+            for method in methods:
+                request, response = message_types(service, method)
+                path = f"/{service}/{method}"
+                self._stubs[method] = self._channel.unary_unary(path, request.SerializeToString, response.FromString)
+
+
+class Client(_BaseClient):
+    """A thread-safe gRPC client. `infer` and `is_ready` also work with Triton and any other KServe v2 server.
+
+    A failed call raises `ServerError`. In every method, `timeout` is in seconds, and `version` selects a version of
+    the model; without it, the server chooses, and trtserve takes the latest.
+
+    Example:
+        with trtserve.Client("localhost:8001") as client:
+            outputs = client.infer("model", {"input": x})
+        print(outputs["output"].argmax())
+    """
+
+    def _prepare(self) -> None:
+        self._open_channel(grpc)
 
     def infer(
         self,
         model: str,
         inputs: Mapping[str, Any],
         *,
+        version: int | str | None = None,
         outputs: Sequence[str] | None = None,
+        request_id: str | None = None,
+        priority: int | None = None,
         layer_times: bool = False,
         timeout: float | None = None,
     ) -> InferResult:
-        """One inference. `outputs` picks some of them; `layer_times` measures each layer on this request."""
-        request = messages.infer_request(model, inputs, outputs, layer_times)
-        return messages.infer_result(self._call("ModelInfer", request, timeout))
+        """Run one inference, and return its outputs by name.
 
-    def is_ready(self, model: str | None = None, *, timeout: float | None = 5) -> bool:
-        """Whether the server, or one of its models, is ready. False if the server cannot be reached."""
-        try:
-            return bool(self._call(*_readiness_call(model), timeout).ready)
-        except ServerError as error:
-            if error.status in _NOT_THERE:
-                return False
-            raise
+        Args:
+            inputs: Arrays by input name. An input with built-in preprocessing also takes image files.
+            outputs: The names of the outputs to return. The default is all of them.
+            request_id: Any text. The server returns it in `InferResult.request_id`.
+            priority: One of the `priority_levels` in the model's config.pbtxt, where 1 is the highest. None, 0, or a
+                level that the model lacks means its `default_priority_level`.
+            layer_times: Measure each layer on this request, into `InferResult.layer_times`.
+        """
+        request = messages.infer_request(model, inputs, outputs, layer_times, version, request_id, priority)
+        return self._send(messages.infer(request), timeout)
 
-    def engine_info(self, model: str, *, timeout: float | None = None) -> EngineInfo:
-        return details.info_from_message(self._call("GetEngine", v1.GetEngineRequest(name=model), timeout))
+    def is_ready(
+        self, model: str | None = None, *, version: int | str | None = None, timeout: float | None = 5
+    ) -> bool:
+        """Return whether the server, or one of its models, is ready. False if the server cannot be reached."""
+        return self._send(messages.is_ready(model, version), timeout)
+
+    def engine_info(self, model: str, *, version: int | str | None = None, timeout: float | None = None) -> EngineInfo:
+        """Return the `Engine.info` of a served model."""
+        return self._send(messages.engine_info(model, version), timeout)
 
     def profile(
         self,
         model: str,
         inputs: Mapping[str, Any] | None = None,
         *,
+        version: int | str | None = None,
         shapes: ShapesLike | None = None,
         runs: int | None = None,
         timeout: float | None = None,
     ) -> Profile:
-        """As `ExecutionContext.profile`, measured on the server."""
-        request = messages.profile_request(model, inputs, shapes, runs)
-        return details.profile_from_message(self._call("Profile", request, timeout))
+        """Time each layer on the server, as `ExecutionContext.profile` does locally."""
+        return self._send(messages.profile(model, version, inputs, shapes, runs), timeout)
 
-    def sampled_profile(self, model: str, *, seconds: float = 0, timeout: float | None = None) -> Profile:
-        """The layer times of real traffic: what `--sample-layers` has gathered, or else that of the next `seconds`.
+    def sampled_profile(
+        self, model: str, *, version: int | str | None = None, seconds: float = 0, timeout: float | None = None
+    ) -> Profile:
+        """Return the layer times of the server's real requests. Its `runs` is 0 if none was sampled.
 
-        Its `runs` is 0 if there was nothing to sample.
+        With `seconds`, sample for that long from now. Otherwise, return what `--sample-layers` has gathered so far.
         """
-
-        def read(sampling: float) -> Profile:
-            request = v1.SampleLayersRequest(name=model, seconds=sampling)
-            return details.profile_from_message(self._call("SampleLayers", request, timeout))
-
-        before = read(seconds)
+        before = self._send(messages.sample_layers(model, version, seconds), timeout)
         time.sleep(seconds)
-        return messages.sampled_between(before, read(0)) if seconds else before
+        return self._send(messages.sampled_since(model, version, before), timeout) if seconds else before
 
     def close(self) -> None:
+        """Close the connection. The client cannot be used afterward."""
         self._channel.close()
         self._stubs = {}
 
@@ -129,81 +148,90 @@ class Client:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _call(self, method: str, request: Message, timeout: float | None) -> Message:
-        if not self._stubs:
-            raise InputError("this client is closed: make a new one")
+    def _send(self, rpc: Rpc[T], timeout: float | None) -> T:
         try:
-            return self._stubs[method](request, timeout=timeout, metadata=self._destination.metadata)
+            return rpc.parse(self._call(rpc.method, rpc.request, timeout))
+        except ServerError as error:
+            return rpc.on_error(error)
+
+    def _call(self, method: str, request: Message, timeout: float | None) -> Message:
+        if (stub := self._stubs.get(method)) is None:
+            raise InputError("this client is closed: create a new one")
+        try:
+            return stub(request, timeout=timeout, metadata=self._destination.metadata)
         except grpc.RpcError as error:
             raise messages.server_error(error, self.address) from None
 
 
-class AsyncClient:
-    """`Client` for asyncio. Use it in one event loop at a time."""
+class AsyncClient(_BaseClient):
+    """`Client` for asyncio, with the same arguments and methods. Use it in one event loop at a time.
 
-    def __init__(
-        self,
-        address: str = "localhost:8001",
-        *,
-        token: str | None = None,
-        tls_ca: StrPath | None = None,
-        tls_cert: StrPath | None = None,
-        tls_key: StrPath | None = None,
-    ) -> None:
-        self._destination = Destination(address, token, tls_ca, tls_cert, tls_key)
-        self.address = self._destination.address
-        self._channel: grpc.aio.Channel | None = None
-        self._loop: asyncio.AbstractEventLoop | None = None
-        self._stubs: dict[str, Any] = {}
+    Example:
+        import asyncio
+
+        async def main():
+            async with trtserve.AsyncClient("localhost:8001") as client:
+                return await asyncio.gather(*(client.infer("model", {"input": x}) for _ in range(8)))
+
+        results = asyncio.run(main())
+    """
+
+    _loop: asyncio.AbstractEventLoop | None = None  # The loop that the channel belongs to.
 
     async def infer(
         self,
         model: str,
         inputs: Mapping[str, Any],
         *,
+        version: int | str | None = None,
         outputs: Sequence[str] | None = None,
+        request_id: str | None = None,
+        priority: int | None = None,
         layer_times: bool = False,
         timeout: float | None = None,
     ) -> InferResult:
-        request = messages.infer_request(model, inputs, outputs, layer_times)
-        return messages.infer_result(await self._call("ModelInfer", request, timeout))
+        """Run one inference, and return its outputs by name. See `Client.infer`."""
+        request = messages.infer_request(model, inputs, outputs, layer_times, version, request_id, priority)
+        return await self._send(messages.infer(request), timeout)
 
-    async def is_ready(self, model: str | None = None, *, timeout: float | None = 5) -> bool:
-        try:
-            return bool((await self._call(*_readiness_call(model), timeout)).ready)
-        except ServerError as error:
-            if error.status in _NOT_THERE:
-                return False
-            raise
+    async def is_ready(
+        self, model: str | None = None, *, version: int | str | None = None, timeout: float | None = 5
+    ) -> bool:
+        """Return whether the server, or one of its models, is ready. False if the server cannot be reached."""
+        return await self._send(messages.is_ready(model, version), timeout)
 
-    async def engine_info(self, model: str, *, timeout: float | None = None) -> EngineInfo:
-        return details.info_from_message(await self._call("GetEngine", v1.GetEngineRequest(name=model), timeout))
+    async def engine_info(
+        self, model: str, *, version: int | str | None = None, timeout: float | None = None
+    ) -> EngineInfo:
+        """Return the `Engine.info` of a served model."""
+        return await self._send(messages.engine_info(model, version), timeout)
 
     async def profile(
         self,
         model: str,
         inputs: Mapping[str, Any] | None = None,
         *,
+        version: int | str | None = None,
         shapes: ShapesLike | None = None,
         runs: int | None = None,
         timeout: float | None = None,
     ) -> Profile:
-        request = messages.profile_request(model, inputs, shapes, runs)
-        return details.profile_from_message(await self._call("Profile", request, timeout))
+        """Time each layer on the server, as `ExecutionContext.profile` does locally."""
+        return await self._send(messages.profile(model, version, inputs, shapes, runs), timeout)
 
-    async def sampled_profile(self, model: str, *, seconds: float = 0, timeout: float | None = None) -> Profile:
-        async def read(sampling: float) -> Profile:
-            request = v1.SampleLayersRequest(name=model, seconds=sampling)
-            return details.profile_from_message(await self._call("SampleLayers", request, timeout))
-
-        before = await read(seconds)
+    async def sampled_profile(
+        self, model: str, *, version: int | str | None = None, seconds: float = 0, timeout: float | None = None
+    ) -> Profile:
+        """Return the layer times of the server's real requests. See `Client.sampled_profile`."""
+        before = await self._send(messages.sample_layers(model, version, seconds), timeout)
         await asyncio.sleep(seconds)
-        return messages.sampled_between(before, await read(0)) if seconds else before
+        return await self._send(messages.sampled_since(model, version, before), timeout) if seconds else before
 
     async def close(self) -> None:
-        if self._channel is not None:
+        """Close the connection. A later call opens a new one."""
+        if self._loop is not None:
+            self._loop = None
             await self._channel.close(None)
-            self._channel = None
 
     async def __aenter__(self) -> "AsyncClient":
         return self
@@ -211,12 +239,24 @@ class AsyncClient:
     async def __aexit__(self, *exception: object) -> None:
         await self.close()
 
-    async def _call(self, method: str, request: Message, timeout: float | None) -> Message:
-        if self._channel is None or self._loop is not asyncio.get_running_loop():
-            self._loop = asyncio.get_running_loop()
-            self._channel = self._destination.open(grpc.aio)
-            self._stubs = _stubs(self._channel)
+    async def _send(self, rpc: Rpc[T], timeout: float | None) -> T:
+        if self._loop is not (loop := asyncio.get_running_loop()):
+            self._open_channel(grpc.aio)
+            self._loop = loop
         try:
-            return await self._stubs[method](request, timeout=timeout, metadata=self._destination.metadata)
+            response = await self._stubs[rpc.method](rpc.request, timeout=timeout, metadata=self._destination.metadata)
         except grpc.RpcError as error:
-            raise messages.server_error(error, self.address) from None
+            failure = messages.server_error(error, self.address)
+        else:
+            return rpc.parse(response)
+        return rpc.on_error(failure)
+
+
+def destination_of(client: Client) -> Destination:
+    """Internal: return a client's address and credentials, for code that opens connections of its own."""
+    return client._destination
+
+
+def call_method(client: Client, method: str, request: Message, timeout: float | None) -> Message:
+    """Internal: call one of `_METHODS` with a protobuf request, and return the response or raise `ServerError`."""
+    return client._call(method, request, timeout)

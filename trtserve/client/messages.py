@@ -1,15 +1,18 @@
-"""What the two clients share: building requests, reading responses, and explaining failures."""
+"""The calls that both clients make: build each request, parse its response, and explain its failure."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from numbers import Integral
+from typing import Any, Generic, NoReturn, TypeVar
 
 import grpc
 import numpy as np
 
 from trtserve.core import dtypes
 from trtserve.core.errors import InputError, ServerError
+from trtserve.core.info import EngineInfo
 from trtserve.core.input_validation import as_array, as_text
+from trtserve.core.option_names import option
 from trtserve.core.shapes import ShapesLike, format_shape, parse_shapes
 from trtserve.core.tensors import Array
 from trtserve.core.timing import LayerTime, Profile
@@ -17,33 +20,126 @@ from trtserve.processing.preprocessors.image_files import as_files
 from trtserve.protocol import codec, details
 from trtserve.protocol.messages import Message, inference, v1
 
+T = TypeVar("T")
+
 
 class InferResult(dict[str, Array]):
-    """Arrays by output name, and what the server measured. The times are None from a server that is not trtserve."""
+    """A dict of output arrays by name, with details of the request as attributes.
 
+    Attributes:
+        model_version: The version of the model that answered, such as "1", or None if the server does not say.
+        request_id: The `request_id` that the server returned, or None.
+        queue_us: The microseconds that the request waited in the queue. None if the server is not trtserve.
+        compute_us: The microseconds that the inference took. None if the server is not trtserve.
+        layer_times: The time of each layer, if the request had `layer_times=True`.
+
+    Example:
+        with trtserve.Client("localhost:8001") as client:
+            result = client.infer("model", {"input": x}, request_id="frame-7")
+        print(result["output"].shape, result.request_id, result.model_version, result.compute_us)
+    """
+
+    model_version: str | None = None
+    request_id: str | None = None
     queue_us: int | None = None
     compute_us: int | None = None
     layer_times: tuple[LayerTime, ...] | None = None
 
 
-def infer_request(model: str, inputs: Mapping[str, Any], outputs: Sequence[str] | None, layer_times: bool) -> Message:
-    names = [outputs] if isinstance(outputs, str) else outputs or ()
-    request = inference.ModelInferRequest(model_name=model, outputs=[{"name": name} for name in names])
-    if layer_times:
-        request.parameters["layer_times"].bool_param = True
-    _add_inputs(request, inputs)
-    return request
+def _raise(error: ServerError) -> NoReturn:
+    raise error
 
 
-def profile_request(
-    model: str, inputs: Mapping[str, Any] | None, shapes: ShapesLike | None, runs: int | None
-) -> Message:
+@dataclass(slots=True)
+class Rpc(Generic[T]):
+    """A unary call, and how to turn its response or its error into the result of a client's method."""
+
+    method: str
+    request: Message
+    parse: Callable[[Message], T]
+    on_error: Callable[[ServerError], T] = _raise
+
+
+def infer(request: Message) -> Rpc[InferResult]:
+    return Rpc("ModelInfer", request, infer_result)
+
+
+def is_ready(model: str | None, version: int | str | None) -> Rpc[bool]:
+    def on_error(error: ServerError) -> bool:
+        if error.status not in ("UNAVAILABLE", "DEADLINE_EXCEEDED", "NOT_FOUND"):
+            raise error
+        return False
+
+    if model is not None:
+        method, request = "ModelReady", inference.ModelReadyRequest(name=model, version=version_text(version))
+    elif version is None:
+        method, request = "ServerReady", inference.ServerReadyRequest()
+    else:
+        raise InputError(f"version={version!r} needs a model: pass the model's name too")
+    return Rpc(method, request, lambda response: bool(response.ready), on_error)
+
+
+def engine_info(model: str, version: int | str | None) -> Rpc[EngineInfo]:
+    return Rpc("GetEngine", v1.GetEngineRequest(name=model, version=version_text(version)), details.info_from_message)
+
+
+def profile(
+    model: str, version: int | str | None, inputs: Mapping[str, Any] | None, shapes: ShapesLike | None, runs: int | None
+) -> Rpc[Profile]:
     if runs is not None and not 0 < runs < 2**32:
         raise InputError(f"runs must be 1 or more, not {runs}")
     parsed = {} if shapes is None else parse_shapes(shapes)
     spelled = ",".join(f"'{name}':{format_shape(shape)}" for name, shape in parsed.items())
-    request = v1.ProfileRequest(name=model, shapes=spelled, runs=runs)
+    request = v1.ProfileRequest(name=model, version=version_text(version), shapes=spelled, runs=runs)
     _add_inputs(request, inputs or {})
+    return Rpc("Profile", request, details.profile_from_message)
+
+
+def sample_layers(model: str, version: int | str | None, seconds: float) -> Rpc[Profile]:
+    request = v1.SampleLayersRequest(name=model, version=version_text(version), seconds=seconds)
+    return Rpc("SampleLayers", request, details.profile_from_message)
+
+
+def sampled_since(model: str, version: int | str | None, before: Profile) -> Rpc[Profile]:
+    rpc = sample_layers(model, version, 0)
+    return replace(rpc, parse=lambda response: sampled_between(before, rpc.parse(response)))
+
+
+def version_text(version: int | str | None) -> str:
+    """Return a model version as KServe sends it. Text is not checked, since some servers have versions like "v1.2"."""
+    if version is None or isinstance(version, str):
+        return version or ""
+    if not _is_integer(version) or version < -1:  # Triton takes -1 for the latest.
+        raise InputError(f"version is {version!r}, expected a model version such as 2 or '2', or None for the latest")
+    return str(int(version))
+
+
+def _is_integer(value: object) -> bool:
+    return isinstance(value, Integral) and not isinstance(value, bool)
+
+
+def infer_request(
+    model: str,
+    inputs: Mapping[str, Any],
+    outputs: Sequence[str] | None = None,
+    layer_times: bool = False,
+    version: int | str | None = None,
+    request_id: str | None = None,
+    priority: int | None = None,
+) -> Message:
+    if not isinstance(request_id, str | None):
+        raise InputError(f"request_id is {request_id!r}, expected a string: convert it with str()")
+    if priority is not None and not (_is_integer(priority) and 0 <= int(priority) < 2**64):
+        raise InputError(f"priority is {priority!r}, expected an integer from 1 (the highest), or None for the default")
+    names = [outputs] if isinstance(outputs, str) else outputs or ()
+    request = inference.ModelInferRequest(
+        model_name=model, model_version=version_text(version), id=request_id, outputs=[{"name": name} for name in names]
+    )
+    if priority:
+        request.parameters["priority"].uint64_param = int(priority)
+    if layer_times:
+        request.parameters["layer_times"].bool_param = True
+    _add_inputs(request, inputs)
     return request
 
 
@@ -72,6 +168,7 @@ def infer_result(response: Message) -> InferResult:
                 "INTERNAL", f"the server's output {tensor.name!r} does not match its type and shape"
             ) from None
         result[tensor.name] = np.require(array, requirements="W")
+    result.model_version, result.request_id = response.model_version or None, response.id or None
     parameters = response.parameters
     if "compute_us" in parameters:
         result.queue_us, result.compute_us = parameters["queue_us"].int64_param, parameters["compute_us"].int64_param
@@ -81,7 +178,7 @@ def infer_result(response: Message) -> InferResult:
 
 
 def sampled_between(before: Profile, after: Profile) -> Profile:
-    """The means over the samples that only `after` has. If the model was reloaded meanwhile, that is all of them."""
+    """Return the mean times of the samples taken since `before`. After a reload of the model, that is `after`."""
     runs = after.runs - before.runs
     if runs < 0 or not before.runs:
         return after
@@ -98,9 +195,9 @@ def server_error(error: grpc.RpcError, address: str) -> ServerError:
     status, message = error.code().name, error.details() or error.code().name
     if status == "UNAVAILABLE" and ("connect" in message or "resolv" in message):
         message = (
-            f"cannot reach a server at {address}: check the address, and that `trtserve serve` runs there, "
-            f"with TLS just if this client uses it ({message})"
+            f"cannot reach a server at {address}: check that `trtserve serve` is running there, that this is its gRPC "
+            f"port, and that the client and the server either both use TLS or both do not ({message})"
         )
     elif status == "RESOURCE_EXHAUSTED" and "larger than max" in message:
-        message = f"{message}: send less, or start the server with a larger --max-request-size"
+        message = f"{message}: send less, or start the server with a larger {option('max_request_size')}"
     return ServerError(status, message)

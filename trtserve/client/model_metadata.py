@@ -1,6 +1,6 @@
-"""What any KServe v2 server tells of a model."""
+"""Read a model's signature and statistics from any KServe v2 server."""
 
-from trtserve.client.client import Client
+from trtserve.client.client import Client, call_method
 from trtserve.core import dtypes
 from trtserve.core.errors import InputError, ServerError
 from trtserve.core.info import Batching, EngineInfo
@@ -8,20 +8,20 @@ from trtserve.core.shapes import OPEN, ShapeRange
 from trtserve.core.tensors import TensorSpec
 from trtserve.protocol.messages import Message, inference
 
-_SECONDS = 20
+_TIMEOUT_SECONDS = 20
 
 
 def describe(client: Client, model: str) -> EngineInfo:
-    """A trtserve server tells all. For another, what its metadata leaves out stays empty."""
+    """Return a served model's `EngineInfo`. From other servers than trtserve, only the signature is filled in."""
     try:
-        return client.engine_info(model, timeout=_SECONDS)
+        return client.engine_info(model, timeout=_TIMEOUT_SECONDS)
     except ServerError as error:
         if error.status != "UNIMPLEMENTED":
             raise
-    metadata = client._call("ModelMetadata", inference.ModelMetadataRequest(name=model), _SECONDS)
+    metadata = call_method(client, "ModelMetadata", inference.ModelMetadataRequest(name=model), _TIMEOUT_SECONDS)
     if not metadata.inputs:
-        raise InputError(f"the server's metadata names no input of {model!r}: declare them in the model's settings")
-    config = _optional(client, "ModelConfig", inference.ModelConfigRequest(name=model))
+        raise InputError(f"the server's metadata lists no inputs for {model!r}: declare them in the model's config")
+    config = _call_or_none(client, "ModelConfig", inference.ModelConfigRequest(name=model))
     max_batch, inputs = config.config.max_batch_size if config else 0, tuple(map(_spec, metadata.inputs))
     ranges = {spec.name: _range(spec.shape or (), max_batch) for spec in inputs}
     return EngineInfo(
@@ -35,7 +35,7 @@ def describe(client: Client, model: str) -> EngineInfo:
         inputs=inputs,
         outputs=tuple(map(_spec, metadata.outputs)),
         shape_ranges=ranges,
-        batching=Batching(max_batch > 0, "as its max_batch_size says"),
+        batching=Batching(max_batch > 0, "set by the model's max_batch_size"),
         precisions={},
         preprocess=None,
         notes=(),
@@ -44,8 +44,8 @@ def describe(client: Client, model: str) -> EngineInfo:
 
 
 def totals(client: Client, model: str) -> tuple[int, int, int] | None:
-    """The requests that succeeded, and their queue and compute nanoseconds, from Triton's statistics."""
-    reply = _optional(client, "ModelStatistics", inference.ModelStatisticsRequest(name=model))
+    """Return the count of successful requests and their queue and compute nanoseconds, or None without statistics."""
+    reply = _call_or_none(client, "ModelStatistics", inference.ModelStatisticsRequest(name=model))
     if reply is None:
         return None
     versions = [each.inference_stats for each in reply.model_stats]
@@ -53,9 +53,9 @@ def totals(client: Client, model: str) -> tuple[int, int, int] | None:
     return sum(each.success.count for each in versions), sum(each.queue.ns for each in versions), compute
 
 
-def _optional(client: Client, method: str, request: Message) -> Message | None:
+def _call_or_none(client: Client, method: str, request: Message) -> Message | None:
     try:
-        return client._call(method, request, _SECONDS)
+        return call_method(client, method, request, _TIMEOUT_SECONDS)
     except ServerError:
         return None
 
@@ -67,7 +67,7 @@ def _spec(tensor: Message) -> TensorSpec:
 
 
 def _range(shape: tuple[int, ...], max_batch: int) -> ShapeRange:
-    """A first dimension that varies is taken for the batch, and is usually 1."""
+    """Return the range of a shape. A dynamic first dimension is taken to be the batch, with an optimal size of 1."""
     axes = [(0, OPEN, OPEN) if size == OPEN else (size,) * 3 for size in shape]
     if shape[:1] == (OPEN,):
         axes[0] = 1, 1, max_batch or OPEN

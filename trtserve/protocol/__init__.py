@@ -1,1 +1,1 @@
-"""The gRPC messages, and tensors as they travel in them."""
+"""What the server and the clients share: gRPC messages, tensor encodings, statuses and credentials."""

@@ -5,15 +5,16 @@ import os
 from pathlib import Path
 
 from trtserve.core.errors import InputError, ServerError
-from trtserve.core.files import open_to_read
+from trtserve.core.files import read_limited
 from trtserve.core.text import decoded
 
 TOKEN_VARIABLE = "TRTSERVE_TOKEN"
 _MAX_TOKEN_BYTES = 4096
+_MAX_FILE_BYTES = 16 << 20
 
 
 def checked_token(text: str, origin: str) -> bytes:
-    """No message shows it."""
+    """Return the token as bytes. An error names its `origin`, and never the token itself."""
     token = text.strip()
     if not (0 < len(token) <= _MAX_TOKEN_BYTES and token.isascii() and token.isprintable() and " " not in token):
         raise InputError(
@@ -24,16 +25,14 @@ def checked_token(text: str, origin: str) -> bytes:
 
 
 def read_token(path: Path | None) -> bytes | None:
-    """From a file, or else from the environment. An empty one is refused, so that a slip leaves no server open."""
+    """Read the token from a file, or else from the environment. An empty one is an error, not an open server."""
     if path is not None:
-        with open_to_read(path, InputError) as file:
-            return checked_token(decoded(file.read(4 * _MAX_TOKEN_BYTES)), f"the content of {path}")
+        return checked_token(decoded(read_limited(path, _MAX_FILE_BYTES, InputError)), f"the content of {path}")
     return checked_token(os.environ[TOKEN_VARIABLE], TOKEN_VARIABLE) if TOKEN_VARIABLE in os.environ else None
 
 
 def read_pem(path: Path) -> bytes:
-    with open_to_read(path, InputError) as file:
-        return file.read()
+    return read_limited(path, _MAX_FILE_BYTES, InputError)
 
 
 def check_authorization(token: bytes, header: bytes | None) -> None:

@@ -1,4 +1,4 @@
-"""Tensors as bytes and as typed contents."""
+"""Convert between arrays and KServe's two tensor encodings: raw bytes and typed `contents` fields."""
 
 import math
 from collections.abc import Sequence
@@ -34,7 +34,7 @@ def to_raw(array: Array) -> bytes:
 
 
 def from_raw(name: str, dtype: DType, shape: Shape, raw: bytes | memoryview) -> Array:
-    """A read-only view of `raw`, for numbers."""
+    """Decode a tensor's raw bytes. A numeric array is a read-only view of `raw`."""
     count = math.prod(shape)
     if dtype is dtypes.STRING:
         return _reshaped(name, _strings(name, _split(name, bytes(raw), count)), shape)
@@ -42,7 +42,7 @@ def from_raw(name: str, dtype: DType, shape: Shape, raw: bytes | memoryview) -> 
         raise InputError(
             f"input {name!r} has {len(raw)} bytes, expected {expected} for {dtype.wire} of shape {list(shape)}"
         )
-    # A kernel may take a bool for a number, so any byte but 0 must become 1.
+    # A kernel may use a bool as a number, so every nonzero byte must become 1.
     flat = np.frombuffer(raw, np.uint8) != 0 if dtype.name == "bool" else np.frombuffer(raw, dtype.numpy)
     return _reshaped(name, flat, shape)
 
@@ -71,7 +71,7 @@ def from_typed(name: str, dtype: DType, shape: Shape, contents: Message) -> Arra
 
 
 def to_files(name: str, count: int, raw: bytes | memoryview | None, contents: Message) -> list[bytes]:
-    """The elements of a BYTES tensor as they are, from `raw` or else from its typed contents."""
+    """Return the undecoded elements of a BYTES tensor, such as image files, from `raw` or else from `contents`."""
     if raw is not None:
         return _split(name, bytes(raw), count)
     if (found := len(contents.bytes_contents)) != count or len(contents.ListFields()) != 1:
@@ -82,8 +82,8 @@ def to_files(name: str, count: int, raw: bytes | memoryview | None, contents: Me
 def _reshaped(name: str, flat: Array, shape: Shape) -> Array:
     try:
         return flat.reshape(shape)
-    except ValueError:  # An empty tensor can claim any other sizes, and any rank.
-        raise InputError(f"input {name!r} has shape {list(shape)}, expected one that an array can have") from None
+    except ValueError:  # The byte count does not limit the rank or the other dimensions of an empty tensor.
+        raise InputError(f"input {name!r} has shape {list(shape)}, expected fewer or smaller dimensions") from None
 
 
 def _strings(name: str, items: Sequence[bytes]) -> Array:
@@ -99,7 +99,7 @@ def _split(name: str, raw: bytes, count: int) -> list[bytes]:
         items.append(raw[start:position])
     if position != len(raw) or len(items) != count:
         raise InputError(
-            f"input {name!r} has {len(raw)} bytes that do not divide as expected: "
-            f"{count} strings, each behind its length in bytes as a 4-byte little-endian number"
+            f"input {name!r} has {len(raw)} bytes that are not valid BYTES data, expected "
+            f"{count} strings, each preceded by its size as a 4-byte little-endian integer"
         )
     return items

@@ -1,4 +1,4 @@
-"""Engine details, profiles and layer times, to and from their messages."""
+"""Convert `EngineInfo`, `Profile` and layer times to and from their protobuf and JSON forms."""
 
 import json
 from collections.abc import Iterable
@@ -31,8 +31,8 @@ def info_from_message(message: Message) -> EngineInfo:
             for t in tensors
         )
 
-    def ranges(held: Message) -> dict[str, ShapeRange]:
-        return {name: ShapeRange(tuple(each.min), tuple(each.opt), tuple(each.max)) for name, each in held.items()}
+    def ranges(by_name: Message) -> dict[str, ShapeRange]:
+        return {name: ShapeRange(tuple(each.min), tuple(each.opt), tuple(each.max)) for name, each in by_name.items()}
 
     batching = message.batching
     return EngineInfo(

@@ -1,7 +1,7 @@
-"""Message classes, from a descriptor pool of our own.
+"""The protobuf message classes, built from descriptors.binpb in a private descriptor pool.
 
-tritonclient registers the same `inference.*` names in the default pool, so the two could not share a process if
-these were generated modules. A descriptor set is also not tied to one version of protobuf.
+tritonclient registers the same `inference.*` names in the default pool, so generated modules could not be imported
+beside it. Unlike generated code, a descriptor set also works with any version of protobuf.
 """
 
 from importlib import resources
@@ -20,7 +20,9 @@ for _file in descriptor_pb2.FileDescriptorSet.FromString(_compiled).file:
     POOL.AddSerializedFile(_file.SerializeToString())
 
 
-class _Package:
+class _ProtoPackage:
+    """Has the message classes of a protobuf package as attributes, each built on first use."""
+
     def __init__(self, name: str) -> None:
         self._name = name
 
@@ -32,11 +34,11 @@ class _Package:
         return message
 
 
-inference = _Package("inference")
-v1 = _Package("trtserve.v1")
+inference = _ProtoPackage("inference")
+v1 = _ProtoPackage("trtserve.v1")
 
 
 def message_types(service: str, method: str) -> tuple[Any, Any]:
-    """A method's request and response classes."""
+    """Return a method's request and response classes."""
     found = POOL.FindServiceByName(service).methods_by_name[method]
     return message_factory.GetMessageClass(found.input_type), message_factory.GetMessageClass(found.output_type)

@@ -1,4 +1,4 @@
-"""From bytes to messages and back, for either front end."""
+"""Parse requests and serialize replies, for both gRPC front ends."""
 
 from google.protobuf.message import EncodeError
 
@@ -7,7 +7,12 @@ from trtserve.protocol import wire
 from trtserve.protocol.calls import Content, Route
 from trtserve.protocol.messages import Message
 
-HEADER_ALLOWANCE = (1 << 20) - 1  # Names and shapes come on top of the limit on tensors.
+HEADER_ALLOWANCE = (1 << 20) - 1  # Room for a request's names and shapes, on top of the limit on its tensors.
+NO_REQUEST = "the call has no request message, expected one"
+
+
+def unknown_method(path: str) -> ServerError:
+    return ServerError("UNIMPLEMENTED", f"this server has no method {path!r}")
 
 
 def parse(route: Route, content: Content) -> Message:
@@ -15,6 +20,7 @@ def parse(route: Route, content: Content) -> Message:
 
 
 def serialize(message: Message) -> bytes | Exception:
+    """Return the bytes of a reply, or the error to send instead if it is too large."""
     try:
         content: bytes = message if isinstance(message, bytes) else message.SerializeToString()
         if len(content) <= wire.LARGEST_MESSAGE:

@@ -1,4 +1,4 @@
-"""The little of protobuf's wire format that the inference path reads and writes itself."""
+"""Protobuf wire-format helpers for the inference path, which reads and writes its messages directly for speed."""
 
 from typing import Any
 
@@ -13,7 +13,7 @@ _LENGTH_DELIMITED = 2
 
 
 def varint(number: int) -> bytes:
-    """`number` is not negative."""
+    """Encode a non-negative integer."""
     digits = bytearray()
     while number > 0x7F:
         digits.append(number & 0x7F | 0x80)
@@ -23,7 +23,7 @@ def varint(number: int) -> bytes:
 
 
 def field_start(number: int, size: int) -> bytes:
-    """What stands before `size` bytes of a string, bytes or message field."""
+    """Encode the tag and the length of field `number`, a string, bytes or message of `size` bytes."""
     return varint(number << 3 | _LENGTH_DELIMITED) + varint(size)
 
 

@@ -1,4 +1,4 @@
-"""Small routes that show what a front end does, and front ends to put them behind."""
+"""Small gRPC routes that record what a front end does, and helpers that start front ends for them."""
 
 import json
 import queue
@@ -69,7 +69,7 @@ class Running:
         self._front_ends, self._outcomes = FrontEnds(routes, {HTTP: router}, host, sockets, options, limits), []
         self.loop = self._front_ends.loop
         self.services = {name: port.service for name, port in self.loop._ports.items()}
-        self._shared = self.services[GRPC]._shared if GRPC in self.services else None
+        self.http2 = self.services.get(GRPC)
         self._front_ends.start()
 
     def stop(self, grace_seconds):
@@ -83,10 +83,10 @@ def _running(server, probe):
     try:
         yield server
         wait_until(lambda: not probe.streams._streams, PATIENCE)
-        if shared := server._shared:
-            wait_until(lambda: not shared.connections and not shared.budget.held, PATIENCE)
-            budget = shared.budget
-            wait_until(lambda: (budget._granted, budget._waiting, budget._unpromised) == ({}, {}, budget.limit // 2))
+        if service := server.http2:
+            wait_until(lambda: not service.connections and not service.budget.held, PATIENCE)
+            budget = service.budget
+            wait_until(lambda: (budget._granted, budget._waiting, budget._unreserved) == ({}, {}, budget.limit // 2))
     finally:
         server.stop(0)
 

@@ -103,7 +103,7 @@ def test_mutual_tls_on_both_ports(path, tls, tmp_path, transport):
 
 
 @pytest.mark.usefixtures("exposed")
-def test_opened_wider_it_warns_and_lets_nobody_load_or_see_paths(path, tmp_path, caplog):
+def test_beyond_loopback_it_warns_and_lets_nobody_load_or_see_paths(path, tmp_path, caplog):
     (tmp_path / "bad.onnx").touch()
     with serving(tmp_path, strict_readiness=False) as server, triton.InferenceServerClient(server.address) as client:
         for change in (client.load_model, client.unload_model):
@@ -118,7 +118,7 @@ def test_opened_wider_it_warns_and_lets_nobody_load_or_see_paths(path, tmp_path,
 @pytest.mark.parametrize(
     ("options", "words"), [({"token": TOKEN.encode()}, "give --tls-cert"), ({"model_control": True}, "load and unload")]
 )
-def test_opened_wider_a_token_or_the_flag_allows_loading(path, caplog, options, words):
+def test_beyond_loopback_a_token_or_the_flag_allows_loading(path, caplog, options, words):
     with serving(path, **options) as server:
         assert ask_http(server.addresses["http"], "POST", "/v2/repository/models/m/unload", None, BEARER)[0] == 200
         assert not server.manager.plans
@@ -146,7 +146,9 @@ def statuses(addresses, host=None, origin=None):
 def test_on_loopback_every_port_refuses_a_foreign_host_or_origin(path, transport):
     with serving(path, transport=transport) as server:
         assert statuses(server.addresses, "localhost:1", "http://localhost:3000") == {200}
-        assert statuses(server.addresses, host="page.example:8000") == {403}
+        # grpcio hides a call's host, so there only the HTTP ports check it.
+        assert statuses(server.addresses, host="page.example") == ({200, 403} if transport == "grpcio" else {403})
+        assert statuses(server.addresses, "page.example:8001", "http://page.example:8001") == {403}
         assert statuses(server.addresses, origin="https://page.example") == {403}
         body = {"inputs": [{"name": "x", "datatype": "FP32", "shape": [1, 4], "data": [0] * 4}]}
         for name, flag in (("Host", "--allow-host"), ("Origin", "--allow-origin")):
@@ -187,7 +189,7 @@ def test_loopback_has_many_spellings_and_no_other_name_passes_for_it():
     assert admits("a.example", "null", allowed_hosts=("*",), allowed_origins=("*",))
 
 
-def test_beyond_loopback_only_what_a_flag_lists_is_checked_and_under_tls_the_certificate_names_the_host():
+def test_beyond_loopback_only_listed_headers_are_checked_and_tls_skips_the_host_check():
     assert admits("a.example", "https://a.example", is_loopback=False)
     listed = {"is_loopback": False, "allowed_hosts": ("a.example",)}
     assert [admits(name, **listed) for name in ("a.example", "192.0.2.1:8000", "b.example")] == [True, True, False]

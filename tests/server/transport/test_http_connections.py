@@ -43,7 +43,7 @@ def listening(**limits):
         yield server
         if not server.service.stopping:
             assert ask_http(server.address, "POST", "/echo", b"fine") == (200, b"fine")
-        wait_until(lambda: not server.service.connections and not server.service.held)
+        wait_until(lambda: not server.service.connections and not server.service.budget.held)
     finally:
         server.stop(0)
 

@@ -31,7 +31,7 @@ def skip_time(monkeypatch):
     def skip(running, seconds):
         def later():
             now[0] += seconds
-            running.services["grpc"].sweep(now[0])
+            running.services["grpc"].check_timeouts(now[0])
 
         on_loop(running, later)
 
@@ -55,7 +55,7 @@ def test_a_stream_that_reads_nothing_is_no_longer_read_and_then_resumes(running,
     slow = client.open("Chat", is_read=False)
     rest = client.send_until_blocked(slow, b"".join(map(framed, messages)))
     assert len(rest) > 1 << 20
-    assert running._shared.budget.held <= 2 * WINDOW
+    assert running.http2.budget.held <= 2 * WINDOW
     with RawClient(running) as other:
         assert client.is_served() and other.is_served()
     client.resume(slow)
@@ -74,7 +74,7 @@ def test_a_slow_stream_of_large_replies_is_bounded_in_bytes(client, probe, monke
     assert len(client.finish(slow).messages) == 12
 
 
-def test_slow_streams_keep_no_share_from_other_large_requests(running, client, monkeypatch):
+def test_slow_streams_keep_no_reservation_from_other_large_requests(running, client, monkeypatch):
     monkeypatch.setattr(streams, "_WINDOW", 1)
     large = framed(bytes(LARGEST - 5))
     for _ in range(2):
@@ -136,13 +136,13 @@ def test_a_refusal_within_a_stream_loses_no_unread_reply(client):
 
 
 def test_large_requests_queue_for_the_buffer_and_small_ones_pass_them(running, client):
-    large, budget = framed(bytes(LARGEST - 5)), running._shared.budget
+    large, budget = framed(bytes(LARGEST - 5)), running.http2.budget
     exchanges = [client.open("Echo") for _ in range(8)]
     unsent = [client.send_until_blocked(each, large[:-1]) for each in exchanges]
     assert [bool(rest) for rest in unsent] == [False] * 2 + [True] * 6
     assert budget.held <= budget.limit
     assert client.is_served()
-    for index in (2, 0):  # One that waits, and one that has its share.
+    for index in (2, 0):  # One that waits, and one that has its reservation.
         client.h2.reset_stream(exchanges.pop(index).stream)
         del unsent[index]
     for exchange, rest in zip(exchanges, unsent, strict=True):
@@ -217,18 +217,18 @@ def test_many_cancellations_spare_the_connection(client):
     assert client.is_served() and not client.goaways
 
 
-def test_a_client_that_never_greets_is_dropped(running, client, skip_time):
+def test_a_client_that_never_sends_settings_is_dropped(running, client, skip_time):
     with RawClient(running, greet=False) as mute:
         mute.h2.data_to_send()
-        wait_until(lambda: len(running._shared.connections) == 2)
+        wait_until(lambda: len(running.http2.connections) == 2)
         skip_time(running, LIMITS.handshake_seconds - 1)
-        assert len(running._shared.connections) == 2
+        assert len(running.http2.connections) == 2
         skip_time(running, 2)
         mute.wait_for_close()
     assert client.is_served()
 
 
-def test_an_idle_connection_is_asked_to_leave(running, client, skip_time):
+def test_an_idle_connection_gets_goaway(running, client, skip_time):
     for _ in range(2):
         skip_time(running, LIMITS.idle_seconds - 1)
         assert client.is_served() and not client.goaways
@@ -236,7 +236,7 @@ def test_an_idle_connection_is_asked_to_leave(running, client, skip_time):
     client.wait_for_close()
     assert client.goaways == [(raw.LAST_STREAM, 0), (max(client.exchanges), 0)]
     skip_time(running, 1)  # It keeps its own side open.
-    assert not running._shared.connections
+    assert not running.http2.connections
 
 
 def test_a_silent_client_keeps_its_call_only_while_it_answers_pings(running, client, probe, skip_time):
@@ -294,10 +294,10 @@ def test_an_upload_must_bring_a_window_in_time(running, client, skip_time, metho
     assert not exchange.is_over
     skip_time(running, 2)
     assert client.finish(exchange).status == raw.DEADLINE_EXCEEDED
-    assert not quiet.is_over and not running._shared.budget.held
+    assert not quiet.is_over and not running.http2.budget.held
 
 
-def test_waiting_for_a_share_is_not_stalling(running, client, skip_time):
+def test_waiting_for_a_reservation_is_not_stalling(running, client, skip_time):
     large = framed(bytes(LARGEST - 5))
     *stalled, waiting = (client.open("Echo") for _ in range(3))
     for exchange in stalled:
@@ -320,13 +320,13 @@ def test_a_call_whose_request_never_starts_is_ended_and_a_slow_answer_is_not(run
     assert [client.finish(each).status for each in (mute, late)] == [raw.DEADLINE_EXCEEDED, raw.OK]
 
 
-def test_a_request_behind_unread_replies_gives_its_share_back_in_time(probe, skip_time):
+def test_a_request_behind_unread_replies_releases_its_reservation_in_time(probe, skip_time):
     with limited(probe, unsent_bytes=1000) as running, RawClient(running) as client:
         client.start("Make", framed(b"250000"), is_read=False)
         client.settle()
         behind = client.start("Echo", framed(bytes(LARGEST - 5)))
         client.settle()
-        assert running._shared.budget.held
+        assert running.http2.budget.held
         skip_time(running, LIMITS.stall_seconds + 1)
         assert client.finish(behind).status == raw.DEADLINE_EXCEEDED
-        assert "earlier replies" in behind.words and not running._shared.budget.held
+        assert "earlier replies" in behind.words and not running.http2.budget.held

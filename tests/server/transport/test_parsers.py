@@ -10,40 +10,44 @@ import pytest
 
 from tests.server.transport.raw import framed
 from trtserve import ServerError
+from trtserve.server.transport.compression import decompress
 from trtserve.server.transport.http2 import headers
-from trtserve.server.transport.http2.messages import COPIED_BYTES, Inbox, inflate
+from trtserve.server.transport.http2.messages import MessageBuffer
+from trtserve.server.transport.limits import MAX_COPIED_BYTES
 
 
-def test_an_inbox_gives_back_the_messages_however_they_are_cut_and_whenever_they_are_taken():
+def test_a_message_buffer_gives_back_the_messages_however_they_are_cut_and_whenever_they_are_taken():
     for seed in range(300):
         rng = random.Random(seed)
-        sizes = rng.choices([0, 1, 5, 300, COPIED_BYTES - 5, COPIED_BYTES - 4, 3 * COPIED_BYTES], k=rng.randint(1, 6))
+        sizes = rng.choices(
+            [0, 1, 5, 300, MAX_COPIED_BYTES - 5, MAX_COPIED_BYTES - 4, 3 * MAX_COPIED_BYTES], k=rng.randint(1, 6)
+        )
         sent = [(rng.random() < 0.5, rng.randbytes(size)) for size in sizes]
-        data, inbox, taken = b"".join(framed(content, flag) for flag, content in sent), Inbox(), []
+        data, buffer, taken = b"".join(framed(content, flag) for flag, content in sent), MessageBuffer(), []
         while data:
             cut = rng.choice([0, 1, 4, rng.randint(0, len(data)), len(data)])
-            inbox.add(data[:cut])
+            buffer.add(data[:cut])
             data = data[cut:]
-            while (size := inbox.next_size(max(sizes))) and size <= len(inbox) and (not data or rng.random() < 0.6):
-                taken.append(inbox.take(size))
-        assert (taken, len(inbox)) == (sent, 0), f"seed {seed}"  # Only now, so that a view that changed would show.
+            while (size := buffer.next_size(max(sizes))) and size <= len(buffer) and (not data or rng.random() < 0.6):
+                taken.append(buffer.take(size))
+        assert (taken, len(buffer)) == (sent, 0), f"seed {seed}"  # Only now, so that a view that changed would show.
 
 
 @pytest.mark.parametrize("encoding", [b"gzip", b"deflate"])
-def test_inflate_gives_the_original_or_refuses(encoding):
+def test_decompress_gives_the_original_or_refuses(encoding):
     rng, compress = random.Random(0), gzip.compress if encoding == b"gzip" else zlib.compress
     for _ in range(400):
         original = rng.randbytes(rng.randint(0, 40)) * rng.randint(0, 50)
         packed, limit = compress(original), len(original)
-        assert inflate(memoryview(packed), encoding, limit) == original
-        assert not original or inflate(packed, encoding, limit - 1) is None
+        assert decompress(memoryview(packed), encoding, limit) == original
+        assert not original or decompress(packed, encoding, limit - 1) is None
         for faulty in (packed[: rng.randrange(len(packed))], packed + b"\0", packed * 2):
             with pytest.raises(ServerError):
-                inflate(faulty, encoding, limit)
+                decompress(faulty, encoding, limit)
         changed = bytearray(packed)
         changed[rng.randrange(len(packed))] ^= 1 << rng.randrange(8)
         try:
-            assert inflate(bytes(changed), encoding, limit) in (original, None)
+            assert decompress(bytes(changed), encoding, limit) in (original, None)
         except ServerError as error:
             assert error.status == "INTERNAL"
 

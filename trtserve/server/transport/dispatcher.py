@@ -1,4 +1,4 @@
-"""The order of work on the loop: callbacks, then what was deferred behind them, then one write to each connection."""
+"""The work queue of a front end's event loop."""
 
 import asyncio
 import logging
@@ -10,7 +10,7 @@ from typing import Protocol
 log = logging.getLogger("trtserve")
 Work = Callable[[], None]
 _CALLBACKS_BEFORE_DEFERRED = 256
-_ROUNDS_BEFORE_POLLING = 4  # So that a client with a long backlog lets the others be heard.
+_ROUNDS_BEFORE_POLLING = 4  # Then the sockets are polled, so that one client's backlog cannot starve the others.
 
 
 class Flushable(Protocol):
@@ -18,20 +18,25 @@ class Flushable(Protocol):
 
 
 class Dispatcher:
+    """Runs work in rounds: the `ready` callbacks, the `deferred` ones, and one write to each `unflushed` connection.
+
+    So requests that arrive together can be batched, and their replies share a system call.
+    """
+
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
         self.loop = loop
-        self.thread = 0
+        self.thread = 0  # The identifier of the loop's thread.
         self.ready: deque[Work] = deque()
         self.deferred: deque[Work] = deque()
         self.unflushed: dict[Flushable, None] = {}
-        self.is_due = False  # A pump is running or about to, so that new work needs no wake-up.
+        self.is_due = False  # Whether `pump` is running or scheduled, so that new work need not wake the loop.
 
     def post(self, work: Work) -> None:
-        """From any thread."""
+        """Run `work` on the loop's thread. Thread-safe."""
         self.ready.append(work)
         if not self.is_due:
             self.is_due = True
-            with suppress(RuntimeError):  # The server has stopped, and a run outlived its call.
+            with suppress(RuntimeError):  # The loop is closed: an inference finished after the shutdown.
                 self.loop.call_soon_threadsafe(self.pump)
 
     def pump(self) -> None:
@@ -52,6 +57,6 @@ class Dispatcher:
             if not ready:
                 break
         self.is_due = False
-        if ready or deferred or unflushed:  # Also what another thread posted while it saw a pump as due.
+        if ready or deferred or unflushed:  # Another thread may have posted just before `is_due` was cleared.
             self.is_due = True
             self.loop.call_soon(self.pump)

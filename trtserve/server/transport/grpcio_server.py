@@ -1,42 +1,40 @@
-"""The second gRPC front end, and the oracle of the first: one thread on grpcio's completion queue.
+"""The fallback gRPC front end, and the only one on Windows: a `grpc.aio` server on a thread of its own.
 
-grpcio's own two servers sit on this same layer, and spend more time passing each call between threads or tasks than
-a small model takes (see docs/reference/performance.md). The layer is not public, so this file is its only user, and
-pyproject.toml admits only the grpcio releases that the tests have passed on.
+That thread is the dispatch thread of the `Call` contract. An open call costs a task rather than a thread, so queued
+requests and idle streams cannot starve health checks, as they would in the thread pool of `grpc.server`.
 """
 
+import asyncio
 import logging
 import threading
-from collections import deque
 from collections.abc import Callable, Mapping
+from contextlib import suppress
+from functools import partial
 from time import monotonic
 from typing import Any
 
 import grpc
-from grpc._cython import cygrpc  # type: ignore[attr-defined]
 
 from trtserve.core.errors import InputError, ServerError, UnavailableError
+from trtserve.core.option_names import option
 from trtserve.protocol.auth import check_authorization
 from trtserve.protocol.calls import Metadata, Outcome, Route
 from trtserve.protocol.messages import Message
-from trtserve.protocol.payloads import parse, serialize
-from trtserve.protocol.status import CODES, refusal
+from trtserve.protocol.payloads import NO_REQUEST, parse, serialize, unknown_method
+from trtserve.protocol.status import refusal
+from trtserve.server.transport.dispatcher import Dispatcher, Work
 from trtserve.server.transport.origins import OriginPolicy
 from trtserve.server.transport.ports import spelled
 from trtserve.server.transport.tls import Tls
 
 log = logging.getLogger("trtserve")
-
-_NO_FLAGS = 0
-_OK = grpc.StatusCode.OK.value[0]
-_TIMEOUT = cygrpc.CompletionType.queue_timeout
-_ACCEPTORS = 32  # Calls that the core can hand over without waiting for this thread.
-_EVENTS_BEFORE_DEFERRED = 64
-_CANCEL_SECONDS = 1.0
-_Work = Callable[[], None]
+_CANCEL_SECONDS = 1.0  # How long a shutdown waits for the calls that it cancels.
+_MAX_UNACCEPTED_CALLS = 1 << 16  # By default, grpcio starts to cancel calls when a burst has more than 1,000.
 
 
-class GrpcServer:
+class GrpcServer(grpc.GenericRpcHandler):
+    """Binds its port when it is made, and serves from `start` to `ask_to_stop`."""
+
     def __init__(
         self,
         routes: Mapping[str, Route],
@@ -46,174 +44,193 @@ class GrpcServer:
         max_message_bytes: int,
         tls: Tls | None,
     ) -> None:
-        self._routes = {path.encode(): route for path, route in routes.items()}
-        self._policy = policy
-        self._deferred: deque[_Work] = deque()
-        self._stopped = threading.Event()
-        self._accepting = threading.Lock()  # Asking for a call after the shutdown has begun is an error.
-        self._stopping, self._stop_by = False, 0.0
-        self._queue = cygrpc.CompletionQueue()
+        self._routes, self._policy = routes, policy
+        self._open_calls, self._stop_by, self._answered_all = 0, 0.0, False
+        self._loop = asyncio.SelectorEventLoop()  # Windows' default loop would take over the signal wake-up socket.
+        self._dispatcher = Dispatcher(self._loop)
+        self._thread = threading.Thread(target=self._run_loop, name="trtserve-dispatch", daemon=True)
+        self._thread.start()
+        binding = self._bind(spelled(host, port), max_message_bytes, tls)
+        try:
+            asyncio.run_coroutine_threadsafe(binding, self._loop).result()
+        except BaseException:
+            self._loop.call_soon_threadsafe(self._loop.stop)
+            raise
+        if policy.has_allowed_hosts:
+            log.warning("%s does not apply to the gRPC port: grpcio hides the host of a call", option("allow_host"))
+
+    def start(self) -> None:
+        asyncio.run_coroutine_threadsafe(self._server.start(), self._loop).result()
+
+    def ask_to_stop(self, grace_seconds: float) -> None:
+        """Accept no more calls, and cancel those that are still open after `grace_seconds`."""
+        self._stop_by = monotonic() + grace_seconds
+        stopped = asyncio.run_coroutine_threadsafe(self._stop(grace_seconds), self._loop)
+        stopped.add_done_callback(lambda _: self._dispatcher.post(self._loop.stop))
+
+    def join(self) -> bool:
+        """Wait for the shutdown. Return False if it had to cancel calls."""
+        self._thread.join(max(0, self._stop_by - monotonic()) + 2 * _CANCEL_SECONDS)
+        return self._answered_all
+
+    def service(self, handler_call_details: Any) -> Any:
+        # Every method is declared as streaming both ways, which is the same on the wire. grpcio then leaves the
+        # request unread until the token has been checked.
+        return grpc.stream_stream_rpc_method_handler(partial(self._handle_call, handler_call_details.method))
+
+    def _run_loop(self) -> None:
+        self._dispatcher.thread = threading.get_ident()
+        grpcio_log = logging.getLogger(grpc.aio.InternalError.__module__)
+        grpcio_log.addFilter(self._should_log)
+        self._loop.run_forever()
+        grpcio_log.removeFilter(self._should_log)
+        self._loop.close()
+
+    def _should_log(self, record: logging.LogRecord) -> bool:
+        """Drop the traceback that grpcio logs when a call is canceled while its status is being sent."""
+        error = record.exc_info[1] if record.exc_info else None
+        return not (record.thread == self._dispatcher.thread and isinstance(error, grpc.aio.InternalError))
+
+    async def _bind(self, address: str, max_message_bytes: int, tls: Tls | None) -> None:
         options = {
-            "grpc.so_reuseport": 0,  # Otherwise two servers share a port in silence.
+            "grpc.so_reuseport": 0,  # Otherwise two servers could silently share a port.
             "grpc.max_receive_message_length": max_message_bytes,
             "grpc.max_send_message_length": -1,
             "grpc.enable_channelz": 0,
+            "grpc.server.max_pending_requests": _MAX_UNACCEPTED_CALLS,
+            "grpc.server.max_pending_requests_hard_limit": _MAX_UNACCEPTED_CALLS,
         }
-        self._server = cygrpc.Server(tuple(options.items()), False)
-        self._server.register_completion_queue(self._queue)
-        secured = [] if tls is None else [_credentials(tls)]
-        if not self._server.add_http2_port(spelled(host, port).encode(), *secured):
-            raise UnavailableError(f"cannot listen on {spelled(host, port)}: choose another --grpc-port")
+        self._server = grpc.aio.server(handlers=[self], options=list(options.items()))  # It binds to the running loop.
+        try:
+            if tls is None:
+                self._server.add_insecure_port(address)
+            else:
+                pairs, client_ca = [(tls.key, tls.certificates)], tls.client_authorities
+                self._server.add_secure_port(address, grpc.ssl_server_credentials(pairs, client_ca, bool(client_ca)))
+        except RuntimeError:
+            raise UnavailableError(f"cannot listen on {address}: choose another {option('grpc_port')}") from None
 
-    def start(self) -> None:
-        self._server.start()
-        for _ in range(_ACCEPTORS):
-            self._server.request_call(self._queue, self._queue, self._on_call)
-        threading.Thread(target=self._dispatch, name="trtserve-dispatch", daemon=True).start()
+    async def _stop(self, grace_seconds: float) -> None:
+        await self._server.start()  # grpcio does not release the port of a server that never started.
+        stopping = asyncio.create_task(self._server.stop(grace_seconds))
+        await asyncio.wait([stopping], timeout=grace_seconds)
+        self._answered_all = not self._open_calls
+        await stopping
+        # All asyncio loops share grpcio's event queue, so an event for a closed loop would raise in another one.
+        if tasks := asyncio.all_tasks() - {asyncio.current_task()}:
+            await asyncio.wait(tasks, timeout=_CANCEL_SECONDS)
+        del self._server
 
-    def ask_to_stop(self, grace_seconds: float) -> None:
-        self._stop_by = monotonic() + grace_seconds
-        with self._accepting:
-            self._stopping = True
-            self._server.shutdown(self._queue, lambda event: self._stopped.set())
-
-    def join(self) -> bool:
-        if self._stopped.wait(max(0, self._stop_by - monotonic())):
-            return True
-        self._server.cancel_all_calls()
-        self._stopped.wait(_CANCEL_SECONDS)
-        return False
-
-    def _dispatch(self) -> None:
-        poll, deferred, postponed = self._queue.poll, self._deferred, 0
-        while not self._stopped.is_set():
-            try:
-                if not deferred:
-                    event = poll()
-                elif postponed == _EVENTS_BEFORE_DEFERRED or (event := poll(0)).completion_type == _TIMEOUT:
-                    postponed = 0
-                    for _ in range(len(deferred)):
-                        deferred.popleft()()
-                    continue
-                else:
-                    postponed += 1
-                event.tag(event)
-            except Exception:
-                log.exception("a call failed unexpectedly")
-            event = None  # It holds the call, and the core counts a call as open for as long as anything does.
-
-    def _on_call(self, event: Any) -> None:
-        if not event.success:
+    async def _handle_call(self, path: str, requests: object, context: Any) -> None:
+        metadata, route = [(name, value) for name, value in context.invocation_metadata()], self._routes.get(path)
+        headers = {name: value.encode(errors="replace") for name, value in metadata if isinstance(value, str)}
+        try:
+            # grpcio hides the host. That opens no way to DNS rebinding: a browser sends Origin with every POST.
+            self._policy.check(None, headers.get("origin"))
+            if route is None:
+                raise unknown_method(path)
+            if route.token is not None:
+                check_authorization(route.token, headers.get("authorization"))
+        except ServerError as error:
+            _set_status(context, refusal(error))
             return
-        route = self._routes.get(event.call_details.method)
-        call = _Call(event.call, route, event.invocation_metadata, self._deferred.append)
-        if route is None:
-            method = event.call_details.method.decode(errors="replace")
-            call.finish(ServerError("UNIMPLEMENTED", f"this server has no method {method!r}"))
-        elif refused := call.check_access(self._policy, event.call_details.host):
-            call.finish(refused)
-        elif route.client_streams:
-            call.handle(None)
-        else:
-            call.read(call.handle_request)
-        with self._accepting:
-            if not self._stopping:
-                self._server.request_call(self._queue, self._queue, self._on_call)
+        self._open_calls += 1
+        try:
+            await _GrpcioCall(route, metadata, context, self._dispatcher).run()
+        finally:
+            self._open_calls -= 1
 
 
-def _credentials(tls: Tls) -> Any:
-    made = grpc.ssl_server_credentials(
-        [(tls.key, tls.certificates)], tls.client_authorities, bool(tls.client_authorities)
-    )
-    return made._credentials  # type: ignore[attr-defined]
+class _GrpcioCall:
+    """Implements `Call`. Any thread queues replies, and `run` sends them in order."""
 
+    cancelled = False
+    may_run_models = True
 
-class _Call:
-    __slots__ = ("_core", "_metadata", "_route", "_sent_headers", "_watched", "cancelled", "defer", "may_run_models")
-
-    def __init__(self, core: Any, route: Any, metadata: Any, defer: Callable[[_Work], None]) -> None:
-        self._core, self._route, self._metadata, self.defer = core, route, metadata, defer
-        self.cancelled = self._watched = self._sent_headers = False
-        self.may_run_models = True
+    def __init__(self, route: Route, metadata: Metadata, context: Any, dispatcher: Dispatcher) -> None:
+        self._route, self._metadata, self._dispatcher = route, metadata, dispatcher
+        self._context = context  # None once the call is over, since grpcio frees a call only with its context.
+        # Each reply has the callback of its `write`, or None if it ends the call.
+        self._replies: asyncio.Queue[tuple[bytes | ServerError | None, Work | None]] = asyncio.Queue()
+        self._on_close: Work | None = None
+        self._reading: asyncio.Task[None] | None = None
 
     def metadata(self) -> Metadata:
-        return [(name, value) for name, value in self._metadata]
+        return self._metadata
 
-    def check_access(self, policy: OriginPolicy, host: bytes) -> ServerError | None:
-        given = dict(self._metadata)
+    def defer(self, work: Work) -> None:
+        self._dispatcher.post(work)
+
+    def watch(self, on_close: Work | None = None) -> None:
+        if on_close is not None and self._context is None:
+            self._dispatcher.post(on_close)
+        elif on_close is not None:
+            self._on_close = on_close
+
+    def read(self, then: Callable[[Outcome | None], None]) -> None:
+        async def receive() -> None:
+            with suppress(grpc.aio.BaseError):  # The call ended first.
+                if self._context is not None:
+                    self._dispatcher.post(partial(then, await self._receive()))
+
+        def start() -> None:
+            self._reading = asyncio.create_task(receive())
+
+        self._dispatcher.post(start)
+
+    def write(self, message: Message, then: Work) -> None:
+        self._queue_reply(serialize(message), then)
+
+    def finish(self, outcome: Outcome | None = None) -> None:
+        self._queue_reply(outcome if outcome is None or isinstance(outcome, Exception) else serialize(outcome), None)
+
+    async def run(self) -> None:
+        """Call the route's handler and send its replies. grpcio cancels this if the client leaves or time runs out."""
         try:
-            policy.check(host, given["origin"].encode(errors="replace") if "origin" in given else None)
-            if self._route.token is not None:
-                header = given.get("authorization")
-                check_authorization(self._route.token, None if header is None else header.encode(errors="replace"))
-        except ServerError as error:
-            return error
-        return None
+            await self._start_handler()
+            while True:
+                reply, then = await self._replies.get()
+                if isinstance(reply, ServerError):
+                    _set_status(self._context, reply)
+                    return
+                if reply is not None:
+                    await self._context.write(reply)
+                if then is None:
+                    return
+                self._dispatcher.post(then)
+        except (asyncio.CancelledError, grpc.aio.BaseError):  # A write can fail before the cancellation arrives.
+            self.cancelled = True
+            raise asyncio.CancelledError from None
+        finally:
+            on_close, self._context, self._on_close = self._on_close, None, None
+            self.watch(on_close)
 
-    def handle_request(self, request: Outcome | None) -> None:
-        if request is None or isinstance(request, Exception):
-            self.finish(request or InputError("the call has no request message, expected one"))
-        else:
-            self.handle(request)
-
-    def handle(self, request: Message | None) -> None:
+    async def _start_handler(self) -> None:
+        request = None if self._route.client_streams else await self._receive()
         try:
+            if isinstance(request, Exception):
+                raise request
+            if request is None and not self._route.client_streams:
+                raise InputError(NO_REQUEST)
             self._route.handler(request, self)
         except Exception as error:
             self.finish(error)
 
-    def watch(self, on_close: _Work | None = None) -> None:
-        def closed(event: Any) -> None:
-            self.cancelled = event.batch_operations[0].cancelled()
-            if on_close is not None:
-                on_close()
-
-        if not self._watched:
-            self._watched = True
-            self._start([cygrpc.ReceiveCloseOnServerOperation(_NO_FLAGS)], closed)
-
-    def read(self, then: Callable[[Outcome | None], None]) -> None:
-        self._start([cygrpc.ReceiveMessageOperation(_NO_FLAGS)], lambda event: then(self._parse(event)))
-
-    def write(self, message: Message, then: _Work) -> None:
-        content = serialize(message)
-        if isinstance(content, Exception):
-            self.finish(content)
-        else:
-            self._start([*self._headers(), cygrpc.SendMessageOperation(content, _NO_FLAGS)], lambda event: then())
-
-    def finish(self, outcome: Outcome | None = None) -> None:
-        operations, code, details = self._headers(), _OK, b""
-        if outcome is not None and not isinstance(outcome, Exception):
-            outcome = serialize(outcome)
-        if isinstance(outcome, Exception):
-            refused = refusal(outcome)
-            code, details = CODES[refused.status], str(refused).encode()
-        elif outcome is not None:
-            operations.append(cygrpc.SendMessageOperation(outcome, _NO_FLAGS))
-        operations.append(cygrpc.SendStatusFromServerOperation(None, code, details, _NO_FLAGS))
-        if not self._watched:
-            operations.append(cygrpc.ReceiveCloseOnServerOperation(_NO_FLAGS))
-        self._start(operations, _ignore)
-        self._core = None
-
-    def _headers(self) -> list[Any]:
-        if self._sent_headers:
-            return []
-        self._sent_headers = True
-        return [cygrpc.SendInitialMetadataOperation(None, _NO_FLAGS)]
-
-    def _start(self, operations: list[Any], then: Callable[[Any], None]) -> None:
-        if (core := self._core) is not None:
-            core.start_server_batch(operations, then)
-
-    def _parse(self, event: Any) -> Outcome | None:
-        content = event.batch_operations[0].message()
+    async def _receive(self) -> Outcome | None:
+        content = await self._context.read()
         try:
-            return None if content is None else parse(self._route, content)
+            return None if content is grpc.aio.EOF else parse(self._route, content)
         except InputError as error:
             return error
 
+    def _queue_reply(self, content: bytes | Exception | None, then: Work | None) -> None:
+        reply = refusal(content) if isinstance(content, Exception) else content
+        if threading.get_ident() != self._dispatcher.thread:
+            self._dispatcher.post(partial(self._queue_reply, reply, then))
+        elif self._context is not None:
+            self._replies.put_nowait((reply, then))
 
-def _ignore(event: Any) -> None:
-    pass
+
+def _set_status(context: Any, error: ServerError) -> None:
+    context.set_code(grpc.StatusCode[error.status])
+    context.set_details(str(error))

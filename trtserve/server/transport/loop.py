@@ -1,59 +1,30 @@
-"""One thread that listens, watches over the connections of its services, and stops gracefully."""
+"""The event loop thread, which accepts connections, checks their timeouts and shuts down gracefully."""
 
 import asyncio
 import socket
 import ssl
 import sys
 import threading
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from time import monotonic
-from typing import Any, Protocol
+from typing import Any
 
 from trtserve.server.transport.dispatcher import Dispatcher
 from trtserve.server.transport.limits import Limits
+from trtserve.server.transport.service import Service
 
 BACKLOG = 1024
 _STOPPING_SWEEP_SECONDS = 0.01
-
-
-class Connection(Protocol):
-    @property
-    def is_busy(self) -> bool:
-        """Whether ending it would cost its client an answer."""
-        ...
-
-    def abort(self) -> None: ...
-
-
-class Service(Protocol):
-    """A protocol and its connections. Only the loop's thread uses it."""
-
-    @property
-    def connections(self) -> Collection[Connection]: ...
-
-    def connect(self) -> Any:
-        """An asyncio protocol, for a new connection."""
-        ...
-
-    def sweep(self, now: float) -> None:
-        """End what has waited too long."""
-        ...
-
-    def drain(self) -> None:
-        """Accept no more calls, and close each connection once its calls are answered."""
-        ...
-
-    def close(self) -> None: ...
 
 
 @dataclass(frozen=True)
 class _Port:
     service: Service
     sockets: Sequence[socket.socket]
-    security: dict[str, Any]
+    tls_arguments: dict[str, Any]
 
 
 class Loop:
@@ -72,28 +43,28 @@ class Loop:
         self._stop_by, self._answered_all = 0.0, False
 
     def add(self, name: str, service: Service, sockets: Sequence[socket.socket], tls: ssl.SSLContext | None) -> None:
-        """Before `start`. A worker has no sockets, and gets its connections by `adopt`."""
-        security = {"ssl": tls, "ssl_handshake_timeout": self.limits.handshake_seconds} if tls else {}
-        self._ports[name] = _Port(service, sockets, security)
+        """Add a port, before `start`. A worker process has no `sockets`: it gets its connections through `adopt`."""
+        tls_arguments = {"ssl": tls, "ssl_handshake_timeout": self.limits.handshake_seconds} if tls else {}
+        self._ports[name] = _Port(service, sockets, tls_arguments)
 
     def start(self) -> None:
         self._thread.start()
         self._listening.wait()
 
     def adopt(self, name: str, accepted: socket.socket) -> None:
-        """From any thread."""
+        """Serve a connection that another process accepted. Thread-safe."""
         try:
             self._loop.call_soon_threadsafe(self._start_adopting, self._ports[name], accepted)
-        except RuntimeError:  # It has stopped.
+        except RuntimeError:  # The loop is closed.
             accepted.close()
 
     def ask_to_stop(self, grace_seconds: float) -> None:
-        """Accept nothing more."""
+        """Accept no more calls, and cancel those that are still open after `grace_seconds`."""
         self._stop_by = monotonic() + grace_seconds
         self._loop.call_soon_threadsafe(self._stop_asked.set)
 
     def join(self) -> bool:
-        """Wait for the calls in progress. False if some had to be cut off."""
+        """Wait for the shutdown. Return False if it had to cancel calls."""
         self._thread.join()
         for port in self._ports.values():
             port.service.close()
@@ -102,7 +73,7 @@ class Loop:
     def _start_adopting(self, port: _Port, accepted: socket.socket) -> None:
         async def adopt() -> None:
             with suppress(OSError):  # The client has gone, or has failed its handshake.
-                await self._loop.connect_accepted_socket(port.service.connect, accepted, **port.security)
+                await self._loop.connect_accepted_socket(port.service.connect, accepted, **port.tls_arguments)
 
         task = self._loop.create_task(adopt())
         self._adoptions.add(task)
@@ -118,12 +89,12 @@ class Loop:
 
     async def _serve(self) -> None:
         listeners = [
-            await self._loop.create_server(port.service.connect, sock=each, backlog=BACKLOG, **port.security)
+            await self._loop.create_server(port.service.connect, sock=each, backlog=BACKLOG, **port.tls_arguments)
             for port in self._ports.values()
             for each in port.sockets
         ]
         self._listening.set()
-        self._sweep_again()
+        self._check_timeouts_periodically()
         await self._stop_asked.wait()
         for listener in listeners:
             listener.close()
@@ -131,9 +102,9 @@ class Loop:
 
     async def _drain(self, services: list[Service]) -> None:
         for service in services:
-            service.drain()
+            service.stopping = True
         while any(service.connections for service in services) and monotonic() < self._stop_by:
-            self._sweep()
+            self._check_timeouts()
             await asyncio.sleep(_STOPPING_SWEEP_SECONDS)
         left = [connection for service in services for connection in service.connections]
         self._answered_all = not any(connection.is_busy for connection in left)
@@ -141,12 +112,12 @@ class Loop:
             connection.abort()
         for task in self._adoptions:
             task.cancel()
-        await asyncio.sleep(_STOPPING_SWEEP_SECONDS)  # For the sockets to close, and the handlers to hear of it.
+        await asyncio.sleep(_STOPPING_SWEEP_SECONDS)  # Let the sockets close and the handlers' callbacks run.
 
-    def _sweep_again(self) -> None:
-        self._sweep()
-        self._loop.call_later(self.limits.sweep_seconds, self._sweep_again)
+    def _check_timeouts_periodically(self) -> None:
+        self._check_timeouts()
+        self._loop.call_later(self.limits.sweep_seconds, self._check_timeouts_periodically)
 
-    def _sweep(self) -> None:
+    def _check_timeouts(self) -> None:
         for port in self._ports.values():
-            self.dispatcher.post(partial(port.service.sweep, monotonic()))
+            self.dispatcher.post(partial(port.service.check_timeouts, monotonic()))

@@ -1,4 +1,4 @@
-"""A server's certificate and key, and the authorities that vouch for its clients."""
+"""Load and check the server's TLS certificate and key, and the client CA for mutual TLS."""
 
 import ssl
 from dataclasses import dataclass
@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from trtserve.core.errors import InputError
+from trtserve.core.option_names import option
 from trtserve.protocol.auth import read_pem
 from trtserve.server.options import ServerOptions
 
@@ -24,11 +25,8 @@ def load_tls(options: ServerOptions) -> Tls | None:
     if certificates is None and key is None and authorities is None:
         return None
     if certificates is None or key is None:
-        raise InputError(
-            "TLS needs both --tls-cert and --tls-key: give the other too"
-            if certificates or key
-            else "--tls-client-ca needs --tls-cert and --tls-key: give them too"
-        )
+        both = f"both {option('tls_cert')} and {option('tls_key')}"
+        raise InputError(f"{'TLS' if certificates or key else option('tls_client_ca')} needs {both}: give both files")
     contents = read_pem(certificates), read_pem(key), read_pem(authorities) if authorities else None
     return Tls(*contents, *(_context(certificates, key, authorities, protocol) for protocol in ("h2", "http/1.1")))
 
@@ -45,14 +43,14 @@ def _context(certificates: Path, key: Path, authorities: Path | None, protocol: 
     except ssl.SSLError as error:
         why = "they do not belong together" if error.reason == "KEY_VALUES_MISMATCH" else "one is not valid PEM"
         raise InputError(
-            f"cannot use {certificates} and {key} for TLS, because {why}: give a certificate and its key, as PEM"
+            f"cannot use {certificates} and {key} for TLS, because {why}: give a certificate and its key in PEM format"
         ) from None
     if authorities is not None:
         try:
             context.load_verify_locations(authorities)
         except ssl.SSLError:
             raise InputError(
-                f"{authorities} holds no certificate: give --tls-client-ca an authority's, as PEM"
+                f"{authorities} holds no certificate: give {option('tls_client_ca')} a CA certificate in PEM format"
             ) from None
         context.verify_mode = ssl.CERT_REQUIRED
     return context

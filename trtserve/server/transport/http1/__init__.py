@@ -1,1 +1,1 @@
-"""HTTP/1.1 on the gRPC front end's own loop. Parsing is llhttp's job."""
+"""The HTTP/1.1 front end, for the REST API and the metrics. httptools (llhttp) parses the requests."""

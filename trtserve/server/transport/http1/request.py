@@ -1,82 +1,98 @@
-"""One request, as the handlers see it."""
+"""One HTTP request: buffer and decompress its body, and give it to its endpoint."""
 
+from collections.abc import Callable
 from functools import partial
 from threading import get_ident
-from typing import TYPE_CHECKING, cast
+from typing import cast
 
 from trtserve.core.errors import InputError, ServerError
 from trtserve.protocol.calls import Call, Outcome
-from trtserve.server.api.rest.exchange import Endpoint, HttpError, error_reply
+from trtserve.server.api.rest.exchange import Endpoint, HttpError, Reply, error_reply
+from trtserve.server.transport.compression import ENCODINGS, MAX_INLINE_BYTES, decompress, unsupported_encoding
 from trtserve.server.transport.dispatcher import Work
-from trtserve.server.transport.http2.messages import INFLATED_ON_THE_LOOP, WINDOW_BITS, inflate, too_large
+from trtserve.server.transport.limits import too_large
+from trtserve.server.transport.service import Service
 
-if TYPE_CHECKING:
-    from trtserve.server.transport.http1.connection import Connection
+SMALL_BODY_BYTES = 64 << 10  # A body up to this size is accepted even when the port's buffers are full.
 
 
-class Request:
-    """As much of a `Call` as HTTP's handlers use. Any thread may finish it."""
+class Http1Request:
+    """Implements the part of `Call` that the HTTP endpoints use. Any thread may finish it."""
 
     cancelled = is_over = is_last = False
     method = target = b""
-    size = 0  # Of the body so far.
-    refusal: Exception | None = None  # Then the rest of it is dropped as it comes.
+    size = 0  # The bytes of the body so far.
+    error: Exception | None = None  # Once set, it is the reply, and the rest of the body is discarded.
     on_close: Work | None = None
     endpoint: Endpoint
 
-    def __init__(self, connection: "Connection") -> None:
-        self._connection, self.may_run_models = connection, connection.service.may_run_models
+    def __init__(self, service: Service, send: Callable[["Http1Request", Reply], None], may_run_models: bool) -> None:
+        self._service, self._send, self.may_run_models = service, send, may_run_models
         self.headers: dict[bytes, bytes] = {}
         self.chunks: list[bytes] = []
 
     def watch(self, on_close: Work | None = None) -> None:
-        """Its connection always does, and calls `on_close` if the client goes first."""
+        """Call `on_close` if the client disconnects before the reply. `cancelled` is always up to date."""
         self.on_close = on_close or self.on_close
 
     def defer(self, work: Work) -> None:
-        self._connection.service.dispatcher.deferred.append(work)
+        self._service.dispatcher.deferred.append(work)
 
     def finish(self, outcome: Outcome) -> None:
         reply = error_reply(outcome) if isinstance(outcome, Exception) else outcome
-        dispatcher = self._connection.service.dispatcher
+        dispatcher = self._service.dispatcher
         if get_ident() != dispatcher.thread:
             dispatcher.post(partial(self.finish, reply))
         elif not self.is_over:
             self.is_over = True
-            self._connection.answer(self, reply)
+            self._send(self, reply)
+
+    def count_body(self, size: int) -> None:
+        """Count `size` more bytes against the limits, until `release_body`. Set `error` if they exceed one."""
+        budget, limit = self._service.budget, self._service.limits.message_bytes
+        self.size += size
+        budget.held += size
+        if self.size > limit:
+            self.error = HttpError(413, str(too_large(self.size, limit)))
+        elif budget.held > budget.limit and self.size > SMALL_BODY_BYTES:
+            self.error = ServerError("RESOURCE_EXHAUSTED", "the server is buffering too many requests: try again later")
+
+    def release_body(self) -> None:
+        self._service.budget.held -= self.size
+        self.size, self.chunks = 0, []
 
     def start(self) -> None:
-        if self.refusal is not None:
-            self.finish(self.refusal)
+        if self.error is not None:
+            self.finish(self.error)
             return
         body, self.chunks = b"".join(self.chunks), []
         encoding = self.headers.get(b"content-encoding", b"identity").lower()
         if encoding == b"identity":
             self._handle(body)
-        elif encoding not in WINDOW_BITS:
-            self.finish(HttpError(415, f"this server lacks the encoding {encoding[:40]!r}: use gzip or deflate"))
+        elif encoding not in ENCODINGS:
+            self.finish(HttpError(415, unsupported_encoding(encoding)))
         else:
-            self._inflate(body, encoding, INFLATED_ON_THE_LOOP)
+            self._decompress(body, encoding, MAX_INLINE_BYTES)
 
-    def _inflate(self, body: bytes, encoding: bytes, limit: int) -> None:
-        service = self._connection.service
-        largest = service.limits.message_bytes
+    def _decompress(self, body: bytes, encoding: bytes, limit: int) -> None:
+        """Decompress up to `limit` on this thread. If there is more, start again on a decompression thread."""
+        service, largest = self._service, self._service.limits.message_bytes
         try:
-            whole = None if self.cancelled else inflate(body, encoding, min(limit, largest))
+            whole = None if self.cancelled else decompress(body, encoding, min(limit, largest))
         except ServerError as error:
             self.finish(InputError(str(error)))
             return
         if whole is not None:
-            service.dispatcher.post(partial(self._handle_inflated, whole))
+            service.dispatcher.post(partial(self._handle_decompressed, whole))
         elif limit < largest:
-            service.inflater.submit(self._inflate, body, encoding, largest)
+            service.decompressors.submit(self._decompress, body, encoding, largest)
         else:
             self.finish(HttpError(413, str(too_large(None, largest))))
 
-    def _handle_inflated(self, body: bytes) -> None:
+    def _handle_decompressed(self, body: bytes) -> None:
         if not self.cancelled:
-            self._connection.hold(self, max(0, len(body) - self.size))
-            self._handle(body) if self.refusal is None else self.finish(self.refusal)
+            self.count_body(max(0, len(body) - self.size))
+            self._handle(body) if self.error is None else self.finish(self.error)
 
     def _handle(self, body: bytes) -> None:
         try:

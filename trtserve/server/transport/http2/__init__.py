@@ -1,1 +1,1 @@
-"""The default gRPC front end, on uvloop and libnghttp2. Framing, HPACK and flow control are the library's."""
+"""The default gRPC front end. ngh2 (libnghttp2) does the HTTP/2 framing, HPACK and flow control."""

@@ -1,4 +1,4 @@
-"""The client's side of gRPC on libnghttp2, for callers to whom grpcio would cost more than the call."""
+"""A minimal gRPC client on libnghttp2, for the benchmark and the Ray gateway, where grpcio would be too slow."""
 
 from collections.abc import Iterable, Iterator
 from typing import Generic, TypeVar
@@ -22,7 +22,7 @@ _BY_NUMBER = {b"%d" % number: name for number, name in enumerate(_STATUSES)}
 
 
 class Unanswered(ServerError):
-    """The call ended with no word from the server's handler."""
+    """The stream or the connection closed before the server sent a status."""
 
 
 def request_headers(scheme: str, authority: str, path: str, metadata: Iterable[tuple[str, str]]) -> Headers:
@@ -32,19 +32,19 @@ def request_headers(scheme: str, authority: str, path: str, metadata: Iterable[t
 
 
 class Caller(Generic[T]):
-    """One connection's unary calls, each known by a `T`. Its owner moves the bytes."""
+    """The unary calls of one connection, each with a key. The owner moves bytes between `h2` and a socket."""
 
     def __init__(self) -> None:
         self.h2 = ngh2.Connection(ngh2.Role.CLIENT)
-        self.calls: dict[int, tuple[T, list[bytes]]] = {}  # By stream, with the reply so far.
-        self.was_asked_to_leave = False
+        self.calls: dict[int, tuple[T, list[bytes]]] = {}  # By stream id: the key, and the reply so far.
+        self.was_asked_to_leave = False  # Whether the server has sent GOAWAY.
         self.h2.initiate_connection(
             {ngh2.Setting.INITIAL_WINDOW_SIZE: _WINDOW, ngh2.Setting.MAX_FRAME_SIZE: _FRAME_BYTES}
         )
         self.h2.set_local_window_size(_WINDOW)
 
     def start(self, key: T, headers: Headers, content: bytes) -> int:
-        """Return the stream."""
+        """Start a call, and return its stream id."""
         stream = self.h2.send_request(headers)
         self.h2.send_data(stream, len(content).to_bytes(PREFIX_BYTES, "big"))
         self.h2.send_data(stream, content, end_stream=True)
@@ -56,6 +56,7 @@ class Caller(Generic[T]):
         self.h2.reset_stream(stream, ngh2.ErrorCode.CANCEL)
 
     def outcomes(self) -> Iterator[tuple[T, Content | ServerError]]:
+        """Yield the key and the reply or error of each call that has ended."""
         calls = self.calls
         for event in self.h2.events():
             if isinstance(event, ngh2.DataReceived):

@@ -1,4 +1,4 @@
-"""gRPC's use of HTTP/2 headers."""
+"""Read and write gRPC's HTTP/2 headers: the status, the timeout and the metadata."""
 
 import base64
 import re
@@ -20,7 +20,7 @@ OK: Headers = ((b"grpc-status", b"0"),)
 _TIMEOUT = re.compile(rb"([0-9]{1,8})([HMSmun])")
 _SECONDS = {b"H": 3600, b"M": 60, b"S": 1, b"m": 1e-3, b"u": 1e-6, b"n": 1e-9}
 _UNESCAPED = "".join(map(chr, range(0x20, 0x7F))).replace("%", "")
-_OUTER_SPACE = re.compile("^ | $")  # HTTP/2 forbids it in a value.
+_OUTER_SPACE = re.compile("^ | $")  # HTTP/2 forbids a space at either end of a value.
 _RESERVED = (b"te", b"content-type", b"grpc-timeout", b"grpc-encoding", b"grpc-accept-encoding")
 
 
@@ -31,7 +31,9 @@ def status(error: ServerError) -> Headers:
 
 def timeout_seconds(value: bytes) -> float:
     if (parts := _TIMEOUT.fullmatch(value)) is None:
-        raise ServerError("INTERNAL", f"the grpc-timeout {value[:40]!r} is faulty, expected up to 8 digits and a unit")
+        raise ServerError(
+            "INTERNAL", f"the grpc-timeout {value[:40]!r} is malformed, expected up to 8 digits and a unit"
+        )
     return int(parts[1]) * _SECONDS[parts[2]]
 
 
@@ -46,7 +48,7 @@ def metadata(headers: Iterable[tuple[bytes, bytes]]) -> Metadata:
         try:  # A proxy may join values with commas.
             found += [(name.decode("latin-1"), _from_base64(part)) for part in value.split(b",")]
         except ValueError:
-            raise ServerError("INTERNAL", f"the metadata {name[:80]!r} is faulty, expected base64") from None
+            raise ServerError("INTERNAL", f"the metadata {name[:80]!r} is malformed, expected base64") from None
     return found
 
 

@@ -58,7 +58,8 @@ class OriginPolicy:
         if found is None or not (_is_local(found["host"]) or _normalized_origin(found) in self._origins):
             raise ServerError(
                 "PERMISSION_DENIED",
-                f"this server does not allow the origin {header[:100]!r}: add it to {option('allow_origin')}",
+                f"this server does not allow web pages of the origin {header[:100]!r}: "
+                f"add it to {option('allow_origin')}",
             )
 
 

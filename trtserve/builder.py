@@ -1,4 +1,4 @@
-"""The Builder: from a Network to an Engine."""
+"""The Builder, and the steps that turn a Network into an Engine."""
 
 import hashlib
 import logging
@@ -6,6 +6,7 @@ import time
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 import onnx_ir as ir
 
@@ -25,15 +26,16 @@ from trtserve.core.config import (
 )
 from trtserve.core.errors import BlockedError, ModelError
 from trtserve.core.files import StrPath
+from trtserve.core.option_names import option
 from trtserve.core.progress import BuildLog, Progress
 from trtserve.core.tensors import Arrays
 from trtserve.core.text import listed
 from trtserve.enginefile import container
 from trtserve.enginefile.container import EngineFile
-from trtserve.graph import weights
 from trtserve.graph.importers import onnx_importer
 from trtserve.graph.network import Network
 from trtserve.graph.passes.prepare import PreparedGraph
+from trtserve.graph.weights import WeightFile, serialize, weight_bytes
 from trtserve.precision.accuracy.device_check import check_on_data, check_on_generated
 from trtserve.precision.lowering.lower import lower, lower_unplanned, planned_weight_bytes
 from trtserve.precision.lowering.qdq_check import check_qdq
@@ -45,28 +47,81 @@ from trtserve.runtime.engine import Engine
 from trtserve.runtime.loaded import LoadedEngine
 
 log = logging.getLogger("trtserve")
-_FP16_ON_CPU = "on the CPU, FP16 nodes round as a GPU would and run slower than FP32: this is for checking, not speed"
+_FP16_ON_CPU = "the CPU only simulates FP16, and is slower in it than in FP32: this engine is for checking, not speed"
 
 
 class Builder:
-    """`progress(step, done, total)` is called during long steps; `total` is 0 where it is not known."""
+    """Builds an Engine from a Network, or rebuilds an engine file for this machine.
+
+    It calls `progress(step, done, total)` during long steps. `total` is 0 if it is unknown.
+
+    Example:
+        network = trtserve.Network.load("model.onnx")
+        engine = trtserve.Builder().build(network, trtserve.BuilderConfig(max_batch=8))
+        engine.save("built.engine")
+    """
 
     def __init__(self, *, progress: Progress | None = None) -> None:
         self._progress = progress
 
     def build(self, network: Network, config: BuilderConfig | None = None) -> Engine:
-        """Build and load an engine. `engine.info.notes` lists what was decided on the way.
+        """Build and load an engine.
 
-        Each of `engine.info.warnings` also goes to the logger "trtserve".
+        `engine.info.notes` lists the build's decisions. `engine.info.warnings` also go to the logger "trtserve".
         """
-        return _public(build_engine(network, config or BuilderConfig(), LoadOptions(), self._progress))
+        return _public_engine(build_engine(network, config or BuilderConfig(), LoadOptions(), self._progress))
 
     def rebuild(self, path: StrPath, config: BuilderConfig | None = None, *, source: StrPath | None = None) -> Engine:
-        """Build an engine file again, for this machine, from the model stored in it or else from `source`.
+        """Build an engine file again, from the model stored in it or from the model file `source`.
 
-        The engine's shape options, recipe, class names and precision plan carry over, unless `config` has its own.
+        The engine keeps its shapes, preprocessing, class names and precision plan, unless `config` sets others.
         """
-        return _public(rebuild_engine(Path(path), config or BuilderConfig(), source, self._progress))
+        return _public_engine(rebuild_engine(Path(path), config or BuilderConfig(), source, self._progress))
+
+
+def build_engine(
+    network: Network,
+    config: BuilderConfig,
+    options: LoadOptions,
+    progress: Progress | None = None,
+    *,
+    plan_from: EngineFile | None = None,
+    lazy: bool = False,
+) -> LoadedEngine:
+    """Choose a backend, build the engine file, load it and, on TensorRT, verify its outputs.
+
+    `plan_from` is an engine whose precision plan is reused. `lazy` defers the loading of a CPU engine.
+    """
+    check_dla_options(config)
+    backend, why_chosen = choose(config)
+    try:
+        build_log = BuildLog(progress, [why_chosen] if why_chosen else [])
+        file, model = _build_file(network, config, backend, plan_from, build_log)
+    except BlockedError as blocked:  # The backend "auto" falls back to the CPU, with a warning.
+        if config.backend != "auto" or given_flags(config, *GPU_OPTIONS):
+            raise
+        why = str(blocked).replace(":\n  - ", ": ").replace("\n  - ", "; ")
+        warning = f"the CPU backend was chosen, because {why}. {option('backend', backend.name)} makes this an error"
+        backend, build_log = CPU, BuildLog(progress, warnings=[warning])
+        try:
+            file, model = _build_file(network, config, backend, plan_from, build_log)
+        except ModelError:
+            raise blocked from None
+    options = replace(
+        options,
+        devices=options.devices or (() if config.device is None else (config.device,)),
+        allow_host_code=bool(config.version_compatible),  # The host code comes from this machine's TensorRT.
+    )
+    can_run = backend.probe().usable and not (lazy and backend is CPU)
+    try:
+        engine = LoadedEngine(file, options, network.name, lazy=not can_run)
+    except ModelError as error:
+        if not model.prepared.notes:
+            raise
+        raise ModelError(f"{error}. During the build:{listed(model.prepared.notes)}") from None
+    if can_run and backend is not CPU and config.verify and not engine.info.timing_only:
+        return _verify(engine, model, config, BuildLog(progress))
+    return engine
 
 
 def rebuild_engine(
@@ -78,143 +133,101 @@ def rebuild_engine(
 ) -> LoadedEngine:
     stored = container.read(path)
     network, config = stored_network(stored, str(path), source), with_stored_options(config, stored)
-    plan_of = None if wants_plan(config) or not stored.plan else stored
-    engine = build_engine(network, config, options or LoadOptions(), progress, plan_of=plan_of)
-    if stored.plan and plan_of is None:
-        note = f"the precision options started a new plan, in place of the engine's {stored.info.precision} one"
+    plan_from = stored if stored.plan and not wants_plan(config) else None
+    engine = build_engine(network, config, options or LoadOptions(), progress, plan_from=plan_from)
+    if stored.plan and plan_from is None:
+        note = f"the precision options made a new precision plan, in place of the engine's {stored.info.precision} one"
         return engine.with_info(replace(engine.info, notes=(*engine.info.notes, note)))
     return engine
 
 
-def build_engine(
-    network: Network,
-    config: BuilderConfig,
-    options: LoadOptions,
-    progress: Progress | None = None,
-    *,
-    plan_of: EngineFile | None = None,
-    lazy: bool = False,
-) -> LoadedEngine:
-    """Where `auto` picks TensorRT and that cannot take the model, the CPU gets it, with a warning.
-
-    A `lazy` CPU engine is not loaded. A TensorRT engine always is, where it can be, so that it is checked.
-    """
-    check_dla_options(config)
-    backend, choice = choose(config)
-    try:
-        file, prepared_model = _build_file(
-            network, config, backend, BuildLog(progress, [choice] if choice else []), plan_of
-        )
-    except BlockedError as blocked:
-        if config.backend != "auto" or given_flags(config, *GPU_OPTIONS):
-            raise
-        why = str(blocked).replace(":\n  - ", ": ").replace("\n  - ", "; ")
-        warning = f"the CPU backend was chosen, because {why}. --backend {backend.name} makes this an error"
-        try:
-            file, prepared_model = _build_file(
-                network, config, backend := CPU, BuildLog(progress, warnings=[warning]), plan_of
-            )
-        except ModelError:
-            raise blocked from None
-    options = replace(
-        options,
-        devices=options.devices or (() if config.device is None else (config.device,)),
-        allow_host_code=bool(config.version_compatible),  # The code is this machine's own.
-    )
-    can_run = backend.probe().usable and not (lazy and backend is CPU)
-    try:
-        engine = LoadedEngine(file, options, network.name, lazy=not can_run)
-    except ModelError as error:
-        if not prepared_model.prepared.notes:
-            raise
-        raise ModelError(f"{error}. During the build:{listed(prepared_model.prepared.notes)}") from None
-    if can_run and backend is not CPU and config.verify and not engine.info.timing_only:
-        return _verified(engine, prepared_model, config, BuildLog(progress))
-    return engine
-
-
-def _verified(
-    engine: LoadedEngine, prepared_model: PreparedModel, config: BuilderConfig, build_log: BuildLog
-) -> LoadedEngine:
-    def run(inputs: Arrays) -> Arrays:
-        return context().run(inputs)
-
-    context, info, planned = cache(engine.create_context), engine.info, prepared_model.planned
-    if planned is not None and planned.evaluation is not None:
-        info = replace(
-            info, device_evidence=check_on_data(run, prepared_model.prepared, planned, budget_of(config), build_log)
-        )
-    else:
-        check_on_generated(run, prepared_model.prepared, planned, info, build_log)
-    info = replace(info, notes=(*info.notes, *build_log.notes), warnings=(*info.warnings, *build_log.warnings))
-    return engine.with_info(info)
-
-
 def _build_file(
-    network: Network, config: BuilderConfig, backend: Backend, build_log: BuildLog, plan_of: EngineFile | None
+    network: Network, config: BuilderConfig, backend: Backend, plan_from: EngineFile | None, build_log: BuildLog
 ) -> tuple[EngineFile, PreparedModel]:
+    """Prepare the graph, plan its precision if it is not all FP32, lower it for the backend, and compile it."""
     started = time.perf_counter()
-    if uses_dla(config) and plan_of is None and not config.fp16:
+    if uses_dla(config) and plan_from is None and not config.fp16:
         config = with_dla_precision(config)
-        build_log.note("a DLA has no FP32, so --fp16 is implied")
-    prepared_model, asked, lowering = (
-        PreparedModel.of(network, config, backend),
-        storable_options(config),
-        backend.lowering(config),
-    )
-    prepared_model = replace(
-        prepared_model, info=replace(prepared_model.info, built_for=backend.environment(config.device))
-    )
-    for note in prepared_model.info.notes:
+        build_log.note(f"a DLA has no FP32, so {option('fp16', True)} is implied")
+    model, lowering = PreparedModel.of(network, config, backend), backend.lowering(config)
+    model = replace(model, info=replace(model.info, built_for=backend.environment(config.device)))
+    for note in model.info.notes:
         build_log.note(note)
-    graph = lower_unplanned(prepared_model.prepared, lowering)
-    if backend is CPU or plan_of is not None or wants_plan(config):  # TensorRT's compiler starts with the same checks.
-        backend.check(CompileJob(graph, config, prepared_model.info, build_log))
-    measured_as = "cpu" if backend is CPU else "tensorrt"
-    if plan_of is not None:
-        prepared_model = prepared_model.with_stored_plan(plan_of, config)
-        prepared_model.check_accuracy(measured_as)
-        asked |= {name: value for name, value in plan_of.options.items() if name in PRECISION_OPTIONS}
-        asked["fp16"] = asked["fp16"] or uses_dla(config)
-        if backend is not CPU and prepared_model.info.evidence:
-            build_log.note("the error was measured for an earlier build, not for this engine: run `trtserve validate`")
-    elif wants_plan(config):
-        prepared_model = prepared_model.with_new_plan(
-            config, BuildLog(build_log.progress), backend.weight_limit(), lowering=measured_as
-        )
 
-    plan: Files = {}
-    if (planned := prepared_model.planned) is None:
-        source_weights = graph_weights = weights.WeightFile.of(
-            prepared_model.source, *([graph.model] if backend is CPU else [])
-        )
-    else:
-        # Apart from the source's, so that loading the engine reads only the weights that it runs.
-        graph = lower(planned.graph, planned.plan, lowering)
-        shared = [graph.model] if backend is CPU else []
-        graph_weights = weights.WeightFile.of(*shared, others=plan_tensors(planned.plan), name=LOWERED_WEIGHTS)
-        source_weights, plan = weights.WeightFile.of(prepared_model.source), plan_files(planned.plan, graph_weights)
-        for note in (*planned.plan.notes, *(_cpu_notes(planned) if backend is CPU else ())):
+    graph, needs_plan = lower_unplanned(model.prepared, lowering), plan_from is not None or wants_plan(config)
+    if backend is CPU or needs_plan:  # Fail before a slow calibration. TensorRT's compiler makes these checks itself.
+        backend.check(CompileJob(graph, config, model.info, build_log))
+    if needs_plan:
+        model = _plan_precision(model, config, backend, plan_from, build_log)
+    if model.planned is not None:
+        graph = lower(model.planned.graph, model.planned.plan, lowering)
+        for note in (*model.planned.plan.notes, *(_cpu_notes(model.planned) if backend is CPU else ())):
             build_log.note(note)
-    payload, info = backend.compile(CompileJob(graph, config, prepared_model.info, build_log), graph_weights)
-    source = _source_files(prepared_model.source, source_weights)
+
+    source_weights, graph_weights, plan = _pack_weights(model, graph, backend)
+    payload, info = backend.compile(CompileJob(graph, config, model.info, build_log), graph_weights)
+    source = _source_files(model.source, source_weights)
     info = replace(
         info,
         source_sha256=info.source_sha256 or _digest(source),
-        weight_bytes=_weight_bytes(prepared_model, graph, backend),
+        weight_bytes=_weight_bytes(model, graph, backend),
         build_ms=(time.perf_counter() - started) * 1000,
         notes=tuple(build_log.notes),
         warnings=(*info.warnings, *build_log.warnings),
     )
-    return EngineFile(info, asked, payload, source if config.keep_source else {}, plan), prepared_model
+    options = _recorded_options(config, plan_from)
+    return EngineFile(info, options, payload, source if config.keep_source else {}, plan), model
 
 
-def _weight_bytes(prepared_model: PreparedModel, graph: PreparedGraph, backend: Backend) -> int:
-    if backend is CPU:
-        return weights.weight_bytes(graph.model)
-    if prepared_model.planned is None:
-        return weights.weight_bytes(prepared_model.prepared.model)
-    return planned_weight_bytes(prepared_model.planned.graph, prepared_model.planned.plan)
+def _plan_precision(
+    model: PreparedModel, config: BuilderConfig, backend: Backend, plan_from: EngineFile | None, build_log: BuildLog
+) -> PreparedModel:
+    lowering = "cpu" if backend is CPU else "tensorrt"
+    if plan_from is None:
+        return model.with_new_plan(config, BuildLog(build_log.progress), backend.weight_limit(), lowering=lowering)
+    model = model.with_stored_plan(plan_from, config)
+    model.check_accuracy(lowering)
+    if backend is not CPU and model.info.evidence:
+        build_log.note("the error was measured for an earlier build, not for this engine: run `trtserve validate`")
+    return model
+
+
+def _pack_weights(model: PreparedModel, graph: PreparedGraph, backend: Backend) -> tuple[WeightFile, WeightFile, Files]:
+    """Return the weight files of the source model and of the lowered graph, and the files of the precision plan."""
+    lowered = [graph.model] if backend is CPU else []  # A TensorRT plan contains its own weights.
+    if model.planned is None:
+        shared = WeightFile.of(model.source, *lowered)
+        return shared, shared, {}
+    # Two files, so that loading the engine reads only the weights that it runs.
+    graph_weights = WeightFile.of(*lowered, others=plan_tensors(model.planned.plan), name=LOWERED_WEIGHTS)
+    return WeightFile.of(model.source), graph_weights, plan_files(model.planned.plan, graph_weights)
+
+
+def _recorded_options(config: BuilderConfig, plan_from: EngineFile | None) -> dict[str, Any]:
+    options = storable_options(config)
+    if plan_from is not None:  # A reused plan keeps the options that made it.
+        options |= {name: value for name, value in plan_from.options.items() if name in PRECISION_OPTIONS}
+        options["fp16"] = options["fp16"] or uses_dla(config)
+    return options
+
+
+def _verify(engine: LoadedEngine, model: PreparedModel, config: BuilderConfig, build_log: BuildLog) -> LoadedEngine:
+    def run(inputs: Arrays) -> Arrays:
+        return context().run(inputs)
+
+    context, info, planned = cache(engine.create_context), engine.info, model.planned
+    if planned is not None and planned.evaluation is not None:
+        info = replace(info, device_evidence=check_on_data(run, model.prepared, planned, budget_of(config), build_log))
+    else:
+        check_on_generated(run, model.prepared, planned, info, build_log)
+    info = replace(info, notes=(*info.notes, *build_log.notes), warnings=(*info.warnings, *build_log.warnings))
+    return engine.with_info(info)
+
+
+def _weight_bytes(model: PreparedModel, graph: PreparedGraph, backend: Backend) -> int:
+    if backend is not CPU and model.planned is not None:
+        return planned_weight_bytes(model.planned.graph, model.planned.plan)
+    return weight_bytes(graph.model if backend is CPU else model.prepared.model)
 
 
 def _cpu_notes(planned: Planned) -> list[str]:
@@ -224,15 +237,15 @@ def _cpu_notes(planned: Planned) -> list[str]:
     return notes
 
 
-def _public(engine: LoadedEngine) -> Engine:
+def _public_engine(engine: LoadedEngine) -> Engine:
     for warning in engine.info.warnings:
         log.warning("%s", warning)
     return Engine(engine)
 
 
-def _source_files(source: ir.Model, weight_file: weights.WeightFile) -> Files:
-    graph = weights.serialize(source, weight_file)
-    return {onnx_importer.SOURCE_FILE: MemoryBlob(graph.SerializeToString()), weight_file.name: weight_file.blob}
+def _source_files(source: ir.Model, weight_file: WeightFile) -> Files:
+    graph = serialize(source, weight_file).SerializeToString()
+    return {onnx_importer.SOURCE_FILE: MemoryBlob(graph), weight_file.name: weight_file.blob}
 
 
 def _digest(files: Files) -> str:

@@ -1,4 +1,4 @@
-"""Small models with the habits of real ones."""
+"""Small models with the structure and the weight distributions of real ones."""
 
 import numpy as np
 import onnx
@@ -97,7 +97,7 @@ def exported(source, folder, **config):
 
 
 def operators(engine):
-    """Of the graph that a CPU engine runs."""
+    """Return the operator types of the graph that a CPU engine runs."""
     return [
         node.op_type
         for node in onnx.load_from_string(bytes(engine._loaded.file.payload["cpu/model.onnx"].read())).graph.node

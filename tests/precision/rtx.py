@@ -18,7 +18,7 @@ def plan_of(engine):
 
 
 def build_plan(model, shapes):
-    """The errors of a build that no code of ours prepares; none if a plan was built."""
+    """Build with TensorRT-RTX directly, and return its errors: an empty list if it built a plan."""
     library = require_rtx()
     trt, log = library.release.trt, library.log
     builder, mark = trt.Builder(log.logger), log.errors

@@ -51,7 +51,7 @@ def in_true_fp16(lowered, **inputs):
         return ReferenceEvaluator(lowered).run(None, inputs)[0]
 
 
-def test_case_9_a_spelled_out_layer_norm_stays_in_fp32(tmp_path):
+def test_a_decomposed_layer_norm_stays_in_fp32(tmp_path):
     engine, wanted = build(LAYER_NORM, fp16=True), [[1, -1, 1, -1], [0, 0, 0, 0]]
     np.testing.assert_allclose(run(engine, x=ROWS)["y"], wanted, atol=1e-3)
     np.testing.assert_allclose(in_true_fp16(exported(engine, tmp_path), x=ROWS), wanted, atol=1e-3)
@@ -69,14 +69,14 @@ def test_an_unsafe_pin_is_obeyed_and_the_cpu_fails_as_a_gpu_would(tmp_path):
     assert result.failures
 
 
-def test_case_10_a_mask_constant_stays_in_fp32(tmp_path):
+def test_a_mask_constant_stays_in_fp32(tmp_path):
     engine, wanted = build(MASKED, fp16=True), [[0.5, 0.5, 0, 0], [0.25] * 4]
     np.testing.assert_array_equal(run(engine, **PADDED)["y"], wanted)
     np.testing.assert_array_equal(in_true_fp16(exported(engine, tmp_path), **PADDED), wanted)
     assert np.isnan(run(build(MASKED, layer_precision="*=fp16"), **PADDED)["y"]).all()
 
 
-def test_case_11_casts_scales_and_a_loop_body_agree_on_types(tmp_path):
+def test_casts_scales_and_a_loop_body_agree_on_types(tmp_path):
     engine, x = build(LOOP, layer_precision="*=fp16"), np.ones((1, 1, 2, 2), np.int64)
     np.testing.assert_array_equal(run(engine, x=x)["y"], np.full((1, 1, 4, 4), 4, np.float32), strict=True)
     assert engine.info.precisions == {"real": "fp16", "u": "fp16", "y": "fp16"}
@@ -89,7 +89,7 @@ def test_case_11_casts_scales_and_a_loop_body_agree_on_types(tmp_path):
     assert run(build(LOOP, fp16=True), x=odd)["y"].max() == 4 * 683
 
 
-def test_case_1_generated_names_work_in_pins():
+def test_generated_names_work_in_pins():
     source = model("(float[2] x) => (float[2] y) { a = Relu(x)  b = Neg(a)  c = Abs(b)  y = Relu(c) }")
     for node, name in zip(source.graph.node, ("", "n", "n", ""), strict=True):
         node.name = name
@@ -101,7 +101,7 @@ def test_case_1_generated_names_work_in_pins():
     assert sorted(node for layer in layers for node in layer.nodes) == sorted(names)
 
 
-def test_case_3_external_weights_are_halved_and_travel_with_the_engine(cli, tmp_path):
+def test_external_weights_are_halved_and_travel_with_the_engine(cli, tmp_path):
     weights, x = floats(64, 64), floats(1, 64)
     (folder := tmp_path / "elsewhere").mkdir()
     source = model("(float[1,64] x) => (float[1,64] y) { y = MatMul(x, w) }", w=weights)
@@ -113,7 +113,7 @@ def test_case_3_external_weights_are_halved_and_travel_with_the_engine(cli, tmp_
     assert 0 < relative_error(np.load("y.npz")["y"], x @ weights) < 1e-3
 
 
-def test_case_16_the_cpu_says_what_its_fp16_is(cli, tmp_path):
+def test_the_cpu_notes_that_its_fp16_is_simulated(cli, tmp_path):
     save(tmp_path / "m.onnx", RELU)
     report = cli("build", "m.onnx", "-o", "m.engine", "--fp16", "--json").json
     assert (report["backend"], report["precision"], report["inputs"][0]["dtype"]) == ("cpu", "fp16", "float32")
@@ -131,7 +131,7 @@ HAZARDS = {
     ),
     "a guarded division": ("a = Abs(x)  g = Max(a, tiny)  z = Div(x, g)", 0),
     "a guarded logarithm": ("a = Abs(x)  g = Add(a, tiny)  z = Log(g)", 0),
-    "a spelled-out softmax": ("e = Exp(x)  t = ReduceSum(e, last)  z = Div(e, t)", 20),
+    "a decomposed softmax": ("e = Exp(x)  t = ReduceSum(e, last)  z = Div(e, t)", 20),
     "a mask through Where": ("c = Greater(x, two)  m = Where(c, lowest, x)  z = Softmax(m)", 3),
     "a mask that is filled in": (
         "n = Shape(x)  m = ConstantOfShape<value=float[1] {-1e30}>(n)  s = Add(x, m)  z = Softmax(s)",
@@ -176,12 +176,12 @@ def test_measured_ranges_keep_what_no_pattern_shows(size, words):
     )
     data = {"x": 100 * floats(8, 64), "k": np.full((8, 64), size, np.float32)}
     data["r"] = 1 / data["k"]
-    blind, seeing = build(source, fp16=True), build(source, fp16=True, calib=data)
-    assert validate(blind, data).relative_error > 0.005
-    assert any("not checked" in note for note in blind.info.notes)
-    assert seeing.info.precisions == {"m": "fp16", "p": "fp32", "q": "fp32", "y": "fp16"}
-    assert words in seeing.info.precision_reasons["p"]
-    assert seeing.info.evidence[0].relative_error < 1e-3
+    uncalibrated, calibrated = build(source, fp16=True), build(source, fp16=True, calib=data)
+    assert validate(uncalibrated, data).relative_error > 0.005
+    assert any("not checked" in note for note in uncalibrated.info.notes)
+    assert calibrated.info.precisions == {"m": "fp16", "p": "fp32", "q": "fp32", "y": "fp16"}
+    assert words in calibrated.info.precision_reasons["p"]
+    assert calibrated.info.evidence[0].relative_error < 1e-3
 
 
 @pytest.mark.parametrize(("make", "inputs"), [(resnet, {"x": images(2)}), (attention, sequences(1)[0])])
@@ -198,7 +198,7 @@ def test_the_cpu_predicts_a_true_fp16_run(tmp_path, make, inputs):
         ("absent=fp32", "matches no node"),
         ("y=fp64", "GLOB=TYPE"),
         ("y", "GLOB=TYPE"),
-        ("n=fp16", "cannot be obeyed"),
+        ("n=fp16", "cannot be applied"),
         ("dead=fp32", "never run"),
     ],
 )

@@ -21,7 +21,7 @@ INDEX_MOVES = {
 
 @pytest.mark.parametrize("body", INDEX_MOVES.values(), ids=INDEX_MOVES)
 @pytest.mark.parametrize("scores", ["s = Identity(x)", "a = Unsqueeze(x, k)  b = Conv(a, one)  s = Squeeze(b, k)"])
-@pytest.mark.parametrize("calib", [None, PEAK], ids=["blind", "calibrated"])
+@pytest.mark.parametrize("calib", [None, PEAK], ids=["uncalibrated", "calibrated"])
 def test_an_index_stays_exact_wherever_it_is_moved(tmp_path, body, scores, calib):
     outputs = "float[N,2] y" + ", float[N,8] u" * ("u =" in body)
     source = model(
@@ -83,7 +83,7 @@ def test_products_of_points_are_no_heavy_layers(body):
     np.testing.assert_allclose(run(build(source, fp16=True), x=x)["y"], reference(source, x=x)["y"], rtol=1e-6)
 
 
-def test_a_spelled_out_hardswish_is_no_area():
+def test_a_decomposed_hardswish_is_no_area():
     body = "m = MatMul(x, eye)  a = Add(m, three)  c = Clip(a, zero, six)  p = Mul(m, c)"
     body += "  d = Div(p, six)  y = MatMul(d, eye)"
     source = model(f"(float[1,8] x) => (float[1,8] y) {{ {body} }}", eye=EYE, three=f32(3), zero=f32(0), six=f32(6))

@@ -89,7 +89,7 @@ def test_the_largest_weights_give_right_sums_whichever_processor_built_the_engin
     source = model(f"(float[1,64,2,64] x) => (float[1,64,2,64] y) {{ {body} }}", w=ones[..., None, None], m=ones)
     x = np.ones((1, 64, 2, 64), np.float32)
     engine = build(source, int8=True, calib=x)
-    assert {each.integers.numpy().max() for each in read_plan(engine._loaded.file.plan).weights.values()} == {limit}
+    assert {each.integers.numpy().max() for each in read_plan(engine._loaded.file).weights.values()} == {limit}
     np.testing.assert_allclose(run(engine, x=x)["y"], reference(source, x=x)["y"], rtol=0.02)
 
 
@@ -185,14 +185,14 @@ def test_an_old_opset_is_upgraded_without_moving_pixels(opset, resize, mode):
     assert any("upgraded to 13" in note for note in info.notes)
 
 
-def test_case_12_scores_survive_beside_boxes(tmp_path):
+def test_scores_survive_beside_boxes(tmp_path):
     x = np.random.default_rng(0).random((20, 4, 8, 8), np.float32)
     engine, wanted = build(HEAD, int8=True, calib=x), reference(HEAD, x=x[:1])["y"]
     for found in (run(engine, x=x[:1]), reference(exported(engine, tmp_path), x=x[:1])):
         np.testing.assert_allclose(found["y"][:, 4:], wanted[:, 4:], atol=0.02)
 
 
-def test_case_12_lost_scores_fail_although_the_whole_tensor_looks_fine(caplog):
+def test_lost_scores_fail_although_the_whole_tensor_looks_fine(caplog):
     x = np.random.default_rng(0).random((20, 4, 8, 8), np.float32)
     with caplog.at_level(logging.WARNING):
         engine = build(HEAD, int8=True, calib=x, layer_precision="y=int8")
@@ -207,14 +207,14 @@ def test_case_12_lost_scores_fail_although_the_whole_tensor_looks_fine(caplog):
     ("options", "words"),
     [([], "--calib DATA"), (["--calib", "absent"], "does not exist"), (["--calib", "last.npy"], "channels come last")],
 )
-def test_case_13_missing_or_misshapen_data_is_refused(cli, tmp_path, options, words):
+def test_missing_or_misshapen_data_is_refused(cli, tmp_path, options, words):
     save(tmp_path / "m.onnx", CONV)
     np.save("last.npy", floats(5, 8, 8, 3))
     assert words in cli("build", "m.onnx", "-o", "m.engine", "--int8", *options).refusal
     assert not (tmp_path / "m.engine").exists()
 
 
-def test_case_13_float64_is_converted_and_an_inf_is_reported(cli, tmp_path):
+def test_float64_is_converted_and_an_inf_is_reported(cli, tmp_path):
     save(tmp_path / "m.onnx", CONV)
     data = floats(20, 3, 8, 8).astype(np.float64)
     data[7, 1, 2, 3] = np.inf
@@ -225,14 +225,14 @@ def test_case_13_float64_is_converted_and_an_inf_is_reported(cli, tmp_path):
     assert [(each["samples"], each["relative_error"] < 0.03) for each in finished.json["evidence"]] == [(19, True)] * 2
 
 
-def test_case_13_made_up_ranges_mark_the_engine_everywhere(cli, tmp_path):
+def test_placeholder_ranges_mark_the_engine_everywhere(cli, tmp_path):
     save(tmp_path / "m.onnx", CONV)
     assert cli("build", "m.onnx", "-o", "m.engine", "--int8", "--timing-only", "--json").json["timing_only"]
     assert cli("build", "m.engine", "-o", "again.engine", "--json").json["timing_only"]
     assert "only for timing" in cli("profile", "again.engine", "--runs", 1).err
 
 
-def test_a_layer_that_read_only_zeros_is_not_given_a_made_up_range():
+def test_a_layer_that_read_only_zeros_is_not_given_a_placeholder_range():
     engine, x = build(resnet(), int8=True, calib=np.zeros((4, 3, 16, 16), np.float32)), images(1)
     first = resnet().graph.node[0].name
     assert (engine.info.precisions[first], engine.info.precision_reasons[first]) == ("fp32", "'x' held only zeros")

@@ -40,7 +40,7 @@ def test_without_a_budget_a_large_error_is_warned_of_and_validate_names_the_node
 
 
 @pytest.mark.parametrize("budget", [{"max_error": 0.1}, {"min_agreement": 0.9}])
-def test_a_budget_raises_only_the_fragile_layer(budget):
+def test_a_budget_keeps_only_the_fragile_layer_in_fp32(budget):
     engine = build(with_one_fragile_layer(), int8=True, calib=floats(400, 8), **budget)
     assert engine.info.precision_reasons == {"fragile": "the error budget needs it"}
     assert [(each.lowering, each.samples, each.held_out) for each in engine.info.evidence] == [
@@ -72,7 +72,7 @@ def test_held_out_samples_do_not_reach_calibration():
     assert (info.evidence[0].held_out, "also in --calib" in info.warnings[0]) == (False, True)
 
 
-def test_a_budget_out_of_reach_exits_1_and_writes_nothing(cli, tmp_path):
+def test_an_impossible_budget_exits_1_and_writes_nothing(cli, tmp_path):
     save(tmp_path / "m.onnx", resnet())
     np.save("x.npy", images(8))
     finished = cli("build", "m.onnx", "-o", "m.engine", "--int8", "--calib", "x.npy", "--max-error", 1e-6)
@@ -111,11 +111,11 @@ def test_agreement_needs_classes():
 
 
 def test_a_thousand_nodes_are_ranked_with_a_hundred_probes():
-    harms, probes = dict.fromkeys(map(str, range(1000)), 1e-4) | {"17": 3.0, "600": 9.0, "999": 1.0}, []
+    errors, probes = dict.fromkeys(map(str, range(1000)), 1e-4) | {"17": 3.0, "600": 9.0, "999": 1.0}, []
 
-    def harm(nodes):
+    def error_of(nodes):
         probes.append(nodes)
-        return sum(harms[name] for name in nodes)
+        return sum(errors[name] for name in nodes)
 
-    ranked = rank(tuple(harms), harm, BuildLog())
-    assert (ranked[:3], sorted(ranked), len(probes) <= 96) == (("600", "17", "999"), sorted(harms), True)
+    ranked = rank(tuple(errors), error_of, BuildLog())
+    assert (ranked[:3], sorted(ranked), len(probes) <= 96) == (("600", "17", "999"), sorted(errors), True)

@@ -1,3 +1,5 @@
+import json
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -6,6 +8,10 @@ import pytest
 from tests.precision.models import attention, exported, images, relative_error, resnet, sequences
 from tests.support import build, model, run, save, serving
 from trtserve import Builder, BuilderConfig, Client, Engine, InputError, validate
+from trtserve.core.blob import MemoryBlob
+from trtserve.core.option_names import as_keyword, using_spelling
+from trtserve.enginefile import container
+from trtserve.precision.store import read_plan
 
 GOLDEN = Path(__file__).parents[1] / "enginefile/golden/v1-mixed.engine"
 BUILDS = {
@@ -60,7 +66,7 @@ def test_without_the_source_only_the_lowered_weights_are_stored(cli, tmp_path):
     assert hashes(Engine.load("n.engine")) == hashes(Engine.load("m.engine"))
 
 
-def test_a_server_tells_the_evidence(tmp_path):
+def test_a_server_reports_the_measured_error(tmp_path):
     (engine := BUILDS["mixed"]()).save(tmp_path / "m.engine")
     with serving(tmp_path / "m.engine") as server, Client(server.address) as client:
         assert client.engine_info("m") == engine.info
@@ -73,3 +79,19 @@ def test_the_golden_plan_still_runs_and_rebuilds():
     assert relative_error(run(golden, x=x)["y"], run(build(resnet()), x=x)["y"]) < 0.02
     np.testing.assert_array_equal(run(Builder().rebuild(GOLDEN), x=x)["y"], run(golden, x=x)["y"])
     assert validate(golden, x, lowering="tensorrt").relative_error < 0.02
+
+
+@pytest.mark.parametrize(
+    ("entry", "wanted"), [({}, ("inaccurate",)), ({"warnings": None}, ("inaccurate",)), ({"warnings": []}, ())]
+)
+def test_a_plan_stored_without_warnings_takes_the_engines(entry, wanted):
+    golden = container.read(GOLDEN)
+    plan = json.loads(bytes(golden.plan["plan.json"].read())) | entry
+    files = golden.plan | {"plan.json": MemoryBlob(json.dumps(plan).encode())}
+    stored = replace(golden, info=replace(golden.info, warnings=("inaccurate",)), plan=files)
+    assert read_plan(stored).warnings == wanted
+
+
+def test_a_rebuild_names_options_as_python_keywords():
+    with using_spelling(as_keyword), pytest.raises(InputError, match=r"`layer_precision` .* int8=True and fp16=True"):
+        Builder().rebuild(GOLDEN, BuilderConfig(layer_precision="down=fp16"))

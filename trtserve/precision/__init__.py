@@ -1,1 +1,1 @@
-"""FP16 and INT8: the precision plan, how it is made, its lowerings, and how they are measured."""
+"""FP16 and INT8: choose each node's precision, calibrate, lower the result for a backend, and measure its error."""

@@ -1,4 +1,4 @@
-"""Everything that a build could lower, from which any number of plans are put together."""
+"""Find and calibrate the nodes that can be FP16 or INT8. The precision search builds many plans from the result."""
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
@@ -7,6 +7,7 @@ import onnx_ir as ir
 
 from trtserve.core.config import BuilderConfig, has_fp32, pins_of
 from trtserve.core.errors import InputError, NoInt8Error
+from trtserve.core.option_names import option
 from trtserve.core.progress import BuildLog
 from trtserve.core.text import listed, quoted
 from trtserve.data.dataset import Dataset
@@ -18,92 +19,90 @@ from trtserve.graph.shape_inference.inference import Inference, nested_facts
 from trtserve.graph.walk import every_tensor
 from trtserve.precision import fp16_rules
 from trtserve.precision.calibration.calibrator import Calibrator
-from trtserve.precision.calibration.histogram import Histogram
 from trtserve.precision.calibration.int8 import Int8Calibration, calibrate_int8
+from trtserve.precision.calibration.ranges import Histogram
 from trtserve.precision.calibration.rounding import ALL_8_BITS
 from trtserve.precision.float_graph import float_graph
 from trtserve.precision.int8_placement import float_operands, with_followers
 from trtserve.precision.layers import layers_of
-from trtserve.precision.lowering.fp16 import half_slots
+from trtserve.precision.lowering.fp16 import fp16_slots
 from trtserve.precision.pins import Pins
 from trtserve.precision.plan import FP16, INT8, PrecisionPlan
-from trtserve.precision.probe import out_of_reach
+from trtserve.precision.probe import unrunnable_nodes
 
-_PINNED = "--layer-precision says so"
-_RAISED = "the error budget needs it"
+_NEEDED_FOR_BUDGET = "the error budget needs it"
 
 
 @dataclass(frozen=True)
 class PrecisionCandidates:
-    """`base` has the pinned nodes, and the ranges and weights of all. `free` has what a budget may raise."""
-
     graph: PreparedGraph
-    base: PrecisionPlan
-    free: dict[str, list[str]]
-    fixed: frozenset[str]  # Nodes that may not join their INT8 neighbors.
+    base: PrecisionPlan  # Only the pinned nodes' precisions, but the ranges and weights of every candidate.
+    free: dict[str, list[str]]  # By precision: the unpinned candidates, which the search may leave out.
+    fixed: frozenset[str]  # Nodes that must not become INT8 merely because their neighbors are.
 
     def plan(self, fp16: Collection[str], int8: Collection[str]) -> PrecisionPlan:
-        """The plan that lowers these of the free nodes. One that is in both is INT8."""
+        """Return the plan with these of the `free` nodes in FP16 and in INT8. A node in both lists is INT8."""
         base = self.base
         types = dict.fromkeys(fp16, FP16) | base.types
         if not base.prequantized:
             chosen = {*int8, *base.nodes_in(INT8)}
             types |= dict.fromkeys(with_followers(self.graph.model.graph, chosen, self.fixed), INT8)
-        raised = [name for name in self.free[INT8] if types.get(name) != INT8]
-        raised += [name for name in self.free[FP16] if name not in types]
+        higher = [name for name in self.free[INT8] if types.get(name) != INT8]
+        higher += [name for name in self.free[FP16] if name not in types]
         reasons = {name: why for name, why in base.reasons.items() if types.get(name) != INT8}
         weights = {name: each for name, each in base.weights.items() if types.get(name) == INT8}
-        return replace(base, types=types, reasons=dict.fromkeys(raised, _RAISED) | reasons, weights=weights)
+        return replace(base, types=types, reasons=dict.fromkeys(higher, _NEEDED_FOR_BUDGET) | reasons, weights=weights)
 
 
-def gather_choices(
+def find_candidates(
     prepared: PreparedGraph, config: BuilderConfig, data: Dataset | None, weight_limit: int, build_log: BuildLog
 ) -> PrecisionCandidates:
     pins = Pins(pins_of(config), [node.name or "" for node in prepared.source])
-    arrived = bool(quantized_nodes(prepared.model.graph))
+    prequantized = bool(quantized_nodes(prepared.model.graph))
     wants_int8 = config.int8 or INT8 in pins.by_user_node.values()
-    _check_source_of_ranges(config, wants_int8=wants_int8, arrived=arrived)
-    graph, unmerged = _merged_within_pins(prepared, pins, for_int8=wants_int8 or arrived)
+    _check_calibration_options(config, wants_int8=wants_int8, prequantized=prequantized)
+    graph, unmerged = _pinned_float_graph(prepared, pins, for_int8=wants_int8 or prequantized)
     nodes, facts = graph.model.graph, nested_facts(graph.model)
-    beyond = {node.name or "" for node in out_of_reach(nodes)}
-    given = {node.name or "": INT8 for node in quantized_nodes(nodes)}
-    able = _able_nodes(nodes, facts, beyond, given)
-    _check_arrived_pins(graph, pins, given)
-    pinned = pins.resolve(graph, {precision: set(names) for precision, names in able.items()}, build_log)
-    reasons = {name: _PINNED for name, precision in pinned.items() if precision != INT8}
-    if arrived and config.int8:
-        reasons = {name: "it arrived in floating point" for name in layers_of(nodes) if name not in given} | reasons
+    unrunnable = {node.name or "" for node in unrunnable_nodes(nodes)}
+    quantized = {node.name or "": INT8 for node in quantized_nodes(nodes)}
+    supported = _supported_nodes(nodes, facts, unrunnable, quantized)
+    _check_prequantized_pins(graph, pins, quantized)
+    pinned = pins.resolve(graph, {precision: set(names) for precision, names in supported.items()}, build_log)
+    reasons = {name: f"it is pinned by {option('layer_precision')}" for name in pinned if pinned[name] != INT8}
+    if prequantized and config.int8:
+        left = [name for name in layers_of(nodes) if name not in quantized]
+        reasons = dict.fromkeys(left, "the source model does not quantize it") | reasons
     base = PrecisionPlan(
         nodes=tuple(graph.stands_for),
-        types=pinned | given,
+        types=pinned | quantized,
         reasons=reasons,
         pinned=tuple(pinned),
         unmerged=unmerged,
-        prequantized=arrived,
+        prequantized=prequantized,
     )
-    choices = PrecisionCandidates(graph, base, {FP16: [], INT8: []}, frozenset({*pinned, *beyond}))
+    candidates = PrecisionCandidates(graph, base, {FP16: [], INT8: []}, frozenset({*pinned, *unrunnable}))
 
     calibrator = None if data is None else Calibrator(data, weight_limit, build_log)
     histograms: dict[str, Histogram] = {}
     measured = graph
-    if wants_int8 and not arrived:
-        choices, calibration = _with_int8(choices, facts, config, calibrator, weight_limit, build_log)
+    if wants_int8 and not prequantized:
+        candidates, calibration = _with_int8(candidates, facts, config, calibrator, weight_limit, build_log)
         measured, histograms = calibration.graph, calibration.histograms
     elif config.fp16 and calibrator is not None:
         histograms, _ = calibrator.measure(graph.model, every_tensor(nodes))
     if not config.fp16:
-        return choices
-    hazards = fp16_rules.from_ranges(measured.model.graph, histograms)
-    if measured is not graph:  # Equalization changes constants. A rebuild judges the graph without it.
-        hazards |= fp16_rules.from_patterns(measured.model, nested_facts(measured.model), has_fp32=has_fp32(config))
-    hazards |= fp16_rules.from_patterns(graph.model, facts, has_fp32=has_fp32(config))
-    return _with_fp16(choices, [name for name in able[FP16] if name not in pinned], hazards)
+        return candidates
+    hazards = fp16_rules.unsafe_by_range(measured.model.graph, histograms)
+    if measured is not graph:  # Equalization changes constants. A rebuild checks the unequalized graph, so check both.
+        hazards |= fp16_rules.unsafe_by_pattern(measured.model, nested_facts(measured.model), has_fp32=has_fp32(config))
+    hazards |= fp16_rules.unsafe_by_pattern(graph.model, facts, has_fp32=has_fp32(config))
+    return _with_fp16(candidates, [name for name in supported[FP16] if name not in pinned], hazards)
 
 
-def _merged_within_pins(
+def _pinned_float_graph(
     prepared: PreparedGraph, pins: Pins, *, for_int8: bool
 ) -> tuple[PreparedGraph, tuple[str, ...]]:
-    """The float graph, and the nodes that a pin keeps apart from the layer before them."""
+    """Return the float graph, and the nodes that a pin prevents from merging into the preceding layer."""
     unmerged = []
 
     def may_merge(layer: str, follower: str) -> bool:
@@ -115,74 +114,78 @@ def _merged_within_pins(
     return graph, tuple(unmerged)
 
 
-def _able_nodes(nodes: ir.Graph, facts: Inference, beyond: set[str], given: Collection[str]) -> dict[str, list[str]]:
-    """Those that can have each lower precision. In a model that arrived quantized, no more become INT8."""
-    settled = {*beyond, *given}
+def _supported_nodes(
+    nodes: ir.Graph, facts: Inference, unrunnable: set[str], quantized: Collection[str]
+) -> dict[str, list[str]]:
+    """List the nodes that have an FP16 form and an INT8 form. A prequantized model gains no INT8 nodes."""
+    excluded = {*unrunnable, *quantized}
     return {
-        FP16: [n.name or "" for n in nodes.all_nodes() if half_slots(n, facts) and n.name not in settled],
-        INT8: [*given] or [n.name or "" for n in nodes if n.name not in beyond and float_operands(n, facts)],
+        FP16: [n.name or "" for n in nodes.all_nodes() if fp16_slots(n, facts) and n.name not in excluded],
+        INT8: [*quantized] or [n.name or "" for n in nodes if n.name not in unrunnable and float_operands(n, facts)],
     }
 
 
 def _with_int8(
-    choices: PrecisionCandidates,
+    candidates: PrecisionCandidates,
     facts: Inference,
     config: BuilderConfig,
     calibrator: Calibrator | None,
     weight_limit: int,
     build_log: BuildLog,
 ) -> tuple[PrecisionCandidates, Int8Calibration]:
-    graph, base = choices.graph, choices.base
-    layers = [name for name in layers_of(graph.model.graph) if config.int8 and name not in choices.fixed]
+    graph, base = candidates.graph, candidates.base
+    layers = [name for name in layers_of(graph.model.graph) if config.int8 and name not in candidates.fixed]
     if not (chosen := {*layers, *base.nodes_in(INT8)}):
         raise _nothing_for_int8(base.reasons)
-    found = calibrate_int8(graph, chosen, choices.fixed, config, calibrator, weight_limit, build_log)
+    found = calibrate_int8(graph, chosen, candidates.fixed, config, calibrator, weight_limit, build_log)
     if weight_limit < ALL_8_BITS:
-        build_log.note("the weights use 7 bits, because this processor lacks VNNI and its quick kernels saturate on 8")
-    if disobeyed := [f"{name!r}: {why}" for name, why in found.unable.items() if name in base.pinned]:
-        raise InputError(f"--layer-precision asks for INT8 where there is no range. Leave out:{listed(disobeyed)}")
-    free = [name for name in layers if name not in found.unable]
+        build_log.note("the weights use 7 bits, because this CPU lacks VNNI and its fast INT8 kernels overflow with 8")
+    if failed := [f"{name!r}: {why}" for name, why in found.skipped.items() if name in base.pinned]:
+        raise InputError(f"{option('layer_precision')} sets INT8 on nodes with no range. Leave out:{listed(failed)}")
+    free = [name for name in layers if name not in found.skipped]
     if not free and not base.nodes_in(INT8):
-        raise _nothing_for_int8(found.unable)
-    reasons = (_products_left(graph, facts, chosen) if config.int8 else {}) | found.unable | base.reasons
+        raise _nothing_for_int8(found.skipped)
+    reasons = (_unquantizable_layers(graph, facts, chosen) if config.int8 else {}) | found.skipped | base.reasons
     base = replace(base, reasons=reasons, ranges=found.ranges, factors=found.factors, weights=found.weights)
-    return PrecisionCandidates(graph, base, choices.free | {INT8: free}, choices.fixed.union(found.unable)), found
+    fixed = candidates.fixed.union(found.skipped)
+    return PrecisionCandidates(graph, base, candidates.free | {INT8: free}, fixed), found
 
 
-def _with_fp16(choices: PrecisionCandidates, candidates: list[str], hazards: Mapping[str, str]) -> PrecisionCandidates:
-    reasons = choices.base.reasons | {name: hazards[name] for name in candidates if name in hazards}
-    free = [name for name in candidates if name not in hazards]
-    return replace(choices, base=replace(choices.base, reasons=reasons), free=choices.free | {FP16: free})
+def _with_fp16(candidates: PrecisionCandidates, names: list[str], hazards: Mapping[str, str]) -> PrecisionCandidates:
+    reasons = candidates.base.reasons | {name: hazards[name] for name in names if name in hazards}
+    free = [name for name in names if name not in hazards]
+    return replace(candidates, base=replace(candidates.base, reasons=reasons), free=candidates.free | {FP16: free})
 
 
-def _check_source_of_ranges(config: BuilderConfig, *, wants_int8: bool, arrived: bool) -> None:
-    if arrived and (config.calib_cache is not None or config.timing_only or config.calib_method):
+def _check_calibration_options(config: BuilderConfig, *, wants_int8: bool, prequantized: bool) -> None:
+    if prequantized and (config.calib_cache is not None or config.timing_only or config.calib_method):
         raise InputError(
             "the model is already quantized and keeps its own scales: "
-            "leave out --calib-cache, --calib-method and --timing-only"
+            f"leave out {option('calib_cache')}, {option('calib_method')} and {option('timing_only')}"
         )
-    if wants_int8 and not arrived and config.calib is None and config.calib_cache is None and not config.timing_only:
+    has_ranges = prequantized or config.calib is not None or config.calib_cache is not None or config.timing_only
+    if wants_int8 and not has_ranges:
         raise InputError(
-            "INT8 needs real inputs to measure ranges on: give --calib DATA, or --calib-cache FILE. "
-            "To measure only speed, --timing-only makes the ranges up"
+            f"INT8 needs calibration data: give {option('calib', 'DATA')}, or {option('calib_cache', 'FILE')}. "
+            f"To measure only speed, {option('timing_only', True)} uses placeholder ranges"
         )
 
 
-def _check_arrived_pins(graph: PreparedGraph, pins: Pins, given: Collection[str]) -> None:
-    origins = [origin for name in given for origin in graph.stands_for[name]]
-    if raised := [origin for origin in origins if pins.by_user_node.get(origin, INT8) != INT8]:
+def _check_prequantized_pins(graph: PreparedGraph, pins: Pins, quantized: Collection[str]) -> None:
+    origins = [origin for name in quantized for origin in graph.stands_for[name]]
+    if higher := [origin for origin in origins if pins.by_user_node.get(origin, INT8) != INT8]:
         raise InputError(
-            f"--layer-precision cannot raise {quoted(raised, 5)}, whose weights arrived quantized: "
-            "build from the FP32 model instead"
+            f"{option('layer_precision')} cannot raise the precision of {quoted(higher, 5)}, whose weights are "
+            "already quantized: build from the FP32 model instead"
         )
 
 
-def _products_left(graph: PreparedGraph, facts: Inference, chosen: Collection[str]) -> dict[str, str]:
+def _unquantizable_layers(graph: PreparedGraph, facts: Inference, chosen: Collection[str]) -> dict[str, str]:
     left = {}
     for node in graph.model.graph.all_nodes():
         if operator_of(node) in WEIGHTED and node.name not in chosen and float_operands(node, facts):
             nested = node.graph is not graph.model.graph
-            left[node.name or ""] = "INT8 does not enter If or Loop" if nested else "it has no plain, constant weights"
+            left[node.name or ""] = "it is inside an If or a Loop" if nested else "it has no plain, constant weights"
     return left
 
 
@@ -190,5 +193,5 @@ def _nothing_for_int8(reasons: dict[str, str]) -> NoInt8Error:
     lines = [f"{name!r}: {why}" for name, why in reasons.items()]
     return NoInt8Error(
         "no node of this model can be INT8, which needs a convolution or a matrix product with constant FP32 weights. "
-        f"Leave out --int8, or export the model in FP32{listed(lines[:8])}"
+        f"Leave out {option('int8', True)}, or export the model in FP32{listed(lines[:8])}"
     )

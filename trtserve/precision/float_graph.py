@@ -1,4 +1,4 @@
-"""The graph that a plan speaks of: constants folded, and each convolution merged with the scaling that follows it."""
+"""Make the graph that precision plans refer to: constants folded, and scaling merged into the preceding layer."""
 
 from collections.abc import Callable
 
@@ -14,14 +14,14 @@ from trtserve.graph.passes.naming import name_nodes
 from trtserve.graph.passes.prepare import PreparedGraph, forget_recorded_shapes, remove_dead_nodes
 from trtserve.graph.shape_inference.facts import operator_of
 from trtserve.graph.walk import subgraphs_of
-from trtserve.precision.layers import Layer, layers_of
+from trtserve.precision.layers import WeightedLayer, layers_of
 
 PER_CHANNEL_OPSET = 13
-MayMerge = Callable[[str, str], bool]  # Given the user's names of a layer and of the node after it.
+MayMerge = Callable[[str, str], bool]  # Takes the source names of a layer and of the node after it.
 
 
 def float_graph(prepared: PreparedGraph, *, for_int8: bool, may_merge: MayMerge) -> PreparedGraph:
-    """Every node has a name of its own, in subgraphs too. The same arguments give the same bits on any machine."""
+    """Stored plans name its nodes and tensors, so its names and values must be the same on any machine and release."""
     model, notes = prepared.model.clone(), []
     if for_int8 and (opset := model.opset_imports.get("", PER_CHANNEL_OPSET)) < PER_CHANNEL_OPSET:
         model = opsets.upgrade(model, PER_CHANNEL_OPSET)
@@ -53,7 +53,7 @@ def _name_all(graph: PreparedGraph) -> dict[str, tuple[str, ...]]:
     return stands_for
 
 
-def _fold_gemm_factors(layer: Layer, editor: Editor) -> None:
+def _fold_gemm_factors(layer: WeightedLayer, editor: Editor) -> None:
     alpha, beta = (layer.node.attributes.get_float(name, 1.0) for name in ("alpha", "beta"))
     if (alpha, beta) != (1, 1) and layer.bias is not None:
         layer.replace(editor, layer.weights * np.float32(alpha), layer.bias * np.float32(beta))
@@ -61,7 +61,7 @@ def _fold_gemm_factors(layer: Layer, editor: Editor) -> None:
             layer.node.attributes.pop(name, None)
 
 
-def _merge_next(layer: Layer, graph: PreparedGraph, editor: Editor, may_merge: MayMerge) -> bool:
+def _merge_next(layer: WeightedLayer, graph: PreparedGraph, editor: Editor, may_merge: MayMerge) -> bool:
     result, bias, stands_for = layer.node.outputs[0], layer.bias, graph.stands_for
     follower = only_reader(result)
     if follower is None or bias is None or (affine := _affine(follower, result, layer)) is None:
@@ -77,8 +77,8 @@ def _merge_next(layer: Layer, graph: PreparedGraph, editor: Editor, may_merge: M
     return True
 
 
-def _affine(node: ir.Node, operand: ir.Value, layer: Layer) -> tuple[Array, Array] | None:
-    """The gain and the offset for each channel, if that is all that `node` applies to the layer's result."""
+def _affine(node: ir.Node, operand: ir.Value, layer: WeightedLayer) -> tuple[Array, Array] | None:
+    """Return the per-channel gain and offset that `node` applies to the layer's output, or None if it does more."""
     operator, channels = operator_of(node), layer.outputs
     others = [constant_of(value) for value in node.inputs if value is not operand]
     constants = [each.astype(np.float64) for each in others if each is not None]

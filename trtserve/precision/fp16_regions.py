@@ -1,7 +1,7 @@
-"""The parts of a graph that stay in FP32 because of where they are.
+"""Find the nodes that stay in FP32 because of their position in the graph.
 
-FP16 saves time in the heavy layers. The arithmetic around them costs little, and works on raw inputs, coordinates and
-indices, for which FP16's 11 bits and its limit of 65,504 are too few.
+FP16 saves time in the compute-heavy layers, such as convolutions. The arithmetic around them is cheap, and works on raw
+inputs, coordinates and indices, which need more than FP16's 11 bits and its limit of 65,504.
 """
 
 from collections.abc import Iterable
@@ -20,7 +20,7 @@ _ACTIVATIONS = (
     *("Selu", "Sigmoid", "Softplus", "Softsign", "Swish", "Tanh"),
 )
 _RANKING = ("ArgMax", "ArgMin", "TopK")
-# On a layer's result these lose no more than the layer did.
+# Applied to an FP16 layer's output, these operators lose no further precision.
 _HARMLESS = (
     *MOVEMENT,
     *_ACTIVATIONS,
@@ -29,7 +29,7 @@ _HARMLESS = (
     *("AveragePool", "GlobalAveragePool", "GlobalMaxPool", "MaxPool", "ReduceMax", "ReduceMean", "ReduceMin"),
     *("Constant", "DequantizeLinear", "QuantizeLinear", *READS_ONLY_SIZES),
 )
-# Between heavy layers too, these pass on an index or a coordinate, or decide by one.
+# These operators can forward or compare an index or a coordinate, even between heavy layers.
 _CARRYING = (
     *(*MOVEMENT, *COMPARISONS, *_RANKING, "ScatterElements", "ScatterND"),
     *("Abs", "Add", "Cast", "Clip", "Div", "Max", "Min", "Mul", "Neg", "Relu", "Sub"),
@@ -40,14 +40,14 @@ _WIDE_INTEGERS = tuple(ir.DataType[f"{sign}INT{bits}"] for sign in ("", "U") for
 _POINT = 4  # The most coordinates in a point or a box.
 _LARGEST_BIAS = 256
 
-_COORDINATES = "it works on coordinates, which FP16 holds to a whole pixel only up to 2,048"
-_WHOLE_NUMBERS = "it leads to whole numbers, which FP16 holds exactly only up to 2,048"
-_OUTSIDE = "it is arithmetic before the first or after the last heavy layer, where FP16 risks much and saves little"
+_COORDINATES = "it computes coordinates, which FP16 resolves to a pixel only up to 2,048"
+_WHOLE_NUMBERS = "its result becomes an integer, and FP16 represents integers exactly only up to 2,048"
+_OUTSIDE = "it is arithmetic before the first or after the last heavy layer, where FP16 is risky and saves little"
 _PASSES_ON = "it passes on values that FP16 would round"
 
 
-def from_coordinates(graph: ir.Graph, facts: Inference) -> dict[str, str]:
-    """What computes a position or a whole number, back to the heavy layers. The reasons are by node name."""
+def unsafe_coordinates(graph: ir.Graph, facts: Inference) -> dict[str, str]:
+    """Return a reason for each node that computes a coordinate or an integer, back to the nearest heavy layer."""
     heavy, sources = _heavy_layers(graph, facts), _sources_across_bodies(graph)
     kept: dict[str, str] = {}
     seen: set[ir.Value] = set()
@@ -72,8 +72,8 @@ def from_coordinates(graph: ir.Graph, facts: Inference) -> dict[str, str]:
     return kept
 
 
-def from_position(graph: ir.Graph, facts: Inference) -> dict[str, str]:
-    """Arithmetic outside the heavy layers, and whatever carries an unrounded value to it or to an output."""
+def unsafe_by_position(graph: ir.Graph, facts: Inference) -> dict[str, str]:
+    """Return a reason for arithmetic outside the heavy layers, and for nodes that pass unrounded values onward."""
     heavy = _heavy_layers(graph, facts)
     before, after = _outside(graph, heavy, starts=True, ends=True)
     on_floats = (node for node in before | after if any(_is_float(value, facts) for value in _data_of(node)))
@@ -82,7 +82,7 @@ def from_position(graph: ir.Graph, facts: Inference) -> dict[str, str]:
     exact: set[ir.Value] = {*graph.inputs, *sources}
     for node in graph.all_nodes():
         is_outside = node in before or node in after
-        # In a model of activations alone, --fp16 can mean nothing but those.
+        # In a model with only activation functions, those are the nodes that FP16 was requested for.
         rounds = node in heavy or (not heavy and not arithmetic and node.op_type in _ACTIVATIONS)
         carries = (is_outside or node.op_type in _CARRYING) and not rounds
         if node in arithmetic or (carries and _reads_exact(node, exact, facts, is_outside=is_outside)):
@@ -103,7 +103,7 @@ def from_position(graph: ir.Graph, facts: Inference) -> dict[str, str]:
 def _heavy_layers(graph: ir.Graph, facts: Inference) -> set[ir.Node]:
     layers = {node for node in graph.all_nodes() if node.op_type in HEAVY or is_integer_operator(node)}
     small = {node for node in layers if _transforms_points(node, facts)}
-    # A model's only layers may be 4 wide. Matrices of 2 or 3 are geometry wherever they are.
+    # Layers 4 wide count if the model has no others. Matrices 2 or 3 wide are always geometry.
     layers = layers - small or {node for node in small if _has_4_wide_weights(node)}
     # An embedding is often most of a model's weights.
     lookups = {node for node in graph if node.op_type == "Gather" and constant_of(node.inputs[0]) is not None}
@@ -112,7 +112,7 @@ def _heavy_layers(graph: ir.Graph, facts: Inference) -> set[ir.Node]:
 
 
 def _transforms_points(node: ir.Node, facts: Inference) -> bool:
-    """Whether it multiplies by a matrix as small as a rotation or a change of box format, or points by points."""
+    """Whether the node is geometry: it multiplies by a matrix of at most 4x4, or multiplies points by points."""
 
     def is_short(size: object) -> bool:
         return isinstance(size, int) and 1 < size <= _POINT
@@ -131,13 +131,16 @@ def _has_4_wide_weights(node: ir.Node) -> bool:
 
 
 def _outside(graph: ir.Graph, heavy: set[ir.Node], *, starts: bool, ends: bool) -> tuple[set[ir.Node], set[ir.Node]]:
-    """The nodes with no heavy layer before them, and those with none after. A body may lie between heavy layers."""
+    """Return the nodes with no heavy layer before them, and those with none after them.
+
+    `starts` and `ends` say whether that is true of `graph` itself, which may be a subgraph.
+    """
 
     def is_light(node: ir.Node) -> bool:
         return node not in heavy and all(heavy.isdisjoint(body.all_nodes()) for body in subgraphs_of(node))
 
-    late: set[ir.Value] = set()  # A heavy layer went into these.
-    early: set[ir.Value] = set()  # These go into a heavy layer.
+    late: set[ir.Value] = set()  # Downstream of a heavy layer.
+    early: set[ir.Value] = set()  # Upstream of a heavy layer.
     for node in graph:
         if not is_light(node) or not late.isdisjoint(_data_of(node)):
             late.update(node.outputs)
@@ -158,7 +161,7 @@ def _outside(graph: ir.Graph, heavy: set[ir.Node], *, starts: bool, ends: bool) 
 
 
 def _sources_across_bodies(graph: ir.Graph) -> dict[ir.Value, list[ir.Value]]:
-    """What may become each input of a body, and each result of an If or a Loop."""
+    """Map each subgraph input, and each output of an If or a Loop, to the values that may flow into it."""
     sources: dict[ir.Value, list[ir.Value]] = {}
     for node in graph.all_nodes():
         if bodies := subgraphs_of(node):
@@ -168,14 +171,14 @@ def _sources_across_bodies(graph: ir.Graph) -> dict[ir.Value, list[ir.Value]]:
 
 
 def _data_of(node: ir.Node) -> Iterable[ir.Value]:
-    """The tensors whose values go into its results."""
+    """Return the inputs whose values flow into the node's outputs."""
     if node.op_type in READS_ONLY_SIZES:
         return ()
     return values_read_by(node)[: 1 if node.op_type in ("Clip", "PRelu", "Resize", "Upsample") else None]
 
 
 def _reads_exact(node: ir.Node, exact: set[ir.Value], facts: Inference, *, is_outside: bool) -> bool:
-    """Whether an operand may hold more than FP16 does. Between heavy layers, a small constant is only a weight."""
+    """Whether an operand may need more precision than FP16 has. Between heavy layers, small constants do not."""
     if node.op_type == "Cast" and facts.site(node).fact(0).dtype in (*_WIDE_INTEGERS, ir.DataType.DOUBLE):
         return True
     floats = [value for value in _data_of(node) if _is_float(value, facts)]
@@ -190,7 +193,7 @@ def _is_float(value: ir.Value | None, facts: Inference) -> bool:
 
 
 def _is_bias(node: ir.Node, heavy: set[ir.Node]) -> bool:
-    """It fuses with its layer."""
+    """Whether the node adds a small bias to a heavy layer's output, and so fuses with that layer."""
     constants = [each for each in map(constant_of, node.inputs) if each is not None]
     if node.op_type != "Add" or len(constants) != 1 or heavy.isdisjoint(node.predecessors()):
         return False

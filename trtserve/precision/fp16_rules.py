@@ -1,4 +1,4 @@
-"""Which nodes would overflow or vanish in FP16, and why."""
+"""Find the nodes that would overflow or underflow in FP16, with the reason for each."""
 
 import math
 from collections.abc import Mapping
@@ -11,52 +11,53 @@ from trtserve.graph.edit import constant_of, input_of
 from trtserve.graph.operators import COMPARISONS, MOVEMENT, READS_ONLY_SIZES, WEIGHTED
 from trtserve.graph.shape_inference.inference import Inference
 from trtserve.graph.walk import subgraphs_of
-from trtserve.precision.calibration.histogram import Histogram
-from trtserve.precision.fp16_regions import from_coordinates, from_position
+from trtserve.precision.calibration.ranges import Histogram
+from trtserve.precision.fp16_regions import unsafe_by_position, unsafe_coordinates
 from trtserve.precision.lowering.parser_faults import fp16_fault
 
-LARGEST = 65504 / 2  # FP16's largest number, with room for a sum or for inputs beyond the calibration data.
-SMALLEST = 2.0**-14  # Below this FP16 loses digits, and below 2^-24 everything.
+LARGEST = 65504 / 2  # FP16's largest number, halved to leave room for a sum or for unseen inputs.
+SMALLEST = 2.0**-14  # FP16's smallest normal number. Smaller ones lose digits.
 _LONG_SUM = 1024
-_REACH = 6  # How many nodes back a need for precision extends.
+_REACH = 6  # How many nodes upstream of a sensitive one also stay in FP32.
 _WIDE_INTEGERS = (ir.DataType.INT32, ir.DataType.INT64, ir.DataType.UINT32, ir.DataType.UINT64)
 _NORMALIZERS = ("GroupNormalization", "InstanceNormalization", "LayerNormalization", "RMSNormalization")
-# Whatever these read, they give a number that FP16 holds.
+# The outputs of these operators are within FP16's range for any input.
 _BOUNDED = ("Cos", "Erf", "HardSigmoid", "Hardmax", "Log", "Sigmoid", "Sign", "Sin", "Softmax", "Softsign", "Tanh")
 _SELF_CONTAINED = ("LpNormalization", "LRN", "MeanVarianceNormalization", "ReduceL2", "ReduceLogSumExp")
 _SUMS = ("CumSum", "ReduceL1", "ReduceSum")
 _SHRINK_A_PRODUCT = ("Div", "Pow", "Reciprocal", "Sqrt", *COMPARISONS)
 _BEFORE_DIVISOR = ("Abs", "Add", "Cast", "Clip", "Expand", "Identity", "Max", "Reshape", "Sqrt", "Sum", "Unsqueeze")
+_SQUARES = "it computes squares, which overflow FP16 for values of 256 or more"
 
 
 @dataclass(frozen=True)
 class _Hazard:
-    """Travels with a tensor that FP16 may not hold, until something brings it back into range."""
+    """Marks a tensor that may be outside FP16's range. It propagates until a node brings the values back in range."""
 
     reason: str
-    certain: bool = False  # It comes from a constant, so it outlasts a layer.
-    small: bool = False
+    certain: bool = False  # It comes from a constant, so it propagates through weighted layers too.
+    small: bool = False  # Underflow, not overflow.
 
 
-def from_patterns(model: ir.Model, facts: Inference, *, has_fp32: bool) -> dict[str, str]:
-    """The reason for each node to keep, by its name. This needs no data.
+def unsafe_by_pattern(model: ir.Model, facts: Inference, *, has_fp32: bool) -> dict[str, str]:
+    """Return a reason for each node that must stay in FP32, judged from the graph alone.
 
-    A DLA with no GPU behind it has no FP32, so there only a known hazard counts, and not a node's position.
+    `has_fp32` is False for a DLA without GPU fallback. A node's position in the graph is then not a reason.
     """
     kept: dict[str, str] = {}
-    _follow_hazards(model.graph, facts, {}, kept)
+    _trace_hazards(model.graph, facts, {}, kept)
     sizes: set[ir.Value] = set()
     for node in model.graph.all_nodes():
         name, variables = node.name or "", [value for value in node.inputs if value and constant_of(value) is None]
         if node.op_type in READS_ONLY_SIZES or (variables and sizes.issuperset(variables)):
             sizes.update(node.outputs)
-            kept.setdefault(name, "it computes with sizes, which FP16 holds exactly only up to 2,048")
+            kept.setdefault(name, "it computes with tensor sizes, which FP16 represents exactly only up to 2,048")
         elif node.op_type in ("Div", "Mul") and any(_is_large_size(value, sizes, facts) for value in variables):
             kept.setdefault(name, "it scales by a size, which may be too large for FP16")
         elif node.op_type in _SELF_CONTAINED:
             kept.setdefault(name, "it sums squares or exponentials, which overflow FP16")
         elif _has_tiny_variance(node):
-            kept.setdefault(name, "it divides by a variance that vanishes in FP16")
+            kept.setdefault(name, "it divides by a variance that underflows FP16")
         elif fault := fp16_fault(node):
             kept.setdefault(name, fault)
         first = input_of(node, 0)
@@ -65,12 +66,12 @@ def from_patterns(model: ir.Model, facts: Inference, *, has_fp32: bool) -> dict[
                 kept.setdefault(earlier.name or "", reason)
         if node.op_type != "Mul" and any(0 < _magnitude(value) < SMALLEST for value in node.inputs):
             for guard in _path_to_divisor(node):
-                kept.setdefault(guard.name or "", "it guards a division or a logarithm with a constant that FP16 loses")
-    return (from_position(model.graph, facts) if has_fp32 else {}) | from_coordinates(model.graph, facts) | kept
+                kept.setdefault(guard.name or "", "the epsilon of a division or a logarithm underflows FP16")
+    return (unsafe_by_position(model.graph, facts) if has_fp32 else {}) | unsafe_coordinates(model.graph, facts) | kept
 
 
-def from_ranges(graph: ir.Graph, histograms: Mapping[str, Histogram]) -> dict[str, str]:
-    """The nodes that read or write a tensor that left FP16's range on the calibration data."""
+def unsafe_by_range(graph: ir.Graph, histograms: Mapping[str, Histogram]) -> dict[str, str]:
+    """Return a reason for each node that reads or writes a tensor that left FP16's range on the calibration data."""
     kept: dict[str, str] = {}
     for node in graph:
         for value in (*node.outputs, *node.inputs):
@@ -78,64 +79,61 @@ def from_ranges(graph: ir.Graph, histograms: Mapping[str, Histogram]) -> dict[st
                 continue
             divides = any(_divides_by(reader, value) for reader in value.consumers())
             if seen.largest > LARGEST:
-                kept.setdefault(node.name or "", f"{value.name!r} reached {seen.largest:.3g}, and FP16 ends at 65,504")
+                kept.setdefault(node.name or "", f"{value.name!r} reached {seen.largest:.3g}; FP16's limit is 65,504")
             elif 0 < (least := seen.smallest if divides else seen.largest) < SMALLEST:
-                kept.setdefault(node.name or "", f"{value.name!r} is as small as {least:.3g}, which FP16 loses")
+                kept.setdefault(node.name or "", f"{value.name!r} is as small as {least:.3g}, which underflows FP16")
     return kept
 
 
-def _follow_hazards(graph: ir.Graph, facts: Inference, hazards: dict[ir.Value, _Hazard], kept: dict[str, str]) -> None:
+def _trace_hazards(graph: ir.Graph, facts: Inference, hazards: dict[ir.Value, _Hazard], kept: dict[str, str]) -> None:
     for node in graph:
         read = [hazards[value] for value in node.inputs if value in hazards]
-        arriving = max(read, key=lambda hazard: hazard.certain, default=None)
+        incoming = max(read, key=lambda hazard: hazard.certain, default=None)
         if nested := subgraphs_of(node):
             for body in nested:
-                hazards.update(dict.fromkeys(body.inputs, arriving) if arriving else {})
-                _follow_hazards(body, facts, hazards, kept)
-            leaving = next((hazards[value] for body in nested for value in body.outputs if value in hazards), None)
+                hazards.update(dict.fromkeys(body.inputs, incoming) if incoming else {})
+                _trace_hazards(body, facts, hazards, kept)
+            outgoing = next((hazards[value] for body in nested for value in body.outputs if value in hazards), None)
         else:
-            raised = _raised_by(node, facts)
-            leaving = arriving if arriving and (arriving.certain or not raised) else raised
-            if leaving is not None:
-                kept.setdefault(node.name or "", leaving.reason)
-                if leaving is not raised and _ends(leaving, node, hazards):
-                    leaving = raised
-            if node.op_type in ("Clip", "Max", "Min") and leaving is raised and not _is_huge_floor(node):
-                leaving = None  # A bound that is never reached.
-            if raised is not None and raised.reason == _SQUARES:
-                _keep_centring(node, kept)
-        if leaving is not None:
-            hazards.update({value: leaving for value in node.outputs if facts[value].dtype in (0, ir.DataType.FLOAT)})
+            created = _hazard_of(node, facts)
+            outgoing = incoming if incoming and (incoming.certain or not created) else created
+            if outgoing is not None:
+                kept.setdefault(node.name or "", outgoing.reason)
+                if outgoing is not created and _ends_hazard(outgoing, node, hazards):
+                    outgoing = created
+            if node.op_type in ("Clip", "Max", "Min") and outgoing is created and not _forces_overflow(node):
+                outgoing = None  # The huge constant is only a bound, and does not reach the output.
+            if created is not None and created.reason == _SQUARES:
+                _keep_mean_subtraction(node, kept)
+        if outgoing is not None:
+            hazards.update({value: outgoing for value in node.outputs if facts[value].dtype in (0, ir.DataType.FLOAT)})
 
 
-_SQUARES = "it works on squares, which overflow FP16 from 256"
-
-
-def _raised_by(node: ir.Node, facts: Inference) -> _Hazard | None:
+def _hazard_of(node: ir.Node, facts: Inference) -> _Hazard | None:
     operator = node.op_type
     magnitudes = [_magnitude(value) for value in node.inputs]
     if operator == "ConstantOfShape" and "value" in node.attributes:
         magnitudes = [_largest_finite(node.attributes["value"].as_tensor().numpy())]
     if (largest := max(magnitudes, default=0)) > LARGEST:
-        return _Hazard(f"it depends on a constant of size {largest:.3g}, and FP16 ends at 65,504", certain=True)
+        return _Hazard(f"it depends on a constant of size {largest:.3g}; FP16's limit is 65,504", certain=True)
     if operator in ("Mul", *WEIGHTED) and (tiny := [size for size in magnitudes[:2] if 0 < size < SMALLEST]):
-        return _Hazard(f"it depends on a factor of {tiny[0]:.3g}, which FP16 loses", certain=True, small=True)
+        return _Hazard(f"it depends on a factor of {tiny[0]:.3g}, which underflows FP16", certain=True, small=True)
     exponent = constant_of(input_of(node, 1)) if operator == "Pow" else None
     squared = operator == "Mul" and _same_values(*node.inputs)
     if squared or operator == "ReduceSumSquare" or (exponent is not None and exponent.max(initial=0) >= 2):
         return _Hazard(_SQUARES)
     if operator in ("Cosh", "Exp", "ReduceProd", "Sinh"):
-        return _Hazard("it works on exponentials or long products, which overflow FP16")
+        return _Hazard("it computes exponentials or long products, which overflow FP16")
     if operator == "Cast" and (source := node.inputs[0]) and facts[source].dtype in _WIDE_INTEGERS:
         is_data = facts[source].elements is None and facts[node.outputs[0]].dtype == ir.DataType.FLOAT
         if is_data and _feeds_arithmetic(node):
-            return _Hazard("it computes with whole numbers, which FP16 holds exactly only up to 2,048")
+            return _Hazard("it computes with integers, which FP16 represents exactly only up to 2,048")
     if operator in _SUMS and _terms(node, facts) > _LONG_SUM:
-        return _Hazard("it works on a long sum, which may overflow FP16")
+        return _Hazard("it computes a long sum, which may overflow FP16")
     return None
 
 
-def _ends(hazard: _Hazard, node: ir.Node, hazards: Mapping[ir.Value, _Hazard]) -> bool:
+def _ends_hazard(hazard: _Hazard, node: ir.Node, hazards: Mapping[ir.Value, _Hazard]) -> bool:
     operator, last = node.op_type, node.inputs[-1]
     if operator in (*_BOUNDED, *_NORMALIZERS, "LpNormalization", "MeanVarianceNormalization"):
         return True
@@ -149,8 +147,8 @@ def _ends(hazard: _Hazard, node: ir.Node, hazards: Mapping[ir.Value, _Hazard]) -
     return not hazard.certain and operator in (*WEIGHTED, "Div")
 
 
-def _is_huge_floor(node: ir.Node) -> bool:
-    """Whether a Clip, a Max or a Min forces its result beyond FP16."""
+def _forces_overflow(node: ir.Node) -> bool:
+    """Whether a Clip, a Max or a Min forces its output outside FP16's range."""
     constants = [constant_of(value) for value in node.inputs]
     floors = constants[1:2] if node.op_type == "Clip" else constants if node.op_type == "Max" else []
     ceilings = constants[2:] if node.op_type == "Clip" else constants if node.op_type == "Min" else []
@@ -165,10 +163,10 @@ def _needs_exact_input(node: ir.Node) -> str | None:
         or any(each.op_type in ("Pow", "Reciprocal") for each in node.predecessors())
     )
     if (scales_down or node.op_type in _SHRINK_A_PRODUCT) and any(map(_holds_a_product, node.inputs)):
-        return "it works on products, such as areas, which overflow FP16 from 256 by 256"
+        return "it computes products, such as box areas, which overflow FP16 from 256 by 256"
     if node.op_type in ("Cos", "Sin", "Tan"):
-        return "it leads to an angle, which FP16 holds too coarsely once it is large"
-    return "it leads to a logarithm, whose operand FP16 may round to 0" if node.op_type == "Log" else None
+        return "it computes an angle, and FP16 is too coarse for large angles"
+    return "it feeds a logarithm, whose operand FP16 may round to 0" if node.op_type == "Log" else None
 
 
 def _holds_a_product(value: ir.Value | None, depth: int = _REACH) -> bool:
@@ -181,14 +179,14 @@ def _holds_a_product(value: ir.Value | None, depth: int = _REACH) -> bool:
 
 
 def _is_a_gate(node: ir.Node) -> bool:
-    """Whether its result is about 0 to 1, as the second factor in a spelled-out SiLU, GELU or HardSwish."""
+    """Whether the node's output is about 0 to 1, like the second factor of a decomposed SiLU, GELU or HardSwish."""
     is_shifted = node.op_type in ("Add", "Div", "Mul") and any(constant_of(each) is not None for each in node.inputs)
     is_clipped = node.op_type == "Clip" and 0 < _magnitude(input_of(node, 2)) + node.attributes.get_float("max", 0) <= 6
     return node.op_type in _BOUNDED or is_clipped or (is_shifted and any(map(_is_a_gate, node.predecessors())))
 
 
 def _arithmetic_up_to(last: ir.Node) -> set[ir.Node]:
-    """`last` and the few nodes before it, back to a layer or to a function that bounds its result."""
+    """Return `last` and the few nodes before it, stopping at a weighted layer or a bounded function."""
     found = frontier = {last}
     for _ in range(_REACH):
         open_ended = (node for node in frontier if node is last or node.op_type not in (*_BOUNDED, *_NORMALIZERS))
@@ -214,8 +212,8 @@ def _feeds_arithmetic(node: ir.Node, depth: int = 4) -> bool:
     )
 
 
-def _keep_centring(square: ir.Node, kept: dict[str, str]) -> None:
-    """Keep a spelled-out layer normalization whole, so that a backend still recognizes it."""
+def _keep_mean_subtraction(square: ir.Node, kept: dict[str, str]) -> None:
+    """Keep all of a decomposed layer normalization in FP32, so that a backend still recognizes the pattern."""
     centered = None if square.inputs[0] is None else square.inputs[0].producer()
     if centered is not None and centered.op_type == "Sub":
         for mean in centered.predecessors():
@@ -253,7 +251,7 @@ def _is_large_size(value: ir.Value, sizes: set[ir.Value], facts: Inference) -> b
 
 
 def _terms(node: ir.Node, facts: Inference) -> float:
-    """How many numbers go into each result of a sum; infinite if that is not known."""
+    """Return how many values are summed into each output element, or infinity if that is unknown."""
     before, after = (facts[value].shape for value in (node.inputs[0], node.outputs[0]) if value is not None)
     if before is None or after is None or node.op_type == "CumSum":
         return math.inf
@@ -265,7 +263,7 @@ def _terms(node: ir.Node, facts: Inference) -> float:
 
 
 def _magnitude(value: ir.Value | None) -> float:
-    """The largest finite magnitude in an FP32 constant, or else 0."""
+    """Return the largest finite magnitude in an FP32 constant, or 0 for any other value."""
     content = constant_of(value)
     return 0.0 if content is None else _largest_finite(content)
 

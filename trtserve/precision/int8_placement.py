@@ -1,4 +1,4 @@
-"""Which nodes join the INT8 layers around them, and which tensors then need a range."""
+"""Decide which other nodes become INT8 along with the INT8 layers, and which tensors then need a range."""
 
 from collections.abc import Collection
 
@@ -8,7 +8,7 @@ from trtserve.graph.edit import constant_of, input_of, only_reader
 from trtserve.graph.operators import WEIGHTED
 from trtserve.graph.shape_inference.facts import operator_of
 from trtserve.graph.shape_inference.inference import Inference
-from trtserve.precision.layers import Layer
+from trtserve.precision.layers import WeightedLayer
 
 _NEVER_NEGATIVE = ("Abs", "Exp", "HardSigmoid", "Relu", "Sigmoid", "Softmax", "Softplus")
 _KEEPS_SIGN = ("Add", "AveragePool", "Concat", "Flatten", "GlobalAveragePool", "GlobalMaxPool", "Identity", "MaxPool")
@@ -16,7 +16,7 @@ _KEEPS_SIGN_OF_FIRST = ("ReduceMean", "Reshape", "Slice", "Split", "Squeeze", "T
 
 
 def rectifier_limit(node: ir.Node) -> float | None:
-    """The upper bound of a Relu, or of a Clip from 0. None for any other node."""
+    """Return the upper bound of a Relu or of a Clip from 0, or None for any other node."""
     if operator_of(node) == "Relu":
         return float("inf")
     if operator_of(node) != "Clip" or (low := constant_of(input_of(node, 1))) is None or low.item() != 0:
@@ -26,13 +26,13 @@ def rectifier_limit(node: ir.Node) -> float | None:
 
 
 def rectifier_after(node: ir.Node) -> ir.Node | None:
-    """The Relu or Clip that a convolution or an Add can absorb."""
+    """Return the Relu or Clip that fuses into this Conv or Add, if there is one."""
     reader = only_reader(node.outputs[0]) if operator_of(node) in ("Conv", "Add") else None
     return reader if reader is not None and rectifier_limit(reader) is not None else None
 
 
 def non_negative(graph: ir.Graph) -> set[str]:
-    """The tensors that cannot be negative, whatever the inputs."""
+    """Return the names of the tensors that cannot be negative for any input."""
     found: set[ir.Value | None] = set()
     for node in graph:
         operator = operator_of(node)
@@ -45,7 +45,7 @@ def non_negative(graph: ir.Graph) -> set[str]:
 
 
 def last_layers(graph: ir.Graph) -> set[str]:
-    """Layers with no other after them. Their results stay in floating point: a head mixes boxes with scores."""
+    """Return the layers that feed no other. Their outputs stay float, since a head may mix boxes with scores."""
     feeds_layer: set[ir.Node] = set()
     for node in reversed(graph):
         if any(reader in feeds_layer or reader.op_type in WEIGHTED for reader in node.successors()):
@@ -54,7 +54,7 @@ def last_layers(graph: ir.Graph) -> set[str]:
 
 
 def with_followers(graph: ir.Graph, chosen: Collection[str], fixed: Collection[str]) -> list[str]:
-    """`chosen`, and the nodes that pass integers between its convolutions. Nodes in `fixed` are never added."""
+    """Return `chosen`, plus the nodes that can pass INT8 tensors between its convolutions, except those in `fixed`."""
     last, result = last_layers(graph), []
     integers: set[ir.Value | None] = set()
 
@@ -84,8 +84,8 @@ def with_followers(graph: ir.Graph, chosen: Collection[str], fixed: Collection[s
 
 
 def float_operands(node: ir.Node, facts: Inference) -> list[int]:
-    """The inputs of an INT8 node that are quantized as whole tensors."""
-    if Layer.of(node) is not None:
+    """Return the indices of the inputs that are quantized per tensor when the node is INT8."""
+    if WeightedLayer.of(node) is not None:
         return [0]
     is_product = operator_of(node) in WEIGHTED
     return [
@@ -95,8 +95,8 @@ def float_operands(node: ir.Node, facts: Inference) -> list[int]:
     ]
 
 
-def tensors_to_range(graph: ir.Graph, int8: Collection[str], facts: Inference) -> list[ir.Value]:
-    """Every tensor that either lowering may quantize when these nodes, or some of them, are INT8."""
+def tensors_needing_ranges(graph: ir.Graph, int8: Collection[str], facts: Inference) -> list[ir.Value]:
+    """Return every tensor that either lowering may quantize when all or some of the `int8` nodes are INT8."""
     tensors: dict[ir.Value | None, None] = {}
     for node in graph:
         if node.name in int8:

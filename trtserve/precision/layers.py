@@ -1,4 +1,4 @@
-"""Convolutions and matrix products with constant FP32 weights, seen as one kind of thing."""
+"""A common view of the convolutions and matrix products that have constant FP32 weights."""
 
 import math
 from dataclasses import dataclass
@@ -14,19 +14,19 @@ from trtserve.graph.shape_inference.facts import operator_of
 
 
 def output_axis(node: ir.Node) -> int:
-    """The axis of a node's weights that holds its output channels."""
+    """Return the axis of the node's weights that holds the output channels."""
     transposed = node.attributes.get_int("transB", 0)
     return 0 if node.op_type == "Conv" or transposed else 1
 
 
 @dataclass(frozen=True)
-class Layer:
-    """A view of a node. It follows changes to the node's weights."""
+class WeightedLayer:
+    """A live view of a node: its properties reflect later changes to the node's weights."""
 
     node: ir.Node
 
     @classmethod
-    def of(cls, node: ir.Node) -> "Layer | None":
+    def of(cls, node: ir.Node) -> "WeightedLayer | None":
         if operator_of(node) not in WEIGHTED or len(node.inputs) < 2 or node.inputs[0] is None:
             return None
         weights, bias = node.inputs[1], input_of(node, 2)
@@ -70,7 +70,7 @@ class Layer:
 
     @property
     def width(self) -> int:
-        """How many values one output is computed from."""
+        """The number of input values that one output value is computed from."""
         return self.weights.size // self.outputs
 
     @property
@@ -80,7 +80,7 @@ class Layer:
 
     @property
     def bias(self) -> Array | None:
-        """Zeros where the operator could have one. None where it cannot."""
+        """The bias of each output channel: zeros if the node omits it, and None if the operator cannot take one."""
         bias = constant_of(input_of(self.node, 2))
         if not self.is_regular and self.node.attributes.get_int("group", 1) > 1:
             return None
@@ -89,7 +89,7 @@ class Layer:
         return np.broadcast_to(np.float32(0) if bias is None else bias.reshape(-1), self.outputs)
 
     def matrix(self) -> Array:
-        """The weights as [groups, outputs, width]."""
+        """Return the weights as [groups, outputs, width]."""
         return np.moveaxis(self.weights, self.axis, 0).reshape(self.groups, -1, self.width)
 
     def from_matrix(self, matrix: Array) -> Array:
@@ -97,12 +97,12 @@ class Layer:
         return np.ascontiguousarray(np.moveaxis(matrix.reshape(shape), 0, self.axis))
 
     def by_input_channel(self) -> Array:
-        """The weights of a regular layer as [groups, outputs, input channels, kernel positions]."""
+        """Return the weights of a regular layer as [groups, outputs, input channels, kernel positions]."""
         matrix = self.matrix()
         return matrix.reshape(*matrix.shape[:2], -1, math.prod(self.weights.shape[2:]))
 
     def along_outputs(self, vector: Array) -> Array:
-        """One value for each output channel, shaped to broadcast against the weights."""
+        """Reshape one value per output channel so that it broadcasts against the weights."""
         return vector.reshape([-1 if axis == self.axis else 1 for axis in range(self.weights.ndim)])
 
     def replace(self, editor: Editor, weights: Array, bias: Array | None = None) -> None:
@@ -111,7 +111,7 @@ class Layer:
             editor.set_input(self.node, 2, editor.constant(f"{self.name}/bias", bias.astype(np.float32)))
 
     def patches(self, values: Array, count: int, random: np.random.Generator) -> Array:
-        """Up to `count` of the patches that a regular layer reads from `values`, as [groups, rows, width]."""
+        """Sample up to `count` of the patches that a regular layer reads from `values`, as [groups, rows, width]."""
         if self.node.op_type != "Conv":
             rows = values.reshape(-1, self.width)
             return rows[random.permutation(len(rows))[:count]][None]
@@ -119,7 +119,7 @@ class Layer:
         dilations, strides = (attributes.get_ints(name, [1] * len(kernel)) for name in ("dilations", "strides"))
         spans = [(size - 1) * dilation + 1 for size, dilation in zip(kernel, dilations, strict=True)]
         pads = attributes.get_ints("pads", [0] * 2 * len(kernel))
-        if attributes.get_string("auto_pad", "").startswith("SAME"):  # Near enough for statistics.
+        if attributes.get_string("auto_pad", "").startswith("SAME"):  # Approximate padding is enough for statistics.
             pads = [span // 2 for span in spans] * 2
         if any(pads):
             values = np.pad(values, [(0, 0), (0, 0), *zip(pads[: len(kernel)], pads[len(kernel) :], strict=True)])
@@ -131,5 +131,5 @@ class Layer:
         return picked.reshape(-1, self.groups, self.width).transpose(1, 0, 2)
 
 
-def layers_of(graph: ir.Graph) -> dict[str, Layer]:
-    return {layer.name: layer for layer in map(Layer.of, graph) if layer is not None}
+def layers_of(graph: ir.Graph) -> dict[str, WeightedLayer]:
+    return {layer.name: layer for layer in map(WeightedLayer.of, graph) if layer is not None}

@@ -1,30 +1,31 @@
-"""What `--layer-precision` asks of each node."""
+"""Match the `layer_precision` patterns to nodes. A pin is a precision that the user set for a node."""
 
 from collections.abc import Collection, Mapping
 from difflib import get_close_matches
 from fnmatch import fnmatchcase
 
 from trtserve.core.errors import InputError
+from trtserve.core.option_names import option
 from trtserve.core.progress import BuildLog
 from trtserve.core.text import quoted
 from trtserve.graph.passes.prepare import PreparedGraph
 from trtserve.precision.plan import FP32
 
-_NO_FORM = "holds only constants or whole numbers, or has no form in that precision"
+_UNSUPPORTED = "computes only constants or integers, or does not support that precision"
 
 
 class Pins:
-    """`by_user_node` goes by the source's names. Where patterns overlap, the later one wins."""
+    """`by_user_node` maps the source model's node names to precisions. Where patterns overlap, the later one wins."""
 
     def __init__(self, patterns: Mapping[str, str], names: Collection[str]) -> None:
         self._patterns, self._matches = patterns, {}
         for pattern in patterns:
-            # A name may itself hold the characters of a glob.
+            # An exact match comes first, since a node name may contain glob characters.
             self._matches[pattern] = [pattern] if pattern in names else [n for n in names if fnmatchcase(n, pattern)]
             if not self._matches[pattern]:
                 near = get_close_matches(pattern, names, 5, 0.5) or names
                 raise InputError(
-                    f"--layer-precision {pattern!r} matches no node: name one such as {quoted(near, limit=5)}. "
+                    f"{option('layer_precision')} {pattern!r} matches no node: name one such as {quoted(near, 5)}. "
                     "`trtserve profile` lists them all"
                 )
         self.by_user_node = {name: patterns[pattern] for pattern, found in self._matches.items() for name in found}
@@ -33,28 +34,28 @@ class Pins:
         pins = self.by_user_node
         return follower not in pins or pins[follower] == pins.get(layer)
 
-    def resolve(self, graph: PreparedGraph, able: Mapping[str, Collection[str]], build_log: BuildLog) -> dict[str, str]:
-        """By the names in `graph`. `able` lists the nodes that can have each lower precision."""
+    def resolve(
+        self, graph: PreparedGraph, supported: Mapping[str, Collection[str]], build_log: BuildLog
+    ) -> dict[str, str]:
+        """Return the pins by the node names of `graph`. `supported` lists the nodes that support FP16 and INT8."""
         pins: dict[str, str] = {}
-        obeyed: set[str] = set()
+        applied: set[str] = set()
         for node, origins in graph.stands_for.items():
             precision = next((self.by_user_node[name] for name in origins if name in self.by_user_node), None)
-            if precision == FP32 or (precision is not None and node in able[precision]):
+            if precision == FP32 or (precision is not None and node in supported[precision]):
                 pins[node] = precision
-                obeyed.update(origins)
+                applied.update(origins)
         running = graph.running_origins()
         for pattern, precision in self._patterns.items():
+            pin = option("layer_precision", f"{pattern}={precision}")
             asked = [name for name in self._matches[pattern] if self.by_user_node[name] == precision != FP32]
-            if asked and obeyed.isdisjoint(asked):
-                raise InputError(
-                    f"--layer-precision {pattern}={precision} cannot be obeyed: {quoted(asked)} {_NO_FORM}. "
-                    "Leave it out"
-                )
+            if asked and applied.isdisjoint(asked):
+                raise InputError(f"{pin} cannot be applied: {quoted(asked)} {_UNSUPPORTED}. Leave it out")
             if precision == FP32 and running.isdisjoint(self._matches[pattern]):
                 raise InputError(
-                    f"--layer-precision {pattern}={precision} matches only nodes that never run, such as "
+                    f"{pin} matches only nodes that never run, such as "
                     f"{self._matches[pattern][0]!r}: pin the nodes that read their results"
                 )
-            if unable := [name for name in asked if name not in obeyed]:
-                build_log.note(f"{pattern}={precision} does not apply to {quoted(unable, limit=5)}: each {_NO_FORM}")
+            if skipped := [name for name in asked if name not in applied]:
+                build_log.note(f"{pattern}={precision} does not apply to {quoted(skipped, 5)}: each {_UNSUPPORTED}")
         return pins

@@ -1,4 +1,4 @@
-"""The precision plan: decided once, on any machine, and then lowered for each backend."""
+"""The precision plan: each node's precision, decided once on any machine and then lowered for each backend."""
 
 from dataclasses import dataclass, field
 
@@ -8,15 +8,15 @@ FP32, FP16, INT8 = "fp32", "fp16", "int8"
 
 
 @dataclass(frozen=True)
-class Range:
-    """How a tensor is quantized: symmetrically by `scale` on TensorRT, and from `low` to `high` on a CPU."""
+class TensorRange:
+    """A tensor's quantization range. TensorRT uses the symmetric `scale`, and the CPU `low` to `high`."""
 
     scale: float
     low: float
     high: float
 
     @classmethod
-    def of_limit(cls, limit: float, *, signed: bool) -> "Range":
+    def of_limit(cls, limit: float, *, signed: bool) -> "TensorRange":
         return cls(limit / 127, -limit if signed else 0.0, limit)
 
 
@@ -29,20 +29,20 @@ class Int8Weights:
 
 @dataclass(frozen=True)
 class PrecisionPlan:
-    """Names are those of the float graph. Engines store a plan, so fields are only ever added."""
+    """Node and tensor names refer to the result of `float_graph`. Engines store plans, so only ever add fields."""
 
-    nodes: tuple[str, ...]  # All of them, to tell whether a graph is the one that was planned for.
-    types: dict[str, str]  # By node. One that is absent stays as the source has it.
-    reasons: dict[str, str] = field(default_factory=dict)  # Why a node has more precision than was asked for.
-    pinned: tuple[str, ...] = ()
-    unmerged: tuple[str, ...] = ()  # The user's nodes that a pin keeps apart from the layer before them.
-    prequantized: bool = False  # The model arrived with its own scales.
-    ranges: dict[str, Range] = field(default_factory=dict)  # By tensor, after `factors` are applied.
-    factors: dict[str, ir.TensorProtocol] = field(default_factory=dict)  # For the channels of each channel group.
-    weights: dict[str, Int8Weights] = field(default_factory=dict)  # By node.
+    nodes: tuple[str, ...]  # Every node's name, to check that a rebuilt graph still matches the plan.
+    types: dict[str, str]  # Precision by node name. An absent node keeps the source's precision.
+    reasons: dict[str, str] = field(default_factory=dict)  # Why a node has a higher precision than was requested.
+    pinned: tuple[str, ...] = ()  # The nodes whose precision the user set with `layer_precision`.
+    unmerged: tuple[str, ...] = ()  # Source nodes that a pin prevents from merging into the preceding layer.
+    prequantized: bool = False  # The source model is already quantized, and keeps its own scales.
+    ranges: dict[str, TensorRange] = field(default_factory=dict)  # By tensor name, after equalization.
+    factors: dict[str, ir.TensorProtocol] = field(default_factory=dict)  # Equalization factors, by channel group.
+    weights: dict[str, Int8Weights] = field(default_factory=dict)  # By node name.
     notes: tuple[str, ...] = ()
-    warnings: tuple[str, ...] | None = None  # None in the first release's engines, whose warnings are all the plan's.
-    error_accepted: bool = False  # A pin or an error budget asked for the measured error, however large.
+    warnings: tuple[str, ...] = ()
+    error_accepted: bool = False  # The user allowed the measured error, with a pin or with `max_error`.
 
     def nodes_in(self, precision: str) -> list[str]:
         return [name for name, found in self.types.items() if found == precision]

@@ -1,4 +1,4 @@
-"""Make a build's precision plan, and measure it."""
+"""Make a build's precision plan and measure its error, or adapt a stored plan to a rebuild."""
 
 from dataclasses import dataclass, replace
 from functools import partial
@@ -7,6 +7,7 @@ from trtserve.core.config import BuilderConfig, has_fp32
 from trtserve.core.errors import InputError
 from trtserve.core.evidence import Evidence
 from trtserve.core.info import TIMING_ONLY, EngineInfo
+from trtserve.core.option_names import option
 from trtserve.core.progress import BuildLog
 from trtserve.core.text import quoted
 from trtserve.data.dataset import Dataset
@@ -15,24 +16,24 @@ from trtserve.graph.shape_inference.inference import nested_facts
 from trtserve.precision import fp16_rules
 from trtserve.precision.accuracy.budget import LOWERING_NAMES, RUINOUS, Budget, large_errors
 from trtserve.precision.accuracy.evaluator import AccuracyEvaluator
-from trtserve.precision.candidates import PrecisionCandidates, gather_choices
-from trtserve.precision.lowering.fp16 import half_slots
+from trtserve.precision.candidates import PrecisionCandidates, find_candidates
+from trtserve.precision.lowering.fp16 import fp16_slots
 from trtserve.precision.plan import FP16, FP32, INT8, PrecisionPlan
-from trtserve.precision.probe import measurable_outputs, out_of_reach
+from trtserve.precision.probe import measurable_outputs, unrunnable_nodes
 from trtserve.precision.search import meet_budget
 
-_ENOUGH_TO_HOLD_OUT, _HELD_OUT_EVERY, _MOST_HELD_OUT = 20, 5, 128
+_MIN_TO_HOLD_OUT, _HELD_OUT_EVERY, _MAX_HELD_OUT = 20, 5, 128
 _FEW_SAMPLES = 16
 _OTHER_SHAPES = "the ranges and the error were measured before the shapes changed: check them with `trtserve validate`"
 
 
 @dataclass(frozen=True)
 class Planned:
-    graph: PreparedGraph  # The float graph that the plan speaks of.
+    graph: PreparedGraph  # The float graph whose nodes and tensors the plan names.
     plan: PrecisionPlan
     evidence: tuple[Evidence, ...] = ()
-    evaluation: Dataset | None = None  # What a new plan was measured on.
-    error_is_accepted: bool = False  # A pin or --max-error asked for it, however large it is.
+    evaluation: Dataset | None = None  # The data that a new plan's error was measured on.
+    error_is_accepted: bool = False  # The user allowed the measured error, with a pin or with `max_error`.
 
 
 def make_plan(
@@ -45,25 +46,25 @@ def make_plan(
     if data is None or evaluation is not None:
         return attempt(data, evaluation, build_log, held_out=not _overlap(data, evaluation, build_log))
     if budget_of(config):
-        return attempt(*_halves(data, build_log), build_log, held_out=True)
-    # The first samples to be held out may be the only ones of their kind, so there is a second turn.
-    for turn in range(2 if len(data) >= _ENOUGH_TO_HOLD_OUT else 0):
-        held = data.one_in(_HELD_OUT_EVERY, turn).spread(_MOST_HELD_OUT)
+        return attempt(*_split_in_half(data, build_log), build_log, held_out=True)
+    # The held-out samples may be outliers that calibration needs, so a failure is retried with another split.
+    for split in range(2 if len(data) >= _MIN_TO_HOLD_OUT else 0):
+        held = data.one_in(_HELD_OUT_EVERY, split).spread(_MAX_HELD_OUT)
         trial = BuildLog(build_log.progress)
         planned = attempt(data.without(held), held, trial, held_out=True)
-        # FP16's ranges only keep nodes in FP32, so a held-out sample that overflows is worth more in calibration.
+        # If a held-out sample overflows FP16, calibrate on all the samples, which keeps its nodes in FP32.
         if config.fp16 and any(_may_have_overflowed(each, config) for each in planned.evidence):
             break
-        if turn or planned.error_is_accepted or not any(map(RUINOUS.breaches, planned.evidence)):
-            build_log.note(f"{len(held)} of {len(data)} requests were held out of calibration, to measure the error on")
+        if split or planned.error_is_accepted or not any(map(RUINOUS.breaches, planned.evidence)):
+            build_log.note(f"{len(held)} of {len(data)} requests were held out of calibration to measure the error")
             build_log.notes += trial.notes
             build_log.warnings += trial.warnings
             return planned
-    return attempt(data, data.spread(_MOST_HELD_OUT), build_log, held_out=False)
+    return attempt(data, data.spread(_MAX_HELD_OUT), build_log, held_out=False)
 
 
 def budget_of(config: BuilderConfig) -> Budget:
-    """Agreement alone does not excuse an error that `validate` fails."""
+    """Return the error budget. `min_agreement` alone also implies the relative error limit that `validate` applies."""
     implied = None if config.min_agreement is None else RUINOUS.max_error
     return Budget(implied if config.max_error is None else config.max_error, config.min_agreement)
 
@@ -78,75 +79,78 @@ def _plan_and_measure(
     *,
     held_out: bool,
 ) -> Planned:
-    choices = gather_choices(prepared, config, calibration, weight_limit, build_log)
-    plan = choices.plan(choices.free[FP16], choices.free[INT8])
+    candidates = find_candidates(prepared, config, calibration, weight_limit, build_log)
+    plan = candidates.plan(candidates.free[FP16], candidates.free[INT8])
     evidence: list[Evidence] = []
     accepted = config.max_error is not None
     if evaluation is not None:
-        evaluator = AccuracyEvaluator(prepared, choices.graph, evaluation, build_log, held_out=held_out)
+        evaluator = AccuracyEvaluator(prepared, candidates.graph, evaluation, build_log, held_out=held_out)
         if budget := budget_of(config):
-            plan, evidence = meet_budget(choices, budget, evaluator, calibration or evaluation, build_log)
+            plan, evidence = meet_budget(candidates, budget, evaluator, calibration or evaluation, build_log)
         else:
             evidence = list(evaluator.evidence(plan))
             _warn_of_large_errors(evidence, plan, evaluator, build_log)
-            accepted = any(map(RUINOUS.breaches, evidence)) and _pins_are_ruinous(choices, evaluator)
-    _explain(prepared, plan, config, calibration, build_log, measured=bool(evidence))
-    for note in choices.graph.notes:
+            accepted = any(map(RUINOUS.breaches, evidence)) and _pins_give_wrong_answers(candidates, evaluator)
+    _add_notes(prepared, plan, config, calibration, build_log, measured=bool(evidence))
+    for note in candidates.graph.notes:
         build_log.note(note)
-    return Planned(choices.graph, plan, tuple(sorted(evidence, key=lambda each: each.lowering)), evaluation, accepted)
+    evidence.sort(key=lambda each: each.lowering)
+    return Planned(candidates.graph, plan, tuple(evidence), evaluation, accepted)
 
 
 def _may_have_overflowed(evidence: Evidence, config: BuilderConfig) -> bool:
     return bool(evidence.non_finite or (not config.int8 and large_errors(evidence, is_classifier=False)))
 
 
-def _pins_are_ruinous(choices: PrecisionCandidates, evaluator: AccuracyEvaluator) -> bool:
-    """Whether the pinned nodes do it by themselves. A harmless pin excuses nothing."""
-    if all(choices.base.types[name] == FP32 for name in choices.base.pinned):
+def _pins_give_wrong_answers(candidates: PrecisionCandidates, evaluator: AccuracyEvaluator) -> bool:
+    """Whether the pinned nodes alone give wrong answers. Only then does a pin count as accepting the error."""
+    if all(candidates.base.types[name] == FP32 for name in candidates.base.pinned):
         return False
-    return any(map(RUINOUS.breaches, evaluator.evidence(choices.plan((), ()), "With only the pins, checking")))
+    return any(map(RUINOUS.breaches, evaluator.evidence(candidates.plan((), ()), "With pins only, checking")))
 
 
 def _overlap(calibration: Dataset | None, evaluation: Dataset | None, build_log: BuildLog) -> bool:
     if calibration is None or evaluation is None:
         return False
     if shared := len(set(calibration.digests()).intersection(evaluation.digests())):
-        build_log.warn(f"{shared} request(s) of --eval are also in --calib, which flatters the result: keep them apart")
+        overlap = f"{shared} request(s) of {option('eval')} are also in {option('calib')}"
+        build_log.warn(f"{overlap}, so the measured error is too low: use separate data")
     return bool(shared)
 
 
-def without_hazards(planned: Planned, config: BuilderConfig, *, reshaped: bool) -> Planned:
-    """A stored plan, made safe: a sum that was short may now overflow FP16, and an older release knew fewer hazards."""
+def without_unsafe_fp16(planned: Planned, config: BuilderConfig, *, reshaped: bool) -> Planned:
+    """Move a stored plan's unsafe FP16 nodes to FP32: new shapes may overflow, and newer rules may find more."""
     plan, model = planned.plan, planned.graph.model
     free = [name for name in plan.nodes_in(FP16) if name not in plan.pinned]
-    hazards = fp16_rules.from_patterns(model, nested_facts(model), has_fp32=has_fp32(config)) if free else {}
-    raised = {name: hazards[name] for name in free if name in hazards}
-    notes = [f"{quoted(raised, 5)} went from FP16 back to FP32: `trtserve inspect` says why"] if raised else []
+    hazards = fp16_rules.unsafe_by_pattern(model, nested_facts(model), has_fp32=has_fp32(config)) if free else {}
+    unsafe = {name: hazards[name] for name in free if name in hazards}
+    notes = [f"{quoted(unsafe, 5)} went from FP16 back to FP32: `trtserve inspect` says why"] if unsafe else []
     notes += [_OTHER_SHAPES] if reshaped and planned.evidence and _OTHER_SHAPES not in plan.notes else []
-    if raised and not plan.nodes_in(INT8) and any(large_errors(each, is_classifier=False) for each in planned.evidence):
-        notes.append("the engine's large error was measured before that: check it again with `trtserve validate`")
+    if unsafe and not plan.nodes_in(INT8) and any(large_errors(each, is_classifier=False) for each in planned.evidence):
+        notes.append("the engine's large error predates that change: measure it again with `trtserve validate`")
         planned, plan = replace(planned, evidence=()), replace(plan, warnings=())
-    types = {name: precision for name, precision in plan.types.items() if name not in raised}
-    return replace(planned, plan=replace(plan, types=types, reasons=plan.reasons | raised, notes=(*plan.notes, *notes)))
+    types = {name: precision for name, precision in plan.types.items() if name not in unsafe}
+    return replace(planned, plan=replace(plan, types=types, reasons=plan.reasons | unsafe, notes=(*plan.notes, *notes)))
 
 
-def with_the_rest_in_fp16(planned: Planned, config: BuilderConfig) -> Planned:
-    """A stored plan, made fit for a DLA. What a pin, a budget or FP16's hazards keep in FP32 stays there."""
+def with_fp16_for_dla(planned: Planned, config: BuilderConfig) -> Planned:
+    """Adapt a stored plan to a DLA: make its FP32 nodes FP16, unless a pin, a budget or an FP16 rule forbids it."""
     plan, model = planned.plan, planned.graph.model
     facts = nested_facts(model)
-    settled = {*plan.types, *plan.reasons, *(node.name for node in out_of_reach(model.graph))}
-    able = [node.name or "" for node in model.graph.all_nodes() if node.name not in settled and half_slots(node, facts)]
-    hazards = fp16_rules.from_patterns(model, facts, has_fp32=has_fp32(config))
-    types = plan.types | {name: FP16 for name in able if name not in hazards}
-    reasons = plan.reasons | {name: hazards[name] for name in able if name in hazards}
-    notes = (*plan.notes, "a DLA has no FP32, so the nodes that the engine's plan left there are now FP16")
+    taken = {*plan.types, *plan.reasons, *(node.name for node in unrunnable_nodes(model.graph))}
+    free = [node.name or "" for node in model.graph.all_nodes() if node.name not in taken and fp16_slots(node, facts)]
+    hazards = fp16_rules.unsafe_by_pattern(model, facts, has_fp32=has_fp32(config))
+    types = plan.types | {name: FP16 for name in free if name not in hazards}
+    reasons = plan.reasons | {name: hazards[name] for name in free if name in hazards}
+    notes = (*plan.notes, "a DLA has no FP32, so the engine's remaining FP32 nodes are now FP16")
     return replace(planned, plan=replace(plan, types=types, reasons=reasons, notes=notes))
 
 
-def _halves(data: Dataset, build_log: BuildLog) -> tuple[Dataset, Dataset]:
+def _split_in_half(data: Dataset, build_log: BuildLog) -> tuple[Dataset, Dataset]:
+    eval_data = option("eval", "DATA")
     if len(data) < 2:
-        raise InputError("a budget is checked on samples not used for calibration: give more of them, or --eval DATA")
-    build_log.note("every second sample was held out of calibration to check the budget; --eval DATA keeps them all")
+        raise InputError(f"an error budget is checked on samples not used for calibration: give more, or {eval_data}")
+    build_log.note(f"every second sample was held out of calibration to check the budget; {eval_data} keeps them all")
     return data[0::2], data[1::2]
 
 
@@ -157,12 +161,12 @@ def _warn_of_large_errors(
         if problems := large_errors(each, is_classifier=evaluator.is_classifier):
             where = LOWERING_NAMES[each.lowering] if plan.nodes_in(INT8) else "FP16"
             build_log.warn(
-                f"{where} is far from the source: {', and '.join(problems)}. "
-                "--max-error or --min-agreement raises the nodes at fault, and `trtserve validate` names the first"
+                f"{where} is far from the source: {', and '.join(problems)}. {option('max_error')} or "
+                f"{option('min_agreement')} keeps sensitive nodes in higher precision; `trtserve validate` names one"
             )
 
 
-def _explain(
+def _add_notes(
     prepared: PreparedGraph,
     plan: PrecisionPlan,
     config: BuilderConfig,
@@ -174,18 +178,17 @@ def _explain(
     if config.timing_only:
         build_log.warn(TIMING_ONLY)
     elif not measured and (plan.nodes_in(FP16) or plan.weights):
-        build_log.note(
-            "accuracy was not checked, because there is no data: give --calib DATA, or run `trtserve validate`"
-        )
+        remedy = f"give {option('calib', 'DATA')}, or run `trtserve validate`"
+        build_log.note(f"accuracy was not checked, because there is no data: {remedy}")
     if plan.prequantized:
-        build_log.note("the model arrived quantized, so it keeps its own scales and is not quantized again")
+        build_log.note("the model is already quantized, so it keeps its own scales and is not quantized again")
     elif plan.nodes_in(INT8) and data is not None and len(data) < _FEW_SAMPLES and not config.calib_cache:
-        build_log.note(f"the ranges come from only {len(data)} request(s); a hundred or more are safer")
+        build_log.note(f"INT8 was calibrated on only {len(data)} request(s): 100 or more give safer ranges")
     if config.fp16 and not plan.nodes_in(FP16):
         build_log.note("no node was converted to FP16")
     graph = prepared.model.graph
-    if beyond := out_of_reach(graph):
-        nodes, reached = [node.name or "" for node in graph if node in beyond], measurable_outputs(graph)
+    if unrunnable := unrunnable_nodes(graph):
+        nodes, reached = [node.name or "" for node in graph if node in unrunnable], measurable_outputs(graph)
         build_log.note(
             f"ONNX Runtime cannot run {quoted(nodes, 5)}, which pass through to TensorRT as they are: "
             f"calibration and validation stop at {quoted([value.name or '' for value in reached], 5)}"

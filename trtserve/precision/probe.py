@@ -1,4 +1,4 @@
-"""Run a graph on the CPU to look at its tensors, as far as ONNX Runtime can run it."""
+"""Run a graph in ONNX Runtime to read its intermediate tensors."""
 
 from collections.abc import Iterable
 
@@ -13,8 +13,8 @@ from trtserve.graph.passes.prepare import remove_dead_nodes
 from trtserve.graph.walk import values_read_by
 
 
-def out_of_reach(graph: ir.Graph) -> set[ir.Node]:
-    """The nodes that ONNX Runtime lacks, such as TensorRT's plugins, and all that depend on them."""
+def unrunnable_nodes(graph: ir.Graph) -> set[ir.Node]:
+    """Return the nodes that ONNX Runtime cannot run, such as TensorRT plugins, and all nodes downstream of them."""
     nodes = set(lacking_nodes(graph))
     for node in graph if nodes else ():
         if any(value.producer() in nodes for value in values_read_by(node)):
@@ -23,27 +23,27 @@ def out_of_reach(graph: ir.Graph) -> set[ir.Node]:
 
 
 def measurable_outputs(graph: ir.Graph) -> list[ir.Value]:
-    """The outputs, with the inputs of a node that ONNX Runtime lacks in place of what comes after it."""
-    beyond = out_of_reach(graph)
-    handed_over = [value for node in graph if node in beyond for value in values_read_by(node)]
+    """Return the graph's outputs that ONNX Runtime can compute, and the inputs of the nodes that it cannot run."""
+    unrunnable = unrunnable_nodes(graph)
+    handed_over = [value for node in graph if node in unrunnable for value in values_read_by(node)]
     computed = [value for value in handed_over if (node := value.producer()) is not None and node.op_type != "Constant"]
-    return [value for value in dict.fromkeys([*graph.outputs, *computed]) if value.producer() not in beyond]
+    return [value for value in dict.fromkeys([*graph.outputs, *computed]) if value.producer() not in unrunnable]
 
 
 class Probe:
-    """`names` are those of the wanted tensors that the graph has and that can be computed.
+    """A session that returns the `wanted` tensors. `names` lists those that exist and can be computed.
 
-    With `exact`, Q/DQ nodes are not fused into integer kernels, so the arithmetic is what the graph says.
+    With `exact`, Q/DQ nodes are not fused into integer kernels, so the arithmetic is exactly the graph's.
     """
 
     def __init__(self, model: ir.Model, wanted: Iterable[str], *, exact: bool = False) -> None:
-        load_onnxruntime()  # A build with no data makes no probe, and so works where ONNX Runtime does not.
+        load_onnxruntime()  # Imported late, so that a build without data works without ONNX Runtime.
         from trtserve.backends.cpu.compiler import open_model
         from trtserve.backends.cpu.session import ORT_ERRORS, plain_message, session_options
 
         model = model.clone()
-        graph, beyond = model.graph, out_of_reach(model.graph)
-        values = {value.name: value for node in graph if node not in beyond for value in node.outputs}
+        graph, unrunnable = model.graph, unrunnable_nodes(model.graph)
+        values = {value.name: value for node in graph if node not in unrunnable for value in node.outputs}
         values.update({value.name: value for value in (*graph.inputs, *graph.initializers.values())})
         self.names = [name for name in dict.fromkeys(wanted) if name in values]
         graph.outputs.clear()
@@ -51,7 +51,7 @@ class Probe:
         for value in graph.outputs:
             value.shape = value.shape if value.producer() is None else None
         remove_dead_nodes(graph)
-        # NumPy works between runs, and other sessions take turns with this one.
+        # Idle threads must not spin: NumPy and other sessions need the cores between runs.
         options = session_options(None, shares_cores=True)
         try:
             self._session = open_model(model, options, literal_qdq=exact) if self.names else None

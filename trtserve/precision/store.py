@@ -1,6 +1,6 @@
-"""A plan inside an engine file: JSON, with its tensors in the file of weights that the payload reads too."""
+"""Store a precision plan in an engine file: as JSON, with its tensors in the lowered graph's weight file."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import Annotated
 
 import numpy as np
@@ -9,75 +9,78 @@ from pydantic import Field, TypeAdapter
 
 from trtserve.core.blob import Files, MemoryBlob
 from trtserve.core.errors import EngineError
+from trtserve.enginefile.container import EngineFile
 from trtserve.graph.weights import WeightFile
-from trtserve.precision.plan import Int8Weights, PrecisionPlan, Range
+from trtserve.precision.plan import Int8Weights, PrecisionPlan, TensorRange
 
 PLAN_FILE = "plan.json"
 LOWERED_WEIGHTS = "lowered.bin"
 
 
 @dataclass(frozen=True)
-class _Place:
+class _TensorLocation:
     onnx_type: int
     shape: tuple[int, ...]
     offset: int
 
 
 @dataclass(frozen=True, kw_only=True)
-class _Stored:
+class _StoredPlan:
     nodes: tuple[str, ...]
     types: dict[str, str]
     reasons: dict[str, str]
     pinned: tuple[str, ...]
     unmerged: tuple[str, ...]
-    prequantized: Annotated[bool, Field(alias="prequantised")]  # As format version 1 spells it.
-    ranges: dict[str, Range]
-    factors: dict[str, _Place]
-    weights: dict[str, tuple[_Place, _Place, _Place | None]]
+    prequantized: Annotated[bool, Field(alias="prequantised")]  # The spelling of format version 1.
+    ranges: dict[str, TensorRange]
+    factors: dict[str, _TensorLocation]
+    weights: dict[str, tuple[_TensorLocation, _TensorLocation, _TensorLocation | None]]
     notes: tuple[str, ...]
     warnings: tuple[str, ...] | None = None
     error_accepted: bool = False
 
 
-_JSON = TypeAdapter(_Stored)
-_PLAIN = [field.name for field in fields(PrecisionPlan) if field.name not in ("factors", "weights")]
+_JSON = TypeAdapter(_StoredPlan)
+_JSON_FIELDS = [field.name for field in fields(PrecisionPlan) if field.name not in ("factors", "weights")]
 
 
 def plan_tensors(plan: PrecisionPlan) -> list[ir.TensorProtocol]:
-    held = [tensor for each in plan.weights.values() for tensor in (each.integers, each.scales, each.bias)]
-    return [*plan.factors.values(), *(tensor for tensor in held if tensor is not None)]
+    weights = [tensor for each in plan.weights.values() for tensor in (each.integers, each.scales, each.bias)]
+    return [*plan.factors.values(), *(tensor for tensor in weights if tensor is not None)]
 
 
 def plan_files(plan: PrecisionPlan, weights: WeightFile) -> Files:
-    """`weights` must hold `plan_tensors`."""
+    """Return the files that store the plan. `weights` must contain `plan_tensors(plan)`."""
 
-    def place(tensor: ir.TensorProtocol) -> _Place:
-        return _Place(int(tensor.dtype), tuple(tensor.shape.numpy()), weights.offset_of(tensor))
+    def location(tensor: ir.TensorProtocol) -> _TensorLocation:
+        return _TensorLocation(int(tensor.dtype), tuple(tensor.shape.numpy()), weights.offset_of(tensor))
 
-    stored = _Stored(
-        **{name: getattr(plan, name) for name in _PLAIN},
-        factors={name: place(tensor) for name, tensor in plan.factors.items()},
+    stored = _StoredPlan(
+        **{name: getattr(plan, name) for name in _JSON_FIELDS},
+        factors={name: location(tensor) for name, tensor in plan.factors.items()},
         weights={
-            name: (place(each.integers), place(each.scales), None if each.bias is None else place(each.bias))
+            name: (location(each.integers), location(each.scales), None if each.bias is None else location(each.bias))
             for name, each in plan.weights.items()
         },
     )
     return {PLAN_FILE: MemoryBlob(_JSON.dump_json(stored, by_alias=True)), weights.name: weights.blob}
 
 
-def read_plan(files: Files) -> PrecisionPlan:
-    def tensor(place: _Place) -> ir.TensorProtocol:
-        return ir.Tensor(np.ndarray(place.shape, ir.DataType(place.onnx_type).numpy(), content, place.offset).copy())
+def read_plan(engine: EngineFile) -> PrecisionPlan:
+    def tensor(at: _TensorLocation) -> ir.TensorProtocol:
+        return ir.Tensor(np.ndarray(at.shape, ir.DataType(at.onnx_type).numpy(), content, at.offset).copy())
 
     try:
-        stored, content = _JSON.validate_json(bytes(files[PLAN_FILE].read())), files[LOWERED_WEIGHTS].read()
+        stored, content = _JSON.validate_json(bytes(engine.plan[PLAN_FILE].read())), engine.plan[LOWERED_WEIGHTS].read()
+        if stored.warnings is None:  # Migration: the oldest plans left their warnings to the engine's description.
+            stored = replace(stored, warnings=engine.info.warnings)
         return PrecisionPlan(
-            **{name: getattr(stored, name) for name in _PLAIN},
-            factors={name: tensor(place) for name, place in stored.factors.items()},
+            **{name: getattr(stored, name) for name in _JSON_FIELDS},
+            factors={name: tensor(location) for name, location in stored.factors.items()},
             weights={
                 name: Int8Weights(tensor(integers), tensor(scales), None if bias is None else tensor(bias))
                 for name, (integers, scales, bias) in stored.weights.items()
             },
         )
     except (KeyError, ValueError, TypeError):
-        raise EngineError("the engine's precision plan is faulty: build it again from its ONNX model") from None
+        raise EngineError("the engine's precision plan is corrupt: build it again from its ONNX model") from None

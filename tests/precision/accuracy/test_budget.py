@@ -34,7 +34,7 @@ def fragile(cli, tmp_path):
     ],
     ids=" ".join,
 )
-def test_wrong_answers_fail_the_command_and_a_budget_is_the_way_out(cli, fragile, command):
+def test_wrong_answers_fail_the_command_and_a_budget_fixes_them(cli, fragile, command):
     failed = cli(command[0], fragile, *command[1:], *INT8)
     assert (failed.status, "--max-error" in failed.err, list(Path().glob("out*"))) == (1, True, [])
     assert cli(command[0], fragile, *command[1:], *INT8, "--max-error", 0.1).status == 0
@@ -49,13 +49,13 @@ def test_an_error_that_was_asked_for_is_written_and_rebuilt(cli, fragile, option
     assert cli("build", "m.engine", "-o", "again.engine").status == 0
 
 
-def test_agreement_alone_does_not_excuse_a_ruinous_error(fragile):
+def test_agreement_alone_does_not_excuse_wrong_answers(fragile):
     engine = build(with_one_fragile_layer(2000), int8=True, calib="x.npy", min_agreement=0)
     assert not validate(engine, "x.npy").failures
 
 
 @pytest.mark.parametrize("pins", [None, {"first": "fp16"}])
-def test_a_wrong_engine_of_an_older_release_opens_but_is_not_passed_on(cli, fragile, pins):
+def test_a_wrong_engine_of_an_older_release_opens_but_is_not_exported_or_rebuilt(cli, fragile, pins):
     engine = build(with_one_fragile_layer(2000), int8=True, calib="x.npy", max_error=99, layer_precision=pins)
     plan = json.loads(bytes(engine._loaded.file.plan["plan.json"].read()))
     del plan["error_accepted"]
@@ -68,8 +68,8 @@ def test_a_wrong_engine_of_an_older_release_opens_but_is_not_passed_on(cli, frag
     assert cli("export", "old.engine", "--format", "triton", "-o", "out").status == 1
     with pytest.raises(BudgetError):
         Builder().rebuild("old.engine")
-    mended = Builder().rebuild("old.engine", BuilderConfig(int8=True, calib="x.npy", max_error=0.1))
-    assert not validate(mended, "x.npy").failures
+    repaired = Builder().rebuild("old.engine", BuilderConfig(int8=True, calib="x.npy", max_error=0.1))
+    assert not validate(repaired, "x.npy").failures
 
 
 @pytest.mark.parametrize(("count", "measured", "held_out"), [(100, 20, True), (20, 4, True), (19, 19, False)])
@@ -105,15 +105,15 @@ def test_a_failed_build_leaves_no_cache(cli, fragile):
     assert not Path("c.cache").exists()
 
 
-def test_a_rebuild_mends_an_fp16_plan_of_an_older_release(tmp_path, monkeypatch):
+def test_a_rebuild_repairs_an_fp16_plan_of_an_older_release(tmp_path, monkeypatch):
     source = model(
         "(float[N,8] x) => (float[N,8] y) { a = Sub(x, big)  y = MatMul(a, w) }", big=f32(3e4), w=floats(8, 8)
     )
     data = 3e4 + floats(8, 8)
     with monkeypatch.context() as patch:
-        patch.setattr("trtserve.precision.fp16_rules.from_position", lambda graph, facts: {})
-        patch.setattr("trtserve.prepared_model.refuse_ruinous", lambda *arguments: None)
+        patch.setattr("trtserve.precision.fp16_rules.unsafe_by_position", lambda graph, facts: {})
+        patch.setattr("trtserve.prepared_model.refuse_wrong_answers", lambda *arguments: None)
         (old := build(source, fp16=True, calib=data)).save(tmp_path / "old.engine")
-    mended = Builder().rebuild(tmp_path / "old.engine")
-    assert (bool(validate(old, data).failures), mended.info.warnings) == (True, ())
-    assert validate(mended, data).relative_error < 0.01
+    repaired = Builder().rebuild(tmp_path / "old.engine")
+    assert (bool(validate(old, data).failures), repaired.info.warnings) == (True, ())
+    assert validate(repaired, data).relative_error < 0.01

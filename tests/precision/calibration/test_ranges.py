@@ -5,9 +5,8 @@ from tests.precision.models import images, resnet
 from tests.support import build, floats
 from trtserve import validate
 from trtserve.core.config import CALIBRATION_METHODS
-from trtserve.precision.calibration.histogram import Histogram
-from trtserve.precision.calibration.ranges import PERCENTILE, choose_range
-from trtserve.precision.calibration.rounding import Moments, channel_scales, round_weights
+from trtserve.precision.calibration.ranges import PERCENTILE, Histogram, choose_range
+from trtserve.precision.calibration.rounding import InputMoments, channel_scales, round_weights
 
 HEAVY_TAILED = np.random.default_rng(0).standard_t(4, 1_000_000).astype(np.float32)
 
@@ -68,7 +67,7 @@ def test_each_method_builds_an_accurate_engine(method):
 def test_compensated_rounding_beats_nearest_on_unseen_correlated_inputs():
     mixing = floats(2, 20, 150, seed=1)
     seen, unseen = (floats(2, 2000, 20, seed=n) @ mixing + floats(2, 2000, 150, seed=n + 1) / 2 for n in (2, 4))
-    weights, moments = floats(2, 8, 150), Moments(2, 150)
+    weights, moments = floats(2, 8, 150), InputMoments(2, 150)
     for rows in np.array_split(seen, 9, axis=1):
         moments.add(rows)
     scales = channel_scales(weights, 127)

@@ -34,10 +34,10 @@ def faults(source):
 
 
 @pytest.mark.parametrize("options", FORMS.values(), ids=FORMS)
-def test_case_14_a_quantized_model_is_converted_and_not_quantized_twice(tmp_path, options):
-    arrived, x = quantized_by_onnxruntime(tmp_path, resnet(), **options), images(16, seed=9)
-    assert faults(arrived)
-    plain, engine = build(arrived), build(arrived, int8=True, calib=x)
+def test_a_quantized_model_is_converted_and_not_quantized_twice(tmp_path, options):
+    prequantized, x = quantized_by_onnxruntime(tmp_path, resnet(), **options), images(16, seed=9)
+    assert faults(prequantized)
+    plain, engine = build(prequantized), build(prequantized, int8=True, calib=x)
     np.testing.assert_array_equal(run(engine, x=x)["y"], run(plain, x=x)["y"])
     assert engine.info.precisions == plain.info.precisions
     assert "int8" in engine.info.precision
@@ -49,12 +49,12 @@ def test_case_14_a_quantized_model_is_converted_and_not_quantized_twice(tmp_path
     assert validate(plain, x, lowering="tensorrt").relative_error == engine.info.evidence[1].relative_error < 0.03
 
 
-def test_case_14_a_relu_that_the_quantizer_dropped_comes_back(tmp_path):
+def test_a_relu_that_the_quantizer_dropped_comes_back(tmp_path):
     text = "(float[N,3,16,16] x) => (float[N,4,16,16] y) { c = Conv(x, w, b)  y = Relu(c) }"
     source = model(text, w=floats(4, 3, 1, 1), b=floats(4))
-    arrived, x = quantized_by_onnxruntime(tmp_path, source), images(2)
-    assert "Relu" not in [node.op_type for node in arrived.graph.node]
-    for lowered in (exported(arrived, tmp_path), exported(source, tmp_path, int8=True, calib=images(32))):
+    prequantized, x = quantized_by_onnxruntime(tmp_path, source), images(2)
+    assert "Relu" not in [node.op_type for node in prequantized.graph.node]
+    for lowered in (exported(prequantized, tmp_path), exported(source, tmp_path, int8=True, calib=images(32))):
         stored = {each.name: onnx.numpy_helper.to_array(each) for each in lowered.graph.initializer}
         zeros = [stored[node.input[2]] for node in lowered.graph.node if node.op_type.endswith("Linear")]
         assert zeros
@@ -66,20 +66,20 @@ def test_case_14_a_relu_that_the_quantizer_dropped_comes_back(tmp_path):
 def test_what_cannot_be_converted_is_listed(tmp_path):
     source = model("(float[N,8] x) => (float[N,8] y) { y = MatMul(x, w) }", w=floats(8, 8))
     quantization.quantize_dynamic(save(tmp_path / "float.onnx", source), tmp_path / "q.onnx")
-    arrived = onnx.load(tmp_path / "q.onnx")
-    assert any("TensorRT would refuse" in note for note in build(arrived, int8=True).info.notes)
+    prequantized = onnx.load(tmp_path / "q.onnx")
+    assert any("TensorRT would refuse" in note for note in build(prequantized, int8=True).info.notes)
     with pytest.raises(ModelError, match=r"(?s)DynamicQuantizeLinear.*MatMulInteger"):
-        exported(arrived, tmp_path)
+        exported(prequantized, tmp_path)
 
 
 def test_the_rest_can_be_fp16_but_quantized_weights_cannot_be_raised(tmp_path):
-    arrived = quantized_by_onnxruntime(tmp_path, resnet(), op_types_to_quantize=["Conv"])
-    engine = build(arrived, fp16=True, eval=images(4))
+    prequantized = quantized_by_onnxruntime(tmp_path, resnet(), op_types_to_quantize=["Conv"])
+    engine = build(prequantized, fp16=True, eval=images(4))
     assert (engine.info.precisions["y"], engine.info.precisions["inner"]) == ("fp16", "int8")
     assert all(each.relative_error < 0.05 for each in engine.info.evidence)
     onnx.checker.check_model(exported(engine, tmp_path), full_check=True)
-    with pytest.raises(InputError, match="arrived quantized"):
-        build(arrived, layer_precision="inner=fp32")
+    with pytest.raises(InputError, match="already quantized"):
+        build(prequantized, layer_precision="inner=fp32")
 
 
 GOOD = {
@@ -130,8 +130,8 @@ def test_a_clip_before_a_residual_and_a_closing_softmax_survive(tmp_path, form, 
     body = "c = Conv(x, w)  k = Clip(c, low, high)  a = Add(k, x)  d = Conv(a, w)  y = Softmax<axis=3>(d)"
     text = f"(float[N,3,16,16] x) => (float[N,3,16,16] y) {{ {body} }}"
     source = model(text, opset, w=floats(3, 3, 1, 1) * 2, low=f32(-1), high=f32(1))
-    arrived, x = quantized_by_onnxruntime(tmp_path, source, **FORMS[form]), images(4)
-    for found in (reference(exported(arrived, tmp_path), x=x), run(build(arrived), x=x)):
+    prequantized, x = quantized_by_onnxruntime(tmp_path, source, **FORMS[form]), images(4)
+    for found in (reference(exported(prequantized, tmp_path), x=x), run(build(prequantized), x=x)):
         assert relative_error(found["y"], reference(source, x=x)["y"]) < 0.1
 
 

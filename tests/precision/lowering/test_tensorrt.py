@@ -23,9 +23,9 @@ CASES = {
     "attention int8": (attention(), SEQUENCE, {"int8": True, "calib": sequences(4)}),
     "attention both": (attention(), SEQUENCE, {"int8": True, "fp16": True, "calib": sequences(4)}),
     "transposed": (DECODER, {}, {"int8": True, "timing_only": True}),
-    "case 9": (LAYER_NORM, {}, {"fp16": True}),
-    "case 10": (MASKED, {}, {"fp16": True}),
-    "case 11": (LOOP, {}, {"fp16": True}),
+    "layer norm": (LAYER_NORM, {}, {"fp16": True}),
+    "mask": (MASKED, {}, {"fp16": True}),
+    "loop": (LOOP, {}, {"fp16": True}),
 }
 
 
@@ -36,9 +36,9 @@ def test_tensorrt_builds_our_lowering(tmp_path, source, shapes, options):
 
 @pytest.mark.parametrize("form", ["default", "operators"])
 def test_tensorrt_refuses_onnxruntimes_quantization_until_it_is_converted(tmp_path, form):
-    arrived = quantized_by_onnxruntime(tmp_path, resnet(), **FORMS[form])
-    assert build_plan(arrived, IMAGE)
-    assert build_plan(exported(arrived, tmp_path), IMAGE) == []
+    prequantized = quantized_by_onnxruntime(tmp_path, resnet(), **FORMS[form])
+    assert build_plan(prequantized, IMAGE)
+    assert build_plan(exported(prequantized, tmp_path), IMAGE) == []
 
 
 def test_a_closing_plugin_passes_through_and_the_rest_is_measured(cli, tmp_path):

@@ -1,4 +1,4 @@
-"""What a measured error means: over the budget, large enough to warn of, or ruinous."""
+"""Error budgets: decide whether a measured error passes, deserves a warning, or fails the build."""
 
 import math
 from collections.abc import Iterable
@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 from trtserve.core.errors import BudgetError, InputError
 from trtserve.core.evidence import ON_DEVICE, Evidence
+from trtserve.core.option_names import option
 from trtserve.enginefile.container import EngineFile
 from trtserve.precision.accuracy.error_sums import Z_95
 from trtserve.precision.store import read_plan
@@ -13,7 +14,7 @@ from trtserve.precision.store import read_plan
 
 @dataclass(frozen=True)
 class Budget:
-    """A new NaN or infinity breaches any budget."""
+    """Limits on the relative error and the top-1 agreement. A new NaN or infinity violates any budget."""
 
     max_error: float | None = None
     min_agreement: float | None = None
@@ -31,7 +32,7 @@ class Budget:
         if self.min_agreement is not None:
             if evidence.agreement is None:
                 raise InputError(
-                    "--min-agreement needs an output with classes, and this model has none: use --max-error"
+                    f"{option('min_agreement')} needs a class output, and the model has none: use {option('max_error')}"
                 )
             if evidence.agreement < self.min_agreement:
                 found.append(
@@ -41,7 +42,7 @@ class Budget:
         return found
 
     def holds_with_margin(self, evidence: Evidence) -> bool:
-        """By one standard error. A search that stopped at the first pass would stop on a lucky one."""
+        """Whether the budget is met by one standard error. Without a margin, a search would stop on a lucky pass."""
         error, agreement = evidence.relative_error, evidence.agreement
         if evidence.error_interval is not None:
             error += (evidence.error_interval[1] - error) / Z_95
@@ -50,44 +51,40 @@ class Budget:
         return not self.breaches(replace(evidence, relative_error=error, agreement=agreement))
 
 
-RUINOUS = Budget(max_error=0.5)
-LOWERING_NAMES = {
-    "cpu": "the CPU lowering",
-    "tensorrt": "the TensorRT lowering",
-    ON_DEVICE: "the engine itself",
-}
+RUINOUS = Budget(max_error=0.5)  # Builds and `validate` apply this when the user gives no budget.
+LOWERING_NAMES = {"cpu": "the CPU lowering", "tensorrt": "the TensorRT lowering", ON_DEVICE: "the engine itself"}
 
 
-def refuse_ruinous(evidence: Iterable[Evidence], *lowerings: str) -> None:
-    """Nothing is written that `validate` would fail."""
+def refuse_wrong_answers(evidence: Iterable[Evidence], *lowerings: str) -> None:
+    """Raise BudgetError if one of `lowerings` has an error that `validate` would fail."""
     for each in evidence:
         if each.lowering in lowerings and (breaches := RUINOUS.breaches(each)):
             raise BudgetError(
                 f"on {each.samples} sample(s), {LOWERING_NAMES[each.lowering]} gives wrong answers, so nothing was "
-                f"written: {', and '.join(breaches)}. Build with data and a budget, such as --max-error 0.1, which "
-                "keeps the nodes at fault in higher precision"
+                f"written: {', and '.join(breaches)}. Build with data and an error budget, such as "
+                f"{option('max_error', 0.1)}, which keeps the sensitive nodes in higher precision"
             )
 
 
 def accepts_error(stored: EngineFile) -> bool:
-    """Whether the engine's own options asked for whatever error it has.
+    """Whether the engine's build options allowed its measured error, however large.
 
-    The first release did not record that. Its pins are known to be the cause only where nothing else lowered a node.
+    Older plans lack `error_accepted`. Their pins are known to be the cause only if no other option lowered a node.
     """
     options = stored.options
     only_pins = not (options.get("fp16") or options.get("int8"))
-    return only_pins or options.get("max_error") is not None or read_plan(stored.plan).error_accepted
+    return only_pins or options.get("max_error") is not None or read_plan(stored).error_accepted
 
 
 def check_stored(stored: EngineFile) -> None:
-    """For an export of an engine as it is. An older release wrote engines whatever it had measured."""
+    """Check an engine's recorded error before it is exported. Older releases wrote engines with any error."""
     info = stored.info
     if stored.plan and not accepts_error(stored):
         measured = info.evidence if info.device_evidence is None else [info.device_evidence]
-        refuse_ruinous(measured, ON_DEVICE, "cpu" if info.backend == "cpu" else "tensorrt")
+        refuse_wrong_answers(measured, ON_DEVICE, "cpu" if info.backend == "cpu" else "tensorrt")
 
 
 def large_errors(evidence: Evidence, *, is_classifier: bool) -> list[str]:
-    # Agreement counts only where even the top of its interval is low, so that a few samples raise no false alarm.
+    # Use the top of the agreement's confidence interval, so that a small dataset causes no false warning.
     doubtful = is_classifier and evidence.agreement_interval is not None and evidence.agreement_interval[1] < 0.95
     return Budget(0.1, 0.95 if doubtful else None).breaches(evidence)

@@ -1,4 +1,4 @@
-"""Compare a model's answers with those of its source, one request at a time."""
+"""Compare a model's outputs with those of its source model, one request at a time."""
 
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
@@ -7,10 +7,11 @@ import onnx_ir as ir
 
 from trtserve.core.errors import ModelError
 from trtserve.core.evidence import Deviation, Evidence
+from trtserve.core.option_names import option
 from trtserve.core.tensors import Array, Arrays
 from trtserve.data.dataset import Dataset, Request
 from trtserve.precision.accuracy.error_sums import ErrorSums
-from trtserve.precision.accuracy.output_parts import Parts
+from trtserve.precision.accuracy.output_parts import OutputParts
 from trtserve.precision.accuracy.top1 import Tally, class_outputs, wilson_interval
 from trtserve.precision.probe import Probe, measurable_outputs
 
@@ -18,50 +19,52 @@ _WORST_KEPT = 4
 
 
 @dataclass(frozen=True)
-class Expected:
+class ReferenceResult:
     request: Request
     outputs: Arrays
-    parts: Arrays
+    parts: Arrays  # For each concatenated output: the index of the part that each element belongs to.
 
 
 class Reference:
-    """The source model. It keeps up to `cache_bytes` of answers, for a search that asks for them again and again."""
+    """Runs the source model. It caches up to `cache_bytes` of outputs, since the precision search reuses them."""
 
     def __init__(
         self, model: ir.Model, cache_bytes: int = 0, *, only_outputs: bool = False, names: Collection[str] | None = None
     ) -> None:
-        """`only_outputs` leaves out the tensors that go to a plugin, which a built engine does not show."""
+        """`only_outputs` leaves out the inputs of plugins, which a built engine does not return."""
         measurable = [value for value in measurable_outputs(model.graph) if value.is_graph_output() or not only_outputs]
-        self.parts = {value.name or "": Parts(value) for value in measurable if names is None or value.name in names}
+        self.parts = {
+            value.name or "": OutputParts(value) for value in measurable if names is None or value.name in names
+        }
         if not self.parts and only_outputs and measurable_outputs(model.graph):
             raise ModelError(
                 "every output of this model comes from a plugin, which the FP32 reference cannot run: "
-                "--lowering tensorrt checks the plan as far as the plugin"
+                f"{option('lowering', 'tensorrt')} checks the precision plan up to the plugin"
             )
         if not self.parts:
-            raise ModelError("ONNX Runtime can run no part of this model, so nothing can be measured: give no data")
+            raise ModelError("ONNX Runtime can run no part of this model, so nothing can be measured: omit the data")
         self._probe = Probe(model, (name for parts in self.parts.values() for name in parts.tensors()), exact=True)
         self._cache: dict[tuple[Dataset, int], tuple[Arrays, Arrays]] = {}
-        self._room = cache_bytes
+        self._cache_bytes_left = cache_bytes
 
-    def answer(self, request: Request) -> Expected:
+    def answer(self, request: Request) -> ReferenceResult:
         arrays = self._probe.run(request)
         numbers = {name: parts.numbers(arrays) for name, parts in self.parts.items() if len(parts.names) > 1}
-        return Expected(request, {name: arrays[name] for name in self.parts}, numbers)
+        return ReferenceResult(request, {name: arrays[name] for name in self.parts}, numbers)
 
-    def answers(self, data: Dataset) -> Iterator[Expected]:
+    def answers(self, data: Dataset) -> Iterator[ReferenceResult]:
         for number, request in enumerate(data):
             if (known := self._cache.get((data, number))) is None:
                 expected = self.answer(request)
                 known = expected.outputs, expected.parts
-                self._room -= sum(array.nbytes for each in known for array in each.values())
-                if self._room > 0:
+                self._cache_bytes_left -= sum(array.nbytes for each in known for array in each.values())
+                if self._cache_bytes_left > 0:
                     self._cache[data, number] = known
-            yield Expected(request, *known)
+            yield ReferenceResult(request, *known)
 
 
 class Comparison:
-    """Memory does not grow with the number of samples. `tallies` has one for each output with classes."""
+    """Running error and top-1 totals over many requests. `tallies` has an entry for each class output."""
 
     def __init__(self, reference: Reference) -> None:
         self._errors = {
@@ -72,7 +75,7 @@ class Comparison:
         self.tallies: dict[str, Tally] = {}
         self._worst: list[tuple[float, Request]] = []
 
-    def add(self, expected: Expected, found: Arrays, label_of: Callable[..., int] | None = None) -> None:
+    def add(self, expected: ReferenceResult, found: Arrays, label_of: Callable[..., int] | None = None) -> None:
         request = expected.request
         rows = len(request.origins)
 
@@ -102,7 +105,7 @@ class Comparison:
 
     def evidence(self, lowering: str, *, held_out: bool) -> Evidence:
         results = [result for sums in self._errors.values() for result in sums.results()]
-        # Indices answer to agreement. One near tie would give them a large error.
+        # Index outputs are judged by agreement instead, since one near tie would give them a large error.
         numeric = [result for sums in self._errors.values() if not sums.by_equality for result in sums.results()]
         worst, interval = max(numeric or results, key=lambda result: result[0].relative_error)
         least = min(self.tallies, key=lambda name: self.tallies[name].agreement, default=None)

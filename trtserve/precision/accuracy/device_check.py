@@ -1,4 +1,4 @@
-"""Run a new TensorRT engine before it is written. Its plan was only simulated, and TensorRT has faults of its own."""
+"""Verify a new TensorRT engine on its device. Its precision plan was only simulated, and TensorRT can have bugs."""
 
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
@@ -10,6 +10,7 @@ from trtserve.backends.cpu.library import onnxruntime_problem
 from trtserve.core.errors import BudgetError, DeviceLostError, ExecutionError, InputError, ModelError, OutOfMemoryError
 from trtserve.core.evidence import ON_DEVICE, Deviation, Evidence
 from trtserve.core.info import EngineInfo
+from trtserve.core.option_names import option
 from trtserve.core.progress import BuildLog
 from trtserve.core.tensors import Array, Arrays
 from trtserve.core.text import listed, quoted
@@ -19,30 +20,26 @@ from trtserve.graph.operators import COMPARISONS, HEAVY, RANDOM, READS_ONLY_SIZE
 from trtserve.graph.passes.prepare import PreparedGraph
 from trtserve.graph.shape_inference.inference import Inference
 from trtserve.graph.walk import subgraphs_of, values_read_by
-from trtserve.precision.accuracy.budget import Budget, large_errors, refuse_ruinous
-from trtserve.precision.accuracy.comparison import Comparison, Expected, Reference
+from trtserve.precision.accuracy.budget import Budget, large_errors, refuse_wrong_answers
+from trtserve.precision.accuracy.comparison import Comparison, Reference, ReferenceResult
 from trtserve.precision.lowering.lower import probe_lowering
 from trtserve.precision.planner import Planned
 from trtserve.precision.probe import measurable_outputs
 
 Run = Callable[[Arrays], Arrays]
-_GROSS = 0.1  # A relative error. FP16's rounding gives about 0.001, and INT8's 0.01 to 0.05.
-_NEGLIGIBLE = 1e-3  # An absolute one. A detector's scores for noise are all about 0.
+_GROSS_ERROR = 0.1  # A relative error. FP16's rounding gives about 0.001, and INT8's 0.01 to 0.05.
+_NEGLIGIBLE_ERROR = 1e-3  # An absolute error. On random input a detector's scores are all about 0.
 _NOISE_MARGIN = 4
 _TF32_ROUNDING = 2.0**-10
 _RANKINGS = ("ArgMax", "ArgMin", "Hardmax", "NonMaxSuppression", "Unique")
 _THRESHOLDS = (*COMPARISONS, "Ceil", "Floor", "Mod", "NonZero", "Round", "Sign")
 _FLOATS = (ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.BFLOAT16, ir.DataType.DOUBLE)
-_WAY_OUT = (
-    "Nothing was written. This is often a fault in TensorRT: try another release, another --opt-level or more "
-    "precision. `trtserve build --no-verify` skips this check"
-)
 
 
 def check_on_data(
     run: Run, source: PreparedGraph, planned: Planned, budget: Budget, build_log: BuildLog
 ) -> Evidence | None:
-    """Against the source, on the samples that the plan was measured on. None where a plugin makes every output."""
+    """Compare the engine with its source on the evaluation data. Return None if every output comes from a plugin."""
     data = planned.evaluation
     if data is None or not any(value.is_graph_output() for value in measurable_outputs(source.model.graph)):
         return None
@@ -54,10 +51,10 @@ def check_on_data(
     if budget and (breaches := budget.breaches(evidence)):
         raise BudgetError(
             f"the plan met the budget in simulation, but on this device {', and '.join(breaches)}. "
-            "Give a tighter budget, which raises more nodes, or pin some with --layer-precision"
+            f"Tighten the budget, or keep nodes in a higher precision with {option('layer_precision')}"
         )
     if not planned.error_is_accepted:
-        refuse_ruinous([evidence], ON_DEVICE)
+        refuse_wrong_answers([evidence], ON_DEVICE)
     if not budget and (problems := large_errors(evidence, is_classifier=comparison.is_classifier)):
         build_log.warn(f"on this device the engine is far from the source: {', and '.join(problems)}")
     return evidence
@@ -66,7 +63,7 @@ def check_on_data(
 def check_on_generated(
     run: Run, source: PreparedGraph, planned: Planned | None, info: EngineInfo, build_log: BuildLog
 ) -> None:
-    """Against the CPU's simulation of the same plan, on one made-up input. Only a gross disagreement counts."""
+    """Compare the engine with the CPU's simulation of it on one generated input. Only a gross difference fails."""
     skipped = "the engine was not checked against the CPU"
     if problem := onnxruntime_problem():
         build_log.warn(f"{skipped}, because {problem}")
@@ -75,15 +72,19 @@ def check_on_generated(
     unstable = _unstable_values(graph, Inference(source.model))
     names = [each.name or "" for each in measurable_outputs(graph) if each.is_graph_output() and each not in unstable]
     if left_out := [spec.name for spec in info.outputs if spec.name not in names]:
-        build_log.note(f"{skipped} in {quoted(left_out)}, which a ranking, a threshold, chance or a plugin decides")
+        build_log.note(f"{skipped} in {quoted(left_out)}, which a ranking, threshold, random op or plugin affects")
     if not names:
         return
     build_log.report("Checking the engine", 0, 0)
     try:
-        simulation = _Simulation(source, planned, names, generate_inputs(info, None))
+        simulation = _CpuSimulation(source, planned, names, generate_inputs(info, None))
     except (ExecutionError, InputError, ModelError) as error:
         build_log.warn(f"{skipped}, which cannot run it on generated input ({error}): run `trtserve validate`")
         return
+    remedy = (
+        f"Nothing was written. This is often a TensorRT bug: try another version, another {option('opt_level')} "
+        "or a higher precision. `trtserve build --no-verify` skips this check"
+    )
     try:
         found = run(simulation.inputs)
     except OutOfMemoryError as error:
@@ -92,15 +93,16 @@ def check_on_generated(
     except DeviceLostError:
         raise
     except (ExecutionError, InputError) as error:
-        raise BudgetError(f"the new engine fails on an input that the CPU runs ({error}). {_WAY_OUT}") from None
+        raise BudgetError(f"the new engine fails on an input that the CPU runs ({error}). {remedy}") from None
     if (overflowed := simulation.overflowed(found)) and not simulation.pins_overflow():
         raise BudgetError(
             f"on a generated input, {quoted(overflowed)} is NaN or infinite, and the source's is not. Nothing was "
-            "written. Give real inputs as --calib DATA, which finds the nodes that overflow FP16, or --no-verify"
+            f"written. Give real inputs as {option('calib', 'DATA')}, which finds the nodes that overflow FP16, or "
+            f"skip this check with {option('verify', False)}"
         )
     if faults := list(simulation.gross_errors(found)):
         raise BudgetError(
-            f"on a generated input, the engine disagrees with the CPU's simulation of it. {_WAY_OUT}{listed(faults)}"
+            f"on a generated input, the engine disagrees with the CPU's simulation of it. {remedy}{listed(faults)}"
         )
     build_log.note("on a generated input, the engine agrees with the CPU's simulation of it")
 
@@ -109,7 +111,7 @@ def _is_finite(array: Array) -> bool:
     return array.dtype.kind != "f" or bool(np.isfinite(array).all())
 
 
-class _Simulation:
+class _CpuSimulation:
     def __init__(self, source: PreparedGraph, planned: Planned | None, names: Collection[str], inputs: Arrays) -> None:
         self.inputs, self._names, self._planned = inputs, names, planned
         self._reference = Reference(source.model, only_outputs=True, names=names)
@@ -120,12 +122,12 @@ class _Simulation:
             self._lowered = probe.run(self._exact.request)
 
     def overflowed(self, found: Arrays) -> list[str]:
-        """The outputs that the plan itself spoils, so that the engine and the simulation agree on NaN."""
+        """Return the outputs that are NaN or infinite in both the engine and the simulation, but not in the source."""
         spoiled = (name for name in self._names if not _is_finite(found[name]) and not _is_finite(self._lowered[name]))
         return [name for name in spoiled if _is_finite(self._exact.outputs[name])]
 
     def pins_overflow(self) -> bool:
-        """Whether the pinned nodes overflow by themselves. A harmless pin excuses nothing."""
+        """Whether the pinned nodes alone overflow. Only then does a pin count as accepting the overflow."""
         assert self._planned is not None
         plan = self._planned.plan
         pins = replace(plan, types={name: plan.types[name] for name in plan.pinned if name in plan.types})
@@ -133,16 +135,16 @@ class _Simulation:
         return bool(self.overflowed(outputs))
 
     def gross_errors(self, found: Arrays) -> Iterator[str]:
-        errors = [each for each in self._errors(found) if each.relative_error > _GROSS]
-        noise = self._noise() if errors else {}
+        errors = [each for each in self._errors(found) if each.relative_error > _GROSS_ERROR]
+        noise_limits = {name: _NOISE_MARGIN * each for name, each in self._noise().items()} if errors else {}
         for error in errors:
             if error.non_finite:
                 yield f"{error.name!r} has {error.non_finite:,} value(s) that are NaN or infinite"
-            elif error.max_error > _NEGLIGIBLE and error.relative_error > _NOISE_MARGIN * noise.get(error.name, 0):
+            elif error.max_error > _NEGLIGIBLE_ERROR and error.relative_error > noise_limits.get(error.name, 0):
                 yield f"the relative error of {error.name!r} is {error.relative_error:.3g}"
 
     def _noise(self) -> dict[str, float]:
-        """How far rounding alone moves each output: the plan's own, or that of the inputs to TF32."""
+        """Return each output's error from rounding alone: the plan's, or that of the inputs to TF32 if it is larger."""
         random = np.random.default_rng(0)
         nudged = {
             name: (array * random.normal(1, _TF32_ROUNDING, array.shape)).astype(array.dtype)
@@ -155,7 +157,7 @@ class _Simulation:
 
     def _errors(self, found: Arrays) -> list[Deviation]:
         comparison = Comparison(self._reference)
-        comparison.add(Expected(self._exact.request, self._lowered, self._exact.parts), found)
+        comparison.add(ReferenceResult(self._exact.request, self._lowered, self._exact.parts), found)
         return comparison.outputs
 
     @staticmethod
@@ -164,7 +166,7 @@ class _Simulation:
 
 
 def _unstable_values(graph: ir.Graph, facts: Inference) -> set[ir.Value]:
-    """The tensors that the least rounding may change entirely. A threshold on an exact value, as in a mask, cannot."""
+    """Return the tensors that a tiny rounding error can change entirely. A threshold on exact values is stable."""
     varying, rounded, unstable = set[ir.Value](graph.inputs), set[ir.Value](), set[ir.Value]()
     for node in graph:
         read = values_read_by(node)
@@ -182,5 +184,5 @@ def _unstable_values(graph: ir.Graph, facts: Inference) -> set[ir.Value]:
         ):
             unstable.update(node.outputs)
         elif on_data and node.op_type in ("MaxPool", "TopK"):
-            unstable.update(node.outputs[1:])  # The values are steady, and only their indices are not.
+            unstable.update(node.outputs[1:])  # Only the indices are unstable, not the values.
     return unstable

@@ -1,4 +1,4 @@
-"""How far each tensor of a lowering is from the float graph's, and the first node at which they part."""
+"""Measure the error of every tensor in a lowered graph, and find the node at which it first jumps."""
 
 from collections.abc import Iterable
 
@@ -14,14 +14,14 @@ from trtserve.precision.lowering.lower import probe_lowering
 from trtserve.precision.plan import FP32, INT8, PrecisionPlan
 from trtserve.precision.probe import Probe
 
-_STEEP = 2.0
-_NOTICEABLE = 1e-3  # A few roundings to FP16.
+_JUMP_FACTOR = 2.0
+_MIN_JUMP_ERROR = 1e-3  # A few roundings to FP16.
 
 
 def tensor_errors(
     graph: PreparedGraph, plan: PrecisionPlan, lowering: str, requests: Iterable[Request]
 ) -> tuple[PreparedGraph, dict[str, float], set[str]]:
-    """The float graph, the relative error of its tensors in the lowering, and those that the lowering fuses away."""
+    """Return the equalized float graph, each tensor's relative error, and the tensors that the lowering fuses away."""
     exact = equalized(graph, plan.factors, set(plan.nodes_in(INT8)))
     lowered = probe_lowering(graph, plan, lowering, every_tensor(exact.model.graph))
     reference = Probe(exact.model, lowered.names, exact=True)
@@ -38,9 +38,9 @@ def tensor_errors(
 def first_jump(
     graph: PreparedGraph, plan: PrecisionPlan, lowering: str, requests: Iterable[Request], final: float
 ) -> Jump | None:
-    """The first node that doubles the error and takes it past half of `final`. None if it only builds up."""
+    """Return the first node that doubles the error and takes it past half of `final`, or None if it grows gradually."""
     exact, errors, fused = tensor_errors(graph, plan, lowering, requests)
-    causes: dict[str | None, str] = {}  # For each tensor, the last lowered node on the way to it.
+    causes: dict[str | None, str] = {}  # By tensor: the nearest FP16 or INT8 node upstream.
     for node in exact.model.graph:
         worst = max(
             (value.name or "" for value in values_read_by(node)), key=lambda name: errors.get(name, 0), default=""
@@ -50,7 +50,7 @@ def first_jump(
         own = exact.stands_for.get(node.name or "", ("",))[0]
         is_lowered = plan.types.get(node.name or "", FP32) != FP32 or bool(subgraphs_of(node))
         cause = own if is_lowered and worst not in fused else causes.get(worst, own)
-        if after > max(_STEEP * before, min(final, 1) / 2, _NOTICEABLE) and own:
+        if after > max(_JUMP_FACTOR * before, min(final, 1) / 2, _MIN_JUMP_ERROR) and own:
             return Jump(node=cause if worst in fused else own, cause=cause, error_before=before, error_after=after)
         for value in node.outputs:
             causes[value.name] = cause

@@ -15,16 +15,17 @@ _FEWEST_FOR_INTERVAL = 10
 class ErrorSums:
     def __init__(self, names: Sequence[str]) -> None:
         self._names, self._requests = names, 0
-        self.by_equality = False  # Text and indices are right or wrong, and their error is the share that is wrong.
+        self.by_equality = False  # True for text and indices, whose error is the fraction of unequal elements.
+        # e, r and g are the squared norms of the error, the reference and the result; `bad` counts new NaN and inf.
         self._sums = {key: np.zeros(len(names)) for key in ("n", "e", "r", "g", "dot", "abs", "bad", "ee", "er", "rr")}
         self._largest = np.zeros(len(names))
 
     def add(self, reference: Array, found: Array, parts: Array | None = None) -> float:
-        """Return the worst relative error among the parts of this one request."""
+        """Add one request, and return the largest relative error among its parts."""
         if reference.dtype.kind in "OUSb" or (reference.dtype.kind in "iu" and reference.itemsize > 2):
             self.by_equality = True
             reference, found = np.ones(reference.shape), np.array(reference.shape == found.shape and reference == found)
-        if found.shape != reference.shape:  # A data-dependent shape changed, so nothing lines up.
+        if found.shape != reference.shape:  # A data-dependent shape changed, so no elements correspond.
             found = np.zeros(reference.shape) if reference.size else np.ones(1)
             reference, parts = (reference, parts) if reference.size else (np.zeros(1), None)
         wanted, got = (np.asarray(each, np.float64).reshape(-1) for each in (reference, found))
@@ -51,7 +52,7 @@ class ErrorSums:
         return max(map(_relative, e, r, added["bad"]))
 
     def results(self) -> list[tuple[Deviation, tuple[float, float] | None]]:
-        """Each part's error, and the 95% interval of its relative error."""
+        """Return each part's error, and the 95% confidence interval of its relative error."""
         present = np.flatnonzero(self._sums["n"] + self._sums["e"]).tolist()  # A Slice may leave a part out.
         return [self._result(index) for index in present or [0]]
 
@@ -78,5 +79,5 @@ class ErrorSums:
 
 
 def _relative(error: float, reference: float, non_finite: float) -> float:
-    """At least 1 where a NaN or an infinity appeared, or where the reference is all zeros and the result is not."""
+    """Return the relative L2 error: at least 1 after a new NaN or infinity, or for any error in an all-zero tensor."""
     return max(math.sqrt(error / reference) if reference else float(error > 0), float(non_finite > 0))

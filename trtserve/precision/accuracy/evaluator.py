@@ -1,4 +1,4 @@
-"""Measure plans against the source model."""
+"""Measure the error of precision plans against the source model."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -24,15 +24,13 @@ class AccuracyEvaluator:
         self.is_classifier = False
 
     def evidence(self, plan: PrecisionPlan, step: str = "Checking") -> Iterator[Evidence]:
-        """For each lowering, as it is asked for. TensorRT's comes first, since it has a bit less to work with."""
+        """Measure each lowering lazily. TensorRT's comes first: its symmetric ranges make it likelier to fail."""
         found = None
         for lowering in ("tensorrt", "cpu"):
-            if found is None or plan.nodes_in(INT8):  # Without INT8 the two are the same arithmetic.
+            if found is None or plan.nodes_in(INT8):  # Without INT8 both lowerings compute the same.
                 comparison = self.compare(plan, lowering, self._data, f"{step} {LOWERING_NAMES[lowering]}")
-                found, self.is_classifier = (
-                    comparison.evidence(lowering, held_out=self._held_out),
-                    comparison.is_classifier,
-                )
+                found = comparison.evidence(lowering, held_out=self._held_out)
+                self.is_classifier = comparison.is_classifier
             yield replace(found, lowering=lowering)
 
     def compare(self, plan: PrecisionPlan, lowering: str, data: Dataset, step: str | None = None) -> Comparison:

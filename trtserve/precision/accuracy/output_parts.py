@@ -1,4 +1,4 @@
-"""Tell apart the parts of a concatenated output. Large boxes would otherwise hide the error of small scores."""
+"""Split a concatenated output into its parts, so that large boxes do not hide the error of small scores."""
 
 from collections.abc import Iterator
 from functools import cached_property
@@ -18,17 +18,17 @@ _ARITHMETIC = ("Add", "Div", "Mul", "Sub")
 _MAX_DEPTH = 24
 
 
-class Parts:
-    """`names` has one entry for an output that is not concatenated."""
+class OutputParts:
+    """The tensors that were concatenated into an output. `names` has one entry if there was no concatenation."""
 
     def __init__(self, output: ir.Value, depth: int = _MAX_DEPTH) -> None:
         self._value, self._node = output, output.producer()
-        sources = [Parts(value, depth - 1) for value in self._moved()] if depth else []
+        sources = [OutputParts(value, depth - 1) for value in self._moved()] if depth else []
         is_split = len(sources) > 1 or any(len(source.names) > 1 for source in sources)
         self._sources = sources if is_split else []
 
     def _moved(self) -> list[ir.Value]:
-        """The tensors whose elements the producer only moves or maps one by one."""
+        """Return the inputs whose elements the producer only rearranges or maps one by one."""
         if self._node is None:
             return []
         operator, inputs = operator_of(self._node), [value for value in self._node.inputs if value is not None]
@@ -44,7 +44,7 @@ class Parts:
         return [name for source in self._sources for name in source.names] or [self._value.name or ""]
 
     def tensors(self) -> Iterator[str]:
-        """The tensors that `numbers` needs."""
+        """Yield the names of the tensors that `numbers` needs."""
         yield self._value.name or ""
         if self._sources and self._node is not None and self._node.op_type in _SELECTIONS:
             yield from (value.name or "" for value in self._node.inputs if value is not None)
@@ -52,7 +52,7 @@ class Parts:
             yield from source.tensors()
 
     def numbers(self, arrays: Arrays, first: int = 0) -> Array:
-        """For each element of the output, the index in `names` of the part that it came from."""
+        """Return, for each element of the output, the index in `names` of the part that it came from."""
         shape = arrays[self._value.name or ""].shape
         if not self._sources or self._node is None:
             return np.broadcast_to(np.int32(first), shape)

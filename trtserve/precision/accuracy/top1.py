@@ -1,4 +1,4 @@
-"""Top-1 answers, and how often they agree."""
+"""Top-1 agreement between an engine and its source model, and top-1 accuracy against labels."""
 
 import math
 from collections import Counter
@@ -13,12 +13,12 @@ _NO_ANSWER = -1
 
 
 class Tally:
-    """Of one output.
+    """The top-1 counts of one output.
 
     Attributes:
-        classes: How many it tells apart, where it gives one answer for each sample; else 0.
-        has_scores: Whether it scores every class. Of an index, only the classes that occurred are known.
-        counts: How often each (label, source's answer, engine's answer) occurred. The label is None without labels.
+        classes: The number of classes if the output has one prediction per sample, or else 0.
+        has_scores: Whether the output scores every class. For an index, `classes` covers only those that occurred.
+        counts: How often each (label, source's class, engine's class) occurred. The label is None without labels.
     """
 
     def __init__(self) -> None:
@@ -27,27 +27,27 @@ class Tally:
         self._answers, self._agreeing = 0, 0
 
     def add(self, wanted: Array, got: Array, labels: Sequence[int | None]) -> None:
-        theirs = _top_1(wanted)
-        ours = _top_1(got) if got.shape == wanted.shape else np.full_like(theirs, _NO_ANSWER)
-        self._answers += theirs.size
-        self._agreeing += int((theirs == ours).sum())
-        if theirs.size == len(labels):
+        expected = _top_1(wanted)
+        actual = _top_1(got) if got.shape == wanted.shape else np.full_like(expected, _NO_ANSWER)
+        self._answers += expected.size
+        self._agreeing += int((expected == actual).sum())
+        if expected.size == len(labels):
             self.has_scores = scored = wanted.dtype.kind == "f"
-            self.classes = max(self.classes, wanted.size // len(labels) if scored else int(theirs.max()) + 1)
-            self.counts.update(zip(labels, theirs.reshape(-1).tolist(), ours.reshape(-1).tolist(), strict=True))
+            self.classes = max(self.classes, wanted.size // len(labels) if scored else int(expected.max()) + 1)
+            self.counts.update(zip(labels, expected.reshape(-1).tolist(), actual.reshape(-1).tolist(), strict=True))
 
     @property
     def agreement(self) -> float:
         return self._agreeing / self._answers
 
     def correct(self) -> tuple[int, int]:
-        """How many of the source's answers match their labels, and how many of the engine's."""
-        theirs = sum(count for (label, answer, _), count in self.counts.items() if answer == label)
-        return theirs, sum(count for (label, _, answer), count in self.counts.items() if answer == label)
+        """Return the number of correct predictions of the source model, and of the engine."""
+        expected = sum(count for (label, answer, _), count in self.counts.items() if answer == label)
+        return expected, sum(count for (label, _, answer), count in self.counts.items() if answer == label)
 
 
 def class_outputs(outputs: Arrays) -> list[str]:
-    """Those with one answer for each sample, as scores or as an index. Failing that, one for each pixel or token."""
+    """Return the outputs with one class per sample (scores or an index), or else those with one per pixel or token."""
     single: list[str] = []
     dense: list[str] = []
     for name, array in outputs.items():
@@ -68,7 +68,7 @@ def wilson_interval(share: float, count: int) -> tuple[float, float]:
 
 
 def _class_axis(array: Array) -> int:
-    """The second axis of a map, as in segmentation, and otherwise the last."""
+    """Return 1 for a feature map, as in segmentation, and otherwise -1."""
     return 1 if array.ndim > 3 or (array.ndim == 3 and array.shape[2] == 1) else -1
 
 

@@ -1,4 +1,4 @@
-"""TensorRT's calibration cache: a header, then each tensor's name and the bits of its scale."""
+"""Read and write TensorRT's INT8 calibration cache: a header, then each tensor's name and its scale in hex."""
 
 import math
 import re
@@ -9,27 +9,22 @@ from pathlib import Path
 
 from trtserve.backends import nvidia
 from trtserve.core.errors import BudgetError, InputError
-from trtserve.core.files import StrPath, atomic_write, open_to_read
-from trtserve.core.sizes import format_size
+from trtserve.core.files import StrPath, atomic_write, read_limited
 from trtserve.core.text import decoded
 
-MAX_BYTES = 64 << 20
+_MAX_BYTES = 64 << 20
 _HEADER = re.compile(r"TRT-\d+-\w*Calibration2?")
 _ENTRY = re.compile(r"(.+):\s*([0-9a-fA-F]{1,8})")
 _JETPACK_6_VERSION = "10.3.0"
 
 
 def read_cache(path: Path) -> dict[str, float]:
-    with open_to_read(path, InputError) as file:
-        content = file.read(MAX_BYTES + 1)
-    if len(content) > MAX_BYTES:
-        raise InputError(f"{path} is over {format_size(MAX_BYTES)}, so it is no calibration cache: check the path")
-    lines = re.split(r"\r\n|[\r\n]", decoded(content))
+    lines = re.split(r"\r\n|[\r\n]", decoded(read_limited(path, _MAX_BYTES, InputError)))
     entries = [(number, line.strip()) for number, line in enumerate(lines, 1) if line.strip()]
     if not entries or not _HEADER.fullmatch(entries[0][1]):
         raise InputError(
             f"{path} is not a TensorRT calibration cache, which starts like "
-            "TRT-100300-EntropyCalibration2: name a cache, or a new file to have one written"
+            "TRT-100300-EntropyCalibration2: pass an existing cache, or a new path to write one"
         )
     scales = {}
     for number, line in entries[1:]:
@@ -53,7 +48,7 @@ def write_cache(path: Path, scales: Mapping[str, float], method: str) -> None:
 
 @contextmanager
 def discarding_on_failure(cache: StrPath | None) -> Iterator[None]:
-    """A new cache goes with a build that fails its verdict. Read without data, it would give that engine unchecked."""
+    """Delete a new cache if the build fails its accuracy check. A later build from it alone would not be checked."""
     is_new = cache is not None and not Path(cache).exists()
     try:
         yield
@@ -64,5 +59,5 @@ def discarding_on_failure(cache: StrPath | None) -> Iterator[None]:
 
 
 def _version() -> int:
-    """TensorRT may refuse another release's cache, so write that of the one installed."""
+    """Return the installed TensorRT's version for the header, since it may refuse another version's cache."""
     return nvidia.release_number(nvidia.installed_version("tensorrt") or _JETPACK_6_VERSION)

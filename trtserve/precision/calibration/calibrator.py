@@ -1,4 +1,4 @@
-"""Passes over the calibration data. Each keeps only running totals, so memory does not grow with the samples."""
+"""Run the model on calibration data. Only running totals are kept, so memory does not grow with the samples."""
 
 import math
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
@@ -10,14 +10,14 @@ from trtserve.core.progress import BuildLog
 from trtserve.core.tensors import Arrays
 from trtserve.data.dataset import Dataset
 from trtserve.precision.calibration.equalization import ChannelGroup, ChannelStatistics, choose_factors
-from trtserve.precision.calibration.histogram import Histogram
-from trtserve.precision.calibration.rounding import Moments, channel_scales, round_weights
-from trtserve.precision.layers import Layer
+from trtserve.precision.calibration.ranges import Histogram
+from trtserve.precision.calibration.rounding import InputMoments, channel_scales, round_weights
+from trtserve.precision.layers import WeightedLayer
 from trtserve.precision.plan import Int8Weights
 from trtserve.precision.probe import Probe
 
-_MOMENT_BYTES = 768 << 20  # A model whose covariances take more is observed in several passes.
-_WIDEST = 8192  # Wider layers are rounded to the nearest integer.
+_MOMENT_BYTES = 768 << 20  # If the layers' covariances need more memory, the data is read in several passes.
+_MAX_GPTQ_WIDTH = 8192  # Wider layers get plain round-to-nearest.
 _PATCHES_PER_COLUMN, _FEWEST_PATCHES = 8, 8192
 
 
@@ -32,7 +32,7 @@ class Calibrator:
     def factors(
         self, model: ir.Model, groups: Mapping[str, ChannelGroup], quantized: set[ir.Value]
     ) -> dict[str, ir.TensorProtocol]:
-        """The equalizing factors of the groups that gain from them."""
+        """Return the equalization factors of the channel groups that benefit from them."""
         statistics = {
             tensor.name or "": ChannelStatistics(group.axis)
             for group in groups.values()
@@ -46,14 +46,14 @@ class Calibrator:
         return {name: ir.Tensor(factors) for name, factors in chosen.items() if factors is not None}
 
     def measure(
-        self, model: ir.Model, tensors: Collection[str], layers: Sequence[Layer] = ()
+        self, model: ir.Model, tensors: Collection[str], layers: Sequence[WeightedLayer] = ()
     ) -> tuple[dict[str, Histogram], dict[str, Int8Weights]]:
-        """A histogram for each of the tensors that is FP32, and each layer's weights, rounded to suit what it reads."""
+        """Return a histogram of each FP32 tensor in `tensors`, and each layer's weights, quantized for its inputs."""
         histograms: dict[str, Histogram] = {}
-        observed = [layer for layer in layers if layer.is_regular and layer.width <= _WIDEST]
+        observed = [layer for layer in layers if layer.is_regular and layer.width <= _MAX_GPTQ_WIDTH]
         weights = {layer.name: quantize_weights(layer, self._limit, None) for layer in layers if layer not in observed}
-        for batch in _within_memory(observed):
-            moments = {layer: Moments(layer.groups, layer.width) for layer in batch}
+        for batch in _batches_within_memory(observed):
+            moments = {layer: InputMoments(layer.groups, layer.width) for layer in batch}
             random, inputs = np.random.default_rng(0), [layer.input.name or "" for layer in batch]
             for arrays in self._observe("Calibrating", model, [*tensors, *inputs]):
                 for name in tensors:
@@ -69,9 +69,9 @@ class Calibrator:
         return histograms, weights
 
 
-def quantize_weights(layer: Layer, limit: int, moments: Moments | None) -> Int8Weights:
+def quantize_weights(layer: WeightedLayer, limit: int, moments: InputMoments | None) -> Int8Weights:
     matrix, bias = layer.matrix(), layer.bias
-    # Where there is a bias, it takes up the mean of the error, and rounding need only mind the rest.
+    # A bias absorbs the mean of the rounding error, so rounding then minimizes only its variance.
     measured = None if moments is None else moments.finish(centered=bias is not None)
     scales = channel_scales(matrix, limit)
     integers = round_weights(matrix, scales, limit, None if measured is None else measured[1])
@@ -84,10 +84,10 @@ def quantize_weights(layer: Layer, limit: int, moments: Moments | None) -> Int8W
     )
 
 
-def _within_memory(layers: Sequence[Layer]) -> Iterator[list[Layer]]:
-    batch: list[Layer] = []
+def _batches_within_memory(layers: Sequence[WeightedLayer]) -> Iterator[list[WeightedLayer]]:
+    batch: list[WeightedLayer] = []
     for layer in layers:
-        if batch and sum(each.groups * Moments.bytes_for(each.width) for each in (*batch, layer)) > _MOMENT_BYTES:
+        if batch and sum(each.groups * InputMoments.bytes_for(each.width) for each in (*batch, layer)) > _MOMENT_BYTES:
             yield batch
             batch = []
         batch.append(layer)

@@ -1,7 +1,7 @@
-"""Even out a tensor's channels, so that one scale serves them all, and move the difference into the weights.
+"""Cross-layer equalization: rescale a tensor's channels so that one INT8 scale suits them all.
 
-The network computes the same function. Between layers the factors fold into both; before a matrix product whose input
-has other uses, as in a transformer, they cost one Mul.
+The weights absorb the inverse factors, so the network computes the same function. Between two layers the factors fold
+into both. Before a matrix product whose input has other readers, as in a transformer, they cost one Mul.
 """
 
 from collections.abc import Collection, Mapping
@@ -15,14 +15,14 @@ from trtserve.graph.edit import Editor
 from trtserve.graph.passes.prepare import PreparedGraph, remove_dead_nodes
 from trtserve.graph.shape_inference.facts import operator_of
 from trtserve.graph.shape_inference.inference import Inference
-from trtserve.precision.layers import Layer, layers_of
+from trtserve.precision.layers import WeightedLayer, layers_of
 
-# For these, scaling a channel of the first input by a positive number scales that channel of the result alike.
+# These operators commute with scaling a channel by a positive number.
 _HOMOGENEOUS = ("AveragePool", "GlobalAveragePool", "GlobalMaxPool", "Identity", "LeakyRelu", "MaxPool", "Relu")
 _MAX_FACTOR = 32
 _STRENGTHS = (0.25, 0.375, 0.5, 0.625, 0.75, 0.875, 1.0)
-_ROUNDING_GAIN = 0.25  # About what compensated rounding leaves of the weights' squared error.
-_WORTHWHILE = 0.8
+_ROUNDING_GAIN = 0.25  # Roughly the fraction of the weights' squared error that GPTQ rounding leaves.
+_MAX_NOISE_RATIO = 0.8
 
 
 @dataclass
@@ -30,8 +30,8 @@ class ChannelGroup:
     """Tensors whose channels can only be scaled together."""
 
     tensors: list[ir.Value]
-    writers: list[Layer] = field(default_factory=list)  # None, where a Mul must apply the factors.
-    readers: list[Layer] = field(default_factory=list)
+    writers: list[WeightedLayer] = field(default_factory=list)  # Empty if a Mul must apply the factors.
+    readers: list[WeightedLayer] = field(default_factory=list)
 
     @property
     def axis(self) -> int:
@@ -41,7 +41,7 @@ class ChannelGroup:
 class ChannelStatistics:
     def __init__(self, axis: int) -> None:
         self._axis, self._count = axis, 0
-        self._halves: list[Array] = [np.zeros(1), np.zeros(1)]  # The peaks of the odd and of the even requests.
+        self._half_peaks: list[Array] = [np.zeros(1), np.zeros(1)]  # The peaks of the odd and of the even requests.
         self._sums: Array = np.zeros(1)
         self._squares: Array = np.zeros(1)
 
@@ -52,29 +52,29 @@ class ChannelStatistics:
         cube = values.reshape(int(np.prod(values.shape[:axis])), values.shape[axis], -1)
         with np.errstate(all="ignore"):
             peaks = np.maximum(cube.max(axis=(0, 2)), -cube.min(axis=(0, 2)))
-            self._halves = [self._halves[1], np.maximum(self._halves[0], peaks)]
+            self._half_peaks = [self._half_peaks[1], np.maximum(self._half_peaks[0], peaks)]
             self._sums = self._sums + cube.sum(axis=(0, 2))
             self._squares = self._squares + np.einsum("ncp,ncp->c", cube, cube)
         self._count += values.size // values.shape[axis]
 
     @property
     def peaks(self) -> Array:
-        return np.asarray(np.maximum(*self._halves))
+        return np.asarray(np.maximum(*self._half_peaks))
 
     @property
-    def feared_peaks(self) -> Array:
-        """What each channel may reach on other data, as a share of the tensor's peak.
+    def estimated_peaks(self) -> Array:
+        """Estimate each channel's peak on unseen data, as a fraction of the tensor's peak.
 
-        A channel that is quiet here need not be quiet later. How far the two halves of the data disagree shows how
-        little a peak can be trusted, and a channel that was silent in either is not trusted at all.
+        A channel that is small in calibration may be larger later. The estimate grows with the disagreement between
+        the two halves of the data, and is 1 for a channel that was all zeros in either half.
         """
-        lower = np.minimum(*self._halves)
+        lower = np.minimum(*self._half_peaks)
         if not (alive := lower > 0).any():
             return np.ones(len(lower))
-        doubts = self.peaks[alive] / lower[alive]
-        feared = np.ones(len(lower))
-        feared[alive] = self.peaks[alive] / self.peaks.max() * np.maximum(doubts, np.quantile(doubts, 0.95)) ** 2
-        return feared.clip(1 / _MAX_FACTOR, 1)
+        ratios = self.peaks[alive] / lower[alive]
+        estimates = np.ones(len(lower))
+        estimates[alive] = self.peaks[alive] / self.peaks.max() * np.maximum(ratios, np.quantile(ratios, 0.95)) ** 2
+        return estimates.clip(1 / _MAX_FACTOR, 1)
 
     @property
     def variances(self) -> Array:
@@ -83,12 +83,12 @@ class ChannelStatistics:
 
 
 def channel_groups(model: ir.Model) -> dict[str, ChannelGroup]:
-    """By the name of the group's first tensor."""
+    """Return the groups, keyed by the name of their first tensor. Stored plans use these keys."""
     layers = {layer.node: layer for layer in layers_of(model.graph).values() if layer.is_regular}
     facts, seen, groups = Inference(model), set(), {}
     for layer in layers.values():
         if (start := layer.node.outputs[0]) not in seen and layer.node.op_type != "MatMul":
-            group, closed = _grow(start, layers, facts)
+            group, closed = _group_of(start, layers, facts)
             seen.update(group.tensors)
             if closed and group.readers and len({writer.outputs for writer in group.writers}) == 1:
                 groups[start.name or ""] = group
@@ -99,8 +99,8 @@ def channel_groups(model: ir.Model) -> dict[str, ChannelGroup]:
     return groups
 
 
-def _grow(start: ir.Value, layers: Mapping[ir.Node, Layer], facts: Inference) -> tuple[ChannelGroup, bool]:
-    """The tensors tied to `start`, and whether only layers write and read them."""
+def _group_of(start: ir.Value, layers: Mapping[ir.Node, WeightedLayer], facts: Inference) -> tuple[ChannelGroup, bool]:
+    """Return the group of tensors that share the channels of `start`, and whether only layers write and read them."""
     group, closed = ChannelGroup([start]), True
     for tensor in group.tensors:
         closed &= not tensor.is_graph_output()
@@ -126,12 +126,12 @@ def _carries_channels(node: ir.Node, facts: Inference) -> bool:
 
 
 def choose_factors(group: ChannelGroup, statistics: Mapping[str, ChannelStatistics], weight_limit: int) -> Array | None:
-    """The factors that leave the least noise in the readers' results, or None if none is worth having."""
+    """Return the factors that minimize the quantization noise in the readers' outputs, or None if they gain little."""
     measured = [statistics[name] for tensor in group.tensors if (name := tensor.name or "") in statistics]
     if not measured or not all(np.isfinite(each.variances).all() and each.peaks.max() > 0 for each in measured):
         return None
-    readers = [_Reader(layer, statistics[layer.input.name or ""]) for layer in group.readers]
-    peaks = np.max([each.feared_peaks for each in measured], axis=0)
+    readers = [_NoiseModel(layer, statistics[layer.input.name or ""]) for layer in group.readers]
+    peaks = np.max([each.estimated_peaks for each in measured], axis=0)
     weights = np.max([reader.weight_peaks for reader in readers], axis=0).clip(1e-3)
 
     def factors_at(strength: float) -> Array:
@@ -143,15 +143,15 @@ def choose_factors(group: ChannelGroup, statistics: Mapping[str, ChannelStatisti
         return sum(reader.noise(factors, weight_limit) for reader in readers)
 
     best = min(map(factors_at, _STRENGTHS), key=noise)
-    return best.astype(np.float32) if noise(best) < _WORTHWHILE * noise(np.ones_like(best)) else None
+    return best.astype(np.float32) if noise(best) < _MAX_NOISE_RATIO * noise(np.ones_like(best)) else None
 
 
-class _Reader:
-    """A model of the noise that quantizing a layer's input and weights adds to its result."""
+class _NoiseModel:
+    """Estimates the noise that quantizing a layer's input and weights adds to its output."""
 
-    def __init__(self, layer: Layer, statistics: ChannelStatistics) -> None:
+    def __init__(self, layer: WeightedLayer, statistics: ChannelStatistics) -> None:
         weights = layer.by_input_channel()
-        self._peaks, self._variances = statistics.feared_peaks * statistics.peaks.max(), statistics.variances
+        self._peaks, self._variances = statistics.estimated_peaks * statistics.peaks.max(), statistics.variances
         self._largest, self._positions = np.abs(weights).max(axis=3), weights.shape[3]
         self._energy = np.einsum("gocp,gocp->gc", weights, weights).reshape(-1)
         relative = self._largest / self._largest.max(axis=2, keepdims=True).clip(1e-30)
@@ -167,7 +167,7 @@ class _Reader:
 
 
 def equalized(graph: PreparedGraph, factors: Mapping[str, ir.TensorProtocol], int8: Collection[str]) -> PreparedGraph:
-    """A copy of the graph with the factors applied. A Mul is added only before the layers in `int8`."""
+    """Return a copy of the graph with the factors applied. A Mul is added only before the layers in `int8`."""
     graph = graph.copy()
     if not factors:
         return graph

@@ -1,4 +1,4 @@
-"""The INT8 half of a plan: factors, ranges and weights for every node that may be INT8."""
+"""INT8 calibration of a graph: the equalization factors, ranges and weights of every node that may be INT8."""
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
@@ -9,6 +9,7 @@ import onnx_ir as ir
 
 from trtserve.core.config import BuilderConfig
 from trtserve.core.errors import InputError
+from trtserve.core.option_names import option
 from trtserve.core.progress import BuildLog
 from trtserve.core.text import quoted
 from trtserve.graph.edit import constant_of
@@ -18,24 +19,23 @@ from trtserve.graph.walk import every_tensor
 from trtserve.precision.calibration.cache import read_cache, write_cache
 from trtserve.precision.calibration.calibrator import Calibrator, quantize_weights
 from trtserve.precision.calibration.equalization import channel_groups, equalized
-from trtserve.precision.calibration.histogram import Histogram
-from trtserve.precision.calibration.ranges import choose_range
-from trtserve.precision.int8_placement import float_operands, non_negative, tensors_to_range, with_followers
+from trtserve.precision.calibration.ranges import Histogram, choose_range
+from trtserve.precision.int8_placement import float_operands, non_negative, tensors_needing_ranges, with_followers
 from trtserve.precision.layers import layers_of
-from trtserve.precision.plan import Int8Weights, Range
+from trtserve.precision.plan import Int8Weights, TensorRange
 
-_MADE_UP_LIMIT = 4.0
-_MASK_SIZE = 1e30  # Only an additive mask is this large, and no one scale holds both it and the data.
+_PLACEHOLDER_LIMIT = 4.0
+_MASK_SIZE = 1e30  # Only an additive attention mask is this large, and no scale fits both it and the data.
 
 
 @dataclass(frozen=True)
 class Int8Calibration:
-    graph: PreparedGraph  # With the factors applied.
+    graph: PreparedGraph  # After equalization.
     factors: dict[str, ir.TensorProtocol]
-    ranges: dict[str, Range]
+    ranges: dict[str, TensorRange]
     weights: dict[str, Int8Weights]
-    unable: dict[str, str]  # The nodes that lack a range for an operand, and why.
-    histograms: dict[str, Histogram]  # With --fp16, of every tensor.
+    skipped: dict[str, str]  # The nodes that lack a range for an operand, and why.
+    histograms: dict[str, Histogram]  # By tensor name. With `fp16`, every tensor has one.
 
 
 def calibrate_int8(
@@ -50,11 +50,11 @@ def calibrate_int8(
     cache = None if config.calib_cache is None else Path(config.calib_cache)
     cached = read_cache(cache) if cache is not None and (cache.exists() or calibrator is None) else None
     int8 = with_followers(graph.model.graph, chosen, fixed)
-    # A cache speaks of the source's tensors, so they must stay.
+    # A cache holds the scales of the source's tensors, so it rules out equalization.
     factors = _factors(graph.model, chosen, int8, calibrator) if calibrator is not None and cache is None else {}
     graph = equalized(graph, factors, chosen)
     model, facts = graph.model, Inference(graph.model)
-    needed = tensors_to_range(model.graph, int8, facts)
+    needed = tensors_needing_ranges(model.graph, int8, facts)
     names = [value.name or "" for value in needed]
 
     layers = [layer for name, layer in layers_of(model.graph).items() if name in chosen]
@@ -65,17 +65,18 @@ def calibrate_int8(
         wants_all = config.fp16 or (cache is not None and cached is None)
         histograms, weights = calibrator.measure(model, every_tensor(model.graph) if wants_all else names, layers)
 
-    method, usable = config.calib_method or "mse", {name: seen for name, seen in histograms.items() if _fits(seen)}
+    method = config.calib_method or "mse"
+    usable = {name: seen for name, seen in histograms.items() if _is_quantizable(seen)}
     if cache is not None:
         ranges = _from_scales(model.graph, _new_cache(cache, usable, method, build_log) if cached is None else cached)
         _explain_cache(cache, cached is not None, needed, ranges, build_log)
     elif calibrator is None:
-        ranges = _from_scales(model.graph, dict.fromkeys(names, _MADE_UP_LIMIT / 127))
+        ranges = _from_scales(model.graph, dict.fromkeys(names, _PLACEHOLDER_LIMIT / 127))
     else:
         ranges = {name: choose_range(usable[name], method) for name in names if name in usable}
     ranges |= {value.name or "": _of_constant(value) for value in needed if value.is_initializer()}
-    unable = _lacking_ranges(model.graph, int8, facts, {*names} - {*ranges}, histograms)
-    return Int8Calibration(graph, factors, ranges, weights, unable, histograms)
+    skipped = _lacking_ranges(model.graph, int8, facts, {*names} - {*ranges}, histograms)
+    return Int8Calibration(graph, factors, ranges, weights, skipped, histograms)
 
 
 def _factors(
@@ -86,47 +87,47 @@ def _factors(
         for name, group in channel_groups(model).items()
         if any(reader.name in chosen for reader in group.readers)
     }
-    return calibrator.factors(model, groups, set(tensors_to_range(model.graph, int8, Inference(model))))
+    return calibrator.factors(model, groups, set(tensors_needing_ranges(model.graph, int8, Inference(model))))
 
 
 def _new_cache(cache: Path, histograms: Mapping[str, Histogram], method: str, build_log: BuildLog) -> dict[str, float]:
-    """The scales, rounded as the file holds them, so that a build that reads it gives the same engine."""
+    """Write the cache and return its scales, rounded as in the file so that a build from it gives the same engine."""
     tracked = build_log.track("Choosing ranges", histograms.items(), len(histograms))
     scales = {name: float(np.float32(choose_range(seen, method).scale)) for name, seen in tracked}
     write_cache(cache, scales, method)
     return scales
 
 
-def _fits(seen: Histogram) -> bool:
+def _is_quantizable(seen: Histogram) -> bool:
     return not seen.non_finite and 0 < seen.largest < _MASK_SIZE
 
 
-def _from_scales(graph: ir.Graph, scales: Mapping[str, float]) -> dict[str, Range]:
+def _from_scales(graph: ir.Graph, scales: Mapping[str, float]) -> dict[str, TensorRange]:
     present, unsigned = set(every_tensor(graph)), non_negative(graph)
     return {
-        name: Range.of_limit(127 * scale, signed=name not in unsigned)
+        name: TensorRange.of_limit(127 * scale, signed=name not in unsigned)
         for name, scale in scales.items()
         if name in present and 1e-14 < scale < _MASK_SIZE
     }
 
 
-def _of_constant(value: ir.Value) -> Range:
+def _of_constant(value: ir.Value) -> TensorRange:
     histogram = Histogram()
     histogram.add(np.asarray(constant_of(value)))
     return choose_range(histogram, "minmax")
 
 
 def _explain_cache(
-    cache: Path, was_read: bool, needed: list[ir.Value], ranges: Mapping[str, Range], build_log: BuildLog
+    cache: Path, was_read: bool, needed: list[ir.Value], ranges: Mapping[str, TensorRange], build_log: BuildLog
 ) -> None:
     missing = [value.name or "" for value in needed if value.name not in ranges and not value.is_initializer()]
     if was_read and len(missing) == len(needed):
         raise InputError(
             f"{cache} has no scale for any tensor of this model, such as {quoted(missing, 3)}: "
-            "it belongs to another model, so name a new file and give --calib DATA"
+            f"it belongs to another model, so name a new file and give {option('calib', 'DATA')}"
         )
     action = "were read from {}; delete it to calibrate again" if was_read else "were written to {}"
-    build_log.note(f"the scales {action.format(cache.name)}. Channels are not equalized, since a cache cannot say so")
+    build_log.note(f"the scales {action.format(cache.name)}. Channel equalization is off when a cache is used")
     if was_read and missing:
         build_log.warn(f"{cache.name} has no scale for {quoted(missing, 5)}, so the nodes that read them are not INT8")
 
@@ -134,13 +135,13 @@ def _explain_cache(
 def _lacking_ranges(
     graph: ir.Graph, int8: Collection[str], facts: Inference, missing: set[str], histograms: Mapping[str, Histogram]
 ) -> dict[str, str]:
-    unable = {}
+    skipped = {}
     for node in graph:
         for index in float_operands(node, facts) if node.name in int8 else ():
             if (value := node.inputs[index]) is not None and value.name in missing:
                 seen, problem = histograms.get(value.name), "has no scale"
-                if seen is not None and not _fits(seen):
+                if seen is not None and not _is_quantizable(seen):
                     is_zero = not (seen.largest or seen.non_finite)
                     problem = "held only zeros" if is_zero else "holds NaN, infinity or a mask's huge values"
-                unable[node.name or ""] = f"{value.name!r} {problem}"
-    return unable
+                skipped[node.name or ""] = f"{value.name!r} {problem}"
+    return skipped

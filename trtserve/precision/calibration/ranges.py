@@ -1,32 +1,80 @@
-"""From a histogram to the range that a tensor is quantized over."""
+"""Collect a histogram of a tensor's values, and choose its INT8 range by MSE, min-max, percentile or entropy."""
 
+import math
+import sys
 from collections.abc import Callable
 
 import numpy as np
 
 from trtserve.core.tensors import Array
-from trtserve.precision.calibration.histogram import Histogram
-from trtserve.precision.plan import Range
+from trtserve.precision.plan import TensorRange
+
+_BINS = 1 << 16
+_HIGH_HALF = 1 if sys.byteorder == "little" else 0
+
+
+def _first_value(bins: Array) -> Array:
+    return (bins.astype(np.uint32) << 16).view(np.float32).astype(np.float64)
+
+
+class Histogram:
+    """A one-pass histogram that needs no range: a bin is a float32's upper 16 bits, so it is under 0.8% wide.
+
+    It does not count non-finite values, or zeros, which every scale represents exactly.
+    """
+
+    def __init__(self) -> None:
+        self.low, self.high = 0.0, 0.0
+        self.non_finite = False
+        self._bins = np.zeros(0, np.intp)
+        self._counts = np.zeros(0, np.int64)
+
+    def add(self, values: Array) -> None:
+        flat = np.ascontiguousarray(values, np.float32).reshape(-1)
+        low, high = float(flat.min(initial=0)), float(flat.max(initial=0))
+        if not math.isfinite(low + high):
+            self.non_finite = True
+            self.add(flat[np.isfinite(flat)])
+            return
+        self.low, self.high = min(self.low, low), max(self.high, high)
+        counts = np.bincount(flat.view(np.uint16)[_HIGH_HALF::2], minlength=_BINS)
+        counts[self._bins] += self._counts
+        counts[[0, _BINS // 2]] = 0
+        self._bins = np.flatnonzero(counts)
+        self._counts = counts[self._bins]
+
+    @property
+    def largest(self) -> float:
+        return max(-self.low, self.high)
+
+    @property
+    def smallest(self) -> float:
+        """The smallest nonzero magnitude."""
+        return float(np.abs(_first_value(self._bins)).min(initial=self.largest))
+
+    def bins(self) -> tuple[Array, Array, Array]:
+        """Return each bin's edge nearer to zero, its other edge, and its count."""
+        return _first_value(self._bins), np.clip(_first_value(self._bins + 1), self.low, self.high), self._counts
+
 
 PERCENTILE = 99.999
-_FRACTIONS = np.geomspace(1, 1 / 256, 193)  # The candidates for a bound, as shares of the extreme value.
-# Rounding errors cancel in the next layer. Clipping ones share a sign and hit the strongest responses, so
-# they count more.
+_FRACTIONS = np.geomspace(1, 1 / 256, 193)  # Candidate bounds, as fractions of the extreme value.
+# Clipping errors count more than rounding errors, because they share a sign and do not cancel in the next layer.
 _CLIPPING_COST = 4
 _ENTROPY_BINS, _ENTROPY_LEVELS, _ENTROPY_STRIDE = 2048, 128, 8
 _SMALLEST_RANGE = 1e-12  # The product of two scales must still be a normal float32.
 
 
-def choose_range(histogram: Histogram, method: str) -> Range:
+def choose_range(histogram: Histogram, method: str) -> TensorRange:
     if histogram.largest < _SMALLEST_RANGE:
-        return Range.of_limit(1.0, signed=True)
+        return TensorRange.of_limit(1.0, signed=True)
     if method == "mse":
         return _least_squares(histogram)
     limit = max(_LIMITS[method](histogram), _SMALLEST_RANGE)
-    return Range(limit / 127, max(histogram.low, -limit), min(histogram.high, limit))
+    return TensorRange(limit / 127, max(histogram.low, -limit), min(histogram.high, limit))
 
 
-def _least_squares(histogram: Histogram) -> Range:
+def _least_squares(histogram: Histogram) -> TensorRange:
     inner, outer, counts = histogram.bins()
     values = (inner + outer) / 2
 
@@ -44,11 +92,11 @@ def _least_squares(histogram: Histogram) -> Range:
     for _ in range(2):
         low, high = best(np.array([low]), histogram.high * _FRACTIONS, 255)
         low, high = best(histogram.low * _FRACTIONS, np.array([high]), 255)
-    return Range(limit / 127, low, high)
+    return TensorRange(limit / 127, low, high)
 
 
 def _cumulative(histogram: Histogram, magnitudes: Array) -> Array:
-    """How many values are at most each of these magnitudes."""
+    """Return the number of values whose magnitude is at most each of `magnitudes`."""
     inner, outer, counts = histogram.bins()
     total = np.zeros(len(magnitudes))
     for side in (inner > 0, inner < 0):
@@ -66,7 +114,7 @@ def _percentile(histogram: Histogram) -> float:
 
 
 def _entropy(histogram: Histogram) -> float:
-    """The limit at which 128 levels diverge least (Kullback-Leibler) from the clipped distribution."""
+    """Return the limit at which 128 levels have the least KL divergence from the clipped distribution."""
     edges = np.linspace(0, histogram.largest, _ENTROPY_BINS + 1)
     counts = np.diff(_cumulative(histogram, edges))
     tail = np.cumsum(counts[::-1])[::-1]
@@ -75,7 +123,7 @@ def _entropy(histogram: Histogram) -> float:
         wanted = np.append(counts[: length - 1], tail[length - 1])
         levels, used = np.arange(length) * _ENTROPY_LEVELS // length, wanted > 0
         spread = np.bincount(levels, counts[:length]) / np.maximum(np.bincount(levels, used), 1)
-        # Measured against all the values, or clipping nearly everything into one bin would look perfect.
+        # Normalize by the total count. Otherwise clipping nearly everything into one bin would score best.
         p, q = wanted[used] / tail[0], np.maximum(spread[levels][used] / tail[0], 1e-12)
         return float(p @ np.log(p / q))
 

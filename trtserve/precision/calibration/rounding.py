@@ -1,4 +1,4 @@
-"""Round weights to integers, with a scale for each output channel."""
+"""Quantize weights to integers, with one scale per output channel."""
 
 import numpy as np
 
@@ -10,7 +10,7 @@ _BLOCK = 128
 _BUFFERED_ROWS = 1024  # Adding fewer rows at a time is bound by memory, not by arithmetic.
 
 
-class Moments:
+class InputMoments:
     """The mean and the covariance of the patches that a layer reads, for each of its groups."""
 
     def __init__(self, groups: int, width: int) -> None:
@@ -38,13 +38,13 @@ class Moments:
             self._count += rows.shape[1]
 
     def finish(self, *, centered: bool) -> tuple[Array, Array] | None:
-        """The mean, and the second moments about it or about zero. None where the data gave nothing usable."""
+        """Return the mean and the second moments, about the mean if `centered`. Return None without usable data."""
         self._flush()
         if not self._count or not np.isfinite(self._products).all():
             return None
         mean, moments = (self._sums / self._count).astype(np.float32), self._products / self._count
         diagonal = np.einsum("gii->gi", moments)
-        # With few rows for its width a covariance is mostly noise, and rounding would fit that noise.
+        # Damp more when rows are few: the covariance is then mostly noise, and rounding would overfit it.
         scarcity = moments.shape[1] / self._count
         diagonal *= 1 + _DAMPING + scarcity / 4
         diagonal += _DAMPING * diagonal.mean(axis=1, keepdims=True) + 1e-20
@@ -61,10 +61,10 @@ def channel_scales(weights: Array, limit: int) -> Array:
 
 
 def round_weights(weights: Array, scales: Array, limit: int, moments: Array | None) -> Array:
-    """Integers in the layout of `weights`. With `moments`, they minimize the error of the layer's output.
+    """Return integers in the layout of `weights`. With `moments`, they minimize the error of the layer's output.
 
-    Columns are rounded one at a time, most active first, and the later ones make up for the error of the earlier,
-    along the Cholesky factor of `moments`. This is the method known as GPTQ or LDLQ.
+    This is GPTQ (LDLQ): columns are rounded one at a time, most active first, and later columns compensate for the
+    error of earlier ones, along the Cholesky factor of `moments`.
     """
     steps = weights / scales[:, :, None]
     if moments is None:

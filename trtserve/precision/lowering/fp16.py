@@ -1,4 +1,4 @@
-"""FP16 as types in the graph, or as rounding between FP32 nodes."""
+"""Lower FP16 nodes: to FP16 types for TensorRT, or to FP32 nodes with FP16 rounding for the CPU."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
@@ -17,15 +17,15 @@ _NEVER_CONVERTED = ("DequantizeLinear", "DynamicQuantizeLinear", "QuantizeLinear
 
 
 @dataclass(frozen=True)
-class Slots:
-    """The inputs and outputs that are FP16 when a node is."""
+class Fp16Slots:
+    """The indices of the inputs and outputs that become FP16 when a node does."""
 
     inputs: tuple[int, ...]
     outputs: tuple[int, ...]
 
 
-def half_slots(node: ir.Node, facts: Inference) -> Slots | None:
-    """None where the node has no FP32 arithmetic, or no FP16 form."""
+def fp16_slots(node: ir.Node, facts: Inference) -> Fp16Slots | None:
+    """Return None if the node has no FP32 arithmetic or does not support FP16."""
     opset = facts.site(node).opset
     if node.domain or node.op_type in _NEVER_CONVERTED or node.op_type.startswith("QLinear") or subgraphs_of(node):
         return None
@@ -53,17 +53,17 @@ def half_slots(node: ir.Node, facts: Inference) -> Slots | None:
     typed_by_attribute = not set(outputs.values()) <= set(inputs.values())
     if not (inputs or outputs) or (typed_by_attribute and node.op_type != "Cast"):
         return None
-    return Slots(tuple(inputs), tuple(outputs))
+    return Fp16Slots(tuple(inputs), tuple(outputs))
 
 
 def lower_fp16(model: ir.Model, nodes: Collection[str], facts: Inference, *, emulate: bool) -> None:
-    """Change `model` in place. Each tensor keeps its name and its type; the casts that nothing reads are dead.
+    """Convert `nodes` in place. Every tensor keeps its name and type, and unread casts are left as dead nodes.
 
-    ONNX Runtime computes an FP16 graph in FP32, and so hides overflow. With `emulate` the nodes stay FP32, and what
-    they read and write is rounded to FP16.
+    ONNX Runtime computes an FP16 graph in FP32, which hides overflow. With `emulate`, the nodes stay FP32 and their
+    inputs and outputs are rounded to FP16.
     """
     editor = Editor(model)
-    slots = {node: half_slots(node, facts) for node in model.graph.all_nodes() if node.name in nodes}
+    slots = {node: fp16_slots(node, facts) for node in model.graph.all_nodes() if node.name in nodes}
     produced: dict[ir.Value | None, ir.Value] = {}
     constants: dict[ir.Value, ir.Value] = {}
     cast: dict[tuple[ir.Value, ir.Graph | None], ir.Value] = {}

@@ -1,7 +1,7 @@
-"""INT8 for ONNX Runtime's integer kernels: unsigned activations, which stay integers from one node to the next.
+"""Lower INT8 nodes to ONNX Runtime's integer kernels, with uint8 activations between them.
 
-The kernels are named outright. Left to find them in a Q/DQ graph, ONNX Runtime runs some INT8 nodes in float,
-and quantizes the FP32 nodes that lie between two INT8 ones.
+The kernels are named explicitly. Given a Q/DQ graph instead, ONNX Runtime runs some INT8 nodes in float, and quantizes
+FP32 nodes that lie between two INT8 ones.
 """
 
 from dataclasses import dataclass
@@ -14,44 +14,44 @@ from trtserve.graph.passes.prepare import PreparedGraph
 from trtserve.graph.shape_inference.facts import operator_of
 from trtserve.graph.shape_inference.inference import Inference
 from trtserve.precision.int8_placement import float_operands, last_layers, rectifier_after, rectifier_limit
-from trtserve.precision.layers import Layer
-from trtserve.precision.plan import INT8, PrecisionPlan, Range
+from trtserve.precision.layers import WeightedLayer
+from trtserve.precision.plan import INT8, PrecisionPlan, TensorRange
 
 _MAX_BIAS = 2**30  # Leaves room in the accumulator for the products.
 
 
 @dataclass(frozen=True)
-class _Grid:
+class _Uint8Params:
     step: float
     scale: ir.Value
     zero: ir.Value
 
 
 @dataclass(frozen=True)
-class _Integers:
+class _QuantizedTensor:
     value: ir.Value
-    grid: _Grid
+    params: _Uint8Params
 
     @property
     def operands(self) -> tuple[ir.Value, ...]:
-        return self.value, self.grid.scale, self.grid.zero
+        return self.value, self.params.scale, self.params.zero
 
 
 def lower_int8_cpu(graph: PreparedGraph, plan: PrecisionPlan, facts: Inference) -> None:
-    """Change `graph` in place. Each tensor that is left keeps its name and holds floats; unused ones are dead."""
+    """Change `graph` in place. A tensor that is not fused away keeps its name and stays float, but may be unread."""
     graph.literal_qdq = True
-    lowering = _Lowering(graph, plan, facts)
+    lowering = _CpuLowering(graph, plan, facts)
     for node, operands in lowering.pending:
-        if node.graph is not None:  # Else it was absorbed.
+        if node.graph is not None:  # Otherwise it was fused into an earlier kernel.
             lowering.lower(node, operands)
 
 
-class _Lowering:
+class _CpuLowering:
     def __init__(self, graph: PreparedGraph, plan: PrecisionPlan, facts: Inference) -> None:
         nodes = graph.model.graph
         self._graph, self._plan, self._editor = graph, plan, Editor(graph.model)
         self._last = last_layers(nodes)
-        self._integers: dict[str, _Integers] = {}
+        self._integers: dict[str, _QuantizedTensor] = {}
         self.pending = [(node, float_operands(node, facts)) for node in nodes if self._is_int8(node)]
 
     def _is_int8(self, node: ir.Node) -> bool:
@@ -60,9 +60,9 @@ class _Lowering:
     def lower(self, node: ir.Node, operands: list[int]) -> None:
         producer = None if node.inputs[0] is None else node.inputs[0].producer()
         if producer is not None and self._is_int8(producer) and rectifier_after(producer) is node:
-            return  # It follows a node that stayed in float.
+            return  # A Relu or Clip whose producer had no integer kernel.
         inputs = [self._quantized(node.inputs[index], node) for index in operands]
-        operator, layer = operator_of(node), Layer.of(node)
+        operator, layer = operator_of(node), WeightedLayer.of(node)
         whole = len(operands) == len(node.inputs) and len(node.outputs) == 1
         flat = [each for integers in inputs for each in integers.operands]
         attributes = {name: attribute.value for name, attribute in node.attributes.items()}
@@ -70,22 +70,22 @@ class _Lowering:
             if self._lower_layer(layer, inputs[0]):
                 return
         elif operator == "MaxPool" and whole:
-            self._replace(node, node, "MaxPool", [inputs[0].value], inputs[0].grid, attributes)
+            self._replace(node, node, "MaxPool", [inputs[0].value], inputs[0].params, attributes)
             return
         elif operator in ("Add", "Concat") and whole and (result := self._result(node)):
-            last, grid = result
-            ending = [grid.scale, grid.zero]
+            last, params = result
+            ending = [params.scale, params.zero]
             arguments = [*flat, *ending] if operator == "Add" else [*ending, *flat]
-            self._replace(node, last, f"com.microsoft.QLinear{operator}", arguments, grid, attributes)
+            self._replace(node, last, f"com.microsoft.QLinear{operator}", arguments, params, attributes)
             return
-        # No integer kernel fits, so the same rounded values go through the float one.
+        # No integer kernel fits, so run the float kernel on the dequantized values.
         for index, integers in zip(operands, inputs, strict=True):
             name = f"{integers.value.name}/float"
             node.replace_input_with(index, self._editor.add(node, "DequantizeLinear", integers.operands, name))
         if layer is not None:
-            self._widen_weights(layer)
+            self._dequantize_weights(layer)
 
-    def _lower_layer(self, layer: Layer, source: _Integers) -> bool:
+    def _lower_layer(self, layer: WeightedLayer, source: _QuantizedTensor) -> bool:
         node, editor, stored = layer.node, self._editor, self._plan.weights[layer.name]
         attributes = {name: attribute.value for name, attribute in node.attributes.items()}
         result = self._result(node) if node.op_type == "Conv" and layer.name not in self._last else None
@@ -95,10 +95,10 @@ class _Lowering:
         scales = editor.constant(f"{layer.name}/scales", stored.scales)
         zeros = editor.constant(f"{layer.name}/zeros", np.zeros(layer.outputs, np.int8))
         if stored.bias is None:
-            order = [source.value, arguments[3], source.grid.scale, scales, source.grid.zero, zeros]
+            order = [source.value, arguments[3], source.params.scale, scales, source.params.zero, zeros]
             self._replace(node, node, "com.microsoft.MatMulIntegerToFloat", order, None, {})
             return True
-        steps = np.rint(stored.bias.numpy() / (stored.scales.numpy().astype(np.float64) * source.grid.step))
+        steps = np.rint(stored.bias.numpy() / (stored.scales.numpy().astype(np.float64) * source.params.step))
         if not np.abs(steps).max() < _MAX_BIAS:
             return False
         bias = editor.constant(f"{layer.name}/int32", steps.astype(np.int32))
@@ -106,13 +106,13 @@ class _Lowering:
             transposed = {"transB": attributes.get("transB", 0)}
             self._replace(node, node, "com.microsoft.QGemm", [*arguments, scales, zeros, bias], None, transposed)
         else:
-            last, grid = result
-            arguments += [scales, zeros, grid.scale, grid.zero, bias]
-            self._replace(node, last, "QLinearConv", arguments, grid, attributes)
+            last, params = result
+            arguments += [scales, zeros, params.scale, params.zero, bias]
+            self._replace(node, last, "QLinearConv", arguments, params, attributes)
         return True
 
-    def _widen_weights(self, layer: Layer) -> None:
-        """A Cast and a Mul, which ONNX Runtime folds as it loads. It would dequantize on every run."""
+    def _dequantize_weights(self, layer: WeightedLayer) -> None:
+        """Dequantize weights with a Cast and a Mul. ONNX Runtime folds those at load, but not a DequantizeLinear."""
         node, editor, stored = layer.node, self._editor, self._plan.weights[layer.name]
         scales = editor.constant(f"{layer.name}/scales", layer.along_outputs(stored.scales.numpy()))
         integers = editor.constant(f"{layer.name}/int8", stored.integers)
@@ -121,21 +121,21 @@ class _Lowering:
         if stored.bias is not None:
             editor.set_input(node, 2, editor.constant(f"{layer.name}/corrected", stored.bias))
 
-    def _result(self, node: ir.Node) -> tuple[ir.Node, _Grid] | None:
-        """The last node that a kernel computes, and the grid of its result. Saturation does a rectifier's work."""
+    def _result(self, node: ir.Node) -> tuple[ir.Node, _Uint8Params] | None:
+        """Return the kernel's last fused node and its output's quantization. Saturation replaces a fused Relu."""
         after = rectifier_after(node)
         last = after if after is not None and self._is_int8(after) else node
         name = last.outputs[0].name or ""
         if (limits := self._plan.ranges.get(name)) is None:
             return None
         if last is not node:
-            limits = Range(limits.scale, 0.0, min(limits.high, rectifier_limit(last) or limits.high))
+            limits = TensorRange(limits.scale, 0.0, min(limits.high, rectifier_limit(last) or limits.high))
         elif (floor := self._floor_before_residual(node)) is not None:
-            limits = Range(limits.scale, max(limits.low, floor), max(limits.high, -floor / 255))
-        return last, self._grid(name, limits)
+            limits = TensorRange(limits.scale, max(limits.low, floor), max(limits.high, -floor / 255))
+        return last, self._params(name, limits)
 
     def _floor_before_residual(self, node: ir.Node) -> float | None:
-        """Below this, a sum with the other operand is negative anyway, and the Relu after it makes it 0."""
+        """Return the value below which the residual Add is negative anyway, so that the Relu after it gives 0."""
         add = only_reader(node.outputs[0])
         if add is None or add.op_type != "Add" or not self._is_int8(add) or rectifier_after(add) is None:
             return None
@@ -149,15 +149,15 @@ class _Lowering:
         last: ir.Node,
         operator: str,
         inputs: list[ir.Value | None] | list[ir.Value],
-        grid: _Grid | None,
+        params: _Uint8Params | None,
         attributes: dict[str, object],
     ) -> None:
         editor, old, name = self._editor, last.outputs[0], node.name or ""
         result = editor.add(node, operator, inputs, f"{old.name}/uint8", **attributes)
         kernel = result.producer()
         assert kernel is not None
-        if grid is not None:
-            integers = self._integers[old.name or ""] = _Integers(result, grid)
+        if params is not None:
+            integers = self._integers[old.name or ""] = _QuantizedTensor(result, params)
             result = editor.add(node, "DequantizeLinear", integers.operands, f"{old.name}/float")
         editor.take_over(old, result)
         stands_for = self._graph.stands_for
@@ -165,16 +165,16 @@ class _Lowering:
         self._graph.model.graph.remove({node, last}, safe=True)
         kernel.name = name
 
-    def _quantized(self, value: ir.Value | None, reader: ir.Node) -> _Integers:
+    def _quantized(self, value: ir.Value | None, reader: ir.Node) -> _QuantizedTensor:
         assert value is not None
         if (name := value.name or "") not in self._integers:
-            grid = self._grid(name, self._plan.ranges[name])
-            result = self._editor.add(reader, "QuantizeLinear", [value, grid.scale, grid.zero], f"{name}/uint8")
-            self._integers[name] = _Integers(result, grid)
+            params = self._params(name, self._plan.ranges[name])
+            result = self._editor.add(reader, "QuantizeLinear", [value, params.scale, params.zero], f"{name}/uint8")
+            self._integers[name] = _QuantizedTensor(result, params)
         return self._integers[name]
 
-    def _grid(self, name: str, limits: Range) -> _Grid:
+    def _params(self, name: str, limits: TensorRange) -> _Uint8Params:
         step = np.float32((limits.high - limits.low) / 255)
         zero = np.uint8(np.clip(np.rint(-limits.low / step), 0, 255))
         constant = self._editor.constant
-        return _Grid(float(step), constant(f"{name}/scale", step), constant(f"{name}/zero", zero))
+        return _Uint8Params(float(step), constant(f"{name}/scale", step), constant(f"{name}/zero", zero))

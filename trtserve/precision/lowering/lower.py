@@ -1,4 +1,4 @@
-"""From a plan to the graph that a backend is given."""
+"""Apply a precision plan to the float graph, giving the graph that a backend compiles."""
 
 from collections.abc import Collection
 from dataclasses import replace
@@ -20,35 +20,35 @@ from trtserve.precision.lowering.parser_faults import avoid_parser_faults
 from trtserve.precision.lowering.prequantized import convert_for_tensorrt
 from trtserve.precision.lowering.qdq_check import int8_faults
 from trtserve.precision.lowering.weakly_typed import add_hints
-from trtserve.precision.plan import FP16, INT8, PrecisionPlan
+from trtserve.precision.plan import FP16, FP32, INT8, PrecisionPlan
 from trtserve.precision.probe import Probe
 
 
 def graph_for(plan: PrecisionPlan, prepared: PreparedGraph) -> PreparedGraph:
-    """The float graph that a stored plan was made for."""
+    """Recreate the float graph that a stored plan was made for. Raise ModelError if its nodes have changed."""
     graph = float_graph(
         prepared, for_int8=bool(plan.nodes_in(INT8)), may_merge=lambda _, follower: follower not in plan.unmerged
     )
-    # An opset's upgrade may have gained helper nodes since the plan was made. They stay in FP32.
+    # A newer opset upgrade may add helper nodes that the plan does not know. They stay in FP32.
     planned_for = {graph.stands_for.get(name) for name in plan.nodes}
     changed = {name for name, origins in graph.stands_for.items() if origins not in planned_for}
     if changed := changed | set(plan.nodes).difference(graph.stands_for):
         raise ModelError(
-            f"the engine's precision plan does not fit the graph as it is now, at node {quoted(sorted(changed), 5)}: "
+            f"the engine's precision plan no longer matches the graph, at node {quoted(sorted(changed), 5)}: "
             "keep the engine's shapes, or give the precision options again to make a new plan"
         )
     return graph
 
 
 def lower(graph: PreparedGraph, plan: PrecisionPlan, lowering: str) -> PreparedGraph:
-    """One of four lowerings.
+    """Return a copy of the graph with the plan applied, in the form that `lowering` names.
 
-    "cpu" is for ONNX Runtime, and "tensorrt" is a typed graph with casts and Q/DQ. For a weakly typed build,
-    "tensorrt-pins" has pinned nodes in place of the casts, and "tensorrt-ranges" also ranges in place of Q/DQ.
+    "cpu" is for ONNX Runtime, and "tensorrt" is strongly typed, with casts and Q/DQ. For a weakly typed build,
+    "tensorrt-pins" replaces the casts with layer precisions, and "tensorrt-ranges" also Q/DQ with dynamic ranges.
     """
     is_weak = lowering in ("tensorrt-pins", "tensorrt-ranges")
     in_graph = replace(plan, types=dict.fromkeys(plan.nodes_in(INT8), INT8)) if is_weak else plan
-    lowered = _with_every_tensor(graph, in_graph, lowering, emulate=lowering == "cpu")
+    lowered = _apply_plan(graph, in_graph, lowering, emulate=lowering == "cpu")
     remove_dead_nodes(lowered.model.graph)
     if lowering != "cpu":
         avoid_parser_faults(lowered)
@@ -61,22 +61,22 @@ def lower(graph: PreparedGraph, plan: PrecisionPlan, lowering: str) -> PreparedG
 
 
 def lower_unplanned(prepared: PreparedGraph, lowering: str) -> PreparedGraph:
-    """Every node in the source's own precision."""
+    """Lower a graph that has no precision plan: every node keeps the source's precision."""
     if lowering == "cpu":
         return prepared
-    arrived = bool(quantized_nodes(prepared.model.graph))
-    graph = float_graph(prepared, for_int8=arrived, may_merge=lambda *_: False)
+    prequantized = bool(quantized_nodes(prepared.model.graph))
+    graph = float_graph(prepared, for_int8=prequantized, may_merge=lambda *_: False)
     types = {node.name or "": INT8 for node in quantized_nodes(graph.model.graph)}
-    return lower(graph, PrecisionPlan(tuple(graph.stands_for), types, prequantized=arrived), lowering)
+    return lower(graph, PrecisionPlan(tuple(graph.stands_for), types, prequantized=prequantized), lowering)
 
 
 def probe_lowering(graph: PreparedGraph, plan: PrecisionPlan, lowering: str, tensors: Collection[str]) -> Probe:
-    """The CPU lowering as it will run, or the TensorRT one with exact arithmetic and FP16's rounding."""
-    lowered = _with_every_tensor(graph, plan, lowering, emulate=True)
+    """Return a Probe that runs the CPU lowering as it is, or simulates the TensorRT lowering on the CPU."""
+    lowered = _apply_plan(graph, plan, lowering, emulate=True)
     return Probe(lowered.model, tensors, exact=lowered.literal_qdq or lowering != "cpu")
 
 
-def _with_every_tensor(graph: PreparedGraph, plan: PrecisionPlan, lowering: str, *, emulate: bool) -> PreparedGraph:
+def _apply_plan(graph: PreparedGraph, plan: PrecisionPlan, lowering: str, *, emulate: bool) -> PreparedGraph:
     int8 = set(plan.nodes_in(INT8))
     graph = equalized(graph, plan.factors, int8)
     if lowering != "cpu":
@@ -89,7 +89,7 @@ def _with_every_tensor(graph: PreparedGraph, plan: PrecisionPlan, lowering: str,
 
 
 def planned_weight_bytes(graph: PreparedGraph, plan: PrecisionPlan) -> int:
-    """The weights in the plan's types. TensorRT is often given FP32 ones, and narrows them itself."""
+    """Return the size of the weights in their planned types. TensorRT often gets FP32 weights and converts them."""
     total = weight_bytes(graph.model)
     for value in {id(each.const_value): each for each in graph.model.graph.initializers.values()}.values():
         if (tensor := value.const_value) is not None and tensor.dtype == ir.DataType.FLOAT and value.uses():
@@ -102,19 +102,14 @@ def planned_weight_bytes(graph: PreparedGraph, plan: PrecisionPlan) -> int:
 
 
 def user_precisions(graph: PreparedGraph, plan: PrecisionPlan, unlowered: dict[str, str]) -> dict[str, str]:
-    """By the source's node names. A node of many steps has the lowest precision among them."""
+    """Return the precision of each source node. One that was expanded into several gets the lowest of theirs."""
     precisions = dict(unlowered)
     for precision in (FP16, INT8):
         for name in plan.nodes_in(precision):
             precisions.update(dict.fromkeys(graph.stands_for[name], precision))
     running = graph.running_origins()
-    for node in reversed(graph.source):  # A folded constant is stored as its reader needs it.
+    for node in reversed(graph.source):  # A folded constant takes its reader's precision.
         readers = [precisions.get(reader.name or "") for reader in node.successors()]
-        if (
-            node.name not in running
-            and precisions[node.name or ""] == "fp32"
-            and readers
-            and readers[0] in (FP16, INT8)
-        ):
+        if node.name not in running and precisions[node.name or ""] == FP32 and readers and readers[0] in (FP16, INT8):
             precisions[node.name or ""] = readers[0]
     return precisions

@@ -1,6 +1,6 @@
-"""Rewrite what TensorRT's ONNX parser gets wrong or refuses, into nodes that compute the same.
+"""Work around bugs and gaps in TensorRT's ONNX parser, by rewriting nodes into equivalent ones.
 
-The faults were read in onnx-tensorrt 10.1, the nearest public source to JetPack 6's 10.3.
+The bugs were found in onnx-tensorrt 10.1, the public source nearest to JetPack 6's TensorRT 10.3.
 """
 
 import numpy as np
@@ -19,7 +19,7 @@ _FLOAT, _UINT8 = int(ir.DataType.FLOAT), int(ir.DataType.UINT8)
 _NARROW_FLOATS = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
 _NEVER_WRAP = (ir.DataType.BOOL, ir.DataType.FLOAT, ir.DataType.FLOAT16)
 _LENGTHS, _INITIAL_STATES = 4, {"LSTM": (5, 6), "RNN": (5,)}
-# FP32 holds every uint8, so these give the same result in either.
+# These operators give the same result in FP32 as in uint8.
 _EXACT_IN_FLOAT = (
     *MOVEMENT,
     *READS_ONLY_SIZES,
@@ -29,7 +29,7 @@ _EXACT_IN_FLOAT = (
 
 
 def fp16_fault(node: ir.Node) -> str | None:
-    """Why TensorRT cannot be given this node in FP16."""
+    """Return why TensorRT cannot take this node in FP16, or None if it can."""
     operator, attributes = operator_of(node), node.attributes
     if operator == "Mean":
         return "TensorRT's parser computes a wrong factor for it in FP16"
@@ -48,7 +48,7 @@ def fp16_fault(node: ir.Node) -> str | None:
 
 
 def avoid_parser_faults(graph: PreparedGraph) -> None:
-    """Change `graph` in place. The nodes and tensors that it had keep their names."""
+    """Change `graph` in place. Existing nodes and tensors keep their names."""
     if _has_old_shrinking_resize(graph.model):  # The parser would round down, where opset 10 rounds up.
         graph.model = opsets.upgrade(graph.model, 11)
         forget_recorded_shapes(graph.model)
@@ -62,15 +62,15 @@ def avoid_parser_faults(graph: PreparedGraph) -> None:
         for node in filter(fp16_fault, nodes):
             _compute_in_fp32(node, editor, facts)
             if node.op_type in RECURRENT and _comes_from_a_cast(node.inputs[0]):
-                # TensorRT-RTX 1.7 fails to build a recurrent layer straight after a Cast. Only a sum keeps them apart.
+                # TensorRT-RTX 1.7 fails to build a recurrent layer straight after a Cast. Adding 0 separates them.
                 zero = editor.constant(f"{node.name}/zero", np.float32(0))
                 node.replace_input_with(0, editor.add(node, "Add", [node.inputs[0], zero], f"{node.name}/Add"))
     remove_dead_nodes(graph.model.graph)
-    _spell_out_loop_conditions(graph.model)
+    _add_loop_conditions(graph.model)
 
 
-def _spell_out_loop_conditions(model: ir.Model) -> None:
-    """TensorRT's parser refuses a counted Loop whose body passes on a condition that was left out."""
+def _add_loop_conditions(model: ir.Model) -> None:
+    """Add the omitted condition to a counted Loop. TensorRT's parser refuses it if the body forwards the condition."""
     editor = Editor(model)
     for node in model.graph.all_nodes():
         if operator_of(node) == "Loop" and input_of(node, 1) is None:
@@ -96,7 +96,7 @@ def _has_old_shrinking_resize(model: ir.Model) -> bool:
 
 
 def _compute_in_fp32(node: ir.Node, editor: Editor, facts: Inference) -> None:
-    """For a node that a pin, or the source itself, has in FP16."""
+    """Surround a node with casts to FP32 and back, if a pin or the source model made it FP16 or BF16."""
     for index, value in enumerate(node.inputs):
         if value is not None and facts[value].dtype in _NARROW_FLOATS:
             node.replace_input_with(index, editor.add(node, "Cast", [value], f"{value.name}/fp32", to=_FLOAT))
@@ -106,14 +106,14 @@ def _compute_in_fp32(node: ir.Node, editor: Editor, facts: Inference) -> None:
 
 
 def _cast_back(value: ir.Value, editor: Editor, facts: Inference) -> ir.Value:
-    """`value` is now FP32. The result takes its name, its readers and its old type."""
+    """Cast a `value` that became FP32 back to its old type. The result takes over its name and readers."""
     narrowed = editor.follow(value, "fp32", "Cast", to=facts[value].dtype)
     narrowed.type = ir.TensorType(ir.DataType(facts[value].dtype))
     return narrowed
 
 
 def _keep_uint8_at_the_edges(graph: ir.Graph, editor: Editor, facts: Inference) -> None:
-    """TensorRT has uint8 only as an input or an output, beside a Cast from or to a float."""
+    """Make inner uint8 tensors FP32. TensorRT allows uint8 only as a network input or output next to a Cast."""
 
     def is_bytes(value: ir.Value | None) -> bool:
         return value is not None and facts[value].dtype == _UINT8

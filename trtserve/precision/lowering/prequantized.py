@@ -1,4 +1,4 @@
-"""Convert a model that arrives quantized into the Q/DQ form that TensorRT takes. What does not fit is left as it is."""
+"""Convert an already quantized model, in Q/DQ or QOperator form, into the symmetric Q/DQ form that TensorRT takes."""
 
 from dataclasses import dataclass
 
@@ -12,19 +12,18 @@ from trtserve.graph.passes.prepare import PreparedGraph, remove_dead_nodes
 from trtserve.graph.shape_inference.facts import operator_of
 from trtserve.precision.layers import output_axis
 from trtserve.precision.lowering.int8_tensorrt import add_pair
-from trtserve.precision.lowering.qoperators import spell_out_integer_operators
 
 _MOVES = ("Flatten", "Identity", "MaxPool", "Reshape", "Slice", "Split", "Squeeze", "Transpose", "Unsqueeze")
 
 
 @dataclass(frozen=True)
-class _Grid:
+class _QdqParams:
     scale: Array
     zero: Array
     axis: int
 
     @classmethod
-    def of(cls, node: ir.Node) -> "_Grid | None":
+    def of(cls, node: ir.Node) -> "_QdqParams | None":
         scale, zero = constant_of(input_of(node, 1)), constant_of(input_of(node, 2))
         if input_of(node, 2) is None:
             given = constant_of(node.inputs[0]) if node.op_type == "DequantizeLinear" else None
@@ -36,7 +35,7 @@ class _Grid:
         return cls(scale, zero, node.attributes.get_int("axis", 1)) if zero.dtype.kind in "iu" else None
 
     def spread(self, rank: int) -> tuple[Array, Array]:
-        """The scale and the zero point, shaped to broadcast."""
+        """Return the scale and the zero point, shaped to broadcast against a tensor of this rank."""
         shape = [-1 if axis == self.axis % rank else 1 for axis in range(rank)]
         return self.scale.reshape(shape), self.zero.astype(np.float64).reshape(shape)
 
@@ -45,14 +44,14 @@ class _Grid:
         limits = np.iinfo(self.zero.dtype)
         return limits.min - self.zero.item(), limits.max - self.zero.item()
 
-    def matches(self, other: "_Grid | None") -> bool:
+    def matches(self, other: "_QdqParams | None") -> bool:
         return other is not None and np.array_equal(self.scale, other.scale) and np.array_equal(self.zero, other.zero)
 
 
 def convert_for_tensorrt(graph: PreparedGraph) -> None:
-    """Change `graph` in place."""
+    """Change `graph` in place. Nodes that cannot be converted are left for `qdq_check` to report."""
     editor, nodes = Editor(graph.model), graph.model.graph
-    spell_out_integer_operators(editor)
+    _expand_qoperators(editor)
     weights = [node for node in nodes if node.op_type == "DequantizeLinear"]
     for node in [node for node in nodes if node.op_type == "QuantizeLinear" and constant_of(node.inputs[0]) is None]:
         _convert_activation(node, editor)
@@ -64,22 +63,22 @@ def convert_for_tensorrt(graph: PreparedGraph) -> None:
 
 
 def _convert_activation(quantize: ir.Node, editor: Editor) -> None:
-    grid, source = _Grid.of(quantize), quantize.inputs[0]
-    if grid is None or source is None or grid.scale.size != 1 or grid.zero.itemsize != 1:
+    params, source = _QdqParams.of(quantize), quantize.inputs[0]
+    if params is None or source is None or params.scale.size != 1 or params.zero.itemsize != 1:
         return
     integers, ends = list(quantize.outputs), []
     for value in integers:
         if value.is_graph_output():
             return
         for reader in value.consumers():
-            if reader.op_type == "DequantizeLinear" and grid.matches(_Grid.of(reader)):
+            if reader.op_type == "DequantizeLinear" and params.matches(_QdqParams.of(reader)):
                 ends.append(reader)
             elif operator_of(reader) in _MOVES and (reader.op_type == "Split" or len(reader.outputs) == 1):
                 integers += reader.outputs
             else:
                 return
-    (low, high), scale = grid.bounds, np.float32(grid.scale.item())
-    # A quantizer drops a Relu or a Clip whose work saturation does. A symmetric range no longer does it.
+    (low, high), scale = params.bounds, np.float32(params.scale.item())
+    # Quantizers drop a Relu or Clip that saturation makes redundant. A symmetric range needs it back.
     producer = source.producer()
     if low == 0 and (producer is None or producer.op_type != "Relu"):
         source = editor.add(quantize, "Relu", [source], f"{source.name}/rectified")
@@ -97,19 +96,19 @@ def _convert_activation(quantize: ir.Node, editor: Editor) -> None:
 
 
 def _convert_constant(dequantize: ir.Node, editor: Editor) -> None:
-    grid, integers = _Grid.of(dequantize), _constant_integers(dequantize.inputs[0])
-    if grid is None or integers is None or dequantize.outputs[0].is_graph_output():
+    params, integers = _QdqParams.of(dequantize), _constant_integers(dequantize.inputs[0])
+    if params is None or integers is None or dequantize.outputs[0].is_graph_output():
         return
-    scale, zero = grid.spread(integers.ndim) if integers.ndim else (grid.scale.reshape(()), grid.zero.reshape(()))
+    scale, zero = params.spread(integers.ndim) if integers.ndim else (params.scale.reshape(()), params.zero.reshape(()))
     steps = integers.astype(np.float64) - zero
     values = editor.constant(f"{dequantize.outputs[0].name}/float", np.asarray(steps * scale, np.float32))
     for reader, index in list(dequantize.outputs[0].uses()):
         result = values
         if operator_of(reader) in WEIGHTED and index == 1:
             axis = integers.ndim - 1 if reader.op_type == "MatMul" else output_axis(reader)
-            on_axis = grid.scale.size == 1 or grid.axis % integers.ndim == axis
+            on_axis = params.scale.size == 1 or params.axis % integers.ndim == axis
             if on_axis and steps.min(initial=0) >= -128 and steps.max(initial=0) <= 127:
-                scales = grid.scale.reshape(-1)
+                scales = params.scale.reshape(-1)
             else:
                 largest = np.abs(np.moveaxis(steps * scale, axis, 0)).reshape(integers.shape[axis], -1).max(axis=1)
                 scales = np.where(largest > 0, largest, 1) / 127
@@ -118,12 +117,64 @@ def _convert_constant(dequantize: ir.Node, editor: Editor) -> None:
 
 
 def _constant_integers(value: ir.Value | None) -> Array | None:
-    """Stored integers, or those that a QuantizeLinear makes of stored floats."""
+    """Return the constant's integers, evaluating a QuantizeLinear of constant floats if there is one."""
     producer = None if value is None else value.producer()
     if producer is None or producer.op_type != "QuantizeLinear":
         return constant_of(value)
-    floats, grid = constant_of(producer.inputs[0]), _Grid.of(producer)
-    if floats is None or grid is None or not floats.ndim:
+    floats, params = constant_of(producer.inputs[0]), _QdqParams.of(producer)
+    if floats is None or params is None or not floats.ndim:
         return None
-    (scale, zero), limits = grid.spread(floats.ndim), np.iinfo(grid.zero.dtype)
+    (scale, zero), limits = params.spread(floats.ndim), np.iinfo(params.zero.dtype)
     return np.asarray(np.clip(np.rint(floats / scale) + zero, limits.min, limits.max))
+
+
+_SOFTMAX_ON_ONE_AXIS = 13  # Before this opset it flattened its input.
+_ELEMENTWISE = ("Add", "Mul")
+_UNARY = ("AveragePool", "GlobalAveragePool", "LeakyRelu", "Sigmoid", "Softmax")
+# The float operator, and the indices of each operand's (integers, scale, zero point), the output scale, the bias.
+_QOPERATORS: dict[str, tuple[str, tuple[int, ...], int, int | None]] = {
+    "QLinearConv": ("Conv", (0, 3), 6, 8),
+    "QLinearMatMul": ("MatMul", (0, 3), 6, None),
+    "QGemm": ("Gemm", (0, 3), 7, 6),
+    **{f"QLinear{name}": (name, (0, 3), 6, None) for name in _ELEMENTWISE},
+    **{f"QLinear{name}": (name, (0,), 3, None) for name in _UNARY},
+}
+
+
+def _expand_qoperators(editor: Editor) -> None:
+    """Expand each QLinear operator into DequantizeLinear, the float operator and QuantizeLinear."""
+    for node in list(editor.model.graph):
+        concat = "Concat", tuple(range(2, len(node.inputs), 3)), 0, None
+        form = concat if node.op_type == "QLinearConcat" else _QOPERATORS.get(node.op_type)
+        if form is not None and not node.attributes.get_int("channels_last", 0):
+            _expand_qoperator(node, editor, *form)
+
+
+def _expand_qoperator(
+    node: ir.Node, editor: Editor, operator: str, starts: tuple[int, ...], result_at: int, bias_at: int | None
+) -> None:
+    bias = None if bias_at is None else input_of(node, bias_at)
+    factors = [constant_of(value) for value in (bias, input_of(node, 1), input_of(node, 4))]
+    if bias is not None and any(factor is None for factor in factors):
+        return
+    attributes = {name: each.value for name, each in node.attributes.items() if name != "channels_last"}
+    axis = -1 if operator == "MatMul" else 0 if operator == "Conv" else output_axis(node)
+    quantized = [[input_of(node, start + i) for i in range(3)] for start in starts]
+    operands = [editor.add(node, "DequantizeLinear", each, f"{node.name}/operand", axis=axis) for each in quantized]
+    if bias is not None:
+        steps, input_scale, weight_scale = (np.asarray(factor, np.float64) for factor in factors)
+        floats = steps * input_scale * weight_scale * attributes.get("alpha", 1.0)
+        operands.append(editor.constant(f"{node.name}/bias", floats.astype(np.float32)))
+    if attributes.pop("opset", _SOFTMAX_ON_ONE_AXIS) < _SOFTMAX_ON_ONE_AXIS:
+        rows = editor.add(node, "Flatten", operands, f"{node.name}/rows", axis=attributes.pop("axis", 1))
+        shares = editor.add(node, "Softmax", [rows], f"{node.name}/shares")
+        operator, operands = "Reshape", [shares, editor.add(node, "Shape", operands, f"{node.name}/shape")]
+    result = editor.add(node, operator, operands, f"{node.name}/result", **attributes)
+    float_node = result.producer()
+    if input_of(node, result_at) is not None:
+        params = [input_of(node, result_at), input_of(node, result_at + 1)]
+        result = editor.add(node, "QuantizeLinear", [result, *params], f"{node.name}/quantised")
+    editor.take_over(node.outputs[0], result)
+    editor.model.graph.remove(node, safe=True)
+    assert float_node is not None
+    float_node.name = node.name

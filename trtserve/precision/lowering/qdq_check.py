@@ -1,6 +1,6 @@
-"""Check a graph against the Q/DQ rules that hold for every TensorRT from 8.5 on.
+"""Check a graph against the Q/DQ rules of every TensorRT from 8.5 on.
 
-TensorRT-RTX lets several of these pass, and turns a uint8 zero point into int8 with only a warning.
+TensorRT-RTX does not enforce several of them, and turns a uint8 zero point into int8 with only a warning.
 """
 
 from collections.abc import Iterator
@@ -20,13 +20,13 @@ _FP16_SCALE_OPSET = 19
 
 
 def check_qdq(model: ir.Model) -> list[str]:
-    """One line for each fault."""
+    """Return a message for each violation."""
     opset = model.opset_imports.get("", 0)
     return [f"{describe(node)}: {fault}" for node in model.graph.all_nodes() for fault in _faults(node, opset)]
 
 
 def int8_faults(model: ir.Model) -> tuple[tuple[str, str], ...]:
-    """By node name, for the 8-bit integer Q/DQ nodes alone. FP8 and 4-bit ones are TensorRT's to judge."""
+    """Return (node name, violation) for the 8-bit integer Q/DQ nodes. TensorRT itself checks FP8 and 4-bit ones."""
     opset = model.opset_imports.get("", 0)
     nodes = (node for node in model.graph.all_nodes() if node.op_type in (Q, DQ) and _is_of_bytes(node))
     return tuple((node.name or "", fault) for node in nodes for fault in _faults(node, opset))
@@ -39,16 +39,13 @@ def _is_of_bytes(node: ir.Node) -> bool:
     typed = constant_of(input_of(node, 2))
     typed = constant_of(node.inputs[0]) if typed is None and node.op_type == DQ else typed
     if typed is None:
-        return (
-            node.op_type == Q
-            and input_of(node, 2) is None
-            and node.attributes.get_int("output_dtype", 0) in (0, ir.DataType.UINT8)
-        )
+        is_unsigned = node.attributes.get_int("output_dtype", 0) in (0, ir.DataType.UINT8)
+        return node.op_type == Q and input_of(node, 2) is None and is_unsigned
     return typed.dtype in (np.int8, np.uint8, np.int32) and not node.attributes.get_int("block_size", 0)
 
 
 def unfused_adds(model: ir.Model) -> list[str]:
-    """Residual Adds with a pair after each of their convolutions. They build and are right, but cannot fuse."""
+    """Return the residual Adds with a Q/DQ pair after each Conv input. They are correct, but do not fuse."""
     adds = (node for node in model.graph if node.op_type == "Add")
     return [node.name or "" for node in adds if all(map(_is_quantized_convolution, node.inputs))]
 
@@ -57,7 +54,7 @@ def _faults(node: ir.Node, opset: int) -> Iterator[str]:
     if is_integer_operator(node) or node.op_type == "DynamicQuantizeLinear" or node.domain == "com.microsoft":
         yield "TensorRT lacks this operator"
     elif node.op_type in (Q, DQ):
-        yield from _grid_faults(node, opset)
+        yield from _scale_faults(node, opset)
         if node.op_type == Q:
             if node.outputs[0].is_graph_output() or any(each.op_type != DQ for each in node.successors()):
                 yield "its integers must go straight to a DequantizeLinear"
@@ -65,7 +62,7 @@ def _faults(node: ir.Node, opset: int) -> Iterator[str]:
             yield "a bias must stay in floating point"
 
 
-def _grid_faults(node: ir.Node, opset: int) -> Iterator[str]:
+def _scale_faults(node: ir.Node, opset: int) -> Iterator[str]:
     scale, zero = constant_of(input_of(node, 1)), constant_of(input_of(node, 2))
     if scale is None or not np.all((scale > 0) & np.isfinite(scale)):
         yield "its scale must be constant, finite and above 0"
@@ -90,7 +87,7 @@ def _grid_faults(node: ir.Node, opset: int) -> Iterator[str]:
 
 
 def _quantized_by(value: ir.Value | None) -> ir.Value | None:
-    """What a Q/DQ pair read, if `value` is its result."""
+    """Return the input of the Q/DQ pair that produces `value`, or None if no pair does."""
     for operator in (DQ, Q):
         producer = None if value is None else value.producer()
         if producer is None or producer.op_type != operator:
@@ -105,7 +102,7 @@ def _weights_behind(node: ir.Node) -> np.ndarray | None:
 
 
 def _is_quantized_convolution(value: ir.Value | None) -> bool:
-    """Whether `value` is a convolution's result behind a pair that nothing else reads."""
+    """Whether `value` comes from a Conv through a Q/DQ pair, and has only one reader."""
     source = _quantized_by(value)
     producer = None if source is None else source.producer()
     return producer is not None and producer.op_type == "Conv" and value is not None and len(value.uses()) == 1

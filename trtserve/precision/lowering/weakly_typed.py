@@ -1,4 +1,4 @@
-"""A plan as flags, pinned nodes and ranges, for a TensorRT that is not told types by the graph."""
+"""Express a precision plan as builder flags, layer precisions and dynamic ranges, for a weakly typed TensorRT build."""
 
 import onnx_ir as ir
 
@@ -17,7 +17,7 @@ _KEEPS_RANGE = ("Flatten", "Identity", "MaxPool", "Reshape", "Squeeze", "Transpo
 
 
 def add_hints(graph: PreparedGraph, plan: PrecisionPlan, *, as_ranges: bool) -> None:
-    """`graph` has the plan's Q/DQ pairs and none of its casts. With `as_ranges` the pairs go too: a DLA takes none."""
+    """Set `graph.hints`, for a graph with Q/DQ pairs and no casts. `as_ranges` removes the pairs, for a DLA."""
     nodes = graph.model.graph
     ranges = _strip_pairs(graph.model) if as_ranges else {}
     if ranges:
@@ -81,7 +81,7 @@ def _strip_pairs(model: ir.Model) -> dict[ir.Value, float]:
 
 
 def _complete_ranges(graph: ir.Graph, plan: PrecisionPlan, ranges: dict[ir.Value, float]) -> None:
-    """Q/DQ needs a scale only before a layer. Here a layer is INT8 only if its result has one too."""
+    """Add the ranges that Q/DQ does not need: with dynamic ranges, a layer is INT8 only if its output has one too."""
     last = last_layers(graph)
     int8 = [node for node in graph if plan.types.get(node.name or "") == INT8 and node.name not in last]
     for node in int8:
@@ -102,7 +102,7 @@ def _complete_ranges(graph: ir.Graph, plan: PrecisionPlan, ranges: dict[ir.Value
             for value in values:
                 if ranges.get(value, 0) < widest and (value in ranges or not value.is_graph_output()):
                     ranges[value], raised = widest, True
-    for node in int8:  # What the range after a Relu or a Clip would cut off before it is cut off anyway.
+    for node in int8:  # The input of a Relu or Clip can share the range of its output.
         after = only_reader(node.outputs[0])
         if after is not None and operator_of(after) in ("Relu", "Clip") and after.outputs[0] in ranges:
             ranges.setdefault(node.outputs[0], ranges[after.outputs[0]])

@@ -1,4 +1,4 @@
-"""Time `trtserve analyze` on a model, as a whole process, and on ever longer made-up graphs.
+"""Time `trtserve analyze` on a model, as a whole process, and on generated graphs of two lengths.
 
 python scripts/analysis_time.py mobilenetv2-7.onnx
 """
@@ -7,15 +7,12 @@ import statistics
 import subprocess
 import sys
 import time
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
 import trtserve
-from trtserve.analysis.analyze import Subject
-from trtserve.analysis.analyzer import AnalysisOptions
-from trtserve.analysis.fit import MemoryBudget
-from trtserve.analysis.targets import find_target
 
 ROUNDS, NODES = 5, (600, 6_000)
 
@@ -33,11 +30,10 @@ def residual_chain(nodes: int) -> trtserve.Network:
 
 
 def main() -> None:
-    question = AnalysisOptions(room=MemoryBudget(find_target("jetson-agx-orin"), None, None), dla_core=0)
-    subjects = [Subject("chain", residual_chain(nodes), trtserve.BuilderConfig()) for nodes in NODES]
+    networks = list(map(residual_chain, NODES))
     command = [sys.executable, "-m", "trtserve", "analyze", Path(sys.argv[1]), "--ram", "6MiB", "--flash", "16MiB"]
     tasks = [lambda: subprocess.run(command, stdout=subprocess.DEVNULL, check=False)]
-    tasks += [lambda subject=subject: subject.analyze(question) for subject in subjects]
+    tasks += [partial(trtserve.analyze, network, target="jetson-agx-orin", dla_core=0) for network in networks]
     seconds: list[list[float]] = [[] for _ in tasks]
     for _ in range(ROUNDS):
         for task, times in zip(tasks, seconds, strict=True):

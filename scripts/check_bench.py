@@ -13,14 +13,14 @@ import sys
 from pathlib import Path
 
 from trtserve.bench.local import LocalLoop
-from trtserve.bench.recording import Span
+from trtserve.bench.results import Span
 from trtserve.bench.server_process import trial_server
 
 CASES = (("mobilenetv2-7", 1), ("mobilenetv2-7", 4), ("image", 4), ("tiny", 1), ("tiny", 16), ("tiny", 128))
 
 
 def loop_microseconds() -> float:
-    """All that a query takes when it does nothing."""
+    """Return the loop's overhead: the time of a query that does nothing."""
     recording = LocalLoop([{}], Span(warm_up_seconds=0.2, seconds=1)).record([lambda inputs: None])
     return 1e6 * (recording.window[1] - recording.window[0]) / recording.queries_between(*recording.window)
 

@@ -18,8 +18,8 @@ import psutil
 
 import trtserve
 from trtserve.bench.grpc_load import open_wire
-from trtserve.bench.recording import Span
 from trtserve.bench.remote import RemoteLoop
+from trtserve.bench.results import Span
 from trtserve.client.channels import Destination
 from trtserve.data.generate import generate_inputs
 from trtserve.data.samples import data_files

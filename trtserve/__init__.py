@@ -13,8 +13,13 @@ from trtserve.core.version import VERSION as __version__
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 if TYPE_CHECKING:
+    from trtserve.analysis.results import Analysis, LayerCost
+    from trtserve.analysis.targets import list_targets
+    from trtserve.bench.results import BaselineCheck, Benchmark, BenchmarkRun, EngineComparison, TuningChoice
     from trtserve.builder import Builder
     from trtserve.client.client import AsyncClient, Client, InferResult
+    from trtserve.commands.analyze import analyze
+    from trtserve.commands.benchmark import benchmark
     from trtserve.core.config import BuilderConfig
     from trtserve.core.errors import (
         BudgetError,
@@ -35,12 +40,17 @@ if TYPE_CHECKING:
     from trtserve.validation import validate
 
 __all__ = [
+    "Analysis",
     "AsyncClient",
+    "BaselineCheck",
+    "Benchmark",
+    "BenchmarkRun",
     "BudgetError",
     "Builder",
     "BuilderConfig",
     "Client",
     "Engine",
+    "EngineComparison",
     "EngineError",
     "EngineInfo",
     "Evidence",
@@ -48,6 +58,7 @@ __all__ = [
     "ExecutionError",
     "InferResult",
     "InputError",
+    "LayerCost",
     "LayerTime",
     "ModelError",
     "Network",
@@ -56,15 +67,24 @@ __all__ = [
     "Tensor",
     "TensorSpec",
     "TrtserveError",
+    "TuningChoice",
     "UnavailableError",
     "Validation",
     "__version__",
+    "analyze",
+    "benchmark",
+    "list_targets",
     "validate",
 ]
 
-# Imported on first use, so that a client needs no ONNX Runtime and a server no graph tooling.
+# Each name is imported on first use, so that a client does not load ONNX Runtime, nor a server the graph tooling.
 _HOMES = {
+    "analysis.results": ("Analysis", "LayerCost"),
+    "analysis.targets": ("list_targets",),
+    "bench.results": ("BaselineCheck", "Benchmark", "BenchmarkRun", "EngineComparison", "TuningChoice"),
     "builder": ("Builder",),
+    "commands.analyze": ("analyze",),
+    "commands.benchmark": ("benchmark",),
     "core.config": ("BuilderConfig",),
     "core.errors": tuple(name for name in __all__ if name.endswith("Error")),
     "core.evidence": ("Evidence", "Validation"),

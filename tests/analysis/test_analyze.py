@@ -10,7 +10,7 @@ from tests.analysis.analyzed import analyzed
 from tests.backends.tensorrt.models import DENSE, field_case_17
 from tests.support import build, floats, model, real_model, save
 from trtserve import ModelError
-from trtserve.analysis.targets import known_targets
+from trtserve.analysis.targets import list_targets
 from trtserve.analysis.tensorrt_operators import FIRST_RELEASE
 from trtserve.report.analysis import analysis_text
 
@@ -150,7 +150,7 @@ def test_your_own_target_and_its_roofline(cli, tmp_path, monkeypatch):
 
 
 def test_each_of_our_targets_names_its_sources():
-    targets = known_targets().values()
+    targets = list_targets().values()
     assert all(each.sources and each.tops and (each.release or each.flash is not None) for each in targets)
 
 
@@ -223,3 +223,8 @@ def test_a_target_of_ones_own_by_any_name_and_without_a_release(cli, tmp_path, m
 def test_an_unknown_cost_has_no_share():
     text = analysis_text(analyzed("(float[4] x) => (float[] y) { y = local.Mystery(x) }"), None, "#")
     assert re.search(r"x +unknown +0 +0%$", text, re.MULTILINE)
+
+
+def test_the_notes_say_why_the_batch_is_1():
+    for_dla = analyzed(field_case_17("N"), dla_core=0, fp16=True, target="jetson-agx-orin")
+    assert any("DLA" in note for note in for_dla.notes)

@@ -1,9 +1,9 @@
-"""A clock that moves only when told, and a server that lives by it."""
+"""A manual clock, and a simulated server that runs on it."""
 
 import heapq
 
 from trtserve import ServerError
-from trtserve.bench.results import Setting
+from trtserve.bench.results import Workload
 
 
 class Clock:
@@ -18,15 +18,21 @@ class Clock:
 
 
 class Server:
-    """A wire to one worker that serves in order. `seconds(number)` is a compute time, or None for a refusal."""
+    """A connection to one FIFO worker. `seconds(number)` is a request's compute time, or None to reject it."""
 
-    def __init__(self, clock, seconds, *, network=0.0, room=10**9, tells=True):
-        self._clock, self._seconds, self._network, self._room, self._tells = clock, seconds, network, room, tells
+    def __init__(self, clock, seconds, *, network=0.0, capacity=10**9, reports_times=True):
+        self._clock, self._seconds, self._network, self._capacity, self._reports_times = (
+            clock,
+            seconds,
+            network,
+            capacity,
+            reports_times,
+        )
         self._free, self._due, self.sent = clock.now, [], []
 
     @property
-    def has_room(self):
-        return len(self._due) < self._room
+    def can_send(self):
+        return len(self._due) < self._capacity
 
     def send(self, number):
         now, seconds = self._clock.now, self._seconds(number)
@@ -36,17 +42,17 @@ class Server:
             return
         start = max(now, self._free)
         self._free = start + seconds
-        split = (1000 * (start - now), 1000 * seconds) if self._tells else None
+        split = (1000 * (start - now), 1000 * seconds) if self._reports_times else None
         heapq.heappush(self._due, (self._free + self._network, number, split))
 
     def receive(self, seconds):
         self._clock.now = min([self._clock.now + seconds, *(due for due, *_ in self._due[:1])])
-        answers = []
+        responses = []
         while self._due and self._due[0][0] <= self._clock.now:
-            answers.append(heapq.heappop(self._due)[1:])
-        return answers
+            responses.append(heapq.heappop(self._due)[1:])
+        return responses
 
 
-def setting(**changes):
-    usual = {"engine": "m", "backend": "cpu", "precision": "fp32", "shapes": {"x": (1, 4)}, "generated_inputs": True}
-    return Setting(**usual | {"batch": 1, "concurrency": 1, "rate": None, "is_served": False} | changes)
+def workload(**changes):
+    defaults = {"engine": "m", "backend": "cpu", "precision": "fp32", "shapes": {"x": (1, 4)}, "generated_inputs": True}
+    return Workload(**defaults | {"batch": 1, "concurrency": 1, "rate": None, "is_served": False} | changes)

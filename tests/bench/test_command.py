@@ -138,7 +138,7 @@ def test_a_latency_budget_gives_a_command_that_was_tried(cli, path):
     assert serve[1:] == ["serve", str(path.with_suffix(".engine")), "--contexts", "1", "--max-batch", "2"]
     assert document["is_served"] and cli(*building[1:]).status == 0 and set(psutil.Process().children()) <= others
     missed = cli("bench", path, "--latency-budget", 0.001, *flags)
-    assert missed.status == 1 and "Nothing holds a p99 of 0.001 ms" in missed.out
+    assert missed.status == 1 and "No setting meets a p99 of 0.001 ms" in missed.out
 
 
 @pytest.mark.parametrize(
@@ -146,7 +146,7 @@ def test_a_latency_budget_gives_a_command_that_was_tried(cli, path):
     [
         (("--rate", 5), "needs a server"),
         (("--rate", 5, "--concurrency", 2), "cannot go together"),
-        (("--rate", 1e-12), "at least 0.001"),
+        (("--rate", 1e-12), "from 0.001"),
         (("--batch", "1,x"), "expected numbers above 0"),
         (("--duration", "nan"), "--duration is nan"),
         (("--streams", 300), "up to 256 streams"),

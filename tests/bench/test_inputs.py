@@ -3,13 +3,13 @@ import pytest
 
 from tests.support import RELU, build, floats, model
 from trtserve import InputError
-from trtserve.bench.inputs import Inputs
+from trtserve.bench.inputs import BenchmarkInputs
 from trtserve.core.progress import BuildLog
 
 
 def inputs_of(source, data=None, shapes=None, build_log=None):
     engine = build(source)
-    return Inputs(engine.info, engine.create_context().run, data, shapes, build_log or BuildLog())
+    return BenchmarkInputs(engine.info, engine.create_context().run, data, shapes, build_log or BuildLog())
 
 
 @pytest.mark.parametrize(
@@ -50,7 +50,7 @@ def test_other_values_are_tried_before_it_gives_up():
 
     build_log = BuildLog()
     assert inputs_of(shifted(2), build_log=build_log).at(None).arrays[0]["ids"] == 0
-    assert "every whole number of its inputs is 0" in build_log.notes[0]
+    assert "every integer input is 0" in build_log.notes[0]
     with pytest.raises(InputError, match=r"does not run on generated inputs .*give it real ones"):
         inputs_of(shifted(9))
 
@@ -78,7 +78,7 @@ def test_what_counts_as_a_sample(source, samples):
     assert inputs_of(source).at(None).batch == samples
 
 
-def test_data_of_several_shapes_are_told_of(tmp_path):
+def test_data_of_several_shapes_gets_a_note(tmp_path):
     for name, length in (("a", 3), ("b", 300)):
         np.save(tmp_path / f"{name}.npy", floats(1, length))
     inputs = inputs_of(

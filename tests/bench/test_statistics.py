@@ -6,24 +6,23 @@ from dataclasses import astuple
 import numpy as np
 import pytest
 
-from tests.bench.fakes import Clock, Server, setting
+from tests.bench.fakes import Clock, Server, workload
 from trtserve import ExecutionError, ServerError
 from trtserve.bench import local, remote
 from trtserve.bench.local import LocalLoop
-from trtserve.bench.recording import Span
 from trtserve.bench.remote import RemoteLoop
-from trtserve.bench.results import summarize
+from trtserve.bench.results import Span, latency_parts, summarize
 from trtserve.bench.statistics import histogram, paired_ratio, percentile, unpaired_ratio
 from trtserve.core.timing import Phases
 
 approx = pytest.approx
 
 
-def timed_locally(milliseconds, seconds, warm_up=0.0, outcome=None, idle_seconds=0, least=3, **changes):
+def timed_locally(milliseconds, seconds, warm_up=0.0, phases=None, idle_seconds=0, min_queries=3, **changes):
     clock, times = Clock(), iter(milliseconds)
-    span = Span(warm_up_seconds=warm_up, seconds=seconds, least_queries=least)
+    span = Span(warm_up_seconds=warm_up, seconds=seconds, min_queries=min_queries)
     loop = LocalLoop([{}], span, idle_seconds=idle_seconds, clock=clock, sleep=clock.sleep)
-    return summarize(setting(**changes), [loop.record([lambda _: clock.sleep(next(times) / 1000) or outcome])])
+    return summarize(workload(**changes), [loop.record([lambda _: clock.sleep(next(times) / 1000) or phases])])
 
 
 def served(seconds, span=10, warm_up=1.0, concurrency=None, rate=None, poisson=False, cpu=0.1, **options):
@@ -31,7 +30,7 @@ def served(seconds, span=10, warm_up=1.0, concurrency=None, rate=None, poisson=F
     server = Server(clock, seconds if callable(seconds) else lambda _: seconds, **options)
     loop = RemoteLoop(server, Span(warm_up_seconds=warm_up, seconds=span), clock, lambda: cpu * clock.now)
     recording = loop.open(rate, poisson=poisson) if rate else loop.closed(concurrency)
-    return summarize(setting(concurrency=concurrency, rate=rate, is_served=True), [recording]), server
+    return summarize(workload(concurrency=concurrency, rate=rate, is_served=True), [recording]), server
 
 
 def test_percentiles_rates_and_the_warm_up():
@@ -50,10 +49,10 @@ def test_a_percentile_is_the_element_that_trtexec_picks(count, share, index):
     assert percentile(np.arange(count), share) == index
 
 
-def test_a_slow_model_still_makes_its_least_queries():
-    result = timed_locally(itertools.repeat(2000), 0.5, warm_up=0.2, least=10)
+def test_a_slow_model_still_runs_the_minimum_number_of_queries():
+    result = timed_locally(itertools.repeat(2000), 0.5, warm_up=0.2, min_queries=10)
     assert (result.queries, result.queries_per_second) == (10, approx(0.5))
-    assert result.warnings == ["with only 10 queries, p99 is just the slowest: give a longer --duration"]
+    assert result.warnings == ["p99 is just the slowest query, of only 10: give a longer --duration"]
 
 
 def test_idle_time_lowers_the_rate_and_not_the_latency():
@@ -88,8 +87,8 @@ def test_unsteady_figures_draw_a_warning(milliseconds, words):
 
 
 def test_a_gpus_phases_and_a_host_that_holds_it_up():
-    result = timed_locally(itertools.repeat(2), 1, outcome=Phases(9, 0.25, 0.5, 0.125))
-    assert result.parts_ms == {"h2d": 0.25, "compute": 0.5, "d2h": 0.125}
+    result = timed_locally(itertools.repeat(2), 1, phases=Phases(9, 0.25, 0.5, 0.125))
+    assert latency_parts(result) == {"h2d": 0.25, "compute": 0.5, "d2h": 0.125}
     assert "the GPU idles for 56%" in result.warnings[0]
 
 
@@ -98,7 +97,7 @@ def test_a_closed_loop_obeys_littles_law_even_with_few_queries(concurrency):
     result, _ = served(0.05, span=1, warm_up=4, concurrency=concurrency, network=0.001)
     cycle = max(0.051, 0.05 * concurrency)
     assert (result.queries_per_second, result.latency_ms.p50) == (approx(concurrency / cycle), approx(1000 * cycle))
-    assert result.parts_ms == approx({"network": 1, "compute": 50, "queue": 1000 * cycle - 51})
+    assert latency_parts(result) == approx({"network": 1, "compute": 50, "queue": 1000 * cycle - 51})
 
 
 def test_an_open_loop_sends_on_time_and_counts_the_queue_behind_a_stall():
@@ -111,9 +110,9 @@ def test_an_open_loop_sends_on_time_and_counts_the_queue_behind_a_stall():
 
 def test_a_request_that_cannot_leave_is_timed_from_when_it_should_have():
     free, _ = served(lambda number: 1.0 if number == 500 else 1e-6, rate=100)
-    held, _ = served(lambda number: 1.0 if number == 500 else 1e-6, rate=100, room=1)
+    held, _ = served(lambda number: 1.0 if number == 500 else 1e-6, rate=100, capacity=1)
     assert astuple(held.latency_ms) == approx(astuple(free.latency_ms), abs=0.01)
-    assert held.parts_ms["late"] == approx(free.parts_ms["queue"], 0.01)
+    assert latency_parts(held)["late"] == approx(latency_parts(free)["queue"], 0.01)
 
 
 def test_poisson_arrivals():
@@ -124,7 +123,7 @@ def test_poisson_arrivals():
 
 
 def test_a_server_that_cannot_keep_up_is_given_up_on():
-    result, server = served(0.1, span=10, warm_up=0, rate=100, room=500)
+    result, server = served(0.1, span=10, warm_up=0, rate=100, capacity=500)
     assert result.queries_per_second == approx(10, 0.02)
     assert result.queries + sum(result.failures.values()) == approx(1000, abs=1)
     assert set(result.failures) == {remote.UNSENT, remote.UNANSWERED} and server.sent[-1] - server.sent[0] <= 20.01
@@ -146,12 +145,12 @@ def test_refusals_are_counted_apart():
     assert "250 of 1,000 queries failed" in result.warnings[0]
     with pytest.raises(ExecutionError, match=r"answered no query.*full"):
         served(None, concurrency=2, network=0.01)
-    with pytest.raises(ServerError, match="no answer came"):
+    with pytest.raises(ServerError, match="no response came"):
         served(1000, concurrency=1)
 
 
 def test_a_busy_generator_is_named():
-    assert served(0.001, concurrency=2, cpu=0.5, tells=False)[0].warnings == []
+    assert served(0.001, concurrency=2, cpu=0.5, reports_times=False)[0].warnings == []
     assert "generator is the bottleneck: it kept its core 90%" in served(0.001, concurrency=2, cpu=0.9)[0].warnings[0]
 
 
@@ -165,8 +164,8 @@ def test_a_histogram_keeps_outliers_apart():
 def test_confidence_intervals_hold_the_truth_95_times_in_100(is_paired):
     rng, hits = np.random.default_rng(0), []
     for _ in range(2000):
-        mood = rng.lognormal(0, 0.5 * is_paired, 8)
-        ours, theirs = 1.2 * mood * rng.lognormal(0, 0.1, 8), mood * rng.lognormal(0, 0.05, 8)
+        noise = rng.lognormal(0, 0.5 * is_paired, 8)
+        ours, theirs = 1.2 * noise * rng.lognormal(0, 0.1, 8), noise * rng.lognormal(0, 0.05, 8)
         value = np.exp(np.log(ours / theirs).mean())
         ratio = paired_ratio(ours, theirs) if is_paired else unpaired_ratio(value, ours, theirs)
         hits.append(ratio.low <= 1.2 <= ratio.high)
@@ -182,4 +181,4 @@ def test_short_poisson_rounds_differ_and_give_the_rate_together():
 
     rounds = list(map(one_round, range(400)))
     assert min(each.kept.sum() for each in rounds) == 1
-    assert summarize(setting(rate=5, concurrency=None), rounds).queries_per_second == approx(5, 0.1)
+    assert summarize(workload(rate=5, concurrency=None), rounds).queries_per_second == approx(5, 0.1)

@@ -1,3 +1,5 @@
+import logging
+import pkgutil
 import subprocess
 import sys
 
@@ -51,7 +53,7 @@ def test_profile(cli, target):
     assert "'x'" in cli("profile", target, "--shapes", "input:1x512").refusal
 
 
-def test_a_recipe_can_come_with_the_images(cli, tmp_path):
+def test_preprocessing_can_be_given_with_the_images(cli, tmp_path):
     source = save(tmp_path / "m.onnx", "(float[N,3,2,2] x) => (float[N,3,2,2] y) { y = Neg(x) }")
     Image.new("RGB", (4, 4), (9, 9, 9)).save("a.png")
     given = "--input", "a.png", "--preprocess", "scale=3"
@@ -221,8 +223,16 @@ def test_help_imports_nothing_heavy():
     assert not imported & {"numpy", "onnx", "onnxruntime", "grpc", "PIL"}
 
 
-def test_every_public_name_exists():
+def test_every_public_name_exists_and_no_submodule_shadows_it():
     assert all(getattr(trtserve, name) for name in trtserve.__all__)
+    assert not {each.name for each in pkgutil.iter_modules(trtserve.__path__)} & set(trtserve.__all__)
+
+
+def test_build_prints_each_warning_once(cli, tmp_path, monkeypatch):
+    monkeypatch.setattr(logging.getLogger("trtserve"), "propagate", False)  # Or pytest's handler takes the records.
+    source = save(tmp_path / "m.onnx", "(float[1,32] x) => (float[1,32] y) { y = MatMul(x, w) }", w=floats(32, 32))
+    built = cli("build", source, "-o", "m.engine", "--int8", "--timing-only", "--json")
+    assert built.err.splitlines() == [f"warning: {each}" for each in built.json["warnings"]] != []
 
 
 def test_a_name_too_long_for_the_file_system(cli):
@@ -231,7 +241,10 @@ def test_a_name_too_long_for_the_file_system(cli):
 
 @pytest.mark.parametrize(
     ("command", "work"),
-    [("analyze", "trtserve.analysis.analyze.Subject.analyze"), ("profile", "trtserve.cli.target.open_target")],
+    [
+        ("analyze", "trtserve.analysis.input_model.InputModel.analyze"),
+        ("profile", "trtserve.commands.profile.open_model"),
+    ],
 )
 def test_a_faulty_against_is_refused_before_the_work(cli, tmp_path, monkeypatch, command, work):
     monkeypatch.setattr(work, lambda *_: pytest.fail("the work began"))

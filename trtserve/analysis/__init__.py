@@ -1,1 +1,1 @@
-"""What can be told about a graph without running it."""
+"""Static analysis of a model's cost, memory and fit on a device. The entry point is `commands.analyze`."""

@@ -1,4 +1,4 @@
-"""From a prepared model to its analysis."""
+"""Compute the layers, totals and verdict of a prepared graph at fixed shapes."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -13,10 +13,11 @@ from trtserve.analysis.cost.sizes import Sizes
 from trtserve.analysis.cost.tally import Lowering, Tally, imagined
 from trtserve.analysis.cost.weights import Weigher, Weights
 from trtserve.analysis.fit import MemoryBudget
-from trtserve.analysis.results import Analysis, LayerCost, Need, Totals, Verdict
+from trtserve.analysis.results import Analysis, LayerCost, MemoryRequirement, Totals, Verdict
 from trtserve.core import dtypes
 from trtserve.core.errors import ModelError
 from trtserve.core.info import EngineInfo
+from trtserve.core.option_names import option
 from trtserve.core.shapes import OPEN, Shape, format_shapes
 from trtserve.core.tensors import TensorSpec
 from trtserve.core.text import quoted, unique_name
@@ -28,26 +29,26 @@ from trtserve.graph.shape_inference.facts import Fact, describe, operator_of
 from trtserve.graph.shape_inference.shape_rules import CONVOLUTIONS
 from trtserve.graph.walk import values_read_by
 
-# In a conflict. Elsewhere a backend often accepts what ONNX objects to, and the sizes are only unknown.
+# A shape conflict at these operators is an error. At others, backends often run anyway, so the size is just unknown.
 _SURELY_FAILING = ("Reshape", *CONVOLUTIONS)
-_WHAT_IF = "these are the sizes that {} would give. A build keeps some nodes higher where accuracy needs it"
+_ESTIMATE_NOTE = "these are the sizes that {} would give. A build keeps some nodes in higher precision for accuracy"
 
 
 @dataclass(frozen=True, kw_only=True)
 class AnalysisOptions:
-    room: MemoryBudget
+    memory: MemoryBudget
     fp16: bool = False
     int8: bool = False
     compression: int | None = None
     dla_core: int | None = None
     allow_gpu_fallback: bool = False
-    built: EngineInfo | None = None  # Its precisions and its placement count, unless the question has its own.
+    built: EngineInfo | None = None  # An engine's precisions and placement apply unless the options override them.
 
 
 class Analyzer:
-    def __init__(self, prepared: PreparedGraph, shapes: Mapping[str, Shape], question: AnalysisOptions) -> None:
-        self._prepared, self._shapes, self._question = prepared, shapes, question
-        self._graph, self._origins, self._target = prepared.model.graph, prepared.origins(), question.room.target
+    def __init__(self, prepared: PreparedGraph, shapes: Mapping[str, Shape], options: AnalysisOptions) -> None:
+        self._prepared, self._shapes, self._options = prepared, shapes, options
+        self._graph, self._origins, self._target = prepared.model.graph, prepared.origins(), options.memory.target
         self._recorded = _recorded_facts(prepared.source)
         self._sizes = sizes = Sizes(prepared.model, shapes, self._recorded, at_most=True)
         self._open = Sizes(prepared.model, shapes, self._recorded, at_most=False) if sizes.bounded else sizes
@@ -55,7 +56,7 @@ class Analyzer:
             if node.graph is self._graph and operator_of(node) in _SURELY_FAILING:
                 raise ModelError(
                     f"the model cannot run the shapes {format_shapes(shapes)}, because at {describe(node)} {reason}: "
-                    "give others with --shapes"
+                    f"give others with {option('shapes')}"
                 )
         by_origin = node_precisions(prepared, sizes)
         own = {node: by_origin.get(self._origins[node], "fp32") for node in self._graph}
@@ -67,7 +68,7 @@ class Analyzer:
         self._tally = Tally(self._graph, sizes, self._lowering, self._place())
 
     def analysis(self, name: str, sha256: str, notes: tuple[str, ...]) -> Analysis:
-        tally, question, weigher = self._tally, self._question, Weigher(self._sizes, self._question.compression)
+        tally, options, weigher = self._tally, self._options, Weigher(self._sizes, self._options.compression)
         weights = [
             weigher.weigh(each, self._lowering.by_node.get(each.head), self._lowering.rest) for each in tally.layers
         ]
@@ -84,7 +85,7 @@ class Analyzer:
             activation_bytes=tally.arena_bytes[0],
             overlapped_activation_bytes=tally.arena_bytes[1],
             input_output_bytes=tally.edge_bytes,
-            ram_bytes=tally.ram_bytes(overlapped=question.room.is_microcontroller),
+            ram_bytes=tally.ram_bytes(overlapped=options.memory.is_microcontroller),
             is_memory_complete=not tally.unsized,
             estimated_ms=sum(known) if known else None,
         )
@@ -95,7 +96,7 @@ class Analyzer:
             inputs=tuple(map(self._spec, self._graph.inputs)),
             outputs=tuple(map(self._spec, self._graph.outputs)),
             target=self._target,
-            dla_core=question.dla_core,
+            dla_core=options.dla_core,
             layers=layers,
             folded_nodes=tuple(node.name or "" for node in self._prepared.source if node.name not in running),
             totals=totals,
@@ -107,12 +108,12 @@ class Analyzer:
         )
 
     def _lowered(self, own: Mapping[ir.Node, str]) -> Lowering:
-        question, built = self._question, self._question.built
-        if built is None or question.fp16 or question.int8:
-            fp16 = question.fp16 or question.dla_core is not None
-            return imagined(self._graph, self._sizes, own, fp16=fp16, int8=question.int8)
+        options, built = self._options, self._options.built
+        if built is None or options.fp16 or options.int8:
+            fp16 = options.fp16 or options.dla_core is not None
+            return imagined(self._graph, self._sizes, own, fp16=fp16, int8=options.int8)
         planned = {node: built.precisions.get(self._origins[node], own[node]) for node in self._graph}
-        if question.dla_core is not None:
+        if options.dla_core is not None:
             planned = {
                 node: "fp16" if each == "fp32" and built.dla_core is None else each for node, each in planned.items()
             }
@@ -120,12 +121,12 @@ class Analyzer:
         return Lowering(by_node, "fp16" if "fp16" in by_node.values() else None)
 
     def _place(self) -> dict[ir.Node, str]:
-        question, target, built, model = self._question, self._target, self._question.built, self._prepared.model
+        options, target, built, model = self._options, self._target, self._options.built, self._prepared.model
         is_on_gpu = not target.is_microcontroller if target else built is not None and built.backend != "cpu"
         devices = dict.fromkeys(self._graph, "gpu" if is_on_gpu else "cpu")
-        if question.dla_core is None:
+        if options.dla_core is None:
             return devices
-        if built is not None and built.placement and (target is None or target.dla):  # TensorRT's own answer.
+        if built is not None and built.placement and (target is None or target.dla):  # TensorRT's actual placement.
             devices = {node: built.placement.get(self._origins[node], "gpu") for node in self._graph}
             self._reasons = {
                 node: (why,) for node in devices if (why := built.placement_reasons.get(self._origins[node]))
@@ -142,12 +143,12 @@ class Analyzer:
         return {node: "gpu" if reasons else "dla" for node, reasons in self._reasons.items()}
 
     def _layers(self, weights: list[Weights]) -> Iterator[LayerCost]:
-        tally, sizes, built = self._tally, self._sizes, self._question.built
+        tally, sizes, built = self._tally, self._sizes, self._options.built
         live, names = tally.lifetimes.live_bytes(), self._names()
         layer_of = {node: layer for layer in tally.layers for node in (layer.head, *layer.tail)}
         for layer, weighed in zip(tally.layers, weights, strict=True):
             head, work = layer.head, work_of_layer(layer, sizes)
-            read = [_undone(value) for value in values_read_by(head) if not sizes.is_constant(value)]
+            read = [_before_dequantization(value) for value in values_read_by(head) if not sizes.is_constant(value)]
             results = [value for value in layer.last.outputs if value.uses() or value.is_graph_output()]
             moved = (
                 0
@@ -165,7 +166,7 @@ class Analyzer:
                 nodes=origins,
                 connected_to=tuple(
                     dict.fromkeys(
-                        names[layer_of[maker]] if (maker := each.producer()) in layer_of else each.name or ""
+                        names[layer_of[producer]] if (producer := each.producer()) in layer_of else each.name or ""
                         for each in read
                     )
                 ),
@@ -183,7 +184,7 @@ class Analyzer:
             )
 
     def _names(self) -> dict[Fused, str]:
-        """A function or a folded branch gives several layers for one of the user's nodes."""
+        """Name each layer uniquely: an inlined function or If branch makes several layers from one source node."""
         taken = {value.name or "" for value in self._graph.inputs}
         return {
             each: unique_name(self._origins[each.head] or each.head.name or "", taken) for each in self._tally.layers
@@ -205,16 +206,20 @@ class Analyzer:
         return TensorSpec(value.name or "", dtype.name if dtype else "unknown", self._shape(value))
 
     def _verdict(self, totals: Totals, layers: tuple[LayerCost, ...]) -> Verdict:
-        question, target, room = self._question, self._target, self._question.room
-        needs = room.needs(totals.weight_bytes, totals.ram_bytes - totals.input_output_bytes, totals.input_output_bytes)
-        obstacles, lacking = list(fit.shortages(needs, self._tried())), dict[str, tuple[str, ...]]()
+        options, target, memory = self._options, self._target, self._options.memory
+        needs = memory.needs(
+            totals.weight_bytes, totals.ram_bytes - totals.input_output_bytes, totals.input_output_bytes
+        )
+        obstacles, lacking = list(fit.shortages(needs, self._applied_options())), dict[str, tuple[str, ...]]()
         fits = False if obstacles else True if needs and totals.is_memory_complete else None
         if target is not None and target.release is not None:
             lacking = fit.lacking_operators(self._graph, self._origins, target.release)
-            obstacles += fit.lacking_words(lacking, target)
+            obstacles += fit.describe_lacking(lacking, target)
         off_dla = [each.name for each in layers if each.device != "dla"]
-        if question.dla_core is not None and off_dla and not question.allow_gpu_fallback:
-            obstacles.append(f"the DLA cannot run {quoted(off_dla, 3)}: change those, or give --allow-gpu-fallback")
+        if options.dla_core is not None and off_dla and not options.allow_gpu_fallback:
+            obstacles.append(
+                f"the DLA cannot run {quoted(off_dla, 3)}: change those, or give {option('allow_gpu_fallback', True)}"
+            )
         return Verdict(
             fits=False if obstacles else fits,
             needs=needs,
@@ -223,12 +228,12 @@ class Analyzer:
             obstacles=tuple(obstacles),
         )
 
-    def _tried(self) -> set[str]:
-        """The flags that were given, and those of the precisions that the model or its engine already has."""
-        given = [name for name in ("fp16", "int8", "compression") if getattr(self._question, name)]
-        return {f"--{name}" for name in (*given, *self._precisions.values())}
+    def _applied_options(self) -> set[str]:
+        """Return the size-reducing options that were given, and the precisions that the model already has."""
+        given = [name for name in ("fp16", "int8", "compression") if getattr(self._options, name)]
+        return {*given, *self._precisions.values()}
 
-    def _largest_batch(self, needs: tuple[Need, ...], totals: Totals) -> int | None:
+    def _largest_batch(self, needs: tuple[MemoryRequirement, ...], totals: Totals) -> int | None:
         ram = next((need for need in needs if need.memory == "RAM"), None)
         batches = {self._shapes[name][0] for name in self._batched}
         if ram is None or not totals.is_memory_complete or len(batches) != 1 or not (batch := batches.pop()):
@@ -238,16 +243,14 @@ class Analyzer:
         spare = ram.margin_bytes + totals.ram_bytes
         margin_at = cache(lambda size: self._margin(size, spare))
         if margin_at(2 * batch) is None:
-            self._batch_notes = (
-                f"this graph can be planned only for a batch of {batch:,}, whatever the memory allows",
-            )
+            self._batch_notes = (f"the graph works only for a batch of {batch:,}, however much memory there is",)
             return batch if ram.margin_bytes >= 0 else None if batch > 1 else 0
         largest = fit.largest_batch(batch, ram.margin_bytes, margin_at)
-        return largest if self._question.dla_core is None else min(largest, MAX_BATCH)
+        return largest if self._options.dla_core is None else min(largest, MAX_BATCH)
 
     @cached_property
     def _batched(self) -> list[str]:
-        """The inputs whose first dimension can vary. If none can, all that have one."""
+        """The inputs with a dynamic first dimension or, if there are none, all that are not scalars."""
         ranked = [value for value in self._prepared.source.inputs if self._shapes.get(value.name or "")]
         varying = [value for value in ranked if value.shape is None or value.shape.is_dynamic(0)]
         return [value.name or "" for value in varying or ranked]
@@ -258,21 +261,21 @@ class Analyzer:
         tally = replace(self._tally, sizes=sizes)
         if sizes.conflicts.keys() - self._sizes.conflicts.keys() or tally.unsized:
             return None
-        return spare - tally.ram_bytes(overlapped=self._question.room.is_microcontroller)
+        return spare - tally.ram_bytes(overlapped=self._options.memory.is_microcontroller)
 
     def _notes(self, weights: list[Weights]) -> Iterator[str]:
-        question, room = self._question, self._question.room
-        if asked := " and ".join(flag for flag, on in (("--fp16", question.fp16), ("--int8", question.int8)) if on):
-            yield _WHAT_IF.format(asked)
-        if question.dla_core is not None and not question.fp16 and question.built is None:
-            yield "a DLA has no FP32, so --fp16 is implied"
-        if question.compression:
+        options, memory = self._options, self._options.memory
+        if asked := " and ".join(option(name, True) for name in ("fp16", "int8") if getattr(options, name)):
+            yield _ESTIMATE_NOTE.format(asked)
+        if options.dla_core is not None and not options.fp16 and options.built is None:
+            yield f"a DLA has no FP32, so {option('fp16', True)} is implied"
+        if options.compression:
             count = sum(each.is_compressed for each in weights)
-            yield f"--compression shares the weights of dense layers through a table, which shrinks {count} of them"
-        if room.target and not room.target.is_microcontroller and room.target.tensorrt is None:
-            yield f'the operators are not checked, because the target {room.target.title} has no "tensorrt" release'
-        if room.target is None and room.ram is not None and room.flash is None:
-            yield "--ram alone stands for a microcontroller, so the weights are not judged: give --flash too"
+            yield f"{option('compression')} stores weights as table indices, which shrinks {count} dense layer(s)"
+        if memory.target and not memory.target.is_microcontroller and memory.target.tensorrt is None:
+            yield f'the operators are not checked, because the target {memory.target.title} has no "tensorrt" release'
+        if memory.target is None and memory.ram is not None and memory.flash is None:
+            yield f"{option('ram')} alone implies a microcontroller: give {option('flash')} to check the weights too"
 
     def _warnings(self, layers: tuple[LayerCost, ...]) -> Iterator[str]:
         if unknown := [each.name for each in layers if each.macc is None]:
@@ -281,8 +284,8 @@ class Analyzer:
             yield f"the size of {quoted(unsized, 3)} is unknown, so the memory is only a lower bound"
         target, on_dla = self._target, sum(each.device == "dla" for each in layers)
         if target and target.tops and "int8" not in target.tops and any(each.precision == "int8" for each in layers):
-            yield f"{target.title} has no fast INT8: use --fp16"
-        if self._question.dla_core is not None and not on_dla:
+            yield f"{target.title} has no fast INT8: use {option('fp16', True)}"
+        if self._options.dla_core is not None and not on_dla:
             yield "nothing runs on the DLA"
         elif (self._segments[0] or 0) > MANY_SEGMENTS:
             yield f"the DLA runs {self._segments[0]} separate segments, which is often slower than the GPU alone"
@@ -292,14 +295,14 @@ def _sum(counts: list[int | None]) -> int | None:
     return None if None in counts else sum(count or 0 for count in counts)
 
 
-def _undone(value: ir.Value) -> ir.Value:
-    """What is really read, where a dequantization is done on the way."""
+def _before_dequantization(value: ir.Value) -> ir.Value:
+    """Return the quantized tensor behind `value`, if its dequantization is fused into the reader."""
     node = value.producer()
     return (node.inputs[0] or value) if node is not None and is_absorbed(node) else value
 
 
 def _recorded_facts(source: ir.Graph) -> dict[str, Fact]:
-    """Recorded shapes are those of the exporter's example, so they hold only if the inputs cannot be others."""
+    """Return the shapes that the exporter recorded. They are valid only if every input shape is static."""
     if not all(value.shape is not None and value.shape.is_static() for value in source.inputs):
         return {}
     values = (value for node in source for value in node.outputs if isinstance(value.type, ir.TensorType))

@@ -1,6 +1,8 @@
-"""What an analysis has found. None stands for unknown."""
+"""The result of `analyze`. A figure that is None is unknown."""
 
+import json
 from dataclasses import dataclass, field
+from typing import Any
 
 from trtserve.analysis.targets import Target
 from trtserve.core.shapes import Shape
@@ -9,16 +11,25 @@ from trtserve.core.tensors import TensorSpec
 
 @dataclass(frozen=True, kw_only=True)
 class LayerCost:
+    """The cost of one layer: a node, with the nodes that a runtime would fuse into it.
+
+    `macs` counts convolutions and matrix multiplications, and `macc` every operator.
+
+    Example:
+        for layer in trtserve.analyze("model.onnx").layers:
+            print(layer.name, layer.type, layer.macs, layer.weight_bytes)
+    """
+
     name: str
     type: str
     nodes: tuple[str, ...]
     connected_to: tuple[str, ...]  # The layers and the inputs that it reads.
-    output_shapes: tuple[Shape | None, ...]  # With -1 where the data decide.
+    output_shapes: tuple[Shape | None, ...]  # -1 marks a data-dependent dimension.
     params: int
     macs: int | None
     macc: int | None
     weight_bytes: int
-    live_bytes: int  # Of all activations, while it runs.
+    live_bytes: int  # The size of all the activations that are live while it runs.
     precision: str
     device: str
     reasons: tuple[str, ...]
@@ -37,13 +48,13 @@ class Totals:
     overlapped_activation_bytes: int
     input_output_bytes: int
     ram_bytes: int
-    is_memory_complete: bool  # False where some tensor's size is unknown, and so left out.
+    is_memory_complete: bool  # False if a tensor of unknown size was left out.
     estimated_ms: float | None
 
 
 @dataclass(frozen=True)
-class Need:
-    """Of one kind of memory."""
+class MemoryRequirement:
+    """How much of one memory, "RAM" or "flash", the model needs."""
 
     memory: str
     parts: dict[str, int]
@@ -56,26 +67,45 @@ class Need:
 
 @dataclass(frozen=True, kw_only=True)
 class Verdict:
-    fits: bool | None = None  # None where nothing was asked, or where unknown sizes leave it open.
-    needs: tuple[Need, ...] = ()
+    fits: bool | None = None  # None if no memory size was given, or if a tensor's size is unknown.
+    needs: tuple[MemoryRequirement, ...] = ()
     largest_batch: int | None = None
-    lacking_operators: dict[str, tuple[str, ...]] = field(default_factory=dict)  # With the nodes of each.
+    lacking_operators: dict[str, tuple[str, ...]] = field(default_factory=dict)  # The nodes, by operator.
     obstacles: tuple[str, ...] = ()  # Why it cannot be deployed.
 
 
 @dataclass(frozen=True, kw_only=True)
 class Analysis:
+    """The result of `analyze`. Its attributes are the keys of `trtserve analyze --json`, at every level.
+
+    Example:
+        analysis = trtserve.analyze("model.onnx", ram="512KiB", flash="2MiB")
+        print(analysis.totals.macs, analysis.fits, analysis.verdict.largest_batch, analysis.verdict.obstacles)
+    """
+
     name: str
     source_sha256: str
     inputs: tuple[TensorSpec, ...]
     outputs: tuple[TensorSpec, ...]
     target: Target | None
     dla_core: int | None
-    layers: tuple[LayerCost, ...]
-    folded_nodes: tuple[str, ...]  # They compute only on constants, or never run.
+    layers: tuple[LayerCost, ...] = field(repr=False)
+    folded_nodes: tuple[str, ...]  # The nodes that depend only on constants, or never run.
     totals: Totals
     verdict: Verdict
     dla_segments: int | None
     dla_crossings: int | None
     notes: tuple[str, ...]
     warnings: tuple[str, ...]
+
+    @property
+    def fits(self) -> bool | None:
+        """Whether the model can be deployed. None if no device was given, or if a tensor's size is unknown."""
+        return self.verdict.fits
+
+    def to_dict(self) -> dict[str, Any]:
+        """Return the JSON report, as `trtserve analyze --json` prints it."""
+        needs = [vars(need) | {"margin_bytes": need.margin_bytes} for need in self.verdict.needs]
+        document = vars(self) | {"fits": self.fits, "verdict": vars(self.verdict) | {"needs": needs}}
+        document["target"] = self.target and self.target.model_dump()
+        return dict(json.loads(json.dumps(document, default=vars)))

@@ -1,16 +1,16 @@
-"""The least time that a layer can take: by the device's peak arithmetic or its peak bandwidth, whichever is slower."""
+"""Roofline estimates: a layer's time at the device's peak compute rate or peak bandwidth, whichever is longer."""
 
 from trtserve.analysis.cost.arithmetic import Work
 from trtserve.analysis.targets import Target
 
-# Where a device has no figure for a precision, the next one stands in.
+# If a device has no peak rate for a precision, the next one is used.
 _FALLBACKS = {"int8": ("int8", "fp16", "fp32"), "fp16": ("fp16", "fp32"), "bf16": ("fp16", "fp32")}
 
 
 def estimate(
     work: Work, moved_bytes: int | None, precision: str, device: str, target: Target | None
 ) -> tuple[float | None, str | None]:
-    """Milliseconds, and what bounds them. On a GPU, only products run on the tensor cores."""
+    """Return the milliseconds, and "compute" or "memory". Only MACs run on a GPU's tensor cores."""
     if target is None or work.macs is None or work.others is None or moved_bytes is None:
         return None, None
     tops: dict[str, float] = dict((target.dla.tops if device == "dla" and target.dla else target.tops).items())

@@ -1,4 +1,4 @@
-"""Devices, as data. A user's own file adds to ours."""
+"""The target devices of `analyze`, read from targets.json and from the user's own files."""
 
 import os
 from collections.abc import Iterator
@@ -9,13 +9,13 @@ from typing import Annotated, Literal
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, TypeAdapter, ValidationError
 
 from trtserve.core.errors import InputError
-from trtserve.core.files import open_to_read
-from trtserve.core.sizes import format_size, parse_size
+from trtserve.core.files import read_limited
+from trtserve.core.sizes import parse_size
 from trtserve.core.text import decoded, dotted
 
-VARIABLE = "TRTSERVE_TARGETS"
+TARGETS_VARIABLE = "TRTSERVE_TARGETS"
 MAX_FILE_BYTES = 1 << 20
-# Estimates: a CUDA context with TensorRT's libraries, and on a Jetson also its carve-outs and a system with no desktop.
+# Estimated RAM for a CUDA context and TensorRT's libraries, plus a Jetson's carve-outs and its headless system.
 _RESERVED = {"jetson": 2 << 30, "gpu": 768 << 20, "microcontroller": 0}
 
 
@@ -31,11 +31,11 @@ _Rate = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 _Tops = dict[Literal["fp32", "tf32", "fp16", "int8"], _Rate]
 
 
-class Dla(BaseModel):
+class DlaSpec(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True)
     generation: Literal["xavier", "orin"]
     cores: Annotated[int, Field(ge=1)]
-    tops: _Tops = {}  # Of one core.
+    tops: _Tops = {}  # For one core.
 
 
 class Target(BaseModel):
@@ -48,7 +48,7 @@ class Target(BaseModel):
     tensorrt: Annotated[str, Field(pattern=r"^\d{1,3}(\.\d{1,3}){1,2}$")] | None = None
     tops: _Tops = {}  # Dense, with a multiply-add as two operations.
     gigabytes_per_second: _Rate | None = None
-    dla: Dla | None = None
+    dla: DlaSpec | None = None
     aliases: list[str] = []
     notes: str = ""
     sources: list[str] = []
@@ -69,35 +69,40 @@ class Target(BaseModel):
 _FILE = TypeAdapter(dict[str, Target])
 
 
-def known_targets() -> dict[str, Target]:
+def list_targets() -> dict[str, Target]:
+    """Return the devices that `analyze` accepts as `target`, by name. JSON files in TRTSERVE_TARGETS add more.
+
+    Example:
+        for name, device in trtserve.list_targets().items():
+            print(name, device.title, device.ram, device.tensorrt)
+    """
     targets: dict[str, Target] = {}
     for path in _files():
-        with open_to_read(path, InputError) as file:
-            content = file.read(MAX_FILE_BYTES + 1)
-        if len(content) > MAX_FILE_BYTES:
-            raise InputError(f"{path} is over {format_size(MAX_FILE_BYTES)}, so it holds no targets: check {VARIABLE}")
+        content = read_limited(path, MAX_FILE_BYTES, InputError)
         try:
-            targets |= {_spelled(name): each for name, each in _FILE.validate_json(decoded(content)).items()}
+            targets |= {_normalized(name): each for name, each in _FILE.validate_json(decoded(content)).items()}
         except ValidationError as error:
             first = error.errors()[0]
             place = f" at {dotted(first['loc'])}" if first["loc"] else ""
-            raise InputError(f"{path} is faulty{place}: {first['msg']}. Correct it, or unset {VARIABLE}") from None
+            raise InputError(
+                f"{path} is invalid{place}: {first['msg']}. Correct it, or unset {TARGETS_VARIABLE}"
+            ) from None
     return targets
 
 
-def _spelled(name: str) -> str:
+def _normalized(name: str) -> str:
     return name.lower().replace("_", "-").replace(" ", "-")
 
 
 def _files() -> Iterator[Path]:
     yield Path(__file__).with_suffix(".json")
-    yield from (Path(each) for each in os.environ.get(VARIABLE, "").split(os.pathsep) if each)
+    yield from (Path(each) for each in os.environ.get(TARGETS_VARIABLE, "").split(os.pathsep) if each)
 
 
 def find_target(name: str) -> Target:
-    targets = known_targets()
-    targets = {_spelled(alias): each for each in targets.values() for alias in each.aliases} | targets
-    wanted = _spelled(name)
+    targets = list_targets()
+    targets = {_normalized(alias): each for each in targets.values() for alias in each.aliases} | targets
+    wanted = _normalized(name)
     if (found := targets.get(wanted) or targets.get(f"jetson-{wanted}")) is None:
         near = get_close_matches(wanted, targets, 3, 0.5)
         hint = f"did you mean {' or '.join(near)}? " if near else ""

@@ -1,4 +1,4 @@
-"""The first TensorRT whose ONNX parser has each operator.
+"""The first TensorRT version whose ONNX parser supports each operator.
 
 From the importers of onnx/onnx-tensorrt up to 10.1, and from TensorRT's changelog after that.
 """
@@ -31,4 +31,4 @@ _SINCE = {
 FIRST_RELEASE: dict[str, tuple[int, ...]] = {
     name: release for release, names in _SINCE.items() for name in names.split()
 }
-PLUGIN_SUFFIX = "_TRT"  # Of the plugins that come with TensorRT.
+PLUGIN_SUFFIX = "_TRT"  # Marks the plugins that ship with TensorRT.

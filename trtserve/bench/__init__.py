@@ -1,1 +1,1 @@
-"""Measure an engine or a server. Nothing here knows a socket, and every clock can be replaced."""
+"""Load generation and statistics for benchmarks. The entry point is `commands.benchmark`."""

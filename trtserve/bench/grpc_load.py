@@ -1,4 +1,4 @@
-"""gRPC calls for a benchmark, on libnghttp2 and one thread. grpcio would cost more than a small request's server."""
+"""A single-threaded gRPC load generator on libnghttp2. grpcio would use more CPU than the server under test."""
 
 import selectors
 import socket
@@ -11,7 +11,7 @@ from typing import Any
 import ngh2
 from google.protobuf.message import DecodeError
 
-from trtserve.bench.remote import Answer
+from trtserve.bench.remote import TimedResponse
 from trtserve.client.channels import Destination
 from trtserve.client.messages import infer_request
 from trtserve.core.errors import ServerError
@@ -23,12 +23,12 @@ from trtserve.server.transport.http2.client import Caller, request_headers
 _READ_BYTES = 1 << 20
 _MAX_UNSENT_BYTES = 256 << 20
 _CONNECT_SECONDS = 20
-_SELECTABLE = 1024  # `select` wakes to the microsecond, where `epoll` rounds up to a millisecond.
+_SELECTABLE = 1024  # `select` is preferred for its microsecond timeouts: `epoll` rounds up to a millisecond.
 _WOULD_BLOCK = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
 
 
 class _Connection(Caller[int]):
-    """A call is known by its request's number."""
+    """One HTTP/2 connection. Each call is identified by its request's number."""
 
     def __init__(self, opened: socket.socket) -> None:
         super().__init__()
@@ -49,7 +49,7 @@ class _Connection(Caller[int]):
                 if not (isinstance(self.socket, ssl.SSLSocket) and self.socket.pending()):
                     return
 
-    def answers(self) -> Iterator[Answer]:
+    def responses(self) -> Iterator[TimedResponse]:
         return ((number, got if isinstance(got, ServerError) else _times(got)) for number, got in self.outcomes())
 
 
@@ -65,13 +65,13 @@ def _times(content: Content) -> tuple[float, float] | ServerError | None:
     return parameters["queue_us"].int64_param / 1000, parameters["compute_us"].int64_param / 1000
 
 
-class BenchWire:
+class GrpcConnections:
     def __init__(self, destination: Destination, messages: list[bytes], connections: list[_Connection]) -> None:
         self._address, self._messages, self._connections = destination.address, messages, connections
         scheme, path = "https" if destination.is_secure else "http", f"/{INFERENCE_SERVICE}/ModelInfer"
         self._headers = request_headers(scheme, destination.address, path, destination.metadata or ())
-        is_few = sys.platform == "win32" or max(each.socket.fileno() for each in connections) < _SELECTABLE
-        self.selector = selectors.SelectSelector() if is_few else selectors.DefaultSelector()
+        can_select = sys.platform == "win32" or max(each.socket.fileno() for each in connections) < _SELECTABLE
+        self.selector = selectors.SelectSelector() if can_select else selectors.DefaultSelector()
         for each in connections:
             self.selector.register(each.socket, selectors.EVENT_READ, each)
         self._scratch = memoryview(bytearray(_READ_BYTES))
@@ -79,7 +79,7 @@ class BenchWire:
         self._writing: set[_Connection] = set()
 
     @property
-    def has_room(self) -> bool:
+    def can_send(self) -> bool:
         return sum(each.h2.queued_body_size() for each in self._connections) < _MAX_UNSENT_BYTES
 
     def send(self, number: int) -> None:
@@ -90,18 +90,18 @@ class BenchWire:
             raise self._lost(error) from None
         self._to_flush[connection] = None
 
-    def receive(self, seconds: float) -> list[Answer]:
-        answers: list[Answer] = []
+    def receive(self, seconds: float) -> list[TimedResponse]:
+        responses: list[TimedResponse] = []
         try:
             self._flush()
             for key, events in self.selector.select(seconds):
                 if events & selectors.EVENT_READ:
                     key.data.read(self._scratch)
                 self._to_flush[key.data] = None
-                answers += key.data.answers()
+                responses += key.data.responses()
         except (OSError, ngh2.NGH2Error) as error:
             raise self._lost(error) from None
-        return answers
+        return responses
 
     def _flush(self) -> None:
         for each in self._to_flush:
@@ -114,22 +114,24 @@ class BenchWire:
         self._to_flush.clear()
 
     def _lost(self, error: Exception) -> ServerError:
-        return ServerError("UNAVAILABLE", f"the server at {self._address} was lost ({error}): check its log")
+        return ServerError("UNAVAILABLE", f"lost the connection to {self._address} ({error}): check the server's log")
 
 
 @contextmanager
-def open_wire(destination: Destination, model: str, requests: Sequence[Arrays], count: int) -> Iterator[BenchWire]:
+def open_wire(
+    destination: Destination, model: str, requests: Sequence[Arrays], count: int
+) -> Iterator[GrpcConnections]:
     messages = [infer_request(model, each, None, False).SerializeToString() for each in requests]
     with ExitStack() as stack:
         try:
             connections = [_Connection(stack.enter_context(_connect(destination))) for _ in range(count)]
         except OSError as error:
             raise ServerError(
-                "UNAVAILABLE", f"cannot connect to {destination.address} ({error}): a benchmark uses no proxy"
+                "UNAVAILABLE", f"cannot connect to {destination.address} ({error}): benchmarks do not use a proxy"
             ) from None
-        wire = BenchWire(destination, messages, connections)
-        with wire.selector:
-            yield wire
+        opened = GrpcConnections(destination, messages, connections)
+        with opened.selector:
+            yield opened
 
 
 def _connect(destination: Destination) -> socket.socket:

@@ -1,16 +1,17 @@
-"""The requests of a benchmark: from DATA, or generated so that the model takes them."""
+"""The requests that a benchmark sends: read from the user's data, or generated with values that the model accepts."""
 
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import cycle, islice
-from pathlib import Path
 
 import numpy as np
 
+from trtserve.core.config import Data
 from trtserve.core.errors import ExecutionError, InputError, ServerError
 from trtserve.core.info import EngineInfo
 from trtserve.core.input_validation import InputValidator
+from trtserve.core.option_names import option
 from trtserve.core.progress import BuildLog
 from trtserve.core.shapes import OPEN, ShapesLike
 from trtserve.core.sizes import format_size
@@ -18,44 +19,42 @@ from trtserve.core.tensors import Array, Arrays
 from trtserve.data.dataset import Dataset
 from trtserve.data.generate import MAX_GENERATED_BYTES, generate_inputs
 
-MAX_REQUESTS, MAX_BYTES = 256, 256 << 20  # What is held of DATA.
-_ZEROS = re.compile(r"token_?type|segment|pad.*mask|mask.*pad", re.IGNORECASE)  # In a padding mask, 1 hides a place.
+MAX_REQUESTS, MAX_BYTES = 256, 256 << 20  # Limits on how much of the user's data is kept in memory.
+_ZEROS = re.compile(r"token_?type|segment|pad.*mask|mask.*pad", re.IGNORECASE)  # In a padding mask, 1 hides a token.
 _LENGTHS = re.compile(r"(^|_)(len|lens|length|lengths)($|_)", re.IGNORECASE)
 Run = Callable[[Arrays], Arrays]
 
 
 @dataclass(frozen=True)
-class Requests:
-    arrays: list[Arrays]  # Taken in turn.
+class RequestSet:
+    arrays: list[Arrays]  # The load generator cycles through them.
     batch: int
 
 
-class Inputs:
-    """`run` tries each kind of request once, so that a fault is explained before anything is timed."""
+class BenchmarkInputs:
+    """Requests at any batch size. The first is tried with `run`, so that errors appear before anything is timed."""
 
     def __init__(
-        self, info: EngineInfo, run: Run, data: Path | None, shapes: ShapesLike | None, build_log: BuildLog
+        self, info: EngineInfo, run: Run, data: Data | None, shapes: ShapesLike | None, build_log: BuildLog
     ) -> None:
         self.is_generated, self._info = data is None, info
-        self._signature = InputValidator(info)
+        self._validator = InputValidator(info)
         if data is None:
             first, outputs = _first_accepted(generate_inputs(info, shapes), info, run, build_log)
-            self._usual: list[Arrays] = [first]
-        elif shapes is not None:
-            raise InputError("--input has its own shapes: give it or --shapes, not both")
+            self._requests: list[Arrays] = [first]
         else:
-            self._usual = _read(data, info, build_log)
-            outputs = run(self._usual[0])
-        self._batched = _batched_inputs(info, self._usual[0], outputs)
+            self._requests = _read(data, info, build_log)
+            outputs = run(self._requests[0])
+        self._batched = _batched_inputs(info, self._requests[0], outputs)
 
     @property
-    def usual_batch(self) -> int:
-        return len(self._usual[0][self._batched[0]]) if self._batched else 1
+    def default_batch(self) -> int:
+        return len(self._requests[0][self._batched[0]]) if self._batched else 1
 
     def batches(self) -> Iterator[int]:
-        """Rising sizes that are worth a try."""
+        """Yield the batch sizes for a search to try, in increasing order."""
         if not self._batched or not self._info.batching.mergeable:
-            yield self.usual_batch
+            yield self.default_batch
             return
         limits = self._info.shape_ranges[self._batched[0]]
         size = max(limits.min[0], 1)
@@ -64,27 +63,29 @@ class Inputs:
             size *= 2
         yield self._info.max_batch
 
-    def at(self, batch: int | None) -> Requests:
-        if batch in (None, self.usual_batch):
-            return Requests(self._usual, self.usual_batch)
+    def at(self, batch: int | None) -> RequestSet:
+        if batch in (None, self.default_batch):
+            return RequestSet(self._requests, self.default_batch)
         if not self._batched:
-            raise InputError("--batch needs inputs and outputs that share their first dimension: use --shapes instead")
-        first = self._usual[0]
+            raise InputError(
+                f"{option('batch')} needs inputs and outputs that share their first dimension: use {option('shapes')}"
+            )
+        first = self._requests[0]
         for name in self._batched:
-            self._signature.check_shape(name, (batch, *first[name].shape[1:]))
-        size = _bytes(first) * batch // self.usual_batch
+            self._validator.check_shape(name, (batch, *first[name].shape[1:]))
+        size = _bytes(first) * batch // self.default_batch
         if size > MAX_GENERATED_BYTES:
             raise InputError(f"a batch of {batch} takes {format_size(size)}, over {format_size(MAX_GENERATED_BYTES)}")
-        alike = [each for each in self._usual if all(each[name].shape == first[name].shape for name in first)]
-        taken, needed = cycle(alike), -(-batch // self.usual_batch)
+        alike = [each for each in self._requests if all(each[name].shape == first[name].shape for name in first)]
+        taken, needed = cycle(alike), -(-batch // self.default_batch)
         groups = [list(islice(taken, needed)) for _ in range(max(1, len(alike) // needed))]
-        return Requests([{**group[0], **self._stacked(group, batch)} for group in groups], batch)
+        return RequestSet([{**group[0], **self._stacked(group, batch)} for group in groups], batch)
 
     def _stacked(self, group: list[Arrays], batch: int) -> dict[str, Array]:
         return {name: np.concatenate([each[name] for each in group])[:batch] for name in self._batched}
 
 
-def _read(data: Path, info: EngineInfo, build_log: BuildLog) -> list[Arrays]:
+def _read(data: Data, info: EngineInfo, build_log: BuildLog) -> list[Arrays]:
     dataset, requests = Dataset(data, info, build_log), list[Arrays]()
     size = 0
     for request in dataset.spread(MAX_REQUESTS):
@@ -92,10 +93,10 @@ def _read(data: Path, info: EngineInfo, build_log: BuildLog) -> list[Arrays]:
         if (size := size + _bytes(request.arrays)) >= MAX_BYTES:
             break
     if len(requests) < len(dataset):
-        build_log.note(f"{len(requests)} of the {len(dataset):,} requests in {data} are used")
+        build_log.note(f"the benchmark uses {len(requests)} of the {len(dataset):,} requests in the data")
     if (kinds := len({frozenset((name, array.shape) for name, array in each.items()) for each in requests})) > 1:
         build_log.note(
-            f"the requests have {kinds} shapes: the report names the first, and --batch stacks only that one"
+            f"the requests have {kinds} shapes: the report names the first, and {option('batch')} uses only that one"
         )
     return requests
 
@@ -104,10 +105,14 @@ def _bytes(arrays: Arrays) -> int:
     return sum(array.nbytes for array in arrays.values())
 
 
-def _first_accepted(plain: dict[str, Array], info: EngineInfo, run: Run, build_log: BuildLog) -> tuple[Arrays, Arrays]:
-    whole = [name for name, each in plain.items() if each.dtype.kind in "iu" and name not in info.shape_values]
-    attempts = [plain | _by_name(plain, info)]
-    attempts += [plain | {name: np.full_like(plain[name], value) for name in whole} for value in (1, 0) if whole]
+def _first_accepted(
+    generated: dict[str, Array], info: EngineInfo, run: Run, build_log: BuildLog
+) -> tuple[Arrays, Arrays]:
+    integers = [name for name, each in generated.items() if each.dtype.kind in "iu" and name not in info.shape_values]
+    attempts = [generated | _values_by_name(generated, info)]
+    attempts += [
+        generated | {name: np.full_like(generated[name], value) for name in integers} for value in (1, 0) if integers
+    ]
     failures = []
     for attempt in attempts:
         try:
@@ -118,45 +123,43 @@ def _first_accepted(plain: dict[str, Array], info: EngineInfo, run: Run, build_l
             failures.append(error)
             continue
         if failures:
-            build_log.note(
-                f"the model refused other values, so every whole number of its inputs is {2 - len(failures)}"
-            )
+            build_log.note(f"the model rejected other values, so every integer input is {2 - len(failures)}")
         return attempt, outputs
     raise InputError(f"the model does not run on generated inputs ({failures[0]}): give it real ones")
 
 
-def _by_name(plain: dict[str, Array], info: EngineInfo) -> dict[str, Array]:
-    """What only an input's name tells."""
+def _values_by_name(generated: dict[str, Array], info: EngineInfo) -> dict[str, Array]:
+    """Return suitable values for the inputs whose names mark them as masks, token types, positions or lengths."""
     sequences = [
-        plain[spec.name].shape[axis]
+        generated[spec.name].shape[axis]
         for spec in info.inputs
         for axis, size in enumerate(spec.shape or ())
         if axis and size == OPEN
     ]
-    length = max(sequences or [each.shape[-1] for each in plain.values() if each.ndim > 1], default=1)
+    length = max(sequences or [each.shape[-1] for each in generated.values() if each.ndim > 1], default=1)
     found = {}
-    for name, array in plain.items():
-        is_whole = array.dtype.kind in "iu"
+    for name, array in generated.items():
+        is_integer = array.dtype.kind in "iu"
         if name in info.shape_values or array.dtype.kind == "O":
             continue
         if _ZEROS.search(name):
             found[name] = np.zeros_like(array)
         elif "mask" in name.lower():
             found[name] = np.ones_like(array)
-        elif is_whole and array.ndim and "position" in name.lower():
-            places = np.arange(array.shape[-1]) % info.index_limits.get(name, array.shape[-1] + 1)
-            found[name] = np.broadcast_to(places, array.shape).astype(array.dtype, order="C")
-        elif is_whole and array.ndim <= 1 and _LENGTHS.search(name) and name not in info.index_limits:
+        elif is_integer and array.ndim and "position" in name.lower():
+            positions = np.arange(array.shape[-1]) % info.index_limits.get(name, array.shape[-1] + 1)
+            found[name] = np.broadcast_to(positions, array.shape).astype(array.dtype, order="C")
+        elif is_integer and array.ndim <= 1 and _LENGTHS.search(name) and name not in info.index_limits:
             found[name] = np.full_like(array, min(length, np.iinfo(array.dtype).max))
     return found
 
 
 def _batched_inputs(info: EngineInfo, inputs: Arrays, outputs: Arrays) -> list[str]:
-    """Those whose first axis holds samples. Without a proof, all tensors of two axes or more must agree on its size."""
+    """Return the inputs whose first axis is the batch. If the build did not prove that, infer it from equal sizes."""
     if info.batching.mergeable:
         return list(inputs)
     if not any(OPEN in (spec.shape or ())[1:] for spec in info.inputs):
-        # No other axis can then hold the batch, so an output of another length is a list, such as a detector's boxes.
+        # Only the first axis can be the batch, so ignore variable-length outputs, such as a detector's boxes.
         lists = {spec.name for spec in info.outputs if (spec.shape or ())[:1] == (OPEN,)}
         outputs = {name: each for name, each in outputs.items() if name not in lists}
     sizes = {len(each) for each in (*inputs.values(), *outputs.values()) if each.ndim > 1}

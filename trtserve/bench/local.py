@@ -1,4 +1,4 @@
-"""The closed loop on this machine: each stream runs one query after another."""
+"""Closed-loop load on a local engine: each stream is a thread that runs one query after another."""
 
 import threading
 import time
@@ -11,11 +11,11 @@ from typing import Any
 
 import numpy as np
 
-from trtserve.bench.recording import MAX_QUERIES, Recording, Span
+from trtserve.bench.results import MAX_QUERIES, Recording, Span
 from trtserve.core.tensors import Arrays
 from trtserve.core.timing import Phases
 
-Query = Callable[[Arrays], Any]  # It returns `Phases` if it has them.
+Query = Callable[[Arrays], Any]  # On a GPU, it returns the `Phases` of the run.
 Clock = Callable[[], float]
 _PARTS = tuple(name.removesuffix("_ms") for name in Phases._fields)
 
@@ -45,7 +45,7 @@ class LocalLoop:
         self._unfinished: list[None] = []  # A counter that needs no lock.
 
     def record(self, queries: Sequence[Query]) -> Recording:
-        """A thread for each of `queries`. All go on until the last has done its share, so that the load stays full."""
+        """Run each of `queries` in its own thread. All continue until the last is done, to keep the load constant."""
         streams, origin = [_Stream(query) for query in queries], self._clock()
         self._unfinished = [None] * len(streams)
         with ThreadPoolExecutor(len(streams), "trtserve-stream") as pool:
@@ -65,26 +65,26 @@ class LocalLoop:
             parts_ms=dict(zip(_PARTS, parts.T, strict=True)) if len(parts) else {},
         )
 
-    def _run(self, stream: _Stream, origin: float, most: int) -> None:
+    def _run(self, stream: _Stream, origin: float, max_queries: int) -> None:
         query, clock, unfinished, idle_seconds = stream.query, self._clock, self._unfinished, self._idle_seconds
-        starts, ends, warm = stream.starts, stream.ends, origin + self._span.warm_up_seconds
-        until, least, kept, is_done = warm + self._span.seconds, self._span.least_queries, 0, False
+        starts, ends, warmed_up = stream.starts, stream.ends, origin + self._span.warm_up_seconds
+        until, min_queries, kept, is_done = warmed_up + self._span.seconds, self._span.min_queries, 0, False
         for request in cycle(self._requests):
             start = clock()
-            outcome = query(request)
+            phases = query(request)
             end = clock()
-            if end >= warm:  # Of the warm-up, only the query that lasts beyond it is of any use.
+            if end >= warmed_up:  # A query that crosses the end of the warmed_up-up counts in part.
                 starts.append(start)
                 ends.append(end)
-                if type(outcome) is Phases:
-                    stream.parts.extend(outcome)
-                kept += start >= warm
-                if not is_done and ((end >= until and kept >= least) or kept >= most):
+                if type(phases) is Phases:
+                    stream.parts.extend(phases)
+                kept += start >= warmed_up
+                if not is_done and ((end >= until and kept >= min_queries) or kept >= max_queries):
                     is_done = True
                     del unfinished[-1:]
             else:
                 stream.dropped += 1
-            if not unfinished or kept >= most:
+            if not unfinished or kept >= max_queries:
                 return
             if idle_seconds:
                 self._sleep(idle_seconds)

@@ -1,4 +1,4 @@
-"""Distributions, and how far two measurements can be told apart."""
+"""Percentiles, histograms, and ratios with confidence intervals."""
 
 import math
 from collections.abc import Sequence
@@ -8,14 +8,14 @@ import numpy as np
 
 from trtserve.core.tensors import Array
 
-# Student's t at 97.5%, by degrees of freedom. Between two of them the smaller counts, which errs on the wide side.
+# Student's t at 97.5%, by degrees of freedom. Rounding those down errs toward a wider interval.
 _T = {1: 12.706, 2: 4.303, 3: 3.182, 4: 2.776, 5: 2.571, 6: 2.447, 7: 2.365, 8: 2.306, 9: 2.262, 10: 2.228}
 _T |= {12: 2.179, 15: 2.131, 20: 2.086, 30: 2.042, 60: 2.0}
 _BINS = 12
 
 
 def percentile(ascending: Array, share: float) -> float:
-    """Always a value that was measured. This is trtexec's rule, down to its rounding in FP32."""
+    """Pick a measured value by trtexec's rule, including its FP32 rounding."""
     count = len(ascending)
     left_out = int((np.float32(1) - np.float32(share) / np.float32(100)) * np.float32(count))
     return float(ascending[max(count - 1 - left_out, 0)])
@@ -39,7 +39,7 @@ class Distribution:
 
 
 def histogram(values: Array) -> list[tuple[float, float, int]]:
-    """The bounds and the count of each bin. The slowest hundredth share the last, so that they squash no other."""
+    """Return each bin's bounds and count. The slowest 1% share the last bin, so outliers do not widen the rest."""
     ascending = np.sort(values)
     low, high, most = float(ascending[0]), percentile(ascending, 99), float(ascending[-1])
     if low == high:
@@ -52,7 +52,7 @@ def histogram(values: Array) -> list[tuple[float, float, int]]:
 
 @dataclass(frozen=True)
 class Ratio:
-    """With its 95% confidence interval, which is None where there are too few samples."""
+    """A ratio with its 95% confidence interval. The bounds are None if there are too few samples."""
 
     value: float
     low: float | None = None
@@ -64,14 +64,14 @@ class Ratio:
 
 
 def paired_ratio(ours: Sequence[float], theirs: Sequence[float]) -> Ratio:
-    """Of samples that were taken in turns, so that what slows the machine for a while slows both."""
+    """Return the geometric mean ratio of interleaved samples, which cancels slowdowns that affect both."""
     logs = np.log(ours) - np.log(theirs)
     count = len(logs)
     return _ratio(float(logs.mean()), logs.var(ddof=1) / count if count > 1 else 0, count - 1)
 
 
 def unpaired_ratio(value: float, ours: Sequence[float], theirs: Sequence[float]) -> Ratio:
-    """`value`, as uncertain as Welch's test makes it, for samples that were taken at different times."""
+    """Return `value` with the interval from Welch's t-test, for samples that were taken at different times."""
     if min(len(ours), len(theirs)) < 2:
         return Ratio(value)
     parts = [(np.log(each).var(ddof=1) / len(each), len(each) - 1) for each in (ours, theirs)]

@@ -1,30 +1,22 @@
 """Find the settings that give the most throughput within a latency budget.
 
-The engine alone shows which batches and how many contexts are worth a try. A server's batches do not always fill, and
-its requests also wait, so the best few are then tried on a real one.
+Runs of the engine alone select a few batch sizes and context counts. Those are then measured on a real server, where
+batches do not always fill and requests also queue.
 """
 
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
-from trtserve.bench.recording import Span
-from trtserve.bench.results import Load, Result, summarize
-from trtserve.bench.subjects import Subject
+from trtserve.bench.drivers import EngineUnderTest
+from trtserve.bench.results import BenchmarkRun, Load, Span, TuningChoice, summarize
 from trtserve.core.machine import usable_cores
 from trtserve.core.progress import Progress
 
-_GAIN = 1.03  # Less than this is not worth more latency or memory.
-_TRIALS, _MOST_GPU_CONTEXTS, _MOST_CPU_CONTEXTS, _MOST_IN_FLIGHT = 3, 4, 32, 1024
+_GAIN = 1.03  # A smaller gain in throughput is not worth more latency or memory.
+_TRIALS, _MAX_GPU_CONTEXTS, _MAX_CPU_CONTEXTS, _MAX_IN_FLIGHT = 3, 4, 32, 1024
 _FINAL_FACTOR, _FINAL_TRIES = 3, 3
-Serve = Callable[[int, int | None], AbstractContextManager[Subject]]  # From contexts, and the rows to merge.
-
-
-@dataclass(frozen=True)
-class Choice:
-    result: Result  # On a server. Its concurrency is the load that it was found to bear.
-    contexts: int | None = None  # None for a server that is not ours to set.
-    max_batch: int | None = None
+Serve = Callable[[int, int | None], AbstractContextManager[EngineUnderTest]]  # Takes `contexts` and `max_batch`.
 
 
 @dataclass
@@ -32,95 +24,94 @@ class Tuner:
     budget_ms: float
     span: Span
     progress: Progress
-    results: list[Result] = field(default_factory=list)
+    runs: list[BenchmarkRun] = field(default_factory=list)
 
     def tune_engine(
-        self, subject: Subject, serve: Serve, batches: Sequence[int] | None, contexts: Sequence[int] | None
-    ) -> Choice | None:
-        most = min(max(usable_cores(), 2), _MOST_CPU_CONTEXTS) if subject.info.backend == "cpu" else _MOST_GPU_CONTEXTS
-        fitting: list[Result] = []
-        for streams in contexts or _doubling(most):
-            loads = [Load(batch=batch, concurrency=streams) for batch in batches or subject.inputs.batches()]
-            found = self._climb(subject, loads)
-            is_gain = found and (not fitting or _rate(_best(found)) > _GAIN * _rate(_best(fitting)))
-            fitting += found
+        self, engine: EngineUnderTest, serve: Serve, batches: Sequence[int] | None, contexts: Sequence[int] | None
+    ) -> TuningChoice | None:
+        """Search for the best server options for a local engine."""
+        limit = min(max(usable_cores(), 2), _MAX_CPU_CONTEXTS) if engine.info.backend == "cpu" else _MAX_GPU_CONTEXTS
+        passing: list[BenchmarkRun] = []
+        for streams in contexts or _doubling(limit):
+            loads = [Load(batch=batch, concurrency=streams) for batch in batches or engine.inputs.batches()]
+            found = self._raise_load(engine, loads)
+            is_gain = found and (not passing or _rate(_best(found)) > _GAIN * _rate(_best(passing)))
+            passing += found
             if not is_gain and not contexts:
                 break
-        choices = []
-        for candidate in _promising(fitting):
-            streams, rows = candidate.setting.concurrency or 1, candidate.setting.batch
-            merged = rows if subject.info.batching.mergeable else None
-            with serve(streams, merged) as served:
-                smallest = next(served.inputs.batches()) if merged else rows  # Unmerged, the clients send the batch.
+        choices = {}
+        for candidate in _candidates(passing):
+            streams, rows = candidate.concurrency or 1, candidate.batch
+            max_batch = rows if engine.info.batching.mergeable else None
+            with serve(streams, max_batch) as served:
+                # Without dynamic batching, the clients must send whole batches.
+                smallest = next(served.inputs.batches()) if max_batch else rows
                 loads = [Load(batch=smallest, concurrency=each) for each in _doubling(2 * streams * rows // smallest)]
-                if best := self._confirmed(served, self._climb(served, loads, is_patient=True)):
-                    choices.append(Choice(best, streams, merged))
-        best = _best([each.result for each in choices]) if choices else None
-        return next((each for each in choices if each.result is best), None)
+                if (index := self._confirm(served, self._raise_load(served, loads, flat_steps=3))) is not None:
+                    choices[index] = TuningChoice(index, streams, max_batch)
+        return choices[self.runs.index(_best([self.runs[index] for index in choices]))] if choices else None
 
     def tune_load(
-        self, subject: Subject, batches: Sequence[int] | None, concurrencies: Sequence[int] | None
-    ) -> Choice | None:
-        """For a server as it is."""
-        fitting: list[Result] = []
-        for batch in batches or [subject.inputs.usual_batch]:
-            loads = [Load(batch=batch, concurrency=each) for each in concurrencies or _doubling(_MOST_IN_FLIGHT)]
-            fitting += self._climb(subject, loads)
-        best = self._confirmed(subject, fitting)
-        return None if best is None else Choice(best)
+        self, engine: EngineUnderTest, batches: Sequence[int] | None, concurrencies: Sequence[int] | None
+    ) -> TuningChoice | None:
+        """Search for the best load on a running server, whose options are fixed."""
+        passing: list[BenchmarkRun] = []
+        for batch in batches or [engine.inputs.default_batch]:
+            loads = [Load(batch=batch, concurrency=each) for each in concurrencies or _doubling(_MAX_IN_FLIGHT)]
+            passing += self._raise_load(engine, loads)
+        index = self._confirm(engine, passing)
+        return None if index is None else TuningChoice(index)
 
-    def fits(self, result: Result) -> bool:
-        return result.latency_ms.p99 <= self.budget_ms and not result.failures
+    def _meets_budget(self, run: BenchmarkRun) -> bool:
+        return run.latency_ms.p99 <= self.budget_ms and not run.failures
 
-    def _climb(self, subject: Subject, loads: Iterable[Load], *, is_patient: bool = False) -> list[Result]:
-        """Those that fit, up to where even the median does not, or two steps in a row have gained nothing."""
-        fitting, highest, idle_steps = [], 0.0, 0
+    def _raise_load(self, engine: EngineUnderTest, loads: Iterable[Load], flat_steps: int = 2) -> list[BenchmarkRun]:
+        """Return the runs that meet the budget. Stop when the median exceeds it, or after `flat_steps` with no gain."""
+        passing, highest, steps = [], 0.0, 0
         for load in loads:
-            result = self._measure(subject, load, self.span)
-            fitting += [result] if self.fits(result) else []
-            idle_steps = 0 if _rate(result) > _GAIN * highest else idle_steps + 1
-            highest = max(highest, _rate(result))
-            if result.latency_ms.p50 > self.budget_ms or result.failures or idle_steps > 1 + is_patient:
+            self.runs.append(run := self._measure(engine, load, self.span))
+            passing += [run] if self._meets_budget(run) else []
+            steps = 0 if _rate(run) > _GAIN * highest else steps + 1
+            highest = max(highest, _rate(run))
+            if run.latency_ms.p50 > self.budget_ms or run.failures or steps >= flat_steps:
                 break
-        return fitting
+        return passing
 
-    def _confirmed(self, subject: Subject, fitting: list[Result]) -> Result | None:
-        """The best of many short measurements is flattered by luck, so it must hold in a longer one."""
-        span = Span(warm_up_seconds=self.span.warm_up_seconds, seconds=_FINAL_FACTOR * self.span.seconds)
-        for _ in range(min(_FINAL_TRIES, len(fitting))):
-            best = _best(fitting).setting
-            result = self._measure(subject, Load(batch=best.batch, concurrency=best.concurrency), span)
-            self.results = [result if each.setting == best else each for each in self.results[:-1]]
-            if self.fits(result):
-                return result
-            fitting = [each for each in fitting if each.setting != best]
+    def _confirm(self, engine: EngineUnderTest, passing: list[BenchmarkRun]) -> int | None:
+        """Repeat the best runs for longer, since a short one may be lucky. Return the index of the first to pass."""
+        span = replace(self.span, seconds=_FINAL_FACTOR * self.span.seconds)
+        for _ in range(min(_FINAL_TRIES, len(passing))):
+            index = self.runs.index(best := _best(passing))
+            self.runs[index] = self._measure(engine, Load(batch=best.batch, concurrency=best.concurrency), span)
+            if self._meets_budget(self.runs[index]):
+                return index
+            passing = [each for each in passing if each is not best]
         return None
 
-    def _measure(self, subject: Subject, load: Load, span: Span) -> Result:
-        self.progress("Searching", len(self.results), 0)
-        self.results.append(summarize(subject.setting(load), [subject.record(load, span)]))
-        return self.results[-1]
+    def _measure(self, engine: EngineUnderTest, load: Load, span: Span) -> BenchmarkRun:
+        self.progress("Searching", len(self.runs), 0)
+        return summarize(engine.workload(load), [engine.record(load, span)])
 
 
-def _rate(result: Result) -> float:
-    return result.samples_per_second
+def _rate(run: BenchmarkRun) -> float:
+    return run.samples_per_second
 
 
-def _best(results: Sequence[Result]) -> Result:
-    """Of those that are about as fast as the fastest, the quickest to answer."""
-    highest = max(map(_rate, results))
-    return min((each for each in results if _GAIN * _rate(each) >= highest), key=lambda each: each.latency_ms.p50)
+def _best(runs: Sequence[BenchmarkRun]) -> BenchmarkRun:
+    """Return the run with the lowest median latency among those close to the highest throughput."""
+    highest = max(map(_rate, runs))
+    return min((each for each in runs if _GAIN * _rate(each) >= highest), key=lambda each: each.latency_ms.p50)
 
 
-def _promising(fitting: list[Result]) -> list[Result]:
-    """The best few, and always the quickest to answer, in case the server's own time spoils all of those."""
-    chosen: list[Result] = []
-    while len(chosen) < min(_TRIALS, len(fitting)):
-        rest = [each for each in fitting if not any(each is other for other in chosen)]
+def _candidates(passing: list[BenchmarkRun]) -> list[BenchmarkRun]:
+    """Return the best few runs. The last has the lowest latency, in case the server's overhead fails the others."""
+    chosen: list[BenchmarkRun] = []
+    while len(chosen) < min(_TRIALS, len(passing)):
+        rest = [each for each in passing if not any(each is other for other in chosen)]
         is_last = len(chosen) == _TRIALS - 1
         chosen.append(min(rest, key=lambda each: each.latency_ms.p50) if is_last else _best(rest))
     return chosen
 
 
-def _doubling(most: int) -> list[int]:
-    return [*(2**power for power in range((most - 1).bit_length())), most]
+def _doubling(limit: int) -> list[int]:
+    return [*(2**power for power in range((limit - 1).bit_length())), limit]

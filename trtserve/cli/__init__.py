@@ -1,1 +1,1 @@
-"""The command line: one file per command, each importing what it needs only when it runs."""
+"""The command line: parse, call the library, print. Imports are deferred, so that `--help` is fast."""

@@ -1,3 +1,5 @@
+"""`trtserve analyze`."""
+
 from pathlib import Path
 from typing import Annotated
 
@@ -5,9 +7,6 @@ import typer
 
 from trtserve.cli import options
 from trtserve.cli.options import DATA_HELP, VERDICT_FAILED, option
-from trtserve.core.errors import InputError
-
-_FORMS = (".txt", ".csv", ".json")
 
 
 def _list_targets(wanted: bool) -> None:
@@ -19,92 +18,69 @@ def _list_targets(wanted: bool) -> None:
 
 
 def analyze(
-    model: Annotated[Path, typer.Argument(help="An ONNX file, or an engine.")],
+    model: Annotated[Path, typer.Argument(help="An ONNX file or an engine file.")],
     shapes: options.Shapes = None,
     min_shapes: options.MinShapes = None,
     opt_shapes: options.OptShapes = None,
     max_shapes: options.MaxShapes = None,
     max_batch: options.MaxBatch = None,
-    target: Annotated[str | None, option("NAME", "The device, such as jetson-agx-orin, t4 or stm32h743.")] = None,
+    target: Annotated[
+        str | None, option("NAME", "The device to check the fit on, such as jetson-agx-orin, t4 or stm32h743.")
+    ] = None,
     list_targets: Annotated[
-        bool, typer.Option("--list-targets", callback=_list_targets, is_eager=True, help="List the devices.")
+        bool, typer.Option("--list-targets", callback=_list_targets, is_eager=True, help="List the known devices.")
     ] = False,
-    ram: Annotated[str | None, option("SIZE", "The RAM that there is, such as 6MiB.", "--ram")] = None,
-    flash: Annotated[str | None, option("SIZE", "The flash that there is for the weights.")] = None,
-    fp16: Annotated[bool, typer.Option("--fp16", help="Show the sizes in FP16.")] = False,
-    int8: Annotated[bool, typer.Option("--int8", help="Show the sizes in INT8.")] = False,
-    compression: Annotated[int | None, option("4|8", "Show dense layers' weights shrunk by this factor.")] = None,
-    dla_core: Annotated[int | None, option("N", "Place the layers on this DLA core.", min=0)] = None,
+    ram: Annotated[str | None, option("SIZE", "The device's RAM, such as 6MiB. Overrides --target's.", "--ram")] = None,
+    flash: Annotated[str | None, option("SIZE", "A microcontroller's flash size, for the weights.")] = None,
+    fp16: Annotated[bool, typer.Option("--fp16", help="Estimate the sizes in FP16.")] = False,
+    int8: Annotated[bool, typer.Option("--int8", help="Estimate the sizes with INT8 quantization.")] = False,
+    compression: Annotated[
+        int | None, option("4|8", "Estimate the sizes with dense layers' weights compressed by this factor.")
+    ] = None,
+    dla_core: Annotated[int | None, option("N", "Predict which layers run on this DLA core.")] = None,
     allow_gpu_fallback: options.AllowGpuFallback = None,
     source: options.Source = None,
-    output: Annotated[Path | None, option("FILE", "Also write it as .txt, .csv or .json.", "--output", "-o")] = None,
+    output: Annotated[
+        Path | None, option("FILE", "Also write the report to a .txt, .csv or .json file.", "--output", "-o")
+    ] = None,
     html: options.Html = None,
     against: options.Against = None,
     input: Annotated[
-        Path | None, option("DATA", f"For --html of an engine, to measure each layer's error. {DATA_HELP}", "--input")
+        Path | None, option("DATA", f"Inputs to measure each layer's error on, for --html. {DATA_HELP}", "--input")
     ] = None,
     json: options.Json = False,
 ) -> None:
-    """Tell what a model costs, whether it fits a device, and why a layer leaves the DLA. Nothing is run."""
-    shape_options = {name: value for name, value in locals().items() if name.endswith(("shapes", "max_batch"))}
-    if compression not in (None, 4, 8):
-        raise InputError(f"--compression is {compression}, expected 4 or 8")
-    if allow_gpu_fallback and dla_core is None:
-        raise InputError("--allow-gpu-fallback would have no effect without --dla-core: add it")
-    if html is None and (against or input):
-        raise InputError(f"--{'against' if against else 'input'} would have no effect without --html: add it")
-    if output is not None and output.suffix.lower() not in _FORMS:
-        raise InputError(f"{output} has no known form: end its name with {', '.join(_FORMS)}")
-    if output is not None and html is not None and output.resolve() == html.resolve():
-        raise InputError(f"--output and --html would both write {html}: name two files")
-
-    from trtserve.analysis.analyze import Subject
-    from trtserve.analysis.analyzer import AnalysisOptions
-    from trtserve.analysis.fit import MemoryBudget
-    from trtserve.analysis.targets import find_target
-    from trtserve.core.config import BuilderConfig
-    from trtserve.core.sizes import parse_size
-    from trtserve.data.destination import check_destination
+    """Count a model's operations and memory, and check whether it fits a device or a DLA, without running it."""
+    import trtserve
     from trtserve.report import terminal
-    from trtserve.report.analysis import analysis_document, analysis_text, terminal_width, write_analysis
+    from trtserve.report.analysis import analysis_text
 
-    for written in filter(None, (output, html)):
-        check_destination(written, model, against, source, input)
-    room = MemoryBudget(
-        None if target is None else find_target(target),
-        *(None if each is None else parse_size(each) for each in (ram, flash)),
-    )
-    if flash is not None and (dla_core is not None or not room.is_microcontroller):
-        device = "a device with a DLA" if dla_core is not None else target
-        raise InputError(f"--flash is for a microcontroller, and {device} loads its weights into RAM: leave it out")
-    question = AnalysisOptions(
-        room=room,
+    analysis = trtserve.analyze(
+        model,
+        shapes=shapes,
+        min_shapes=min_shapes,
+        opt_shapes=opt_shapes,
+        max_shapes=max_shapes,
+        max_batch=max_batch,
+        target=target,
+        ram=ram,
+        flash=flash,
         fp16=fp16,
         int8=int8,
         compression=compression,
         dla_core=dla_core,
         allow_gpu_fallback=bool(allow_gpu_fallback),
+        source=source,
+        output=output,
+        html=html,
+        against=against,
+        input=input,
     )
-    options.check_source(model, source)
-    config = BuilderConfig(**shape_options)
-    subject = Subject.open(model, config, source)
-    other = None if against is None else Subject.open(Path(against), config)
-    analysis = subject.analyze(question)
     if json:
-        terminal.show_json(analysis_document(analysis))
+        terminal.show_json(analysis.to_dict())
     else:
-        print(analysis_text(analysis, terminal_width(), terminal.bar_block()), end="", flush=True)
+        print(analysis_text(analysis, terminal.width(), terminal.bar_block()), end="", flush=True)
     terminal.note(*analysis.notes)
     terminal.warn(*analysis.warnings)
-    if output is not None:
-        write_analysis(output, analysis)
-    if html is not None:
-        from trtserve.cli.pages import analyzed_side
-        from trtserve.report.model_page import write_model_page
-
-        sides = [analyzed_side(subject, question, analysis, input)]
-        if other is not None:
-            sides.append(analyzed_side(other, question, other.analyze(question), input))
-        write_model_page(html, sides)
     if analysis.verdict.obstacles:
         raise typer.Exit(VERDICT_FAILED)

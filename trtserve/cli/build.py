@@ -1,21 +1,21 @@
+"""`trtserve build`."""
+
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
 from trtserve.cli import options
-from trtserve.cli.inspect import describe_engine
+from trtserve.cli.options import option
 from trtserve.core.errors import InputError
-
-
-def _switch(name: str, text: str) -> Any:
-    return typer.Option(name, help=text)
 
 
 def build(
     model: Annotated[Path, typer.Argument(help="An ONNX file, or an engine to rebuild for this machine.")],
     output: Annotated[Path, typer.Option("--output", "-o", metavar="FILE", help="The engine file to write.")],
-    backend: Annotated[str, typer.Option(metavar="NAME", help="auto, tensorrt, tensorrt-rtx or cpu.")] = "auto",
+    backend: Annotated[
+        str, typer.Option(metavar="NAME", help="The backend: auto, tensorrt, tensorrt-rtx or cpu.")
+    ] = "auto",
     shapes: options.Shapes = None,
     min_shapes: options.MinShapes = None,
     opt_shapes: options.OptShapes = None,
@@ -41,46 +41,42 @@ def build(
     workspace: options.Workspace = None,
     tf32: options.Tf32 = None,
     opt_level: Annotated[
-        int | None, typer.Option(metavar="0..5", help="How hard TensorRT searches. It takes 3.")
+        int | None,
+        option("0..5", "TensorRT's optimization level: higher builds longer for a faster engine. Default: 3."),
     ] = None,
-    version_compatible: Annotated[bool | None, typer.Option(help="Run on later TensorRT releases too.")] = None,
-    hardware_compatible: Annotated[bool | None, typer.Option(help="Run on any GPU from Ampere on.")] = None,
+    version_compatible: Annotated[bool | None, typer.Option(help="Let later TensorRT versions run the engine.")] = None,
+    hardware_compatible: Annotated[
+        bool | None, typer.Option(help="Let any Ampere or later GPU run the engine.")
+    ] = None,
     allow_narrowing: Annotated[
-        bool | None, typer.Option(help="Let TensorRT compute float64 in FP32, and TensorRT 8.6 int64 in int32.")
+        bool | None, typer.Option(help="Let TensorRT compute float64 as FP32, and TensorRT 8.6 compute int64 as int32.")
     ] = None,
-    verify: Annotated[bool, typer.Option(help="Run a new TensorRT engine, and fail on grossly wrong answers.")] = True,
+    verify: Annotated[
+        bool, typer.Option(help="Run a new TensorRT engine, and fail if its outputs are far off.")
+    ] = True,
     plugins: options.Plugins = None,
     timing_cache: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Keep TensorRT's timings here, not in the user's cache folder.")
+        Path | None, option("FILE", "TensorRT's timing cache. Default: a file in the user's cache folder.")
     ] = None,
-    no_timing_cache: Annotated[bool, _switch("--no-timing-cache", "Neither reuse nor keep timings.")] = False,
-    no_source: Annotated[bool, _switch("--no-source", "Do not store the model for rebuilds.")] = False,
+    no_timing_cache: Annotated[bool, typer.Option("--no-timing-cache", help="Do not use a timing cache.")] = False,
+    no_source: Annotated[
+        bool, typer.Option("--no-source", help="Do not store the model in the engine. A rebuild then needs --source.")
+    ] = False,
     source: options.Source = None,
     json: options.Json = False,
 ) -> None:
     """Build an engine file from an ONNX model."""
-    from trtserve.data.destination import check_destination
-    from trtserve.enginefile.container import holds_engine
-
     if timing_cache is not None and no_timing_cache:
         raise InputError("--timing-cache and --no-timing-cache contradict each other: give one")
     config = options.config_from(locals(), keep_source=not no_source, timing_cache=timing_cache or not no_timing_cache)
-    if output.suffix.lower() == ".onnx":
-        raise InputError(f"{output} is the name of a model, which the engine would replace: use the suffix .engine")
-    rebuilding = holds_engine(model)  # An engine may be rebuilt in its own place.
-    check_destination(output, None if rebuilding else model, *options.files_read(locals()))
-    options.check_caches(locals())
-    options.check_source(model, source)
 
-    from trtserve.backends.base import LoadOptions
-    from trtserve.builder import build_engine, rebuild_engine
-    from trtserve.graph.network import Network
+    from trtserve.commands.build import build_file
+    from trtserve.commands.inspect import read_engine_file
+    from trtserve.report import terminal
+    from trtserve.report.engine import show_engine_file
     from trtserve.report.progress import showing_progress
 
-    with showing_progress() as progress:
-        if rebuilding:
-            engine = rebuild_engine(model, config, source, progress)
-        else:
-            engine = build_engine(Network.load(model), config, LoadOptions(), progress)
-    engine.save(output)
-    describe_engine(output, json=json, verify=False)
+    with terminal.showing_messages():  # It prints the warnings that the Builder logs.
+        with showing_progress() as progress:
+            build_file(model, output, config, source, progress)
+        show_engine_file(output, read_engine_file(output, verify=False), json=json)

@@ -1,3 +1,5 @@
+"""`trtserve exec`."""
+
 from typing import Any
 
 import typer
@@ -7,7 +9,7 @@ from trtserve.cli.options import BAD_INPUT
 
 
 class ExecCommand(TyperCommand):
-    """Its words are trtexec's, which no parser of ours may touch."""
+    """Pass the arguments through unparsed, since they use trtexec's syntax."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         ctx.args = args
@@ -15,7 +17,7 @@ class ExecCommand(TyperCommand):
 
 
 def execute(context: typer.Context) -> None:
-    """Take trtexec's flags, and print its lines: trtserve exec --onnx=model.onnx --fp16 --saveEngine=model.plan"""
+    """Run with trtexec's flags and output, as in: trtserve exec --onnx=model.onnx --fp16 --saveEngine=model.plan"""
     from trtserve.trtexec import command
 
     if not command.execute(context.args):

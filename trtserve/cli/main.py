@@ -58,7 +58,7 @@ def main() -> None:
         with using_spelling(as_flag):
             app(prog_name="trtserve")
     except SystemExit as stop:
-        # TensorRT 8.6 cannot cancel a build, and Python would wait for it.
+        # Exit at once: TensorRT 8.6 cannot cancel a build, and Python would wait for its thread.
         if any(thread.name == BUILDER_THREAD for thread in threading.enumerate()):
             sys.stdout.flush()
             os._exit(stop.code if isinstance(stop.code, int) else int(bool(stop.code)))

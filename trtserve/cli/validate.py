@@ -1,3 +1,5 @@
+"""`trtserve validate`."""
+
 from pathlib import Path
 from typing import Annotated
 
@@ -10,11 +12,11 @@ def validate(
     engine: Annotated[Path, typer.Argument(help="An engine file.")],
     data: Annotated[Path, typer.Option("--data", metavar="DATA", help=options.DATA_HELP)],
     labels: Annotated[
-        Path | None, typer.Option(metavar="CSV", help="A table with the columns file and label, for accuracy.")
+        Path | None, typer.Option(metavar="CSV", help="Measure accuracy with this CSV file of file,label rows.")
     ] = None,
     lowering: Annotated[
         str | None,
-        typer.Option(metavar="NAME", help="tensorrt checks that lowering on the CPU, with exact arithmetic."),
+        typer.Option(metavar="NAME", help="Set to tensorrt to simulate the TensorRT graph on the CPU, with no GPU."),
     ] = None,
     max_error: options.MaxError = None,
     min_agreement: options.MinAgreement = None,
@@ -24,24 +26,20 @@ def validate(
     allow_host_code: options.AllowHostCode = False,
     json: options.Json = False,
 ) -> None:
-    """Compare an engine with the model that it was built from."""
+    """Measure an engine's error and accuracy against the model that it was built from."""
     from dataclasses import asdict
 
-    from trtserve import validation
-    from trtserve.enginefile import container
+    import trtserve
+    from trtserve.commands.loading import gpu_options
+    from trtserve.commands.validate import open_for_validation
     from trtserve.report import terminal
     from trtserve.report.progress import showing_progress
     from trtserve.report.validation import show_validation
-    from trtserve.runtime.engine import Engine
-    from trtserve.runtime.loaded import LoadedEngine
 
-    # A simulation needs no GPU, so the engine loads only if it is run.
-    loaded = LoadedEngine(
-        container.read(engine), options.load_options(locals()), str(engine), lazy=lowering is not None
-    )
+    opened = open_for_validation(engine, gpu_options(device, plugins, allow_host_code), lowering)
     with showing_progress() as progress:
-        result = validation.validate(
-            Engine(loaded),
+        result = trtserve.validate(
+            opened,
             data,
             labels=labels,
             lowering=lowering,

@@ -1,1 +1,1 @@
-"""Terminal and JSON views."""
+"""Results as terminal output, JSON, CSV and HTML."""

@@ -1,40 +1,49 @@
-"""`bench --html`: latency against throughput."""
+"""The HTML report of `bench`: a plot of latency against throughput."""
 
+import math
 from pathlib import Path
 
-from trtserve.bench.outcome import Outcome
-from trtserve.bench.results import Result
-from trtserve.report.bench import COLUMNS, backend_words, cells, conclusions, input_words, load_words
-from trtserve.report.page import ticks, write_page
-from trtserve.report.terminal import figure
+from trtserve.bench.results import Benchmark, BenchmarkRun, describe_load, describe_traffic
+from trtserve.report.bench_summary import COLUMNS, cells, conclusions, describe_backend, describe_inputs
+from trtserve.report.formatting import format_number
+from trtserve.report.page import write_page
 
 
-def write_bench_page(path: Path, outcome: Outcome) -> None:
-    results = outcome.results
-    # A line runs along whatever was swept more finely.
-    along_batch = len({each.setting.batch for each in results}) > len({_pressure(each) for each in results})
-    lines: dict[str, list[Result]] = {}
-    for result in sorted(results, key=lambda each: (each.setting.batch, _pressure(each))):
-        batch, pressure = load_words(result.setting).split(", ")
-        is_trial = outcome.budget_ms is not None and result.setting.is_served != results[0].setting.is_served
-        by_pressure = not is_trial and (along_batch or (outcome.budget_ms is not None and not result.setting.is_served))
-        lines.setdefault(f"{result.setting.engine}, {pressure if by_pressure else batch}", []).append(result)
+def write_bench_page(path: Path, result: Benchmark) -> None:
+    runs, budget_ms = result.runs, result.latency_budget_ms
+    # Each line follows the option that was swept over more values.
+    along_batch = len({each.batch for each in runs}) > len(set(map(_traffic, runs)))
+    lines: dict[str, list[BenchmarkRun]] = {}
+    for run in sorted(runs, key=lambda each: (each.batch, _traffic(each))):
+        is_trial = budget_ms is not None and run.is_served != runs[0].is_served
+        by_traffic = not is_trial and (along_batch or (budget_ms is not None and not run.is_served))
+        lines.setdefault(f"{run.engine}, {describe_traffic(run) if by_traffic else f'batch {run.batch}'}", []).append(
+            run
+        )
     write_page(
         path,
         "bench.html",
-        outcome=outcome,
+        result=result,
+        chosen=result.choice and runs[result.choice.run],
         lines=lines,
-        x_ticks=ticks(max(each.samples_per_second for each in results)),
-        y_ticks=ticks(max(outcome.budget_ms or 0, *(each.latency_ms.p99 for each in results))),
+        x_ticks=_ticks(max(each.samples_per_second for each in runs)),
+        y_ticks=_ticks(max(budget_ms or 0, *(each.latency_ms.p99 for each in runs))),
         columns=COLUMNS,
-        conclusions=list(conclusions(outcome)),
-        inputs=input_words(outcome),
-        backend_words=backend_words,
-        load_words=load_words,
+        conclusions=list(conclusions(result)),
+        inputs=describe_inputs(result),
+        describe_backend=describe_backend,
+        describe_load=describe_load,
         cells=cells,
-        figure=figure,
+        format_number=format_number,
     )
 
 
-def _pressure(result: Result) -> float:
-    return result.setting.rate or result.setting.concurrency or 0
+def _traffic(run: BenchmarkRun) -> float:
+    return run.rate or run.concurrency or 0
+
+
+def _ticks(highest: float) -> list[float]:
+    """Return about five round axis values, from 0 to at least `highest`."""
+    power = 10.0 ** math.floor(math.log10((highest or 1) / 5))
+    step = next(each * power for each in (1, 2, 5, 10) if 5 * each * power >= highest)
+    return [index * step for index in range(max(1, math.ceil(highest / step)) + 1)]

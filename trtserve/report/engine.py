@@ -1,4 +1,4 @@
-"""What `build` and `inspect` print."""
+"""The terminal and JSON output of `build`, `inspect` and `export`."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator
@@ -13,12 +13,12 @@ from trtserve.core.tensors import TensorSpec
 from trtserve.core.text import quoted
 from trtserve.enginefile.container import EngineFile
 from trtserve.report import terminal
-from trtserve.report.validation import describe_evidence
+from trtserve.report.formatting import describe_evidence
 
 _MAX_REASONS, _MAX_NODES = 12, 8
 
 
-def engine_document(path: Path, file: EngineFile) -> dict[str, Any]:
+def _engine_document(path: Path, file: EngineFile) -> dict[str, Any]:
     return {
         "path": str(path),
         "file_bytes": path.stat().st_size,
@@ -30,7 +30,11 @@ def engine_document(path: Path, file: EngineFile) -> dict[str, Any]:
     }
 
 
-def show_engine(path: Path, file: EngineFile) -> None:
+def show_engine_file(path: Path, file: EngineFile, *, json: bool) -> None:
+    terminal.show_json(_engine_document(path, file)) if json else _show_engine(path, file)
+
+
+def _show_engine(path: Path, file: EngineFile) -> None:
     info = file.info
     built_for = ", ".join(f"{key.replace('_', ' ')} {value}" for key, value in info.built_for.items())
     merged = f"requests can be merged, up to {info.max_batch} rows" if info.batching.mergeable else None
@@ -83,7 +87,7 @@ def _placement_rows(info: EngineInfo) -> Iterator[tuple[str, str]]:
 
 
 def _grouped(reasons: dict[str, tuple[str, str]]) -> Iterator[tuple[str, str]]:
-    """From a label and a reason for each node, one row for each pair of them."""
+    """Yield one row for each distinct label and reason, listing its nodes."""
     groups: dict[tuple[str, str], list[str]] = defaultdict(list)
     for node, pair in reasons.items():
         groups[pair].append(node)

@@ -1,22 +1,14 @@
-"""An analysis's layers, in as many columns as a terminal has room for."""
+"""The layer table of `analyze`, with as many columns as fit in the terminal."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 from trtserve.analysis.results import Analysis
-from trtserve.core.shapes import OPEN, Shape
 from trtserve.core.text import printable
+from trtserve.report.formatting import describe_shape, format_count
 
 _BAR_WIDTH = 6
 _NARROWEST = {"Layer": 14, "Type": 9, "Output": 12, "Connected to": 12, "From": 6}
-
-
-def count(number: int | None) -> str:
-    return "unknown" if number is None else f"{number:,}"
-
-
-def shape_words(shape: Shape | None) -> str:
-    return "unknown" if shape is None else "x".join("?" if size == OPEN else str(size) for size in shape) or "scalar"
 
 
 @dataclass
@@ -24,18 +16,18 @@ class _Column:
     title: str
     cells: list[str]
     is_number: bool = False
-    rank: int = 0  # The highest is the first to go, and 0 never does.
+    rank: int = 0  # The column with the highest rank is dropped first. Rank 0 is never dropped.
 
 
 def layer_lines(analysis: Analysis, width: int | None, block: str) -> Iterator[str]:
-    fitted = _fitted(_columns(analysis, block, is_brief=width is not None), width)
+    fitted = _fit_to_width(_columns(analysis, block, is_brief=width is not None), width)
     rows = zip(*([column.title, *column.cells] for column, _ in fitted), strict=True)
     for row in rows:
-        yield "  ".join(_laid_out(text, column, size) for text, (column, size) in zip(row, fitted, strict=True))
+        yield "  ".join(_padded(text, column, size) for text, (column, size) in zip(row, fitted, strict=True))
 
 
 def _columns(analysis: Analysis, block: str, *, is_brief: bool) -> list[_Column]:
-    """In brief, a layer names what it reads by number."""
+    """A brief table numbers its layers, and refers to their inputs by those numbers."""
     layers = analysis.layers
     numbers = {each.name: str(number) for number, each in enumerate(layers)} if is_brief else {}
 
@@ -50,12 +42,14 @@ def _columns(analysis: Analysis, block: str, *, is_brief: bool) -> list[_Column]
         *([_Column("#", list(numbers.values()), True)] if is_brief else []),
         _Column("Layer", [printable(each.name) for each in layers]),
         _Column("Type", [printable(each.type).replace("BatchNormalization", "BN").replace(" ", "") for each in layers]),
-        _Column("Output", [", ".join(map(shape_words, each.output_shapes)) for each in layers]),
-        _Column("Params", [count(each.params) for each in layers], True, 4),
+        _Column("Output", [", ".join(map(describe_shape, each.output_shapes)) for each in layers]),
+        _Column("Params", [format_count(each.params) for each in layers], True, 4),
         _Column("From" if is_brief else "Connected to", read, False, 3),
-        _Column("MACC", [count(each.macc) for each in layers], True),
+        _Column("MACC", [format_count(each.macc) for each in layers], True),
         _Column("Share", bars([each.macc for each in layers]), False, 2),
-        _Column("Weights" if is_brief else "Weight bytes", [count(each.weight_bytes) for each in layers], True, 1),
+        _Column(
+            "Weights" if is_brief else "Weight bytes", [format_count(each.weight_bytes) for each in layers], True, 1
+        ),
         _Column("Share", bars([each.weight_bytes for each in layers]), False, 6),
     ]
     if analysis.dla_segments is not None:
@@ -69,21 +63,21 @@ def _columns(analysis: Analysis, block: str, *, is_brief: bool) -> list[_Column]
     return columns
 
 
-def _fitted(columns: list[_Column], room: int | None) -> list[tuple[_Column, int]]:
-    """Names are cut first, and then columns go."""
+def _fit_to_width(columns: list[_Column], width: int | None) -> list[tuple[_Column, int]]:
+    """Return the columns and their widths. Text is truncated first, and columns are dropped if that is not enough."""
     while True:
         sizes = [max(map(len, (column.title, *column.cells))) for column in columns]
-        least = [min(size, _NARROWEST.get(column.title, size)) for column, size in zip(columns, sizes, strict=True)]
-        spare = max(columns, key=lambda column: column.rank)
-        if room is None or sum(least) + 2 * (len(least) - 1) <= room or not spare.rank:
+        minimums = [min(size, _NARROWEST.get(column.title, size)) for column, size in zip(columns, sizes, strict=True)]
+        expendable = max(columns, key=lambda column: column.rank)
+        if width is None or sum(minimums) + 2 * (len(minimums) - 1) <= width or not expendable.rank:
             break
-        columns = [column for column in columns if column is not spare]
-    while room is not None and sum(sizes) + 2 * (len(sizes) - 1) > room and sizes != least:
-        sizes[max(range(len(sizes)), key=lambda index: sizes[index] / max(least[index], 1))] -= 1
+        columns = [column for column in columns if column is not expendable]
+    while width is not None and sum(sizes) + 2 * (len(sizes) - 1) > width and sizes != minimums:
+        sizes[max(range(len(sizes)), key=lambda index: sizes[index] / max(minimums[index], 1))] -= 1
     return list(zip(columns, sizes, strict=True))
 
 
-def _laid_out(text: str, column: _Column, size: int) -> str:
-    if len(text) > size:  # Names differ at their ends.
+def _padded(text: str, column: _Column, size: int) -> str:
+    if len(text) > size:  # Keep the end of a layer name, where names differ.
         text = ".." + text[2 - size :] if column.title == "Layer" else text[: size - 2] + ".."
     return text.rjust(size) if column.is_number else text.ljust(size)

@@ -1,7 +1,8 @@
-"""What `run` prints."""
+"""The terminal and JSON output of `run`, including a classifier's top five classes."""
 
 from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -9,11 +10,69 @@ import numpy as np
 from trtserve.core import dtypes
 from trtserve.core.info import EngineInfo
 from trtserve.core.tensors import Array, Arrays
-from trtserve.processing.postprocessors.class_names import classes_of
+from trtserve.processing.postprocessors.class_names import classes_of, named_outputs
 from trtserve.report import terminal
-from trtserve.report.classes import Ranking, show_rankings
 
-_SHOWN_VALUES = 6
+_SHOWN_VALUES, _TOP, _SHOWN_SAMPLES = 6, 5, 32
+
+
+@dataclass(frozen=True)
+class ClassScore:
+    index: int
+    name: str
+    score: float
+    softmax: float | None  # None if the scores are already between 0 and 1, or are integers.
+
+
+@dataclass(frozen=True)
+class Ranking:
+    output: str
+    sample: int
+    file: str | None
+    classes: tuple[ClassScore, ...]
+
+
+def top_classes(info: EngineInfo, outputs: Arrays, images: Sequence[Path]) -> list[Ranking]:
+    """Rank each sample of the outputs that have class names. Samples with NaN or infinity are skipped."""
+    rankings = []
+    for name in named_outputs(info.outputs, info.class_names):
+        if classes_of(outputs[name].shape) != len(info.class_names):
+            continue
+        rows = outputs[name].astype(np.float64).reshape(-1, len(info.class_names))
+        are_logits = outputs[name].dtype.kind not in "iu" and bool(np.any((rows < 0) | (rows > 1)))
+        for sample, row in enumerate(rows):
+            if np.isfinite(row).all():
+                file = str(images[sample]) if len(images) == len(rows) else None
+                rankings.append(Ranking(name, sample, file, _top_scores(row, info.class_names, are_logits)))
+    return rankings
+
+
+def _show_rankings(rankings: Sequence[Ranking]) -> None:
+    has_several_outputs = len({each.output for each in rankings}) > 1
+    for ranking in rankings[:_SHOWN_SAMPLES]:
+        title = (ranking.file or f"Sample {ranking.sample}") + f", output {ranking.output!r}" * has_several_outputs
+        headers = ("Softmax",) * (ranking.classes[0].softmax is not None) + ("Score", "Index", "Class")
+        rows = [
+            (
+                *(() if each.softmax is None else (f"{each.softmax:.1%}",)),
+                f"{each.score:.4g}",
+                str(each.index),
+                each.name,
+            )
+            for each in ranking.classes
+        ]
+        terminal.show(terminal.text(title, "bold"), terminal.table(headers, rows, numeric=len(headers) - 1), "")
+    if rankings[_SHOWN_SAMPLES:]:
+        terminal.show(terminal.text(f"--json lists the other {len(rankings) - _SHOWN_SAMPLES:,}."), "")
+
+
+def _top_scores(scores: Array, names: Sequence[str], are_logits: bool) -> tuple[ClassScore, ...]:
+    weights = np.exp(scores - scores.max())
+    shares = weights / weights.sum()
+    return tuple(
+        ClassScore(index, names[index], float(scores[index]), float(shares[index]) if are_logits else None)
+        for index in np.argsort(-scores, kind="stable")[:_TOP].tolist()
+    )
 
 
 def outputs_document(
@@ -38,7 +97,7 @@ def show_outputs(info: EngineInfo, outputs: Arrays, rankings: Sequence[Ranking],
     if info.preprocess and not info.class_names and any(classes_of(spec.shape) for spec in info.outputs):
         closing += "" if closing.endswith(".") else "."
         closing += " For the top five classes, build with --class-names FILE."
-    show_rankings(rankings)
+    _show_rankings(rankings)
     terminal.show(terminal.table(("Output", "Type", "Shape", "Values"), rows), "", terminal.text(closing))
 
 
@@ -48,7 +107,7 @@ def _summary(array: Array) -> str:
         values = (f"{item:.6g}" if isinstance(item, float) else repr(item)[:60] for item in shown)
         return (", ".join(values) or "none") + (", ..." if array.size > _SHOWN_VALUES else "")
     numbers = array.astype(np.float64)
-    if faulty := np.count_nonzero(~np.isfinite(numbers)):
-        return f"{faulty:,} of {array.size:,} are NaN or infinite"
+    if non_finite := np.count_nonzero(~np.isfinite(numbers)):
+        return f"{non_finite:,} of {array.size:,} are NaN or infinite"
     peak = [int(index) for index in np.unravel_index(numbers.argmax(), numbers.shape)]
     return f"min {numbers.min():.6g}, mean {numbers.mean():.6g}, max {numbers.max():.6g} at {peak}"

@@ -1,6 +1,5 @@
-"""HTML reports: one file that needs no network, in which whatever came from a model is text."""
+"""Render an HTML report as one file that works offline. Every value is escaped, since names come from models."""
 
-import math
 from pathlib import Path
 from typing import Any
 
@@ -21,10 +20,3 @@ def write_page(path: Path, template: str, **values: Any) -> None:
     content = pages.get_template(template).render(version=VERSION, **values)
     with atomic_write(path) as file:
         file.write(content.encode(errors="replace"))
-
-
-def ticks(most: float) -> list[float]:
-    """About five round values from 0, of which the last is at least `most`."""
-    power = 10.0 ** math.floor(math.log10((most or 1) / 5))
-    step = next(each * power for each in (1, 2, 5, 10) if 5 * each * power >= most)
-    return [index * step for index in range(max(1, math.ceil(most / step)) + 1)]

@@ -1,4 +1,4 @@
-"""What `profile` prints."""
+"""The terminal and JSON output of `profile`."""
 
 from collections.abc import Sequence
 from dataclasses import asdict

@@ -1,4 +1,4 @@
-"""Progress on standard error: a bar on a terminal, and in a log a line every few seconds."""
+"""Show progress on standard error: as a bar in a terminal, and otherwise as a line every few seconds."""
 
 import sys
 import time

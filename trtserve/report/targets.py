@@ -1,6 +1,6 @@
-"""What `analyze --list-targets` prints."""
+"""The terminal output of `analyze --list-targets`."""
 
-from trtserve.analysis.targets import VARIABLE, known_targets
+from trtserve.analysis.targets import TARGETS_VARIABLE, list_targets
 from trtserve.core.sizes import format_size
 from trtserve.report import terminal
 
@@ -15,7 +15,7 @@ def show_targets() -> None:
             target.tensorrt or "",
             str(target.dla.cores) if target.dla else "",
         )
-        for name, target in known_targets().items()
+        for name, target in list_targets().items()
     ]
     terminal.show(terminal.table(("Name", "Device", "RAM", "Flash", "TensorRT", "DLA cores"), rows))
-    terminal.note(f"a JSON file named by {VARIABLE} adds your own")
+    terminal.note(f"to add your own devices, set {TARGETS_VARIABLE} to a JSON file")

@@ -1,26 +1,25 @@
-"""Printing. Whatever came from a model or a user is shown as text: never as markup, never as control codes."""
+"""Print to the terminal. Text from a model or a user is never interpreted as markup or control codes."""
 
 import json
+import logging
+import shutil
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from rich.console import Console, RenderableType
 from rich.table import Table
 from rich.text import Text
 
+from trtserve.core.progress import BuildLog
 from trtserve.core.text import printable
 
-_PIPED_WIDTH = 100_000  # Outside a terminal nothing is wrapped, so that a name can be searched for.
+_PIPED_WIDTH = 100_000  # Piped output is not wrapped, so that grep can find a name.
 
 
 def text(content: str, style: str = "") -> Text:
     return Text(printable(content), style=style)
-
-
-def figure(value: float) -> str:
-    """Three digits or more, with no exponent."""
-    return f"{value:,.{sum(value < bound for bound in (100, 10, 1, 0.1))}f}"
 
 
 def can_draw_blocks() -> bool:
@@ -29,6 +28,11 @@ def can_draw_blocks() -> bool:
 
 def bar_block() -> str:
     return "█" if can_draw_blocks() else "#"
+
+
+def width() -> int | None:
+    """Return the number of columns, or None if the output is piped."""
+    return shutil.get_terminal_size().columns if sys.stdout.isatty() else None
 
 
 def show(*parts: RenderableType) -> None:
@@ -50,6 +54,28 @@ def note(*messages: str) -> None:
 def warn(*messages: str, label: str = "warning") -> None:
     for message in messages:
         print(f"{label}: {printable(message)}", file=sys.stderr)
+
+
+@contextmanager
+def showing_messages() -> Iterator[BuildLog]:
+    """Collect notes and warnings, including logged ones, and print each once at the end, even after an error."""
+    log, logger = BuildLog(), logging.getLogger("trtserve")
+    logger.addHandler(handler := _WarningCollector(log))
+    try:
+        yield log
+    finally:
+        logger.removeHandler(handler)
+        note(*log.notes)
+        warn(*log.warnings)
+
+
+class _WarningCollector(logging.Handler):
+    def __init__(self, log: BuildLog) -> None:
+        super().__init__(logging.WARNING)
+        self._log = log
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self._log.warn(record.getMessage())
 
 
 def facts(rows: Iterable[tuple[str, str]]) -> Table:

@@ -1,38 +1,14 @@
-"""What `validate` prints, and a build's evidence in the same words."""
+"""The terminal output of `validate`."""
 
-from trtserve.core.evidence import Evidence, Measurement, Validation
+from trtserve.core.evidence import Validation
 from trtserve.report import terminal
+from trtserve.report.formatting import LOWERING_NAMES, describe_agreement, describe_error
 
-_LOWERINGS = {
-    "cpu": "the CPU engine",
-    "tensorrt": "the TensorRT lowering, simulated on the CPU",
-    "device": "the TensorRT engine itself",
-}
 _MAX_OUTPUTS = 20
 
 
-def _error(measured: Measurement) -> str:
-    interval = measured.error_interval
-    return f"{measured.relative_error:.3g}" + (f" (95%: {interval[0]:.3g} to {interval[1]:.3g})" if interval else "")
-
-
-def _agreement(measured: Measurement) -> str | None:
-    if measured.agreement is None or measured.agreement_interval is None:
-        return None
-    low, high = measured.agreement_interval
-    return f"{measured.agreement:.1%} (95%: {low:.1%} to {high:.1%}) in {measured.agreement_output}"
-
-
-def describe_evidence(evidence: Evidence) -> str:
-    kind, agreement = "held-out" if evidence.held_out else "calibration", _agreement(evidence)
-    figures = [f"relative error {_error(evidence)} in {evidence.worst_output}"]
-    figures += [f"top-1 agreement {agreement}"] if agreement else []
-    figures += [f"{evidence.non_finite:,} NaN or infinite"] if evidence.non_finite else []
-    return f"{_LOWERINGS[evidence.lowering]}, on {evidence.samples:,} {kind} sample(s): {', '.join(figures)}"
-
-
 def show_validation(result: Validation) -> None:
-    rows = [("Measured", f"{_LOWERINGS[result.lowering]}, against its source, on {result.samples:,} sample(s)")]
+    rows = [("Measured", f"{LOWERING_NAMES[result.lowering]}, against its source, on {result.samples:,} sample(s)")]
     if result.accuracy is not None:
         rows.append(
             (
@@ -40,9 +16,9 @@ def show_validation(result: Validation) -> None:
                 f"{result.accuracy:.1%} in {result.class_output}; the source has {result.reference_accuracy:.1%}",
             )
         )
-    if agreement := _agreement(result):
+    if agreement := describe_agreement(result):
         rows.append(("Top-1 agreement", agreement))
-    rows.append(("Relative error", f"{_error(result)} in {result.worst_output}"))
+    rows.append(("Relative error", f"{describe_error(result)} in {result.worst_output}"))
     if jump := result.first_jump:
         cause = "" if jump.cause == jump.node else f"; the last lowered node before it is {jump.cause}"
         rows.append(("First jump", f"at {jump.node}, from {jump.error_before:.3g} to {jump.error_after:.3g}{cause}"))

@@ -10,7 +10,7 @@ from pathlib import Path
 from trtserve.backends.base import Backend, LoadOptions
 from trtserve.backends.selection import availability, choose
 from trtserve.backends.tensorrt.payload import PLAN, read_settings
-from trtserve.bench.subjects import LocalDriver
+from trtserve.bench.drivers import LocalDriver
 from trtserve.core.config import BuilderConfig
 from trtserve.core.errors import InputError, NoInt8Error, TrtserveError, UnavailableError
 from trtserve.core.files import atomic_write

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import numpy as np
 
-from trtserve.bench.inputs import Inputs, Run
+from trtserve.bench.inputs import BenchmarkInputs, Run
 from trtserve.core import dtypes
 from trtserve.core.errors import InputError
 from trtserve.core.files import open_to_read
@@ -31,7 +31,7 @@ def inputs_for(info: EngineInfo, run: Run, flags: Flags, log: Log) -> Arrays:
     types = {spec.name: dtypes.BY_NAME[spec.dtype] for spec in info.inputs}
     fixed = {name: _values(name, each, types[name], shapes[name]) for name, each in values.items()}
     fixed |= {name: _read(file, name, types[name], shapes[name]) for name, file in files.items()}
-    inputs = Inputs(info, lambda arrays: run({**arrays, **fixed}), None, shapes, build_log)
+    inputs = BenchmarkInputs(info, lambda arrays: run({**arrays, **fixed}), None, shapes, build_log)
     log.info(*build_log.notes)
     for name in names:
         usual = f"the values {format_shape(values[name])}" if name in values else "random values"

@@ -6,10 +6,10 @@ from functools import partial
 
 import numpy as np
 
+from trtserve.bench.drivers import MAX_STREAMS, LocalDriver
 from trtserve.bench.local import LocalLoop, Query
-from trtserve.bench.recording import MAX_QUERIES, Recording, Span
+from trtserve.bench.results import MAX_QUERIES, Recording, Span
 from trtserve.bench.statistics import percentile
-from trtserve.bench.subjects import MAX_STREAMS, LocalDriver
 from trtserve.core.tensors import Array, Arrays
 from trtserve.runtime.loaded import LoadedContext
 from trtserve.trtexec.flags import Flags
@@ -30,7 +30,7 @@ class Method:
         self._span = Span(
             warm_up_seconds=flags.number("warmUp", 200, 0, 3_600_000) / 1000,
             seconds=flags.number("duration", 3, 0, 86_400),
-            least_queries=max(1, round(flags.number("iterations", 10, 0, MAX_QUERIES))),
+            min_queries=max(1, round(flags.number("iterations", 10, 0, MAX_QUERIES))),
         )
         self._idle_seconds = flags.number("idleTime", 0, 0, 3_600_000) / 1000
         self.streams = flags.whole("infStreams", 1, MAX_STREAMS) or 1

@@ -1,4 +1,4 @@
-// The page's state, and its cards. Whatever came from a model is only ever set as text.
+// The page's state and summary cards. Names from a model are always set as text, never as HTML.
 const sides = JSON.parse(document.getElementById("sides").textContent);
 const state = { unit: 0, picked: null };
 const byId = (id) => document.getElementById(id);

@@ -21,7 +21,7 @@ function drawMemory() {
   add(plot, "text", "Activations that are live, from the first layer to the last", { x: 385, y: 392, "text-anchor": "middle" });
 }
 
-// Each layer stands one row under the lowest that it reads, in the free column nearest to its first source.
+// Place each layer one row below its lowest input, in the free column nearest to its first input.
 function layOutGraph() {
   const layers = views()[0].layers.filter((layer) => layer.reads), taken = [];
   byId("graph-part").hidden = !layers.length;

@@ -1,4 +1,4 @@
-// Only the rows in sight exist, so that thousands of layers stay quick.
+// Only the visible rows are rendered, so that thousands of layers scroll smoothly.
 const ROW = 27, ROWS_DRAWN = 40;
 const table = { columns: [], all: [], rows: [], order: null };
 const COLUMNS = [

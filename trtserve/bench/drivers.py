@@ -1,22 +1,22 @@
-"""What can be put under load: an engine in this process, or a model on a server."""
+"""Drivers that apply a load to an engine in this process, or to a model on a server."""
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from typing import Protocol
 
-from trtserve.bench.inputs import Inputs
+from trtserve.bench.inputs import BenchmarkInputs
 from trtserve.bench.local import LocalLoop
-from trtserve.bench.recording import Recording, Span
-from trtserve.bench.remote import RemoteLoop, Wire
-from trtserve.bench.results import Load, Setting
+from trtserve.bench.remote import ModelConnection, RemoteLoop
+from trtserve.bench.results import Load, Recording, Span, Workload
 from trtserve.core.errors import InputError
 from trtserve.core.info import EngineInfo
+from trtserve.core.option_names import option
 from trtserve.core.tensors import Arrays
 from trtserve.runtime.loaded import LoadedContext, LoadedEngine
 
 MAX_STREAMS = 256
-_USUAL_CONNECTIONS = 4
+_DEFAULT_CONNECTIONS = 4
 
 
 class Driver(Protocol):
@@ -26,20 +26,20 @@ class Driver(Protocol):
 
 
 @dataclass(frozen=True, eq=False)
-class Subject:
+class EngineUnderTest:
     name: str
     info: EngineInfo
-    inputs: Inputs
+    inputs: BenchmarkInputs
     driver: Driver
 
-    def setting(self, load: Load) -> Setting:
-        """Raise if it cannot take this load."""
+    def workload(self, load: Load) -> Workload:
+        """Describe a run under `load`, or raise if this engine cannot take it."""
         if not self.driver.is_served and load.rate is not None:
-            raise InputError(f"--rate needs a server, and {self.name} is a file: give grpc://host:port/model")
+            raise InputError(f"{option('rate')} needs a server, and {self.name} is local: give grpc://host:port/model")
         if not self.driver.is_served and (load.concurrency or 0) > MAX_STREAMS:
             raise InputError(f"an engine takes up to {MAX_STREAMS} streams, not {load.concurrency}")
         requests = self.inputs.at(load.batch)
-        return Setting(
+        return Workload(
             engine=self.name,
             backend=self.info.backend,
             precision=self.info.precision,
@@ -67,7 +67,7 @@ class LocalDriver:
         return self.contexts(len(self._contexts) or 1)[0].run(inputs)
 
     def contexts(self, count: int) -> list[LoadedContext]:
-        """On the CPU, overlapping runs share out the cores as they would in a server with so many contexts."""
+        """Return `count` contexts. On the CPU they divide the cores as a server's contexts would."""
         if count != len(self._contexts):
             self._contexts, engine = [], self.engine
             if count > 1 and engine.info.backend == "cpu":
@@ -87,16 +87,16 @@ class LocalDriver:
 
 @dataclass
 class RemoteDriver:
-    connect: Callable[[Sequence[Arrays], int], AbstractContextManager[Wire]]  # With so many connections.
-    totals: Callable[[], tuple[int, int, int] | None]  # The model's requests, and their queue and compute nanoseconds.
+    connect: Callable[[Sequence[Arrays], int], AbstractContextManager[ModelConnection]]  # Takes a socket count.
+    totals: Callable[[], tuple[int, int, int] | None]  # The server's request count, queue ns and compute ns.
     connections: int | None = None
-    rounds: int = 0  # Each has random arrivals of its own, and the subjects of a comparison get the same ones.
+    rounds: int = 0  # Seeds the Poisson arrivals: they differ between rounds, but not between compared engines.
     is_served = True
 
     def record(self, requests: Sequence[Arrays], load: Load, span: Span) -> Recording:
-        most, before = self.connections or _USUAL_CONNECTIONS, self.totals()
-        with self.connect(requests, min(most, load.concurrency or most)) as wire:
-            loop = RemoteLoop(wire, span)
+        limit, before = self.connections or _DEFAULT_CONNECTIONS, self.totals()
+        with self.connect(requests, min(limit, load.concurrency or limit)) as connection:
+            loop = RemoteLoop(connection, span)
             if load.rate:
                 recording = loop.open(load.rate, poisson=load.poisson, seed=self.rounds)
             else:

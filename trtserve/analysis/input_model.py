@@ -1,4 +1,4 @@
-"""`analyze`: from a file and a user's options to an analysis."""
+"""The model to analyze, loaded from a model file or from an engine, and the shapes to analyze it at."""
 
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -13,6 +13,7 @@ from trtserve.core.config import SHAPE_AND_BATCH_OPTIONS, BuilderConfig
 from trtserve.core.errors import InputError
 from trtserve.core.files import StrPath
 from trtserve.core.info import EngineInfo
+from trtserve.core.option_names import option
 from trtserve.core.shapes import OPEN, Shape, shapes_needed
 from trtserve.enginefile.bare import read_any
 from trtserve.enginefile.container import EngineFile, holds_engine
@@ -21,64 +22,68 @@ from trtserve.graph.dynamic_shapes.shape_plan import ShapePlan, plan_shapes
 from trtserve.graph.network import Network, model_of
 from trtserve.graph.passes.prepare import prepare
 
-USUAL_JETSON = "jetson-agx-orin"
+DEFAULT_JETSON = "jetson-agx-orin"
 
 
 @dataclass(frozen=True)
-class Subject:
-    """A model, which may come with what an engine made of it."""
+class InputModel:
+    """A network, with its engine if it came from one."""
 
     name: str
     network: Network
-    config: BuilderConfig  # Its shape options.
+    config: BuilderConfig  # Only the shape options are used.
     built: EngineInfo | None = None
     file: EngineFile | None = None
 
     @classmethod
-    def open(cls, path: Path, config: BuilderConfig, source: StrPath | None = None) -> "Subject":
+    def from_file(cls, path: Path, config: BuilderConfig, source: StrPath | None = None) -> "InputModel":
         if holds_engine(path):
-            return cls.of_engine(read_any(path), str(path), config, source)
+            return cls.from_engine(read_any(path), str(path), config, source)
         return cls(path.name, Network.load(path), config)
 
     @classmethod
-    def of_engine(
+    def from_engine(
         cls, file: EngineFile, origin: str, config: BuilderConfig, source: StrPath | None = None
-    ) -> "Subject":
+    ) -> "InputModel":
         from trtserve.prepared_model import stored_network, with_stored_options
 
         stored = with_stored_options(config, file)
         shapes = BuilderConfig(**{name: getattr(stored, name) for name in SHAPE_AND_BATCH_OPTIONS})
         return cls(Path(origin).name, stored_network(file, origin, source), shapes, file.info, file)
 
-    def analyze(self, question: AnalysisOptions) -> Analysis:
-        question, notes = _settled(replace(question, built=self.built))
+    def analyze(self, options: AnalysisOptions) -> Analysis:
+        options, notes = _with_dla_defaults(replace(options, built=self.built))
         source = model_of(self.network).model.clone()
         weights.lift_constants(source)
         prepared = prepare(source, onnx.defs.onnx_opset_version())
-        plan = plan_shapes(prepared, replace(self.config, dla_core=question.dla_core))
+        plan = plan_shapes(prepared, replace(self.config, dla_core=options.dla_core))
         is_ranged = self.config.max_shapes is not None or self.config.max_batch is not None
         shapes, shape_notes = _shapes(plan, is_ranged=is_ranged)
         notes += (*model_of(self.network).notes, *prepared.notes, *shape_notes)
-        return Analyzer(prepared, shapes, question).analysis(self.name, model_of(self.network).sha256 or "", notes)
+        return Analyzer(prepared, shapes, options).analysis(self.name, model_of(self.network).sha256 or "", notes)
 
 
-def _settled(question: AnalysisOptions) -> tuple[AnalysisOptions, tuple[str, ...]]:
-    built, room, notes = question.built, question.room, tuple[str, ...]()
-    if question.dla_core is None and built is not None and built.dla_core is not None:
-        question = replace(question, dla_core=built.dla_core, allow_gpu_fallback=True)
-    elif question.dla_core is not None and room.target is None:
-        room = MemoryBudget(find_target(USUAL_JETSON), room.ram, room.flash)
-        notes = (f"--dla-core without --target stands for {USUAL_JETSON}",)
-    if question.dla_core is not None and (target := room.target) is not None:
+def _with_dla_defaults(options: AnalysisOptions) -> tuple[AnalysisOptions, tuple[str, ...]]:
+    """Take the DLA core from the engine, or assume a Jetson for it. Return the options and any notes."""
+    built, memory, notes = options.built, options.memory, tuple[str, ...]()
+    if options.dla_core is None and built is not None and built.dla_core is not None:
+        options = replace(options, dla_core=built.dla_core, allow_gpu_fallback=True)
+    elif options.dla_core is not None and memory.target is None:
+        memory = MemoryBudget(find_target(DEFAULT_JETSON), memory.ram, memory.flash)
+        notes = (f"{option('dla_core')} was given without {option('target')}, so the target is {DEFAULT_JETSON}",)
+    if options.dla_core is not None and (target := memory.target) is not None:
         cores = target.dla.cores if target.dla else 0
-        if question.dla_core >= cores:
+        if options.dla_core >= cores:
             found = f"only DLA core {' and '.join(map(str, range(cores)))}" if cores else "no DLA"
-            raise InputError(f"DLA core {question.dla_core} cannot be had: {target.title} has {found}")
-    return replace(question, room=room), notes
+            raise InputError(
+                f"DLA core {options.dla_core} does not exist, because {target.title} has {found}: "
+                f"change {option('dla_core')} or {option('target')}"
+            )
+    return replace(options, memory=memory), notes
 
 
 def _shapes(plan: ShapePlan, *, is_ranged: bool) -> tuple[dict[str, Shape], list[str]]:
-    """The largest, where the user gave a range. Otherwise a batch is 1, and any other open size is asked for."""
+    """Pick the largest shapes of a given range. Otherwise a dynamic batch is 1, and other dimensions must be given."""
     shapes, wanted, notes = {}, {}, []
     for spec in plan.inputs:
         limits = plan.ranges.get(spec.name)
@@ -86,7 +91,7 @@ def _shapes(plan: ShapePlan, *, is_ranged: bool) -> tuple[dict[str, Shape], list
         if limits and sizes and sizes[0] == OPEN:
             sizes[0] = 1
         if limits and sizes and limits.min[0] != limits.max[0] and not is_ranged:
-            notes = [f"the first dimension can vary, and is taken as {sizes[0]}; see --shapes"]
+            notes = [f"the first dimension is dynamic, and is taken as {sizes[0]}; set it with {option('shapes')}"]
         shapes[spec.name] = tuple(sizes)
         if OPEN in sizes:
             pairs = zip(sizes, spec.spelled(), strict=False)
@@ -95,4 +100,4 @@ def _shapes(plan: ShapePlan, *, is_ranged: bool) -> tuple[dict[str, Shape], list
         raise shapes_needed(wanted)
     if is_ranged and any(each.min != each.max for each in plan.ranges.values()):
         notes = ["the figures are for the largest shapes of the range"]
-    return shapes, notes + [note for note in plan.notes if "fixes the batch" in note or "a DLA takes" in note]
+    return shapes, notes + [note for note in plan.notes if "fixes the batch" in note or "DLA" in note]

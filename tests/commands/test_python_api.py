@@ -1,0 +1,169 @@
+"""`trtserve.analyze` and `trtserve.benchmark`. No test depends on how fast an engine is."""
+
+import inspect
+import json
+import shlex
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import trtserve
+from tests.support import RELU, build, floats, model, save, serving
+from trtserve import InputError, ModelError, Network
+from trtserve.cli.analyze import analyze as analyze_command
+from trtserve.cli.bench import bench as bench_command
+from trtserve.core.option_names import as_keyword, using_spelling
+
+BRIEF = {"duration": 0.02, "warm_up": 0}
+DENSE = model("(float[N,32] x) => (float[N,32] y) { y = MatMul(x, w) }", w=floats(32, 32))
+
+
+@pytest.fixture(autouse=True)
+def _keywords_in_messages():
+    with using_spelling(as_keyword):
+        yield
+
+
+@pytest.fixture(scope="module")
+def engine():
+    return build(RELU)
+
+
+def as_attributes(result, document):
+    """Read `result` along the keys of `document`, by attribute wherever it is not a dict."""
+    if isinstance(document, dict):
+        get = result.get if isinstance(result, dict) else lambda key: getattr(result, key)
+        return {key: as_attributes(get(key), value) for key, value in document.items()}
+    if isinstance(document, list):
+        return [as_attributes(*pair) for pair in zip(result, document, strict=True)]
+    return result
+
+
+@pytest.mark.parametrize(
+    ("function", "command", "only_command"),
+    [(trtserve.analyze, analyze_command, {"list_targets"}), (trtserve.benchmark, bench_command, {"engines"})],
+)
+def test_every_flag_is_a_keyword(function, command, only_command):
+    missing = inspect.signature(command).parameters.keys() - inspect.signature(function).parameters.keys()
+    assert missing == {"json", *only_command}
+
+
+def test_an_analysis_has_the_commands_json_keys_as_attributes(cli, tmp_path):
+    path = save(tmp_path / "m.onnx", DENSE)
+    analysis = trtserve.analyze(Network.load(path), target="jetson-agx-orin", dla_core=0, allow_gpu_fallback=True)
+    document = cli("analyze", path, "--target=jetson-agx-orin", "--dla-core=0", "--allow-gpu-fallback", "--json").json
+    document["notes"] = list(analysis.notes)  # They spell options differently.
+    assert as_attributes(analysis, document) == analysis.to_dict() == document
+    assert (analysis.totals.params, analysis.fits) == (1024, True)
+    assert analysis.target == trtserve.list_targets()["jetson-agx-orin"]
+
+
+def test_analyzing_engines_in_memory_writes_reports_and_prints_nothing(tmp_path, capfd):
+    steps, x = [], floats(8, 32)
+    analysis = trtserve.analyze(
+        build(DENSE, int8=True, calib=x),
+        against=Network.from_onnx(DENSE),
+        input=iter(x),
+        html=tmp_path / "r.html",
+        output=str(tmp_path / "r.json"),
+        progress=lambda *step: steps.append(step),
+    )
+    assert analysis.layers[0].precision == "int8" and "no error to measure" in analysis.notes[-1]
+    assert json.loads((tmp_path / "r.json").read_text()) == analysis.to_dict()
+    assert '"error": 0.0' in (tmp_path / "r.html").read_text(encoding="utf-8")
+    assert (steps[-1], capfd.readouterr()) == (("Analyzing", 2, 2), ("", ""))
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ({"compression": 4.0}, "`compression` is 4.0, expected 4 or 8"),
+        ({"dla_core": -1}, "`dla_core` is -1, expected a whole number from 0"),
+        ({"ram": -5}, "`ram` is -5"),
+        ({"flash": 1.5}, "`flash` is 1.5"),
+        ({"target": 4}, "there is no target"),
+        ({"html": True}, "`html` is of type bool, expected a path"),
+        ({"input": floats(1, 4)}, "`input` would have no effect without `html`"),
+        ({"source": "m.onnx"}, "not a Network"),
+        ({"shapes": 4}, "shapes"),
+    ],
+)
+def test_invalid_analyze_keywords(options, words):
+    with pytest.raises(InputError, match=words):
+        trtserve.analyze(Network.from_onnx(model(RELU)), **options)
+
+
+def test_what_cannot_be_analyzed_or_measured():
+    with pytest.raises(ModelError, match="no output"):
+        trtserve.analyze(Network())
+    (closed := build(RELU)).close()
+    for function in (trtserve.analyze, trtserve.benchmark):
+        for given, words in ((closed, "is closed"), (model(RELU), "not ModelProto"), (b"m", "not bytes"), ([], "not ")):
+            with pytest.raises(InputError, match=words):
+                function(given)
+
+
+def test_a_benchmark_works_in_a_thread_and_prints_nothing(engine, capfd):
+    steps = []
+    with ThreadPoolExecutor(1) as pool:
+        result = pool.submit(trtserve.benchmark, engine, progress=lambda *step: steps.append(step), **BRIEF).result()
+    assert result.queries_per_second == result.runs[0].queries_per_second > 0 and result.passed
+    assert (steps, capfd.readouterr()) == ([("Measuring", 0, 1)], ("", ""))
+
+
+def test_a_sweep_of_engines_in_memory_against_a_baseline(engine, tmp_path):
+    options = {"batch": np.array([3, 1]), "rounds": 2, **BRIEF}
+    before = trtserve.benchmark([engine, engine], input=iter(floats(6, 4)), **options)
+    result = trtserve.benchmark((engine, engine), baseline=before, html=tmp_path / "r.html", **options)
+    assert [(run.engine, run.batch) for run in result.runs] == [(n, b) for b in (1, 3) for n in ("model", "model #2")]
+    assert [(each.run, each.against) for each in result.comparisons] == [(1, 0), (3, 2)]
+    assert [each.run for each in result.baseline] == [0, 1, 2, 3]
+    assert (before.generated_inputs, before.data, result.generated_inputs) == (False, None, True)
+    assert as_attributes(result, document := result.to_dict()) == document
+    assert (tmp_path / "r.html").read_text(encoding="utf-8").count("<circle") == 4
+
+
+def test_notes_and_an_engines_warnings_are_returned():
+    engine = build(DENSE, int8=True, timing_only=True)
+    result = trtserve.benchmark(engine, input=floats(300, 32), **BRIEF)
+    assert engine.info.warnings[0] in result.warnings and "uses 256 of the 300" in result.notes[-1]
+
+
+def test_a_search_on_a_running_server(tmp_path):
+    with serving(save(tmp_path / "m.onnx", RELU)) as server:
+        result = trtserve.benchmark(f"grpc://{server.address}/m", latency_budget=1e5, concurrency=2, **BRIEF)
+    assert (result.choice, result.concurrency, result.is_served) == (trtserve.TuningChoice(0), 2, True)
+
+
+@pytest.mark.slow
+def test_a_search_for_an_engine_in_memory_works_in_a_thread(engine):
+    with ThreadPoolExecutor(1) as pool:
+        result = pool.submit(trtserve.benchmark, engine, latency_budget=1e5, batch=2, concurrency=1, **BRIEF).result()
+    (command,) = result.choice.commands
+    assert shlex.split(command) == ["trtserve", "serve", "model.engine", "--contexts", "1", "--max-batch", "2"]
+    assert result.is_served and result.latency_ms == result.runs[result.choice.run].latency_ms
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ({"rounds": 0}, "`rounds` is 0, expected a whole number from 1 to 1,000"),
+        ({"duration": "2"}, "`duration` is '2', expected a number"),
+        ({"latency_budget": float("inf")}, "`latency_budget` is inf"),
+        ({"batch": []}, "expected one number or a list"),
+        ({"batch": "1,2"}, "`batch` is '1,2', expected a whole number"),
+        ({"concurrency": [1, True]}, "`concurrency` is True"),
+        ({"batch": range(1, 40), "concurrency": range(1, 40)}, "over 1,000 points"),
+        ({"connections": 2}, "`connections` needs a server"),
+        ({"rate": 5}, "`rate` needs a server"),
+        ({"tolerance": 0}, "`tolerance` would have no effect without `baseline`"),
+        ({"baseline": {}}, "`baseline` is of type dict"),
+        ({"shapes": "x:1x4", "input": floats(1, 4)}, "`shapes` and `input` cannot go together"),
+        ({"shapes": [1, 4]}, "shapes"),
+        ({"device": 0}, "give the GPU options to Engine.load"),
+    ],
+)
+def test_invalid_benchmark_keywords(engine, options, words):
+    with pytest.raises(InputError, match=words):
+        trtserve.benchmark(engine, **options)

@@ -1,0 +1,1 @@
+"""The work of each command, as typed functions that never print. `cli` parses arguments and calls these."""

@@ -1,0 +1,150 @@
+"""`analyze`: count a model's operations and memory, and check whether it fits a device."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+from trtserve.analysis.analyzer import AnalysisOptions
+from trtserve.analysis.fit import MemoryBudget
+from trtserve.analysis.input_model import InputModel
+from trtserve.analysis.results import Analysis
+from trtserve.analysis.targets import find_target
+from trtserve.commands.keywords import check_number, optional_path, optional_shapes, path_if_any, require
+from trtserve.commands.loading import check_source
+from trtserve.core.config import BuilderConfig, Data
+from trtserve.core.errors import InputError, ModelError
+from trtserve.core.files import StrPath
+from trtserve.core.option_names import option
+from trtserve.core.progress import BuildLog, Progress
+from trtserve.core.shapes import ShapesLike
+from trtserve.core.sizes import parse_size
+from trtserve.data.destination import check_destination
+from trtserve.graph.network import Network
+from trtserve.report.analysis import OUTPUT_SUFFIXES, write_analysis
+from trtserve.runtime.engine import Engine, loaded_engine
+
+
+def analyze(
+    model: Network | Engine | StrPath,
+    *,
+    shapes: ShapesLike | None = None,
+    min_shapes: ShapesLike | None = None,
+    opt_shapes: ShapesLike | None = None,
+    max_shapes: ShapesLike | None = None,
+    max_batch: int | None = None,
+    target: str | None = None,
+    ram: int | str | None = None,
+    flash: int | str | None = None,
+    fp16: bool = False,
+    int8: bool = False,
+    compression: int | None = None,
+    dla_core: int | None = None,
+    allow_gpu_fallback: bool = False,
+    source: StrPath | None = None,
+    output: StrPath | None = None,
+    html: StrPath | None = None,
+    against: Network | Engine | StrPath | None = None,
+    input: Data | None = None,
+    progress: Progress | None = None,
+) -> Analysis:
+    """Count a model's parameters, operations and memory without running it, as `trtserve analyze` does.
+
+    Args:
+        model: A Network, an Engine, or the path of either. An engine's own precisions and DLA placement are used.
+        shapes, min_shapes, opt_shapes, max_shapes, max_batch: As in `BuilderConfig`. The largest shapes are used.
+        target: The device to check the fit on, such as "jetson-agx-orin". `list_targets` returns the names.
+        ram, flash: The device's memory, in bytes or as in "6MiB". They override the target's.
+        fp16, int8: Estimate the sizes in this precision.
+        compression: Estimate the sizes with the weights of dense layers compressed by a factor of 4 or 8.
+        dla_core: Predict which layers run on this DLA core.
+        allow_gpu_fallback: Accept layers that the DLA cannot run.
+        source: The model file of an engine that does not store it.
+        output: Write the report to this .txt, .csv or .json file.
+        html: Write an interactive report to this file.
+        against: A second model to show beside the first in the HTML report.
+        input: Real inputs, to show the error of each layer of an FP16 or INT8 engine in the HTML report.
+        progress: Called as `progress(step, done, total)`.
+
+    Example:
+        analysis = trtserve.analyze(trtserve.Network.load("model.onnx"), target="jetson-agx-orin", int8=True)
+        print(analysis.totals.params, analysis.totals.ram_bytes, analysis.fits)
+    """
+    output, html, source = optional_path("output", output), optional_path("html", html), optional_path("source", source)
+    if compression is not None and (not isinstance(compression, int) or compression not in (4, 8)):
+        raise InputError(f"{option('compression')} is {compression!r}, expected 4 or 8")
+    check_number("dla_core", dla_core, 0, 1023, whole=True)
+    require("allow_gpu_fallback", allow_gpu_fallback, "dla_core", dla_core)
+    require("against", against, "html", html)
+    require("input", input, "html", html)
+    if output is not None and output.suffix.lower() not in OUTPUT_SUFFIXES:
+        raise InputError(f"{output} has no known format: end its name with {', '.join(OUTPUT_SUFFIXES)}")
+    if output is not None and html is not None and output.resolve() == html.resolve():
+        raise InputError(f"{option('output')} and {option('html')} would both write {html}: name two files")
+    for written in filter(None, (output, html)):
+        check_destination(written, source, *map(path_if_any, (model, against, input)))
+    options = AnalysisOptions(
+        memory=_memory_budget(target, ram, flash, uses_dla=dla_core is not None),
+        fp16=fp16,
+        int8=int8,
+        compression=compression,
+        dla_core=None if dla_core is None else int(dla_core),
+        allow_gpu_fallback=allow_gpu_fallback,
+    )
+    config = BuilderConfig(
+        shapes=optional_shapes("shapes", shapes),
+        min_shapes=optional_shapes("min_shapes", min_shapes),
+        opt_shapes=optional_shapes("opt_shapes", opt_shapes),
+        max_shapes=optional_shapes("max_shapes", max_shapes),
+        max_batch=max_batch,
+    )
+    models = [_open(model, config, source), *([] if against is None else [_open(against, config, None)])]
+    log = BuildLog(progress)
+    analyses = [each.analyze(options) for each in log.track("Analyzing", models, len(models))]
+    if html is not None:
+        from trtserve.commands.model_report import analyzed_model
+        from trtserve.report.model_page import write_model_page
+
+        data = list(input) if isinstance(input, Iterator) else input  # Each model reads it.
+        write_model_page(
+            html, [analyzed_model(*each, options, data, log) for each in zip(models, analyses, strict=True)]
+        )
+    analysis = replace(analyses[0], notes=(*analyses[0].notes, *log.notes))
+    if output is not None:
+        write_analysis(output, analysis)
+    return analysis
+
+
+def _memory_budget(
+    target: str | None, ram: int | str | None, flash: int | str | None, *, uses_dla: bool
+) -> MemoryBudget:
+    budget = MemoryBudget(
+        None if target is None else find_target(str(target)), _size("ram", ram), _size("flash", flash)
+    )
+    if flash is not None and (uses_dla or not budget.is_microcontroller):
+        device = "a device with a DLA" if uses_dla else target
+        raise InputError(
+            f"{option('flash')} is for a microcontroller, and {device} loads its weights into RAM: leave it out"
+        )
+    return budget
+
+
+def _size(name: str, given: int | str | None) -> int | None:
+    size = parse_size(given) if isinstance(given, str) else given
+    check_number(name, size, 0, whole=True)
+    return None if size is None else int(size)
+
+
+def _open(model: Network | Engine | StrPath, config: BuilderConfig, source: Path | None) -> InputModel:
+    if isinstance(model, Engine):
+        loaded = loaded_engine(model)
+        return InputModel.from_engine(loaded.file, loaded.origin, config, source)
+    if isinstance(model, Network):
+        if source is not None:
+            raise InputError(f"{option('source')} is for an engine that lacks its model, not a Network: leave it out")
+        if not model.outputs:
+            raise ModelError("the network has no output: call mark_output on a layer's result")
+        return InputModel(model.name, model, config)
+    if (path := path_if_any(model)) is None:
+        raise InputError(f"expected a Network, an Engine or a path, not {type(model).__name__}")
+    check_source(path, source)
+    return InputModel.from_file(path, config, source)

@@ -1,0 +1,340 @@
+"""`benchmark`: measure engines and servers, compare them, and search for the best server options."""
+
+import os
+import shlex
+import tempfile
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field, replace
+from functools import partial
+from pathlib import Path
+
+from trtserve.backends.base import LoadOptions
+from trtserve.bench.baseline import Baseline
+from trtserve.bench.compare import compare, measure
+from trtserve.bench.drivers import Driver, EngineUnderTest, LocalDriver, RemoteDriver
+from trtserve.bench.inputs import BenchmarkInputs, Run
+from trtserve.bench.results import (
+    BaselineCheck,
+    Benchmark,
+    BenchmarkRun,
+    EngineComparison,
+    Load,
+    Span,
+    TuningChoice,
+    merged_warnings,
+)
+from trtserve.bench.tuning import Tuner
+from trtserve.commands.keywords import (
+    check_number,
+    exclude,
+    number_list,
+    optional_path,
+    optional_shapes,
+    path_if_any,
+    require,
+)
+from trtserve.commands.loading import connect, gpu_options, is_address, open_engine, with_preprocessing
+from trtserve.core.config import BuilderConfig, Data
+from trtserve.core.errors import InputError, ModelError
+from trtserve.core.files import StrPath
+from trtserve.core.info import EngineInfo
+from trtserve.core.machine import processor
+from trtserve.core.option_names import option
+from trtserve.core.progress import BuildLog, Progress
+from trtserve.core.shapes import Shape, ShapesLike, format_shapes
+from trtserve.data.destination import check_destination
+from trtserve.enginefile.container import holds_engine
+from trtserve.runtime.engine import Engine, loaded_engine
+from trtserve.runtime.loaded import LoadedEngine
+
+_SECONDS, _SWEEP_SECONDS = 3, 1
+_COMPARISON_ROUNDS, _TOLERANCE, _SEARCHED_BATCH = 10, 0.1, 32
+_MAX_CONCURRENCY, _MAX_LOADS = 8192, 1000
+
+
+def benchmark(
+    engine: Engine | StrPath | Sequence[Engine | StrPath],
+    *,
+    shapes: ShapesLike | None = None,
+    input: Data | None = None,
+    preprocess: str | None = None,
+    batch: int | Iterable[int] | None = None,
+    concurrency: int | Iterable[int] | None = None,
+    rate: float | Iterable[float] | None = None,
+    poisson: bool = False,
+    connections: int | None = None,
+    duration: float | None = None,
+    warm_up: float = 0.2,
+    rounds: int | None = None,
+    latency_budget: float | None = None,
+    baseline: Benchmark | StrPath | None = None,
+    tolerance: float | None = None,
+    html: StrPath | None = None,
+    device: int | None = None,
+    plugins: StrPath | Iterable[StrPath] | None = None,
+    allow_host_code: bool = False,
+    cuda_graphs: bool = True,
+    progress: Progress | None = None,
+) -> Benchmark:
+    """Measure latency and throughput, as `trtserve bench` does.
+
+    Args:
+        engine: An Engine, the path of an engine or a model, or "grpc://host:port/model". A list compares them.
+        shapes: The shapes of the generated inputs.
+        input: Real inputs to use instead: a path, an array, a dict of arrays, or a list of those.
+        preprocess: The preprocessing for image files in `input`, if not the engine's own.
+        batch: The samples in a query. A list is swept, as it is for `concurrency` and `rate`.
+        concurrency: The queries in flight at once. The default is 1.
+        rate: Send a server this many queries per second, without waiting for the responses.
+        poisson: With `rate`, send at random intervals.
+        connections: The number of connections to a server. The default is up to 4.
+        duration: Seconds for each engine and load. The default is 3, or 1 in a sweep or a search.
+        warm_up: Seconds before each round.
+        rounds: Split the duration into this many rounds. The default is 10 in a comparison, and otherwise 1.
+        latency_budget: Search for the most throughput with a p99 latency within this many milliseconds. For a local
+            engine, the search starts servers on localhost, in subprocesses.
+        baseline: An earlier result, or the path of its JSON report, to check for regressions against.
+        tolerance: The change from `baseline` to accept, as a fraction. The default is 0.1.
+        html: Write a plot of latency against throughput to this file.
+        device, plugins, allow_host_code, cuda_graphs: How to load a path, as in `Engine.load`.
+        progress: Called as `progress(step, done, total)`. `total` is 0 if it is not known.
+
+    Example:
+        result = trtserve.benchmark(trtserve.Engine.load("model.engine"), duration=0.2)
+        print(result.queries_per_second, result.latency_ms.p99)
+    """
+    engines = list(engine) if isinstance(engine, Sequence) and not isinstance(engine, str | bytes) else [engine]
+    options = gpu_options(device, plugins, allow_host_code, cuda_graphs)
+    _check_engines(engines, options, connections, latency_budget)
+    check_number("connections", connections, 1, 256, whole=True)
+    check_number("duration", duration, 1e-3, 86400)
+    check_number("warm_up", warm_up, 0, 3600)
+    check_number("rounds", rounds, 1, 1000, whole=True)
+    check_number("latency_budget", latency_budget, 1e-3)
+    check_number("tolerance", tolerance, 0, 1)
+    require("poisson", poisson, "rate", rate)
+    require("tolerance", tolerance, "baseline", baseline)
+    require("preprocess", preprocess, "input", input)
+    exclude("rate", rate, concurrency=concurrency)
+    exclude("shapes", shapes, input=input)
+    exclude("latency_budget", latency_budget, rate=rate, rounds=rounds, baseline=baseline)
+    batches = number_list("batch", batch, int, 1, 2**31 - 1)
+    concurrencies = number_list("concurrency", concurrency, int, 1, _MAX_CONCURRENCY)
+    loads = _loads(batches, concurrencies, number_list("rate", rate, float, 1e-3, 1e6), bool(poisson))
+    if (page := optional_path("html", html)) is not None:
+        check_destination(page, *map(path_if_any, (*engines, baseline, input)), *options.plugins)
+    earlier = baseline if isinstance(baseline, Benchmark) else optional_path("baseline", baseline)
+    reference = None if earlier is None else Baseline(earlier, _TOLERANCE if tolerance is None else tolerance)
+    seconds = duration or (_SWEEP_SECONDS if loads[1:] or latency_budget else _SECONDS)
+
+    with ExitStack() as resources:
+        session = _Session(
+            resources=resources,
+            shapes=optional_shapes("shapes", shapes),
+            data=list(input) if isinstance(input, Iterator) else input,  # Each engine reads it.
+            preprocess=preprocess,
+            batches=batches,
+            connections=connections,
+            span=Span(warm_up_seconds=float(warm_up or 0), seconds=float(seconds)),
+            budget_ms=None if latency_budget is None else float(latency_budget),
+            options=options,
+            log=BuildLog(progress),
+        )
+        if session.budget_ms is None:
+            result = session.measure(engines, loads, rounds or (_COMPARISON_ROUNDS if engines[1:] else 1), reference)
+        else:
+            result = session.tune(engines[0], session.budget_ms, concurrencies)
+    if page is not None:
+        from trtserve.report.bench_page import write_bench_page
+
+        write_bench_page(page, result)
+    return result
+
+
+def _check_engines(
+    engines: Sequence[object], options: LoadOptions, connections: int | None, latency_budget: float | None
+) -> None:
+    for each in engines or [engines]:
+        if not isinstance(each, Engine) and path_if_any(each) is None:
+            raise InputError(f"expected an Engine, a path or grpc://host:port/model, not {type(each).__name__}")
+    if latency_budget is not None and engines[1:]:
+        raise InputError(f"{option('latency_budget')} tunes one engine: give one at a time")
+    if connections is not None and not any(map(is_address, engines)):
+        raise InputError(f"{option('connections')} needs a server: give grpc://host:port/model")
+    if options != LoadOptions() and all(isinstance(each, Engine) or is_address(each) for each in engines):
+        is_served = all(map(is_address, engines))
+        raise InputError(
+            f"{'the server has already loaded its models' if is_served else 'the engine is already loaded'}, "
+            f"so give the GPU options to {'`trtserve serve`' if is_served else 'Engine.load'} instead"
+        )
+
+
+def _loads(
+    batches: list[int] | None, concurrencies: list[int] | None, rates: list[float] | None, poisson: bool
+) -> list[Load]:
+    traffic = [Load(rate=each, poisson=poisson) for each in rates or ()]
+    traffic = traffic or [Load(concurrency=each) for each in concurrencies or [1]]
+    if len(traffic) * len(batches or [0]) > _MAX_LOADS:
+        raise InputError(f"the sweep has over {_MAX_LOADS:,} points: give fewer")
+    # Concurrency is the outer loop, because on the CPU each change of it reloads the engine.
+    return [replace(load, batch=batch) for load in traffic for batch in batches or ()] or traffic
+
+
+@dataclass(kw_only=True)
+class _Session:
+    """The checked options of one benchmark, and the engines, connections and servers that it has opened."""
+
+    resources: ExitStack
+    shapes: dict[str, Shape] | None
+    data: Data | None
+    preprocess: str | None
+    batches: list[int] | None
+    connections: int | None
+    span: Span
+    budget_ms: float | None
+    options: LoadOptions
+    log: BuildLog
+    _names: list[str] = field(default_factory=list)
+    _build_flags: list[str] = field(default_factory=list)  # Those that build the model file as it was measured.
+
+    def measure(
+        self, given: Sequence[Engine | StrPath], loads: list[Load], rounds: int, baseline: Baseline | None
+    ) -> Benchmark:
+        engines = [self._open(each) for each in given]
+        if baseline is not None:
+            for workload in (engine.workload(load) for engine in engines for load in loads):
+                baseline.matching_run(workload)
+        runs = measure(engines, loads, self.span, rounds, self.log.report)
+        pairs = [(index, index - index % len(engines)) for index in range(len(runs)) if index % len(engines)]
+        checks = [baseline.check(*each) for each in enumerate(runs)] if baseline else []
+        warnings = list(merged_warnings(runs, checks))
+        if any(runs[index].shapes != runs[first].shapes for index, first in pairs):
+            warnings.insert(0, "the engines were given inputs of different names or shapes")
+        if baseline is not None and baseline.machine != processor():
+            warnings.append(f"the baseline comes from {baseline.machine}, and this is {processor()}")
+        return self._result(runs, warnings, [compare(runs, *pair) for pair in pairs if rounds > 1], checks)
+
+    def tune(self, given: Engine | StrPath, budget_ms: float, concurrencies: list[int] | None) -> Benchmark:
+        engine, tuner = self._open(given), Tuner(budget_ms, self.span, self.log.report)
+        for batch in self.batches or ():
+            engine.workload(Load(batch=batch, concurrency=max(concurrencies or [1])))
+        if not isinstance(engine.driver, LocalDriver):
+            choice = tuner.tune_load(engine, self.batches, concurrencies)
+        else:
+            loaded = engine.driver.engine
+            serve = partial(self._trial_server, self._engine_file(given, loaded), loaded.options)
+            if choice := tuner.tune_engine(engine, serve, self.batches, concurrencies):
+                choice = replace(choice, commands=self._commands(given, loaded, choice))
+        return self._result(tuner.runs, tuner.runs[choice.run].warnings if choice else [], choice=choice)
+
+    def _result(
+        self,
+        runs: list[BenchmarkRun],
+        warnings: list[str],
+        comparisons: Sequence[EngineComparison] = (),
+        checks: Sequence[BaselineCheck] = (),
+        choice: TuningChoice | None = None,
+    ) -> Benchmark:
+        return Benchmark(
+            **vars(replace(runs[choice.run if choice else 0], warnings=[*warnings, *self.log.warnings])),
+            machine=processor(),
+            data=None if (path := path_if_any(self.data)) is None else str(path),
+            passed=(self.budget_ms is None or choice is not None) and not any(each.regressions for each in checks),
+            runs=runs,
+            comparisons=list(comparisons),
+            baseline=list(checks),
+            latency_budget_ms=self.budget_ms,
+            choice=choice,
+            notes=self.log.notes,
+        )
+
+    def _open(self, given: Engine | StrPath) -> EngineUnderTest:
+        if is_address(given):
+            return self.resources.enter_context(self._served(str(given), str(given)))
+        if isinstance(given, Engine):
+            loaded = loaded_engine(given)
+            self._names.append(name := loaded.origin)
+            if (count := self._names.count(name)) > 1:  # Engines that were built from one model share its name.
+                name += f" #{count}"
+            for warning in loaded.info.warnings:
+                self.log.warn(warning)
+        else:
+            self._names.append(name := os.fspath(given))
+            loaded = self._load(Path(given))
+        driver = LocalDriver(loaded)
+        return self._under_test(name, loaded.info, driver.run, driver)
+
+    def _load(self, path: Path) -> LoadedEngine:
+        """Load an engine file, or build a model file for the batch sizes that will be measured."""
+        shapes = self.shapes
+        max_batch = max(self.batches) if self.batches else _SEARCHED_BATCH if self.budget_ms and shapes else None
+        if max_batch and shapes:  # Batches are cut from inputs of these shapes, so the engine must accept them too.
+            max_batch = max(max_batch, min((shape[0] for shape in shapes.values() if shape), default=max_batch))
+        if not holds_engine(path):
+            self._build_flags = ["--shapes", format_shapes(shapes)] if shapes else []
+            try:
+                engine = open_engine(path, BuilderConfig(shapes=shapes, max_batch=max_batch), self.options, self.log)
+                self._build_flags += ["--max-batch", str(max_batch)] if max_batch else []
+                return engine
+            except (InputError, ModelError) as error:
+                if self.batches or not max_batch:  # Otherwise the batch size was only the search's guess.
+                    message = str(error).replace(option("max_batch", max_batch), option("batch", max_batch))
+                    raise type(error)(message.replace(option("max_batch"), option("batch"))) from None
+        return open_engine(path, BuilderConfig(shapes=shapes), self.options, self.log)
+
+    @contextmanager
+    def _served(self, name: str, url: str) -> Iterator[EngineUnderTest]:
+        from trtserve.bench.grpc_load import open_wire
+        from trtserve.client.model_metadata import totals
+
+        with connect(url, LoadOptions(), self.log) as (client, model, info):
+            open_connections = partial(open_wire, client._destination, model)
+            driver = RemoteDriver(open_connections, partial(totals, client, model), self.connections)
+            yield self._under_test(name, info, partial(client.infer, model), driver)
+
+    def _under_test(self, name: str, info: EngineInfo, run: Run, driver: Driver) -> EngineUnderTest:
+        info = with_preprocessing(info, self.preprocess)
+        return EngineUnderTest(name, info, BenchmarkInputs(info, run, self.data, self.shapes, self.log), driver)
+
+    def _engine_file(self, given: Engine | StrPath, engine: LoadedEngine) -> Path:
+        """Return the file for trial servers to load. An engine that is only in memory is saved to a temporary one."""
+        if not isinstance(given, Engine) and holds_engine(Path(given)):
+            return Path(given).absolute()
+        path = Path(self.resources.enter_context(tempfile.TemporaryDirectory(prefix="trtserve-"))) / "model.engine"
+        engine.save(path)
+        return path
+
+    @contextmanager
+    def _trial_server(
+        self, path: Path, options: LoadOptions, contexts: int, max_batch: int | None
+    ) -> Iterator[EngineUnderTest]:
+        from trtserve.bench.server_process import trial_server
+
+        name = shlex.join(["serve", *_serve_flags(LoadOptions(), contexts, max_batch)])
+        with (
+            trial_server([str(path), *_serve_flags(options, contexts, max_batch)]) as address,
+            self._served(name, f"grpc://{address}/{path.stem}") as served,
+        ):
+            yield served
+
+    def _commands(self, given: Engine | StrPath, engine: LoadedEngine, choice: TuningChoice) -> list[str]:
+        """Return the shell commands that reproduce the chosen server."""
+        if isinstance(given, Engine):  # One that was built in memory is named after its model, and has no file yet.
+            served = "model.engine" if engine.origin == engine.info.source_name else engine.origin
+        else:
+            served = str(Path(given).with_suffix(".engine")) if self._build_flags else os.fspath(given)
+        commands = [["build", str(given), "-o", served, *self._build_flags]] if self._build_flags else []
+        commands.append(["serve", served, *_serve_flags(engine.options, choice.contexts, choice.max_batch)])
+        return [shlex.join(["trtserve", *words]) for words in commands]
+
+
+def _serve_flags(options: LoadOptions, contexts: int | None, max_batch: int | None) -> list[str]:
+    values: list[tuple[str, object]] = [
+        ("--contexts", contexts),
+        ("--max-batch", max_batch),
+        ("--threads", options.threads),
+    ]
+    values += [*(("--device", each) for each in options.devices), *(("--plugin", each) for each in options.plugins)]
+    flags = [word for flag, value in values if value is not None for word in (flag, str(value))]
+    return flags + ["--allow-host-code"] * options.allow_host_code + ["--no-cuda-graphs"] * (not options.cuda_graphs)

@@ -1,0 +1,31 @@
+"""`trtserve inspect`: read an engine file on a machine that may be unable to run it."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from trtserve.core.errors import InputError, TrtserveError
+from trtserve.enginefile.bare import read_any
+from trtserve.enginefile.container import EngineFile
+
+
+def read_engine_file(name: str | Path, *, verify: bool) -> EngineFile:
+    """Read an engine's description. `verify` also checks the hash of every member."""
+    if isinstance(name, str) and "://" in name:
+        raise InputError(f"inspect reads a file, and {name} is a server's model: give the file that it serves")
+    file = read_any(Path(name))
+    if file.info.bare_plan and not file.info.outputs:
+        file = _load_bare_plan(file, str(Path(name)))
+    if verify:
+        file.verify()
+    return file
+
+
+def _load_bare_plan(file: EngineFile, origin: str) -> EngineFile:
+    """Add the inputs and outputs, which only TensorRT can read from a bare plan."""
+    from trtserve.runtime.loaded import LoadedEngine, load_options
+
+    try:
+        return LoadedEngine(file, load_options(), origin).file
+    except TrtserveError as error:
+        warning = f"only the header is shown, because the rest is known only once the plan loads: {error}"
+        return replace(file, info=replace(file.info, warnings=(warning,)))

@@ -1,0 +1,133 @@
+"""Open a command's ENGINE argument: an engine file, a model file to build in memory, or a model on a server."""
+
+import os
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from trtserve.backends.base import LoadOptions
+from trtserve.core.config import BuilderConfig
+from trtserve.core.errors import InputError
+from trtserve.core.files import StrPath, open_to_read
+from trtserve.core.info import EngineInfo
+from trtserve.core.option_names import option
+from trtserve.core.progress import BuildLog
+from trtserve.core.tensors import Arrays
+from trtserve.core.timing import Profile
+from trtserve.enginefile.bare import read_any
+from trtserve.enginefile.container import EngineFile, holds_engine
+from trtserve.processing.preprocessors.image_transform import ImageTransform
+from trtserve.runtime.loaded import LoadedEngine, load_options
+
+if TYPE_CHECKING:
+    from trtserve.client.client import Client
+
+
+@dataclass(frozen=True)
+class ModelHandle:
+    """One interface to a local engine and to a served model."""
+
+    info: EngineInfo
+    run: Callable[[Arrays], Arrays]
+    profile: Callable[..., Profile]
+    sampled_profile: Callable[..., Profile] | None = None  # Only for a served model.
+    file: EngineFile | None = None  # Only for a local engine.
+
+
+def gpu_options(
+    device: int | None, plugins: StrPath | Iterable[StrPath] | None, allow_host_code: bool, cuda_graphs: bool = True
+) -> LoadOptions:
+    return load_options(None, device, plugins, allow_host_code, cuda_graphs)
+
+
+@contextmanager
+def open_model(
+    name: str, config: BuilderConfig, options: LoadOptions, preprocess: str | None, log: BuildLog
+) -> Iterator[ModelHandle]:
+    """Open a path or an address. `config` applies only to a model file, and `preprocess` overrides the engine's."""
+    if not is_address(name):
+        context = open_engine(Path(name), config, options, log).create_context()
+        info = with_preprocessing(context.engine.info, preprocess)
+        yield ModelHandle(info, context.run, context.profile, file=replace(context.engine.file, info=info))
+        return
+    with connect(name, options, log) as (client, model, info):
+        yield ModelHandle(
+            with_preprocessing(info, preprocess),
+            partial(client.infer, model),
+            partial(client.profile, model),
+            partial(client.sampled_profile, model),
+        )
+
+
+def open_engine(path: Path, config: BuilderConfig, options: LoadOptions, log: BuildLog) -> LoadedEngine:
+    """Load an engine file, or build a model file in memory."""
+    if holds_engine(path):
+        engine = LoadedEngine(read_any(path), options, str(path))
+    else:
+        from trtserve.builder import build_engine
+        from trtserve.graph.network import Network
+
+        config = replace(config, device=next(iter(options.devices), None), plugins=options.plugins)
+        engine = build_engine(Network.load(path), config, options, log.progress)
+        for note in engine.info.notes:
+            log.note(note)
+    for warning in engine.info.warnings:
+        log.warn(warning)
+    return engine
+
+
+@contextmanager
+def connect(url: str, options: LoadOptions, log: BuildLog) -> Iterator[tuple["Client", str, EngineInfo]]:
+    """Connect to grpc://host:port/model. Yield the client, the model's name and its description."""
+    if options != LoadOptions():
+        raise InputError("a server has already loaded its models, so give the GPU options to `trtserve serve` instead")
+    from trtserve.client.client import Client
+    from trtserve.client.model_metadata import describe
+
+    address, model, credentials = _parse_url(url)
+    with Client(address, **credentials) as client:
+        info = describe(client, model)
+        for warning in info.warnings:
+            log.warn(warning)
+        yield client, model, info
+
+
+def with_preprocessing(info: EngineInfo, preprocess: str | None) -> EngineInfo:
+    """Return `info` with other preprocessing for the image files that this process reads."""
+    if preprocess is None:
+        return info
+    ImageTransform.parse(preprocess).check(info.inputs)
+    return replace(info, preprocess=preprocess)
+
+
+def is_address(name: object) -> bool:
+    return isinstance(name, str) and "://" in name
+
+
+def check_exists(name: str) -> None:
+    """Reject a missing file or a malformed address, without loading or connecting."""
+    if is_address(name):
+        _parse_url(name)
+    else:
+        open_to_read(Path(name), InputError).close()
+
+
+def check_source(model: Path, source: Path | None) -> None:
+    if source is not None and not holds_engine(model):
+        raise InputError(
+            f"{option('source')} is for an engine that lacks its model, and {model} is not an engine: leave it out"
+        )
+
+
+def _parse_url(url: str) -> tuple[str, str, dict[str, str]]:
+    """Return the server's address, the model's name, and the client's credentials from the environment."""
+    scheme, _, rest = url.partition("://")
+    address, _, model = rest.partition("/")
+    if scheme not in ("grpc", "grpcs") or not model.strip("/"):
+        raise InputError(f"{url!r} does not name a served model: write grpc://host:port/model, or grpcs:// for TLS")
+    names = ("token", "tls_ca", "tls_cert", "tls_key") if scheme == "grpcs" else ("token",)
+    credentials = {name: value for name in names if (value := os.environ.get(f"TRTSERVE_{name.upper()}"))}
+    return f"{scheme}://{address}", model.strip("/"), credentials

@@ -1,0 +1,43 @@
+"""Numbers, shapes and accuracy measurements as text, for both the terminal and the HTML reports."""
+
+from trtserve.core.evidence import Evidence, Measurement
+from trtserve.core.shapes import OPEN, Shape
+
+LOWERING_NAMES = {
+    "cpu": "the CPU engine",
+    "tensorrt": "the TensorRT lowering, simulated on the CPU",
+    "device": "the TensorRT engine itself",
+}
+
+
+def format_number(value: float) -> str:
+    """Show at least three digits, with no exponent."""
+    return f"{value:,.{sum(value < bound for bound in (100, 10, 1, 0.1))}f}"
+
+
+def format_count(number: int | None) -> str:
+    return "unknown" if number is None else f"{number:,}"
+
+
+def describe_shape(shape: Shape | None) -> str:
+    return "unknown" if shape is None else "x".join("?" if size == OPEN else str(size) for size in shape) or "scalar"
+
+
+def describe_error(measured: Measurement) -> str:
+    interval = measured.error_interval
+    return f"{measured.relative_error:.3g}" + (f" (95%: {interval[0]:.3g} to {interval[1]:.3g})" if interval else "")
+
+
+def describe_agreement(measured: Measurement) -> str | None:
+    if measured.agreement is None or measured.agreement_interval is None:
+        return None
+    low, high = measured.agreement_interval
+    return f"{measured.agreement:.1%} (95%: {low:.1%} to {high:.1%}) in {measured.agreement_output}"
+
+
+def describe_evidence(evidence: Evidence) -> str:
+    kind, agreement = "held-out" if evidence.held_out else "calibration", describe_agreement(evidence)
+    figures = [f"relative error {describe_error(evidence)} in {evidence.worst_output}"]
+    figures += [f"top-1 agreement {agreement}"] if agreement else []
+    figures += [f"{evidence.non_finite:,} NaN or infinite"] if evidence.non_finite else []
+    return f"{LOWERING_NAMES[evidence.lowering]}, on {evidence.samples:,} {kind} sample(s): {', '.join(figures)}"

@@ -1,8 +1,8 @@
-"""Work out which of the user's nodes each of ONNX Runtime's kernels stands for.
+"""Map ONNX Runtime's kernels back to the nodes of the user's model, for per-layer timing.
 
-ONNX Runtime does not say. But a tensor that survives optimization keeps its name, so a kernel stands for the nodes
+ONNX Runtime does not report this. But a tensor that survives optimization keeps its name, so a kernel covers the nodes
 between its inputs and its outputs in the original graph. Where tensors are renamed (blocked layouts, inserted casts),
-the kernel's own name gives a starting point.
+the kernel's own name gives a starting point. A "step" is a node of the compiled graph: see `core.lineage`.
 """
 
 import re
@@ -15,13 +15,13 @@ from trtserve.core.text import unique_name
 from trtserve.core.timing import OPTIMIZED_AWAY
 
 _BLOCKED_LAYOUT_SUFFIXES = [re.compile(rf"{middle}_nchwc(_token_\d+)?$") for middle in ("", "_bn", "_mul")]
-# Integer kernels that move to another layout keep their node's name, with a suffix.
+# Integer kernels that are converted to NHWC keep their node's name, with a suffix.
 _CHANNELS_LAST = {name: name for name in ("QLinearAveragePool", "QLinearConv", "QLinearGlobalAveragePool")} | {
     "NhwcMaxPool": "MaxPool"
 }
 _FUSED_ACTIVATIONS = ("BiasGelu", "FastGelu", "Gelu", "QuickGelu")
 _ACTIVATION_PARTS = ("Add", "Div", "Erf", "Mul", "Pow", "Sigmoid", "Tanh")
-# When one of these vanishes beside a kernel that is otherwise unchanged, it was dropped and not fused.
+# If one of these disappears next to an unchanged kernel, it was eliminated, not fused.
 _DROPPABLE = ("Cast", "Expand", "Flatten", "Reshape", "Slice", "Squeeze", "Transpose", "Unsqueeze")
 
 
@@ -32,7 +32,7 @@ class Kernel:
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
     activation: str = ""
-    transposes: bool = False  # A change of layout that also does the work of one of the user's Transpose nodes.
+    transposes: bool = False  # The kernel is a layout change that also replaces one of the user's Transpose nodes.
 
     @property
     def may_be_reformat(self) -> bool:
@@ -44,14 +44,14 @@ class Kernel:
 
 
 @dataclass(frozen=True)
-class Row:
+class KernelGroup:
     name: str
     nodes: tuple[str, ...]
     kernels: tuple[int, ...]
 
 
-def attribute(lineage: Lineage, kernels: Sequence[Kernel]) -> list[Row]:
-    """Rows in running order. Each kernel and each of the user's nodes is in exactly one."""
+def attribute(lineage: Lineage, kernels: Sequence[Kernel]) -> list[KernelGroup]:
+    """Group kernels into rows, in execution order. Each kernel and each of the user's nodes is in exactly one row."""
     return _Attribution(lineage, kernels).rows()
 
 
@@ -63,21 +63,23 @@ class _Attribution:
         self._readers: dict[str, list[Step]] = defaultdict(list)
         for step in lineage.steps:
             for name in step.inputs:
-                self._readers[self._first_twin(name)].append(step)
-        self._unchanged = {index: same for index, kernel in enumerate(kernels) if (same := self._namesake(kernel))}
+                self._readers[self._canonical(name)].append(step)
+        self._unchanged = {
+            index: same for index, kernel in enumerate(kernels) if (same := self._same_named_step(kernel))
+        }
         self._owners = {step.name: index for index, step in self._unchanged.items()}
-        self._groups = list(range(len(kernels)))
-        # From each of the kernels' tensors to the original tensor whose values it holds, in whatever layout.
-        self._meanings = {name: name for step in lineage.steps for name in (*step.inputs, *step.outputs) if name}
+        self._groups = list(range(len(kernels)))  # Union-find: kernels that belong in one row.
+        # Maps each kernel tensor to the original tensor that has the same values, in any layout.
+        self._originals = {name: name for step in lineage.steps for name in (*step.inputs, *step.outputs) if name}
         self._reformats: dict[int, str] = {}
         self._locate_kernels()
         for index in range(len(kernels)):
             self._claim_upstream(index)
 
-    def _first_twin(self, tensor: str) -> str:
+    def _canonical(self, tensor: str) -> str:
         return self._lineage.same_as.get(tensor, tensor)
 
-    def _namesake(self, kernel: Kernel) -> Step | None:
+    def _same_named_step(self, kernel: Kernel) -> Step | None:
         name, op = kernel.name, kernel.op
         if op in _CHANNELS_LAST and name not in self._steps:
             name, op = re.sub(r"_token_\d+$", "", name), _CHANNELS_LAST[op]
@@ -85,14 +87,14 @@ class _Attribution:
         return step if step is not None and step.op == op else None
 
     def _locate_kernels(self) -> None:
-        unplaced: dict[str, int] = {}  # The outputs of kernels that are only a part of some node.
+        unplaced: dict[str, int] = {}  # Outputs of kernels that compute only part of a node.
         for index, kernel in enumerate(self._kernels):
             for name in kernel.inputs:
                 if name in unplaced:
                     self._join(unplaced[name], index)
-            source = self._meanings.get(kernel.inputs[0]) if kernel.inputs else None
+            source = self._originals.get(kernel.inputs[0]) if kernel.inputs else None
             if kernel.may_be_reformat and index not in self._unchanged and source is not None:
-                self._reformats[index] = self._meanings.setdefault(kernel.outputs[0], source)
+                self._reformats[index] = self._originals.setdefault(kernel.outputs[0], source)
                 continue
             if index in self._unchanged:
                 guesses = self._unchanged[index].outputs
@@ -103,29 +105,29 @@ class _Attribution:
             else:
                 guesses = self._blocked_result(kernel)
             for name, guess in zip(kernel.outputs, guesses, strict=False):
-                self._meanings.setdefault(name, guess)
+                self._originals.setdefault(name, guess)
             for name in filter(None, kernel.outputs):
-                step = self._producers.get(self._meanings.get(name, ""))
+                step = self._producers.get(self._originals.get(name, ""))
                 if step is None:
                     unplaced[name] = index
                 elif not step.passes_through:
                     self._join(self._owners.setdefault(step.name, index), index)
 
     def _blocked_result(self, kernel: Kernel) -> tuple[str, ...]:
-        """A kernel in blocked layout is named after a tensor, before an Add and an activation are folded into it."""
+        """Find the original output of an NCHWc kernel, which is named after a tensor before its fused Add and Relu."""
         tensors = (pattern.sub("", kernel.name) for pattern in _BLOCKED_LAYOUT_SUFFIXES if pattern.search(kernel.name))
         tensor = next((name for name in tensors if name in self._producers), None)
         if tensor is None:
             return ()
         if kernel.op == "Conv" and len(kernel.inputs) > 3 and kernel.inputs[3]:
             tensor = self._after(tensor, ("Add", "Sum"))
-        if kernel.activation and self._producers[self._first_twin(tensor)].op != kernel.activation:
+        if kernel.activation and self._producers[self._canonical(tensor)].op != kernel.activation:
             tensor = self._after(tensor, (kernel.activation,))
         return (tensor,)
 
     def _activation_result(self, source: str) -> tuple[str, ...]:
-        """The last product among the vanished nodes that compute from `source` alone."""
-        inside, result = [self._first_twin(source)], source
+        """Find the output of a fused GELU: the last Mul among the removed nodes that depend only on `source`."""
+        inside, result = [self._canonical(source)], source
         for tensor in inside:
             for step in self._readers[tensor]:
                 variables = (
@@ -134,22 +136,22 @@ class _Attribution:
                 is_new = (
                     step.op in _ACTIVATION_PARTS and step.name not in self._owners and step.outputs[0] not in inside
                 )
-                if is_new and all(self._first_twin(name) in inside for name in variables):
+                if is_new and all(self._canonical(name) in inside for name in variables):
                     inside.append(step.outputs[0])
                     result = step.outputs[0] if step.op == "Mul" else result
         return () if result == source else (result,)
 
     def _after(self, tensor: str, operators: tuple[str, ...]) -> str:
-        for step in self._readers[self._first_twin(tensor)]:
+        for step in self._readers[self._canonical(tensor)]:
             if step.op in operators and step.name not in self._owners:
                 return step.outputs[0]
         return tensor
 
     def _claim_upstream(self, index: int) -> None:
-        """Give a kernel the nodes that vanished between its inputs and its results."""
+        """Assign to a kernel the nodes that were fused away between its inputs and its outputs."""
         kernel = self._kernels[index]
-        given = {self._first_twin(self._meanings[name]) for name in kernel.inputs if name in self._meanings}
-        pending, seen = [self._meanings[name] for name in kernel.outputs if name in self._meanings], set()
+        given = {self._canonical(self._originals[name]) for name in kernel.inputs if name in self._originals}
+        pending, seen = [self._originals[name] for name in kernel.outputs if name in self._originals], set()
         while pending:
             tensor = pending.pop()
             step = self._producers.get(tensor)
@@ -159,7 +161,7 @@ class _Attribution:
             if (owner := self._owners.get(step.name)) is not None:
                 if self._group(owner) != self._group(index):
                     continue
-            elif step.foldable or self._first_twin(tensor) in given:
+            elif step.foldable or self._canonical(tensor) in given:
                 continue
             elif not step.passes_through and not (index in self._unchanged and step.op in _DROPPABLE):
                 self._owners[step.name] = index
@@ -174,9 +176,9 @@ class _Attribution:
         first, last = sorted((self._group(one), self._group(other)))
         self._groups[last] = first
 
-    def rows(self) -> list[Row]:
+    def rows(self) -> list[KernelGroup]:
         holders: dict[str, int] = {}
-        for name, index in self._owners.items():  # A function or a folded If is many steps, and one node.
+        for name, index in self._owners.items():  # An inlined function or If is many steps, but one node.
             for origin in filter(None, (self._steps[name].origin, *self._steps[name].absorbed)):
                 self._join(holders.setdefault(origin, index), index)
         nodes: dict[int | None, list[str]] = defaultdict(list)
@@ -187,11 +189,15 @@ class _Attribution:
             members[self._group(index)].append(index)
         taken: set[str] = set()
         rows = [
-            Row(unique_name(" + ".join(nodes[group]) or self._nameless(group), taken), tuple(nodes[group]), tuple(held))
+            KernelGroup(
+                unique_name(" + ".join(nodes[group]) or self._reformat_name(group), taken),
+                tuple(nodes[group]),
+                tuple(held),
+            )
             for group, held in members.items()
         ]
-        return [*rows, Row(OPTIMIZED_AWAY, tuple(nodes[None]), ())] if nodes[None] else rows
+        return [*rows, KernelGroup(OPTIMIZED_AWAY, tuple(nodes[None]), ())] if nodes[None] else rows
 
-    def _nameless(self, index: int) -> str:
+    def _reformat_name(self, index: int) -> str:
         kernel = self._kernels[index]
         return f"(reformat {self._reformats.get(index, kernel.outputs[0])}: {kernel.op})"

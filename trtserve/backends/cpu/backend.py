@@ -1,6 +1,6 @@
-"""The CPU backend. Each part is imported when it is first used, so that serving loads no graph tooling.
+"""The CPU backend. Its modules are imported on first use, so that serving loads no graph tooling.
 
-Those parts import ONNX Runtime, so `library.load_onnxruntime` must have passed first.
+Those modules import ONNX Runtime, so `library.load_onnxruntime` must succeed first.
 """
 
 from typing import TYPE_CHECKING
@@ -43,8 +43,8 @@ class CpuBackend:
     def compile(self, job: CompileJob, weights: "WeightFile") -> tuple[Files, EngineInfo]:
         from trtserve.backends.cpu.compiler import compile_model
 
-        if idle := given_flags(job.config, *TUNING_OPTIONS):
-            job.build_log.note(f"the CPU backend has no use for {idle}, which only TensorRT takes")
+        if ignored := given_flags(job.config, *TUNING_OPTIONS):
+            job.build_log.note(f"the CPU backend ignores {ignored}, which only TensorRT uses")
         return compile_model(job.graph, weights), job.info
 
     def load(self, payload: Files, info: EngineInfo, options: LoadOptions, origin: str) -> Executable:

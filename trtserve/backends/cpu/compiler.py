@@ -1,4 +1,4 @@
-"""Make the CPU payload. ONNX Runtime's optimized graph is tied to its version and processor, so it is left out."""
+"""Build the CPU payload. It omits ONNX Runtime's optimized graph, which is tied to one version and processor."""
 
 import numpy as np
 import onnx
@@ -35,7 +35,7 @@ def compile_model(prepared: PreparedGraph, weights: WeightFile) -> Files:
 
 
 def open_model(model: ir.Model, options: SessionOptions, *, literal_qdq: bool = False) -> Session:
-    """A session on a hoisted model in memory, with no payload made."""
+    """Open a session on an in-memory model whose constants are initializers, without building a payload."""
     proto = _for_onnx_runtime(without_weights(model))
     values = {
         name: raw_value(np.frombuffer(tensor.tobytes(), np.uint8), int(tensor.dtype), tensor.shape.numpy())
@@ -45,7 +45,7 @@ def open_model(model: ir.Model, options: SessionOptions, *, literal_qdq: bool = 
 
 
 def _for_onnx_runtime(proto: onnx.ModelProto) -> onnx.ModelProto:
-    """It shares a buffer between tensors whose axes are named alike, and exporters give unequal axes one name."""
+    """Make dimension names unique: ONNX Runtime reuses buffers by name, and exporters give unequal axes one name."""
     proto.ir_version = IR_VERSION
     values = (value for graph in proto_graphs(proto.graph) for value in (*graph.input, *graph.output))
     named = (axis for value in values for axis in value.type.tensor_type.shape.dim if axis.dim_param)

@@ -1,6 +1,6 @@
-"""An integer division by 0, or of the least integer by -1, ends the whole process on x86. A request must not do that.
+"""Guard integer Div and Mod, so that a request cannot crash the process.
 
-On Arm a division by 0 gives 0 instead. Only newer ONNX Runtimes refuse it by themselves.
+On x86, dividing by 0 or INT_MIN by -1 raises SIGFPE. On Arm, x / 0 gives 0. Only newer ONNX Runtime versions check.
 """
 
 import numpy as np
@@ -16,9 +16,9 @@ _TRAPPING = (ir.DataType.INT32, ir.DataType.INT64)
 
 
 def guard_division(prepared: PreparedGraph) -> PreparedGraph:
-    """Where a divisor may be -1, both operands change sign in that case. The result wraps, as NumPy's does.
+    """Negate both operands when the divisor is -1, so that the result wraps as in NumPy.
 
-    A divisor of 0 picks an index past a table, which is the one error that every ONNX Runtime raises.
+    A divisor of 0 makes a Gather go out of bounds, which every ONNX Runtime version reports as an error.
     """
     if not _candidates(prepared.model):
         return prepared

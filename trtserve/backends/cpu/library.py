@@ -1,6 +1,6 @@
-"""Import ONNX Runtime without dying with it.
+"""Import ONNX Runtime safely.
 
-Its aarch64 wheels abort on some Jetsons, which no `except` catches. So another process tries it first.
+Its aarch64 wheels abort on some Jetsons, which no `except` can catch. So a child process tries the import first.
 """
 
 import hashlib
@@ -40,20 +40,20 @@ def load_onnxruntime() -> Any:
 
 @cache
 def onnxruntime_problem() -> str | None:
-    """Why it cannot be used, with the remedy."""
+    """Return why ONNX Runtime cannot be used, with the remedy, or None if it works."""
     if sys.modules.get("onnxruntime") is not None:
         return None
     if (spec := importlib.util.find_spec("onnxruntime")) is None or spec.origin is None:
         return "ONNX Runtime is not installed: run `pip install onnxruntime`"
-    record = _record_of_success(Path(spec.origin))
+    record = _success_marker(Path(spec.origin))
     if not record.exists():
         trial = subprocess.run(python_command(__name__, "_start"), stdin=subprocess.DEVNULL, capture_output=True)
         if trial.returncode < 0:
             cause = signal.Signals(-trial.returncode).name
             return f"ONNX Runtime crashes as it starts ({cause}). {_remedy_for_crash()}"
         if trial.returncode:
-            said = trial.stderr.decode(errors="replace").strip().rpartition("\n")[2]
-            return f"ONNX Runtime does not start ({said}): run `pip install --force-reinstall onnxruntime`"
+            reason = trial.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+            return f"ONNX Runtime does not start ({reason}): run `pip install --force-reinstall onnxruntime`"
         with suppress(OSError):
             record.parent.mkdir(parents=True, exist_ok=True)
             record.touch()
@@ -61,14 +61,14 @@ def onnxruntime_problem() -> str | None:
 
 
 def _start() -> None:
-    """It reads the processor's layout at import in some releases, and at the first session in others."""
+    """Run in the child process. Some releases crash at import, and others only when the first session opens."""
     import onnxruntime
 
     onnxruntime.InferenceSession(INTEGER_PRODUCT, providers=["CPUExecutionProvider"])
 
 
-def _record_of_success(module: Path) -> Path:
-    """A trial takes a fifth of a second, so it is repeated only for another install, or another set of cores."""
+def _success_marker(module: Path) -> Path:
+    """Return the file that records a successful trial (0.2 s) for this install and this set of online cores."""
     status = module.stat()
     key = str((module, status.st_mtime_ns, status.st_size, sys.version, platform.release(), _cores("online")))
     return machine.cache_folder() / "onnxruntime" / hashlib.sha256(key.encode()).hexdigest()[:16]

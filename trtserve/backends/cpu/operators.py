@@ -1,4 +1,4 @@
-"""What ONNX Runtime can run. Where it does not start, ONNX's own lists stand in, so that TensorRT can still build."""
+"""The operators and opsets that ONNX Runtime supports. If it cannot start, use ONNX's, so that TensorRT can build."""
 
 from collections import defaultdict
 from functools import cache
@@ -14,13 +14,13 @@ from trtserve.graph.passes.legacy_opsets import FIRST_MODERN_OPSET
 from trtserve.graph.passes.prepare import PreparedGraph
 from trtserve.graph.shape_inference.facts import operator_of
 
-# Later IR versions add only element types and metadata, and older ONNX Runtimes refuse the number alone.
+# Later IR versions add only element types and metadata, but older ONNX Runtime versions reject their number.
 IR_VERSION = 10
 
 
 @cache
 def newest_opset() -> int:
-    """ONNX Runtime does not tell which opset is its newest, so try them."""
+    """Find the newest opset that ONNX Runtime supports by trying each, since it has no call that reports this."""
     if onnxruntime_problem():
         return onnx.defs.onnx_opset_version()
     from trtserve.backends.cpu.session import ORT_ERRORS, open_session, session_options
@@ -41,13 +41,13 @@ def newest_opset() -> int:
 def _known_operators() -> frozenset[tuple[str, str]]:
     if onnxruntime_problem():
         return frozenset((schema.domain, schema.name) for schema in onnx.defs.get_all_schemas_with_history())
-    schemas = load_onnxruntime().capi.onnxruntime_pybind11_state.get_all_operator_schema()
-    # It knows some TensorRT plugins by name, but cannot run them.
+    schemas = load_onnxruntime().capi.onnxruntime_pybind11_state.get_all_operator_schema()  # It has no public alias.
+    # ONNX Runtime has schemas for some TensorRT plugins, but cannot run them.
     return frozenset((schema.domain, schema.name) for schema in schemas if not schema.name.endswith("_TRT"))
 
 
 def lacking_nodes(graph: ir.Graph) -> dict[ir.Node, list[str]]:
-    """The top-level nodes that ONNX Runtime cannot run, each with the operators that it lacks there."""
+    """Map each top-level node that ONNX Runtime cannot run to the unsupported operators in it or its subgraphs."""
     lacking = defaultdict(list)
     for top in graph:
         for node in ir.traversal.RecursiveGraphIterator(ir.GraphView([], [], nodes=[top])):
@@ -57,7 +57,7 @@ def lacking_nodes(graph: ir.Graph) -> dict[ir.Node, list[str]]:
 
 
 def refuse_unknown_operators(prepared: PreparedGraph) -> None:
-    """List them all at once. ONNX Runtime would stop at the first."""
+    """Raise one error that lists every unsupported operator. ONNX Runtime would report only the first."""
     unknown: dict[str, list[str]] = defaultdict(list)
     origins = prepared.origins()
     for node, operators in lacking_nodes(prepared.model.graph).items():

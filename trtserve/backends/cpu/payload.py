@@ -1,4 +1,4 @@
-"""The CPU payload: portable ONNX, its weights, and what is needed to load and profile it without parsing it."""
+"""The files of the CPU payload: portable ONNX, its weights, and the metadata to load and profile it unparsed."""
 
 from dataclasses import dataclass
 
@@ -9,7 +9,7 @@ from trtserve.core.lineage import Lineage
 MODEL = "cpu/model.onnx"
 WEIGHT_INDEX = "cpu/weights.json"
 LINEAGE = "cpu/lineage.json"
-SETTINGS = "cpu/settings.json"  # It may be absent.
+SETTINGS = "cpu/settings.json"  # Optional.
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ class Weight:
 
 @dataclass(frozen=True)
 class Settings:
-    literal_qdq: bool = False
+    literal_qdq: bool = False  # Run Q/DQ nodes as written, without fusing them into integer kernels.
 
 
 SETTINGS_JSON = TypeAdapter(Settings)

@@ -1,7 +1,7 @@
-"""Measure each kernel. Imported only when someone asks, so it costs nothing otherwise.
+"""Time each ONNX Runtime kernel. This module is imported only when a profile is requested.
 
-ONNX Runtime's profiler belongs to a session and can be ended once. So the optimized graph is saved once, and each
-trace opens a short-lived session on it, which skips the optimizer and runs the kernels that the real session runs.
+ONNX Runtime's profiler belongs to a session and cannot be restarted. So the optimized graph is saved once, and each
+trace opens a short-lived session on it, which skips the optimizer and runs the same kernels as the real session.
 """
 
 import json
@@ -35,11 +35,11 @@ from trtserve.core.timing import LayerTime, Trace
 _EVENT_SUFFIX = "_kernel_time"
 _SET_UP_ERRORS: tuple[type[Exception], ...] = (OSError, *ORT_ERRORS)
 _WARM_UP_RUNS = 2  # The first run allocates, and the second plans its memory from the first.
-_MAX_EVENTS = 200_000  # Keeps the log quick to parse.
-_LAST_EVENT = 1_000_000  # ONNX Runtime records no more.
+_MAX_EVENTS = 200_000  # Keeps the profiler's log quick to parse.
+_LAST_EVENT = 1_000_000  # ONNX Runtime stops recording after this many events.
 
 
-class Profiler:
+class CpuProfiler:
     def __init__(self, files: Files, options: LoadOptions) -> None:
         self._options = options
         try:
@@ -81,7 +81,7 @@ class Profiler:
         return session_options(self._options.threads, shares_cores=bool(self._options.served_contexts))
 
     def _kernel_ms(self, events: str) -> Array:
-        """By kernel, and then by each run that was recorded whole."""
+        """Return milliseconds as an array of [kernels, runs], for the runs that were recorded completely."""
         durations: dict[str, list[int]] = {f"k{index}{_EVENT_SUFFIX}": [] for index in range(len(self._kernels))}
         recorded = json.loads(events)
         for event in recorded:
@@ -90,7 +90,7 @@ class Profiler:
         measured = [times[_WARM_UP_RUNS:] for times in durations.values()]
         if not all(measured) and len(recorded) >= _LAST_EVENT:
             raise ExecutionError("the model runs more kernels than the profiler can record: use a shorter input")
-        # A session drops some casts around FP16 as it opens, whatever its level of optimization.
+        # Some kernels have no events: a session removes some FP16 casts even with optimization disabled.
         runs = min(filter(None, map(len, measured)), default=1)
         return np.array([[us / 1000 for us in times[:runs] or [0] * runs] for times in measured]).reshape(-1, runs)
 
@@ -119,7 +119,7 @@ def _number_kernels(path: Path) -> list[Kernel]:
 
 
 def _rename_nested(node: onnx.NodeProto) -> list[str]:
-    """Their time is part of the If or Loop that holds them. Return what they read."""
+    """Rename the nodes in subgraphs, whose time counts toward their If or Loop. Return the tensors that they read."""
     read: list[str] = []
     for setting in node.attribute:
         for index, inner in enumerate(setting.g.node):

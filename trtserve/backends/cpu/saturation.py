@@ -1,4 +1,4 @@
-"""Whether this processor's quick INT8 kernels can take weights that use all 8 bits."""
+"""Detect whether this CPU's fast INT8 kernels saturate on weights that use all 8 bits."""
 
 from functools import cache
 
@@ -8,7 +8,7 @@ from trtserve.backends.cpu.library import INTEGER_PRODUCT, load_onnxruntime
 
 _WIDTH = 64
 SAFE_WEIGHT = 64  # 2 x 255 x 64 still fits in 16 bits.
-# Which inputs of an operator are weights, each with its zero point. DequantizeLinear is fused into the others.
+# The (weight, zero point) input indices of each operator. DequantizeLinear is fused into the others.
 WEIGHT_SLOTS = {
     "ConvInteger": [(1, 3)],
     "DequantizeLinear": [(0, 2)],
@@ -25,7 +25,7 @@ WEIGHT_SLOTS = {
 
 @cache
 def saturates() -> bool:
-    """On x86 without VNNI they add two uint8 x int8 products in 16 bits. Trying it is surer than a list of flags."""
+    """Run a test product. On x86 without VNNI, the kernels add pairs of uint8 x int8 products in 16 bits."""
     ort = load_onnxruntime()
     options = ort.SessionOptions()
     options.intra_op_num_threads = 1

@@ -1,4 +1,4 @@
-"""Open ONNX Runtime sessions, and turn its errors into plain words."""
+"""Open ONNX Runtime sessions, and simplify their error messages."""
 
 import os
 import re
@@ -17,20 +17,21 @@ from trtserve.core.machine import usable_cores
 
 Session = Any
 SessionOptions = Any
+# ONNX Runtime's exceptions have no common base class, and only its bindings module exports them.
 ORT_ERRORS: tuple[type[Exception], ...] = (
     *(kind for kind in vars(bindings).values() if isinstance(kind, type) and issubclass(kind, Exception)),
     RuntimeError,
     UnicodeDecodeError,
 )
 INVALID_ARGUMENT: type[Exception] = bindings.InvalidArgument
-_FATAL_ONLY = 4  # Errors reach the caller as exceptions, so logging them would say everything twice.
-ort.set_default_logger_severity(_FATAL_ONLY)  # A client could otherwise flood a server's log through it.
+_FATAL_ONLY = 4  # Errors reach the caller as exceptions, so logging them would report each twice.
+ort.set_default_logger_severity(_FATAL_ONLY)  # Otherwise a client's bad requests could flood a server's log.
 
 
 def session_options(threads: int | None, *, shares_cores: bool = False) -> SessionOptions:
     options = ort.SessionOptions()
     options.log_severity_level = _FATAL_ONLY
-    # ONNX Runtime counts physical cores, which is best, but it knows nothing of affinity or a container's quota.
+    # ONNX Runtime's default counts physical cores, which is best, but ignores CPU affinity and container quotas.
     confined = usable_cores() < (os.cpu_count() or 1)
     options.intra_op_num_threads = threads or (usable_cores() if confined else 0)
     if shares_cores:
@@ -39,11 +40,12 @@ def session_options(threads: int | None, *, shares_cores: bool = False) -> Sessi
 
 
 def open_session(model: bytes | str, options: SessionOptions) -> Session:
+    """Open a CPU session. By default, ONNX Runtime would silently reopen it and retry after a provider failure."""
     return ort.InferenceSession(model, options, providers=["CPUExecutionProvider"], enable_fallback=False)
 
 
 def open_payload(files: Files, options: SessionOptions) -> Session:
-    """ONNX Runtime copies the weights, so the engine file's pages are let go once the session is open."""
+    """Open a session on a payload. ONNX Runtime copies the weights, so the engine file's pages are then released."""
     index = payload.WEIGHTS_JSON.validate_json(bytes(files[payload.WEIGHT_INDEX].read()))
     members = {name: files[name].read() for name in {weight.member for weight in index}}
     values = {
@@ -62,10 +64,10 @@ def open_payload(files: Files, options: SessionOptions) -> Session:
 def open_with_weights(
     model: bytes, weights: Mapping[str, OrtValue], options: SessionOptions, *, literal_qdq: bool
 ) -> Session:
-    """Where the quick kernels saturate, weights that use all 8 bits get slower ones, which are exact."""
+    """Open a session with in-memory weights. If the fast INT8 kernels would saturate, use slower, exact ones."""
     if literal_qdq:
         options.add_session_config_entry("session.disable_quant_qdq", "1")
-        if saturates():  # Enough for the kernels that we make, and it spares a server the graph tooling.
+        if saturates():  # This setting is enough for trtserve's own Q/DQ, and imports no graph tooling.
             options.add_session_config_entry("session.x64quantprecision", "1")
     elif saturates() and any(operator.encode() in model for operator in WEIGHT_SLOTS):
         from trtserve.backends.cpu.unsigned import with_unsigned_operands
@@ -73,13 +75,13 @@ def open_with_weights(
         model, weights = with_unsigned_operands(model, weights)
     if weights:
         options.add_external_initializers(list(weights), list(weights.values()))
-    # Every weight is handed over above. A payload that names any other file must not find it.
+    # Every weight was passed above, so a payload must not be able to read any external data file.
     options.add_session_config_entry("session.model_external_initializers_file_folder_path", os.devnull)
     return open_session(model, options)
 
 
 def plain_message(error: Exception) -> str:
-    """ONNX Runtime's message without its status codes, source paths and C++ signatures."""
+    """Return ONNX Runtime's message without its status codes, source paths and C++ signatures."""
     text = " ".join(str(error).split())
     text = re.sub(r"\[ONNXRuntimeError\] : \d+ : \w+ : ", "", text)
     text = re.sub(

@@ -1,7 +1,7 @@
-"""Turn int8 operands into uint8 ones, whose products never saturate. Operand and zero point both grow by 128.
+"""Convert int8 operands to uint8, whose kernels never saturate, by adding 128 to the operand and its zero point.
 
-ONNX Runtime's own switch for this will not do for a model that arrives quantized. It misses the weights that a branch
-takes from outside, and fails on signed activations and wherever two nodes share a weight or a zero point.
+ONNX Runtime's `x64quantprecision` setting is not enough for pre-quantized models. It misses weights that a subgraph
+reads from an outer scope, and fails on signed activations and where two nodes share a weight or a zero point.
 """
 
 from collections.abc import Mapping
@@ -25,7 +25,7 @@ _NO_INTEGER_ACTIVATIONS = ("DequantizeLinear", "DynamicQuantizeLSTM", "DynamicQu
 
 
 def with_unsigned_operands(content: bytes, weights: Mapping[str, OrtValue]) -> tuple[bytes, dict[str, OrtValue]]:
-    """A serialized model and its large weights, and the same after the change."""
+    """Apply `make_operands_unsigned` to a serialized model, and return the new model and its large weights."""
     model = ir.serde.deserialize_model(onnx.ModelProto.FromString(content))
     make_operands_unsigned(model, weights)
     uint8 = dtypes.BY_ONNX[ir.DataType.UINT8]
@@ -37,28 +37,28 @@ def with_unsigned_operands(content: bytes, weights: Mapping[str, OrtValue]) -> t
 
 
 def make_operands_unsigned(model: ir.Model, weights: Mapping[str, OrtValue]) -> None:
-    """In place. `weights` holds the content of the model's external tensors."""
+    """Convert the model in place. `weights` holds the contents of its external tensors."""
     if not any(node.op_type in WEIGHT_SLOTS for node in model.graph.all_nodes()):
         return
-    shifter = _Shifter(model, weights)
+    converter = _UnsignedConverter(model, weights)
     for node in list(model.graph.all_nodes()):
         if operator_of(node) == "QuantizeLinear":
-            shifter.shift_quantizer(node)
+            converter.shift_quantizer(node)
         elif node.op_type in WEIGHT_SLOTS:
-            shifter.shift_operands(node)
+            converter.shift_operands(node)
     remove_dead_nodes(model.graph)
 
 
-class _Shifter:
+class _UnsignedConverter:
     def __init__(self, model: ir.Model, weights: Mapping[str, OrtValue]) -> None:
         self._editor, self._weights = Editor(model), weights
-        self._twins: dict[ir.Value, ir.Value] = {}
+        self._shifted: dict[ir.Value, ir.Value] = {}
         facts = nested_facts(model)
         read = {value for node in model.graph.all_nodes() for value in node.inputs if value is not None}
         self._signed = {value for value in read if facts[value].dtype == ir.DataType.INT8}
 
     def shift_quantizer(self, node: ir.Node) -> None:
-        """Where only DequantizeLinear nodes read it, the pairs change together, and so still fuse."""
+        """Convert a QuantizeLinear together with its DequantizeLinear readers, so that the pairs still fuse."""
         result = node.outputs[0]
         readers = result.consumers()
         if not self._any_signed(node, 2) or result.is_graph_output():
@@ -74,7 +74,7 @@ class _Shifter:
         slots = WEIGHT_SLOTS[node.op_type]
         if not self._any_signed(node, *slots[0]):
             return
-        # With signed activations the kernels are exact, and take no other weights. Input 2 is their zero point.
+        # Kernels for signed activations are exact, and need signed weights. Input 2 is the activations' zero point.
         if node.op_type not in _NO_INTEGER_ACTIVATIONS and self._any_signed(node, 0, 2):
             return
         if all(_is_safe(self._content(input_of(node, slot))) for slot, _ in slots):
@@ -91,7 +91,7 @@ class _Shifter:
             self._shift(node, slot)
             return
         name = f"{node.name}/zero"
-        if node.op_type == "DequantizeLinear":  # It wants one for each scale.
+        if node.op_type == "DequantizeLinear":  # It needs one zero point for each scale.
             shape = self._editor.add(node, "Shape", [node.inputs[1]], name)
             fill = ir.Tensor(np.array([_SHIFT], np.uint8))
             zero = self._editor.add(node, "ConstantOfShape", [shape], name, value=fill)
@@ -103,13 +103,13 @@ class _Shifter:
         editor, value = self._editor, node.inputs[slot]
         assert value is not None
         name = f"{value.name}/unsigned"
-        if value not in self._twins and (content := self._content(value)) is not None:
-            self._twins[value] = editor.constant(name, content.view(np.uint8) ^ np.uint8(_SHIFT))
-        if (twin := self._twins.get(value)) is None:
+        if value not in self._shifted and (content := self._content(value)) is not None:
+            self._shifted[value] = editor.constant(name, content.view(np.uint8) ^ np.uint8(_SHIFT))
+        if (shifted := self._shifted.get(value)) is None:
             wide = editor.add(node, "Cast", [value], name, to=ir.DataType.INT32)
             raised = editor.add(node, "Add", [wide, editor.constant(name, np.int32(_SHIFT))], name)
-            twin = editor.add(node, "Cast", [raised], name, to=ir.DataType.UINT8)
-        node.replace_input_with(slot, twin)
+            shifted = editor.add(node, "Cast", [raised], name, to=ir.DataType.UINT8)
+        node.replace_input_with(slot, shifted)
 
     def _content(self, value: ir.Value | None) -> Array | None:
         while value is not None and (node := value.producer()) is not None and operator_of(node) == "Identity":

@@ -1,4 +1,4 @@
-"""Tensors of the types that ONNX Runtime's NumPy bridge lacks: bfloat16, 8-bit floats and packed integers."""
+"""Convert tensors of the types that ONNX Runtime's NumPy bridge lacks: bfloat16, 8-bit floats and packed integers."""
 
 import ctypes
 import math
@@ -16,9 +16,9 @@ OrtValue = Any
 
 
 def raw_value(content: Array, onnx_type: int, shape: Sequence[int]) -> OrtValue:
-    """Wrap bytes in ONNX's layout."""
+    """Wrap bytes that are in ONNX's raw layout in an OrtValue."""
     count = math.prod(shape)
-    if content.size < count:  # Packed. The bridge takes the shape from the array, so it needs a byte per element.
+    if content.size < count:  # A packed type. The bridge takes the shape from the array, so pad to a byte each.
         content = np.concatenate([content, np.zeros(count - content.size, np.uint8)])
     width = content.size // count if count else dtypes.BY_ONNX[onnx_type].numpy.itemsize
     carrier = content.view(f"u{width}").reshape(shape)

@@ -229,5 +229,5 @@ def test_an_index_past_its_table_is_refused(build):
     answer = run(engine, ids=np.array([[2, -3]]), pair=np.array([1, 99]))
     assert (answer["y"].ravel().tolist(), answer["z"].tolist()) == ([12, 10], [11])
     for index in (3, -4):
-        with pytest.raises(InputError):
+        with pytest.raises(InputError, match=f"(holds |idx=){index}\\b"):
             run(engine, ids=np.array([[0, index]]), pair=np.array([1, 0]))

@@ -3,8 +3,9 @@ import sys
 import pytest
 
 from trtserve.backends import nvidia
-from trtserve.doctor import isolation, trtexec, worker
-from trtserve.doctor.checks import Checks
+from trtserve.doctor import isolation, worker
+from trtserve.doctor.checks import trtexec
+from trtserve.doctor.checks.suite import CheckSuite
 
 
 @pytest.fixture(autouse=True)
@@ -17,8 +18,8 @@ def no_real_trtexec(monkeypatch, tmp_path):
 def in_process(monkeypatch):
     """Run steps where the stand-ins are, instead of in a child."""
 
-    def run_steps(maker, arguments, seconds, progress=None):
-        return [worker.attempt(*step) for step in worker.open_steps(maker, arguments).steps.items()]
+    def run_steps(factory, arguments, seconds, progress=None):
+        return [worker.run_step(*step) for step in worker.create_suite(factory, arguments).steps.items()]
 
     def installed_version(backend):
         return getattr(sys.modules.get(backend.replace("-", "_")), "__version__", None)
@@ -30,4 +31,4 @@ def in_process(monkeypatch):
 @pytest.fixture
 def check(machine, tmp_path):
     """Run one check of the installed stand-in, by name."""
-    return lambda name: worker.attempt(name, Checks(machine.backend, 0, str(tmp_path), True).steps[name])
+    return lambda name: worker.run_step(name, CheckSuite(machine.backend, 0, str(tmp_path), True).steps[name])

@@ -16,7 +16,7 @@ def crash():
     os.kill(os.getpid(), signal.SIGSEGV)
 
 
-class Steps:
+class StepSuite:
     def __init__(self, names):
         if not names:
             raise RuntimeError("nothing to do")
@@ -30,7 +30,7 @@ class Steps:
         }
         self.steps = {name: known[name.rstrip("0123456789")] for name in names}
 
-    def is_spoilt(self):
+    def needs_restart(self):
         return False
 
 
@@ -38,9 +38,9 @@ def checks_that_die(**arguments):
     """On a stand-in, one check crashes and the next loses the GPU."""
     from tests.standin.cuda import ILLEGAL_ADDRESS
     from tests.standin.machine import Machine
-    from trtserve.doctor.checks import Checks
+    from trtserve.doctor.checks.suite import CheckSuite
 
-    machine, checks = Machine(pytest.MonkeyPatch()).install("10.13"), Checks(**arguments)
+    machine, checks = Machine(pytest.MonkeyPatch()).install("10.13"), CheckSuite(**arguments)
     steps = checks.steps
 
     def lose_the_gpu():

@@ -11,7 +11,7 @@ from tests.standin.libcuda import process
 from trtserve.backends import nvidia, system_tensorrt
 from trtserve.backends.cuda import loader
 from trtserve.core.errors import UnavailableError
-from trtserve.doctor import board
+from trtserve.doctor import system_info
 
 RELEASED = {"trtserve", "python", "platform", "backends", "gpus", "jetpack", "dla_cores", "tensorrt", "tensorrt_rtx"}
 
@@ -26,7 +26,7 @@ def write(root, files):
 def test_an_orin(cli, machine, in_process, monkeypatch, tmp_path, version, usable):
     machine.install(version, [ORIN], dla_cores=2)
     monkeypatch.setattr(nvidia, "dla_cores", lambda: 2)
-    monkeypatch.setattr(board, "_ROOT", tmp_path)
+    monkeypatch.setattr(system_info, "_ROOT", tmp_path)
     files = {
         "proc/device-tree/model": "NVIDIA Jetson AGX Orin\0",
         "proc/driver/nvidia/version": "NVRM version: NVIDIA UNIX Open Kernel Module for aarch64  540.4.0  Release",

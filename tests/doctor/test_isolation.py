@@ -8,21 +8,21 @@ from trtserve.doctor.isolation import EXIT, START, run_steps
 
 
 def run(*names, seconds=60, progress=None):
-    endings = run_steps("tests.doctor.faulty:Steps", {"names": names}, seconds, progress)
-    return {ending.name: ending for ending in endings}
+    results = run_steps("tests.doctor.faulty:StepSuite", {"names": names}, seconds, progress)
+    return {result.name: result for result in results}
 
 
 def test_a_crash_costs_one_step_and_keeps_the_log():
     shown = []
-    endings = run("pid1", "noise", "raise", "pid2", "crash", "pid3", progress=lambda *step: shown.append(step))
-    assert [name for name, ending in endings.items() if ending.error] == ["raise", "crash"]
-    assert endings["pid1"].value == endings["pid2"].value != endings["pid3"].value
-    assert endings["raise"].error.startswith("ZeroDivisionError")
-    assert "faulty.py" in endings["raise"].log[-1]
-    assert endings["crash"].error == "the process was killed by SIGSEGV"
-    assert any("its last words" in line for line in endings["crash"].log)
-    assert any("in crash" in line for line in endings["crash"].log)
-    assert shown == [(name, done, 6) for done, name in enumerate(endings)]
+    results = run("pid1", "noise", "raise", "pid2", "crash", "pid3", progress=lambda *step: shown.append(step))
+    assert [name for name, result in results.items() if result.error] == ["raise", "crash"]
+    assert results["pid1"].value == results["pid2"].value != results["pid3"].value
+    assert results["raise"].error.startswith("ZeroDivisionError")
+    assert "faulty.py" in results["raise"].log[-1]
+    assert results["crash"].error == "the process was killed by SIGSEGV"
+    assert any("its last words" in line for line in results["crash"].log)
+    assert any("in crash" in line for line in results["crash"].log)
+    assert shown == [(name, done, 6) for done, name in enumerate(results)]
 
 
 def test_a_crash_at_exit_is_reported():
@@ -30,8 +30,8 @@ def test_a_crash_at_exit_is_reported():
 
 
 def test_a_child_that_cannot_start_is_not_started_again():
-    (ending,) = run().values()
-    assert (ending.name, ending.log[-1]) == (START, "RuntimeError: nothing to do")
+    (result,) = run().values()
+    assert (result.name, result.log[-1]) == (START, "RuntimeError: nothing to do")
 
 
 def test_the_working_folder_cannot_shadow_a_module(tmp_path, monkeypatch):
@@ -43,5 +43,5 @@ def test_the_working_folder_cannot_shadow_a_module(tmp_path, monkeypatch):
 
 @pytest.mark.slow
 def test_a_step_that_hangs_is_stopped():
-    endings = run("hang", "pid", seconds=10)
-    assert (endings["hang"].error, endings["pid"].error) == ("it had not finished after 10 s, and was stopped", None)
+    results = run("hang", "pid", seconds=10)
+    assert (results["hang"].error, results["pid"].error) == ("it had not finished after 10 s, and was stopped", None)

@@ -12,12 +12,12 @@ from tests.standin import cuda
 from tests.standin.cuda import ORIN, T4
 from trtserve.backends.tensorrt import configure, executable
 from trtserve.backends.tensorrt.context import TensorRtContext
-from trtserve.backends.tensorrt.io_tensors import Port
-from trtserve.backends.tensorrt.replay import Replay
+from trtserve.backends.tensorrt.cuda_graph import CudaGraphCache
+from trtserve.backends.tensorrt.io_tensors import IoTensor
 from trtserve.core.timing import OPTIMIZED_AWAY, LayerTime
-from trtserve.doctor import examination, isolation, self_test
-from trtserve.doctor.examination import BackendState
-from trtserve.doctor.steps import Ending
+from trtserve.doctor import isolation, self_test, system_info
+from trtserve.doctor.steps import StepResult
+from trtserve.doctor.system_info import BackendStatus
 
 slow = pytest.mark.slow
 DLA = {"DLA FP16", "DLA placement", "DLA INT8"}
@@ -129,15 +129,15 @@ def test_wrong_int8_scales_fail(machine, check, monkeypatch, factor):
     assert "over the limit" in check("DLA INT8").error
 
 
-def test_a_stale_replay_fails(machine, check, monkeypatch):
+def test_a_stale_cuda_graph_fails(machine, check, monkeypatch):
     machine.install("10.3", gpus=[ORIN])
-    monkeypatch.setattr(Replay, "launch", lambda self: None)
+    monkeypatch.setattr(CudaGraphCache, "launch", lambda self: None)
     assert "in a replay of batch 2" in check("CUDA graphs").error
 
 
 def test_graphs_that_are_never_captured_fail(machine, check, monkeypatch):
     machine.install()
-    monkeypatch.setattr(Replay, "prepare", lambda *_: False)
+    monkeypatch.setattr(CudaGraphCache, "prepare", lambda *_: False)
     assert "no graph was captured" in check("CUDA graphs").error
 
 
@@ -155,15 +155,15 @@ def test_reused_outputs_fail(machine, check, monkeypatch):
 
 def test_int64_that_wraps_in_silence_fails(machine, check, monkeypatch):
     machine.install("8.6")
-    monkeypatch.setattr(Port, "check", lambda *_: None)
-    assert "beyond int32 was taken" in check("int64").error
+    monkeypatch.setattr(IoTensor, "check", lambda *_: None)
+    assert "beyond int32 was accepted" in check("int64").error
 
 
 def test_times_that_map_to_no_node_fail(machine, check, monkeypatch):
     machine.install()
     rows = LayerTime("kernel", (), 1.0), LayerTime(OPTIMIZED_AWAY, ("conv1", "conv2", "conv3"), 0.0)
     monkeypatch.setattr(executable, "attribute", lambda *_: (rows, ((1.0,), (0.0,))))
-    assert "stands for conv1, conv2, conv3" in check("layer times").error
+    assert "covers conv1, conv2, conv3" in check("layer times").error
 
 
 def test_a_placement_that_was_not_predicted_fails(machine, check):
@@ -184,8 +184,8 @@ def only_tensorrt(machine, monkeypatch, request):
     machine.install()
     run_steps = isolation.run_steps
     request.getfixturevalue("in_process")
-    found = dataclasses.replace(examination.examine(), backends=[BackendState("tensorrt", True, "")])
-    monkeypatch.setattr(examination, "examine", lambda: found)
+    found = dataclasses.replace(system_info.collect_system_info(), backends=[BackendStatus("tensorrt", True, "")])
+    monkeypatch.setattr(system_info, "collect_system_info", lambda: found)
     monkeypatch.setattr(isolation, "run_steps", run_steps)
     return found
 
@@ -200,7 +200,7 @@ def test_the_report_survives_a_crash_and_a_lost_gpu(cli, only_tensorrt, monkeypa
 
 
 def test_an_installed_tensorrt_that_cannot_use_its_gpu_fails(only_tensorrt):
-    found = dataclasses.replace(only_tensorrt, tensorrt="10.3.0", backends=[BackendState("tensorrt", False, "why")])
+    found = dataclasses.replace(only_tensorrt, tensorrt="10.3.0", backends=[BackendStatus("tensorrt", False, "why")])
     assert self_test.run_self_test(found, None, print).count("failed") == 1
 
 
@@ -210,8 +210,8 @@ def test_the_report_is_safe_to_publish(cli, only_tensorrt, monkeypatch, form):
     monkeypatch.setattr(getpass, "getuser", lambda: "ada")
     monkeypatch.setattr(platform, "node", lambda: "lovelace.example.org")
     log = ("```", "\x1b[31m@someone", "read /home/grace/x")
-    ending = Ending("FP32", error="/data/people/ada/env of ada on lovelace has no adapter", log=log)
-    monkeypatch.setattr(isolation, "run_steps", lambda *_: [ending])
+    result = StepResult("FP32", error="/data/people/ada/env of ada on lovelace has no adapter", log=log)
+    monkeypatch.setattr(isolation, "run_steps", lambda *_: [result])
     finished = cli("doctor", "--self-test", *form)
     assert finished.status == 1
     assert "~/env of <user> on <host> has no adapter" in finished.out

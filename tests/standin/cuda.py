@@ -10,8 +10,8 @@ import time
 
 import numpy as np
 
-from trtserve.backends.cuda.errors import OUT_OF_MEMORY, cuda_error
 from trtserve.backends.cuda.interface import Gpu
+from trtserve.backends.cuda.libcuda import OUT_OF_MEMORY, cuda_error
 
 GARBAGE = 0xFB  # As a float it is about -2.6e36, and as an integer negative.
 ILLEGAL_ADDRESS = 700

@@ -1,4 +1,4 @@
-"""What a backend must provide."""
+"""The protocols that every backend implements."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,16 +18,16 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Availability:
-    usable: bool  # It can build and run.
-    detail: str  # What was found, or else what is missing and how to get it.
-    can_build: bool = False  # Though it cannot run.
+    usable: bool  # The backend can both build and run.
+    detail: str  # What was found, or what is missing and how to install it.
+    can_build: bool = False  # The backend can build engines even though it cannot run them here.
 
 
 @dataclass(frozen=True)
 class LoadOptions:
-    threads: int | None = None  # For one run on the CPU; None for every core.
-    served_contexts: int = 0  # In a server, how many runs may overlap. Its own work goes on between and beside them.
-    devices: tuple[int, ...] = ()  # The GPUs that contexts take in turn. Empty for the first.
+    threads: int | None = None  # CPU threads for one run. None uses every core.
+    served_contexts: int = 0  # How many runs may overlap in a server. 0 outside a server.
+    devices: tuple[int, ...] = ()  # Contexts are spread over these GPUs round-robin. Empty means GPU 0.
     plugins: tuple[Path, ...] = ()
     allow_host_code: bool = False
     cuda_graphs: bool = True
@@ -35,7 +35,7 @@ class LoadOptions:
 
 @dataclass(frozen=True)
 class CompileJob:
-    """One build, with its graph in the backend's lowering."""
+    """The inputs of one build. `graph` is already lowered for the backend."""
 
     graph: "PreparedGraph"
     config: BuilderConfig
@@ -43,37 +43,39 @@ class CompileJob:
     build_log: BuildLog
 
 
-class Stopwatch(Protocol):
-    """Times a runner's work on its GPU."""
+class GpuTimer(Protocol):
+    """Times the copies and the compute of a run with CUDA events."""
 
     def timed_run(self, inputs: Arrays) -> Phases: ...
 
     def timed_repeat(self, *, transfers: bool) -> Phases:
-        """Queue the last run again, without the host's own copies of its inputs and outputs."""
-        ...
+        """Enqueue the last run again, without copying its arrays to or from pinned memory."""
 
 
 class Runner(Protocol):
-    """Used by one thread at a time. Inputs are already checked, and outputs belong to the caller."""
+    """Runs inference, in one thread at a time. Inputs are already validated, and outputs belong to the caller."""
 
     def run(self, inputs: Arrays) -> dict[str, Array]: ...
 
-    def trace(self, inputs: Arrays, runs: int) -> Trace: ...
+    def trace(self, inputs: Arrays, runs: int) -> Trace:
+        """Run `runs` times, and return the outputs with the time of each layer."""
 
     @property
-    def stopwatch(self) -> Stopwatch | None:
-        """None where there is no device."""
-        ...
+    def stopwatch(self) -> GpuTimer | None:
+        """The GPU timer, or None on the CPU."""
+
+    @property
+    def replays_cuda_graph(self) -> bool:
+        """Whether the last run launched a CUDA graph that trtserve captured."""
 
 
 class Executable(Protocol):
-    """A loaded payload. Any thread may use it."""
+    """A loaded payload. It is thread-safe."""
 
     def create_runner(self) -> Runner: ...
 
     def describe_layers(self) -> str | None:
-        """The JSON of TensorRT's inspector."""
-        ...
+        """Return the JSON of TensorRT's engine inspector, or None on the CPU."""
 
 
 class Backend(Protocol):
@@ -82,25 +84,19 @@ class Backend(Protocol):
     def probe(self) -> Availability: ...
 
     def environment(self, device: int | None) -> dict[str, str]:
-        """The versions and devices that an engine built here records."""
-        ...
+        """Return the library versions and the GPU to record in an engine that is built here."""
 
     def lowering(self, config: BuilderConfig) -> str:
-        """The form in which it takes a precision plan: see `precision.lowering.lower`."""
-        ...
+        """Return the name of the form in which to apply a precision plan: see `precision.lowering.lower`."""
 
     def weight_limit(self) -> int:
-        """The largest INT8 weight that runs both quickly and exactly here."""
-        ...
+        """Return the largest INT8 weight that this machine's fast kernels compute exactly."""
 
     def check(self, job: CompileJob) -> None:
-        """Refuse, before any slow work, what cannot be compiled."""
-        ...
+        """Raise an error for a model that cannot be compiled, before any slow work starts."""
 
     def compile(self, job: CompileJob, weights: "WeightFile") -> tuple[Files, EngineInfo]:
-        """The payload, and `job.info` with what only compiling tells. A CPU payload shares `weights`."""
-        ...
+        """Return the payload, and `job.info` updated with the results. A CPU payload reuses the `weights` file."""
 
     def load(self, payload: Files, info: EngineInfo, options: LoadOptions, origin: str) -> Executable:
-        """Raise MismatchError, with what was built and what was found, where a rebuild is the remedy."""
-        ...
+        """Load a payload, which errors call `origin`. Raise MismatchError if it must be rebuilt for this machine."""

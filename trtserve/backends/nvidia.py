@@ -1,4 +1,4 @@
-"""Look for NVIDIA hardware and software, without loading TensorRT."""
+"""Detect NVIDIA hardware and software without loading TensorRT."""
 
 import ctypes
 import re
@@ -21,7 +21,7 @@ _DEVICES = Path("/dev")
 @dataclass(frozen=True)
 class Gpus:
     names: tuple[str, ...]
-    problem: str | None = None  # Why there is none.
+    problem: str | None = None  # Why no GPU was found.
 
 
 def find_gpus() -> Gpus:
@@ -42,7 +42,7 @@ def find_gpus() -> Gpus:
 
 
 def driver_cuda_version() -> tuple[int, int] | None:
-    """The newest CUDA that the driver runs, or None without a driver. It needs no GPU."""
+    """Return the newest CUDA version that the driver supports, or None without a driver. It needs no GPU."""
     try:
         driver = ctypes.CDLL(DRIVER_FILE)
     except OSError:
@@ -56,18 +56,18 @@ def driver_cuda_version() -> tuple[int, int] | None:
 def installed_version(backend: str) -> str | None:
     version = package_version(*_PACKAGES.get(backend, ()))
     if version is None and backend == "tensorrt" and (package := visible_tensorrt()):
-        return version_of(package)  # A system package that is linked into this environment brings no metadata.
+        return version_of(package)  # A system package that is symlinked into this environment has no metadata.
     return version
 
 
 def release_number(version: str) -> int:
-    """As trtexec and a calibration cache spell it: 8601 for 8.6.1, and 100300 for 10.3.0."""
+    """Encode a version as trtexec and calibration caches do: 8601 for 8.6.1, and 100300 for 10.3.0."""
     major, minor, patch = (*parse_version(version), 0, 0, 0)[:3]
     return major * (1000 if 5 < major < 10 else 10000) + 100 * minor + patch
 
 
 def jetpack() -> str | None:
-    """The JetPack generation and the Jetson Linux release, or None off a Jetson."""
+    """Return the JetPack generation and the Jetson Linux release, or None if this is not a Jetson."""
     try:
         release = re.match(r"# R(\d+) .*?REVISION: ([\d.]+)", TEGRA_RELEASE.read_text(errors="replace"))
     except OSError:  # A container gets the Jetson's devices, but not always this file.
@@ -78,5 +78,5 @@ def jetpack() -> str | None:
 
 
 def dla_cores() -> int:
-    """The hardware's cores. A TensorRT without DLA support, as in JetPack 7.2.1, can use none of them."""
+    """Count the DLA cores in the hardware. A TensorRT without DLA support, as in JetPack 7.2.1, cannot use them."""
     return len(list(_DEVICES.glob("nvhost-ctrl-nvdla[0-9]")))

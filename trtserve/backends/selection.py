@@ -1,4 +1,4 @@
-"""Choose a backend, and say which and why. Nothing falls back in silence."""
+"""Choose a backend and report why. There is no silent fallback."""
 
 from trtserve.backends.base import Availability, Backend
 from trtserve.backends.cpu.backend import CpuBackend
@@ -7,6 +7,7 @@ from trtserve.backends.tensorrt.release import RTX, TENSORRT
 from trtserve.core.config import GPU_OPTIONS, BuilderConfig, given_flags, uses_dla
 from trtserve.core.errors import EngineError, UnavailableError
 from trtserve.core.info import EngineInfo
+from trtserve.core.option_names import option
 
 CPU = CpuBackend()
 ON_GPU = {name: TensorRtBackend(name) for name in (TENSORRT, RTX)}
@@ -18,7 +19,7 @@ def availability(name: str) -> Availability:
 
 
 def working_gpu_backend() -> tuple[Backend | None, str]:
-    """The first that can run here with what it found, or else why TensorRT cannot."""
+    """Return the first usable GPU backend and its description, or None and the reason."""
     reasons: list[str] = []
     for backend in ON_GPU.values():
         if (state := backend.probe()).usable:
@@ -29,33 +30,32 @@ def working_gpu_backend() -> tuple[Backend | None, str]:
 
 
 def choose(config: BuilderConfig) -> tuple[Backend, str | None]:
-    """The backend to build with, and a note if the choice was automatic or the engine cannot run here."""
-    demands = given_flags(config, *GPU_OPTIONS)
-    in_a_rebuild = "; in a rebuild, --dla-core -1 drops the DLA" if uses_dla(config) else ""
+    """Return the backend to build with, and a note if the choice was automatic or the engine cannot run here."""
+    gpu_options = given_flags(config, *GPU_OPTIONS)
+    in_a_rebuild = f"; in a rebuild, {option('dla_core', -1)} drops the DLA" if uses_dla(config) else ""
     if config.backend == "auto":
         backend, detail = working_gpu_backend()
         if backend is not None:
             return backend, f"the {backend.name} backend was chosen, because this machine has {detail}"
-        if demands:
-            raise UnavailableError(f"{demands} needs TensorRT, which cannot be used: {detail}{in_a_rebuild}")
-        return _demanded("cpu")[0], f"the CPU backend was chosen, because TensorRT cannot be used: {detail}"
-    if config.backend == "cpu" and demands:
-        raise UnavailableError(f"the cpu backend cannot do {demands}: leave it out{in_a_rebuild}")
-    return _demanded(config.backend)
+        if gpu_options:
+            raise UnavailableError(f"{gpu_options} needs TensorRT, which cannot be used: {detail}{in_a_rebuild}")
+        return _require("cpu")[0], f"the CPU backend was chosen, because TensorRT cannot be used: {detail}"
+    if config.backend == "cpu" and gpu_options:
+        raise UnavailableError(f"the cpu backend does not support {gpu_options}: leave it out{in_a_rebuild}")
+    return _require(config.backend)
 
 
-def _demanded(name: str) -> tuple[Backend, str | None]:
+def _require(name: str) -> tuple[Backend, str | None]:
     state = availability(name)
     if not (state.usable or state.can_build):
-        remedy = "" if name == "cpu" else ". Use --backend cpu to run on the processor"
+        remedy = "" if name == "cpu" else f". Use {option('backend', 'cpu')} to run on the CPU"
         raise UnavailableError(f"the {name} backend cannot be used: {state.detail}{remedy}")
-    return _BACKENDS[
-        name
-    ], None if state.usable else f"the engine has not been run, and cannot run here: {state.detail}"
+    note = None if state.usable else f"the engine has not been run, and cannot run here: {state.detail}"
+    return _BACKENDS[name], note
 
 
 def backend_for(info: EngineInfo, origin: str) -> Backend:
-    """The backend that runs a built engine."""
+    """Return the backend that runs a built engine."""
     if info.backend not in _BACKENDS:
         raise EngineError(f"{origin} is for the backend {info.backend!r}, which this release lacks: upgrade trtserve")
-    return _demanded("cpu")[0] if info.backend == "cpu" else _BACKENDS[info.backend]
+    return _require("cpu")[0] if info.backend == "cpu" else _BACKENDS[info.backend]

@@ -1,4 +1,4 @@
-"""Find a TensorRT that the system has and this interpreter cannot import, and say how to reach it. Only reads files."""
+"""Find a system-wide TensorRT that this interpreter cannot import, and explain the fix. It only reads files."""
 
 import re
 import shlex
@@ -41,10 +41,10 @@ class Interpreter:
 
 
 def visible_tensorrt() -> Path | None:
-    """The folder that `import tensorrt` would load. A folder with no `__init__.py` does not count."""
+    """Return the folder that `import tensorrt` would load. A folder with no `__init__.py` does not count."""
     try:
         spec = find_spec("tensorrt")
-    except ValueError:  # It is imported, and was not loaded from a file.
+    except ValueError:  # The module is already imported, and has no file.
         return None
     return Path(spec.origin).parent if spec and spec.origin else None
 
@@ -59,7 +59,7 @@ def version_of(package: Path) -> str | None:
 
 
 def hidden_tensorrt(root: Path = Path("/"), interpreter: Interpreter | None = None) -> str | None:
-    """What was found and the fix, or None if TensorRT can be imported or the system has none."""
+    """Describe a system TensorRT that cannot be imported, with the fix. Return None if there is no such problem."""
     if visible_tensorrt():
         return None
     interpreter = interpreter or Interpreter.running()
@@ -82,7 +82,7 @@ def hidden_tensorrt(root: Path = Path("/"), interpreter: Interpreter | None = No
             f"{found}, which this Python {dotted(interpreter.python)} cannot load. "
             f"{conda if interpreter.is_conda else 'Make'} {new_venv}"
         )
-    # A link works whatever Python the environment came from, and shows it none of the system's other packages.
+    # A symlink works in any kind of environment, and exposes none of the system's other packages.
     link = shlex.join(("ln", "-sf", str(package), f"{interpreter.site_packages}/"))
     here = "conda environment" if interpreter.is_conda else "virtual environment" if interpreter.is_venv else "Python"
     return f"{found}, but this {here} does not see it. Link it in:\n  {link}\nOr make {new_venv}"
@@ -91,7 +91,7 @@ def hidden_tensorrt(root: Path = Path("/"), interpreter: Interpreter | None = No
 def _bindings_by_python(root: Path) -> dict[tuple[int, int], Path]:
     found: dict[tuple[int, int], Path] = {}
     for folder in _PACKAGE_FOLDERS:
-        # PyPI's package of this name holds no native module, and is useless without its neighbors.
+        # Look for the native module: PyPI's `tensorrt` has none, and only re-exports other packages.
         for module in sorted(root.glob(f"{folder}/tensorrt/tensorrt*.so")):
             python = module.parents[2].name
             if python == "python3":

@@ -1,3 +1,5 @@
+"""The `trtserve doctor` command."""
+
 from dataclasses import asdict
 from typing import Annotated
 
@@ -13,21 +15,21 @@ _SelfTest = Annotated[
 
 def doctor(self_test: _SelfTest = False, device: Device = None, json: Json = False) -> None:
     """Show the backends, devices and libraries of this machine."""
-    from trtserve.doctor.examination import examine
     from trtserve.doctor.self_test import FAILED, run_self_test
+    from trtserve.doctor.system_info import collect_system_info
     from trtserve.report import doctor as views
     from trtserve.report import terminal
 
     if device is not None and not self_test:
         raise InputError("--device would have no effect without --self-test: add it")
-    findings = examine()
+    system = collect_system_info()
     if not self_test:
         if json:
-            terminal.show_json(asdict(findings))
+            terminal.show_json(asdict(system))
         else:
-            views.show_findings(findings)
+            views.show_system_info(system)
         return
-    test = run_self_test(findings, device, views.show_check_progress)
+    test = run_self_test(system, device, views.show_check_progress)
     if json:
         terminal.show_json(views.self_test_document(test))
     else:

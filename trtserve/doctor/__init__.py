@@ -1,1 +1,1 @@
-"""What this machine has, and whether it works: `doctor` and its self-test."""
+"""`trtserve doctor`: describe this machine, and test that its backends work."""

@@ -1,4 +1,4 @@
-"""Run steps in a child process. Where one kills it or hangs, a new child goes on with the next."""
+"""Run steps in a child process. If a step crashes or hangs, a new child continues with the next step."""
 
 import json
 import queue
@@ -13,54 +13,54 @@ from pathlib import Path
 from typing import Any
 
 from trtserve.core.progress import Progress
-from trtserve.doctor.steps import LOG_LINES, Ending
+from trtserve.doctor.steps import LOG_LINES, StepResult
 from trtserve.doctor.worker import MARK
 
-START, EXIT = "start of the process", "end of the process"  # They have an ending only where they fail.
-# The child must find the packages that we find, and no others from the working folder.
+START, EXIT = "start of the process", "end of the process"  # These appear as results only if they fail.
+# Give the child our `sys.path`, so that files in the working directory cannot shadow a module.
 _BOOT = "import sys; sys.path[:] = sys.argv[1:]; from trtserve.doctor.worker import main; main()"
 _CRASH_REPORT, _LONG_LIST = "Fatal Python error", "Extension modules:"
 _CRASH_LINES = 10
 
 
 def run_steps(
-    maker: str, arguments: dict[str, Any], seconds: float, progress: Progress | None = None
-) -> Iterator[Ending]:
-    """`maker` names a class of `Steps` as "module:class". Each step has `seconds`."""
+    factory: str, arguments: dict[str, Any], seconds: float, progress: Progress | None = None
+) -> Iterator[StepResult]:
+    """Yield the result of each step. `factory` names a `StepSuite` as "module:class". `seconds` limits each step."""
     done = 0
     while True:
         with tempfile.TemporaryDirectory(prefix="trtserve-") as folder:
-            child = _Child({"maker": maker, "arguments": arguments, "first": done}, Path(folder), seconds)
+            child = _ChildProcess({"factory": factory, "arguments": arguments, "first": done}, Path(folder), seconds)
             try:
                 if (names := child.receive()) is None:
-                    yield child.death(START)
+                    yield child.crash_result(START)
                     return
                 for name in names[done:]:
                     if progress is not None:
                         progress(name, done, len(names))
                     message, done = child.receive(), done + 1
                     if message is None:
-                        yield child.death(name)
+                        yield child.crash_result(name)
                         break
-                    yield Ending(**message["ending"] | {"log": tuple(message["ending"]["log"])})
-                    if message["spoilt"]:
+                    yield StepResult(**message["result"] | {"log": tuple(message["result"]["log"])})
+                    if message["restart"]:
                         break
                 else:
                     child.receive()
-                    if child.wait() != 0:  # Native objects that are freed in the wrong order crash only now.
-                        yield child.death(EXIT)
+                    if child.wait() != 0:  # Native objects that are freed in the wrong order crash only at exit.
+                        yield child.crash_result(EXIT)
             finally:
                 child.stop()
         if done >= len(names):
             return
 
 
-class _Child:
-    def __init__(self, order: dict[str, Any], folder: Path, seconds: float) -> None:
+class _ChildProcess:
+    def __init__(self, request: dict[str, Any], folder: Path, seconds: float) -> None:
         self._printed, self._seconds, self._hung = folder / "printed", seconds, False
         self._messages: queue.SimpleQueue[Any] = queue.SimpleQueue()
-        (folder / "order").write_text(json.dumps(order))
-        with (folder / "order").open() as given, self._printed.open("wb") as printed:
+        (folder / "request").write_text(json.dumps(request))
+        with (folder / "request").open() as given, self._printed.open("wb") as printed:
             command = [sys.executable, "-c", _BOOT, *map(str, sys.path)]
             self._process = subprocess.Popen(command, stdin=given, stdout=subprocess.PIPE, stderr=printed)
         threading.Thread(target=self._listen, daemon=True).start()
@@ -74,7 +74,7 @@ class _Child:
         self._messages.put(None)
 
     def receive(self) -> Any:
-        """None where the child has no more to say, or takes too long."""
+        """Return the next message, or None if the child has exited or timed out."""
         try:
             return self._messages.get(timeout=self._seconds)
         except queue.Empty:
@@ -82,7 +82,7 @@ class _Child:
             return None
 
     def wait(self) -> int | None:
-        """None where it hangs."""
+        """Return the exit status, or None if the child hangs."""
         with suppress(subprocess.TimeoutExpired):
             return None if self._hung else self._process.wait(self._seconds)
         return None
@@ -92,7 +92,7 @@ class _Child:
         with suppress(subprocess.TimeoutExpired):  # A process that is stuck in the driver cannot be killed.
             self._process.wait(5)
 
-    def death(self, name: str) -> Ending:
+    def crash_result(self, name: str) -> StepResult:
         if (status := self.wait()) is None:
             error = f"it had not finished after {self._seconds:g} s, and was stopped"
         elif status >= 0:
@@ -103,7 +103,7 @@ class _Child:
             error = f"the process was killed by {signal_name}{hint}"
         logged, mark, stack = self._printed.read_text(errors="replace").partition(_CRASH_REPORT)
         stack_lines = _lines(mark + stack.partition(_LONG_LIST)[0])
-        return Ending(name, error=error, log=(*_lines(logged)[-LOG_LINES:], *stack_lines[:_CRASH_LINES]))
+        return StepResult(name, error=error, log=(*_lines(logged)[-LOG_LINES:], *stack_lines[:_CRASH_LINES]))
 
 
 def _lines(text: str) -> list[str]:

@@ -1,4 +1,4 @@
-"""The questions of `doctor` that load native code. They run in a child, since a broken library may end the process."""
+"""The `doctor` probes that load native code. They run in a child process, because a broken library may crash."""
 
 import ctypes
 import importlib
@@ -36,7 +36,7 @@ class Probes:
             AUTO: _automatic_choice,
         }
 
-    def is_spoilt(self) -> bool:
+    def needs_restart(self) -> bool:
         return False
 
 
@@ -60,12 +60,12 @@ def _cuda() -> dict[str, Any]:
     try:
         driver = loader.load_driver()
     except UnavailableError as problem:
-        return {"problem": str(problem), "gpus": [_ask_driver(*each) for each in enumerate(nvidia.find_gpus().names)]}
+        return {"problem": str(problem), "gpus": [_describe_gpu(*each) for each in enumerate(nvidia.find_gpus().names)]}
     return {"library": driver.name, "cuda": driver.cuda_version, "gpus": [asdict(gpu) for gpu in driver.gpus]}
 
 
-def _ask_driver(index: int, name: str) -> dict[str, Any]:
-    """A GPU's facts where no binding is installed."""
+def _describe_gpu(index: int, name: str) -> dict[str, Any]:
+    """Describe a GPU through the driver library, for when no CUDA binding is installed."""
     from trtserve.backends.cuda.libcuda import Libcuda
 
     device, memory = ctypes.c_int(), ctypes.c_size_t()
@@ -97,12 +97,12 @@ def _usable_dla_cores() -> int:
 
 
 def usable_dla_cores(index: int) -> int:
-    """Those that TensorRT can build for. Ask only where it is usable."""
+    """Count the DLA cores that TensorRT can build for. Call it only if the TensorRT backend is usable."""
     from trtserve.backends.tensorrt.backend import open_device
     from trtserve.backends.tensorrt.library import load_library
 
     library, device = load_library("tensorrt"), open_device(index)
-    if not (library.release.has_dla and device.gpu.integrated):  # So no discrete GPU is given a context.
+    if not (library.release.has_dla and device.gpu.integrated):  # Avoid creating a context on a discrete GPU.
         return 0
     with device:
         return int(library.release.trt.Runtime(library.log.logger).num_DLA_cores)

@@ -1,23 +1,24 @@
-"""Run the checks on every backend that this machine has, each backend in a process of its own."""
+"""Run the self-test on every available backend, each in its own child process."""
 
 import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 from trtserve.core.errors import UnavailableError
+from trtserve.core.option_names import option
 from trtserve.core.progress import Progress
 from trtserve.doctor import isolation
-from trtserve.doctor.examination import BackendState, Findings
-from trtserve.doctor.privacy import anonymous
-from trtserve.doctor.steps import Ending
+from trtserve.doctor.anonymize import anonymized
+from trtserve.doctor.steps import StepResult
+from trtserve.doctor.system_info import BackendStatus, SystemInfo
 
 PASSED, FAILED, SKIPPED = "passed", "failed", "skipped"
-_CHECKS = "trtserve.doctor.checks:Checks"
+_CHECKS = "trtserve.doctor.checks.suite:CheckSuite"
 _SECONDS_FOR_A_CHECK = 900  # A check builds one small engine at most, which takes a Jetson about a minute.
 
 
 @dataclass(frozen=True)
-class Outcome:
+class CheckResult:
     backend: str
     name: str
     status: str
@@ -26,30 +27,31 @@ class Outcome:
 
 
 @dataclass(frozen=True)
-class SelfTest:
-    """It names no user, host or home folder."""
+class SelfTestReport:
+    """The results of the self-test, anonymized so that they can be published."""
 
-    findings: Findings
+    system: SystemInfo
     device: int
-    checks: list[Outcome]
+    checks: list[CheckResult]
 
     def count(self, status: str) -> int:
         return sum(check.status == status for check in self.checks)
 
 
-def run_self_test(findings: Findings, device: int | None, progress: Progress) -> SelfTest:
-    if device is not None and device >= len(findings.gpus):
-        found = ", ".join(f"{index} ({name})" for index, name in enumerate(findings.gpus))
-        remedy = f"give --device one of {found}" if found else "leave --device out, since none was found"
+def run_self_test(system: SystemInfo, device: int | None, progress: Progress) -> SelfTestReport:
+    if device is not None and device >= len(system.gpus):
+        found = ", ".join(f"{index} ({name})" for index, name in enumerate(system.gpus))
+        keyword = option("device")
+        remedy = f"give {keyword} one of {found}" if found else f"leave {keyword} out, since no GPU was found"
         raise UnavailableError(f"there is no GPU {device}: {remedy}")
-    checks = [each for state in findings.backends for each in _test(findings, state, device or 0, progress)]
-    return anonymous(SelfTest(findings, device or 0, checks))
+    checks = [each for state in system.backends for each in _test(system, state, device or 0, progress)]
+    return anonymized(SelfTestReport(system, device or 0, checks))
 
 
-def _test(findings: Findings, state: BackendState, device: int, progress: Progress) -> Iterator[Outcome]:
+def _test(system: SystemInfo, state: BackendStatus, device: int, progress: Progress) -> Iterator[CheckResult]:
     if not (state.usable or state.can_build):
-        should_work = state.name == "cpu" or (findings.gpus and findings.version_of(state.name))
-        yield Outcome(state.name, "every check", FAILED if should_work else SKIPPED, state.detail)
+        should_work = state.name == "cpu" or (system.gpus and system.version_of(state.name))
+        yield CheckResult(state.name, "every check", FAILED if should_work else SKIPPED, state.detail)
         return
 
     def report(check: str, done: int, total: int) -> None:
@@ -57,13 +59,13 @@ def _test(findings: Findings, state: BackendState, device: int, progress: Progre
 
     with tempfile.TemporaryDirectory(prefix="trtserve-") as folder:
         arguments = {"backend": state.name, "device": device, "folder": folder, "can_run": state.usable}
-        for ending in isolation.run_steps(_CHECKS, arguments, _SECONDS_FOR_A_CHECK, report):
-            yield _outcome(state.name, ending)
+        for result in isolation.run_steps(_CHECKS, arguments, _SECONDS_FOR_A_CHECK, report):
+            yield _check_result(state.name, result)
     if not state.usable:
-        yield Outcome(state.name, "every run", SKIPPED, f"engines were only built: {state.detail}")
+        yield CheckResult(state.name, "every run", SKIPPED, f"engines were only built: {state.detail}")
 
 
-def _outcome(backend: str, ending: Ending) -> Outcome:
-    if ending.error is not None:
-        return Outcome(backend, ending.name, FAILED, ending.error, ending.log)
-    return Outcome(backend, ending.name, SKIPPED if ending.skipped else PASSED, ending.skipped or ending.value)
+def _check_result(backend: str, result: StepResult) -> CheckResult:
+    if result.error is not None:
+        return CheckResult(backend, result.name, FAILED, result.error, result.log)
+    return CheckResult(backend, result.name, SKIPPED if result.skipped else PASSED, result.skipped or result.value)

@@ -1,34 +1,29 @@
-"""Named steps, and how each can end."""
+"""The steps that `doctor` runs in a child process, and their results. This module must load no native code."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from trtserve.core.errors import TrtserveError
-
 LOG_LINES = 25
-TENSORRT_LOG = "trtserve.tensorrt"
 
 
-class Steps(Protocol):
-    """The same arguments must give the same steps, because a new process takes over where one died."""
+class StepSuite(Protocol):
+    """Named steps. The same arguments must give the same steps, because a new process resumes after a crash."""
 
     @property
     def steps(self) -> dict[str, Callable[[], Any]]:
-        """Each returns what JSON can hold."""
-        ...
+        """The steps by name, in order. Each returns a JSON-serializable value."""
 
-    def is_spoilt(self) -> bool:
-        """After a failure: whether the next step needs a new process."""
-        ...
+    def needs_restart(self) -> bool:
+        """Whether the last failure left this process unusable for the next step."""
 
 
 class NotApplicableError(Exception):
-    """A step has nothing to find out here. The message says why."""
+    """Skips a step that does not apply to this machine. The message says why."""
 
 
 class CheckError(Exception):
-    """A step got a wrong answer. `printed` is what another program said about it."""
+    """Fails a step that got a wrong result. `printed` is the output of another program, such as trtexec."""
 
     def __init__(self, message: str, printed: Sequence[str] = ()) -> None:
         super().__init__(message)
@@ -36,18 +31,14 @@ class CheckError(Exception):
 
 
 @dataclass(frozen=True)
-class Ending:
+class StepResult:
     name: str
     value: Any = None
     skipped: str | None = None
     error: str | None = None
-    log: tuple[str, ...] = ()  # The last lines before an error.
+    log: tuple[str, ...] = ()  # The last log lines before an error.
 
 
 def require(holds: object, otherwise: str) -> None:
     if not holds:
         raise CheckError(otherwise)
-
-
-def describe(error: BaseException) -> str:
-    return str(error) if isinstance(error, CheckError | TrtserveError) else f"{type(error).__name__}: {error}"

@@ -1,4 +1,4 @@
-"""Run steps in this process, and tell the parent how each ends."""
+"""The child process of `isolation`: it runs steps and sends each result to the parent."""
 
 import faulthandler
 import json
@@ -14,13 +14,14 @@ from pathlib import Path
 from typing import Any
 
 from trtserve.core.errors import TrtserveError
-from trtserve.doctor.steps import LOG_LINES, TENSORRT_LOG, CheckError, Ending, NotApplicableError, Steps, describe
+from trtserve.core.option_names import as_flag, set_spelling
+from trtserve.doctor.steps import LOG_LINES, CheckError, NotApplicableError, StepResult, StepSuite
 
-MARK = "trtserve-worker "  # Whatever starts with Python may have printed before us.
+MARK = "trtserve-worker "  # Prefixes each message, since startup hooks may also print to standard output.
 _FRAMES = 4
 
 
-class _Tail(logging.Handler):
+class _RecentLogLines(logging.Handler):
     def __init__(self) -> None:
         super().__init__()
         self.lines: deque[str] = deque(maxlen=LOG_LINES)
@@ -29,33 +30,36 @@ class _Tail(logging.Handler):
         self.lines.append(record.getMessage())
 
 
-def open_steps(maker: str, arguments: dict[str, Any]) -> Steps:
-    """`maker` is "module:class"."""
-    made: Steps = pkgutil.resolve_name(maker)(**arguments)
+def create_suite(factory: str, arguments: dict[str, Any]) -> StepSuite:
+    """Create the `StepSuite` that `factory` names as "module:class"."""
+    made: StepSuite = pkgutil.resolve_name(factory)(**arguments)
     return made
 
 
-def attempt(name: str, step: Callable[[], Any]) -> Ending:
-    logger, tail = logging.getLogger(TENSORRT_LOG), _Tail()
+def run_step(name: str, step: Callable[[], Any]) -> StepResult:
+    logger, tail = logging.getLogger("trtserve.tensorrt"), _RecentLogLines()
     level = logger.level
     logger.setLevel(logging.DEBUG)
     logger.addHandler(tail)
     try:
-        return Ending(name, step())
+        return StepResult(name, step())
     except NotApplicableError as reason:
-        return Ending(name, skipped=str(reason))
+        return StepResult(name, skipped=str(reason))
     except Exception as error:
-        frames = [] if isinstance(error, CheckError | TrtserveError) else traceback.extract_tb(error.__traceback__)
+        is_expected = isinstance(error, CheckError | TrtserveError)
+        message = str(error) if is_expected else f"{type(error).__name__}: {error}"
+        frames = [] if is_expected else traceback.extract_tb(error.__traceback__)
         places = [f"at {Path(each.filename).name}:{each.lineno} in {each.name}" for each in frames[-_FRAMES:]]
-        return Ending(name, error=describe(error), log=(*tail.lines, *getattr(error, "printed", ()), *places))
+        return StepResult(name, error=message, log=(*tail.lines, *getattr(error, "printed", ()), *places))
     finally:
         logger.removeHandler(tail)
         logger.setLevel(level)
 
 
 def main() -> None:
-    """Standard input holds the order. Standard error takes all that is logged or printed, to explain a crash."""
-    order = json.load(sys.stdin)
+    """Read the request from standard input. Send all other output to standard error, where it explains a crash."""
+    request = json.load(sys.stdin)
+    set_spelling(as_flag)  # The messages go into the report of a command.
     with os.fdopen(os.dup(1), "w") as channel:
         os.dup2(2, 1)
         faulthandler.enable(all_threads=False)
@@ -64,11 +68,11 @@ def main() -> None:
         def send(message: Any) -> None:
             print(f"\n{MARK}{json.dumps(message)}", file=channel, flush=True)
 
-        work = open_steps(order["maker"], order["arguments"])
-        send(list(work.steps))
-        for name, step in list(work.steps.items())[order["first"] :]:
-            ending = attempt(name, step)
-            spoilt = ending.error is not None and work.is_spoilt()
-            send({"ending": asdict(ending), "spoilt": spoilt})
-            if spoilt:
+        suite = create_suite(request["factory"], request["arguments"])
+        send(list(suite.steps))
+        for name, step in list(suite.steps.items())[request["first"] :]:
+            result = run_step(name, step)
+            restart = result.error is not None and suite.needs_restart()
+            send({"result": asdict(result), "restart": restart})
+            if restart:
                 os._exit(1)

@@ -1,4 +1,4 @@
-"""The views of `doctor`: the machine, and the self-test's report."""
+"""Print the reports of `doctor` and `doctor --self-test`."""
 
 import re
 import sys
@@ -9,14 +9,14 @@ from rich.console import RenderableType
 
 from trtserve.core.sizes import format_size
 from trtserve.core.text import printable
-from trtserve.doctor.examination import Findings, GpuFacts
-from trtserve.doctor.self_test import FAILED, PASSED, SKIPPED, SelfTest
+from trtserve.doctor.self_test import FAILED, PASSED, SKIPPED, SelfTestReport
+from trtserve.doctor.system_info import GpuInfo, SystemInfo
 from trtserve.report import terminal
 
 _LONGEST_LOG_LINE = 400
 
 
-def show_findings(found: Findings) -> None:
+def show_system_info(found: SystemInfo) -> None:
     backends = [
         (each.name, "yes" if each.usable else "build only" if each.can_build else "no", _brief(each.detail, found))
         for each in found.backends
@@ -24,7 +24,7 @@ def show_findings(found: Findings) -> None:
     choice = f"--backend auto picks {found.auto.backend or 'nothing'}, because {_brief(found.auto.reason, found)}"
     parts: list[RenderableType] = [terminal.facts(_facts(found)), ""]
     terminal.show(*parts, terminal.table(("Backend", "Usable", "Detail"), backends), "", terminal.text(choice))
-    for fix in found.fixes:  # Last, where the eye lands, and not wrapped, so that a command can be copied.
+    for fix in found.fixes:  # Fixes come last to stand out, and are not wrapped, so that a command can be copied.
         terminal.show("", terminal.text("To fix", "bold red"))
         print(*_lines(fix), sep="\n", flush=True)
 
@@ -33,15 +33,15 @@ def show_check_progress(check: str, done: int, total: int) -> None:
     print(f"[{done + 1}/{total}] {check}", file=sys.stderr, flush=True)
 
 
-def self_test_document(test: SelfTest) -> dict[str, Any]:
+def self_test_document(test: SelfTestReport) -> dict[str, Any]:
     counts = {status: test.count(status) for status in (PASSED, FAILED, SKIPPED)}
     checks = [asdict(check) for check in test.checks]
-    return asdict(test.findings) | {"self_test": {"device": test.device, **counts, "checks": checks}}
+    return asdict(test.system) | {"self_test": {"device": test.device, **counts, "checks": checks}}
 
 
-def self_test_text(test: SelfTest) -> str:
-    """One fenced block, so that a bug tracker keeps the columns and takes nothing in a log for markup."""
-    found = test.findings
+def self_test_text(test: SelfTestReport) -> str:
+    """Format the report as one fenced code block, so that a bug tracker keeps its columns and ignores markup."""
+    found = test.system
     facts = [*_facts(found), *([("Tested GPU", str(test.device))] if len(found.gpus) > 1 else [])]
     width = max(len(label) for label, _ in facts)
     lines = ["trtserve doctor --self-test", "", *(f"{label:{width}}  {printable(value)}" for label, value in facts)]
@@ -62,7 +62,7 @@ def self_test_text(test: SelfTest) -> str:
     return f"{fence}text\n{body}\n{fence}"
 
 
-def _facts(found: Findings) -> list[tuple[str, str]]:
+def _facts(found: SystemInfo) -> list[tuple[str, str]]:
     gpus = [(f"GPU {gpu.index}", _describe(gpu)) for gpu in found.devices]
     driver = [found.driver, found.driver_cuda and f"for CUDA {found.driver_cuda}"]
     has_dla = found.dla_cores or found.usable_dla_cores
@@ -83,15 +83,15 @@ def _facts(found: Findings) -> list[tuple[str, str]]:
     return [(label, value) for label, value in rows if value]
 
 
-def _describe(gpu: GpuFacts) -> str:
+def _describe(gpu: GpuInfo) -> str:
     if gpu.memory_bytes is None:
         return gpu.name
     kind = "integrated" if gpu.integrated else "discrete"
     return f"{gpu.name}, compute capability {gpu.compute_capability}, {format_size(gpu.memory_bytes)}, {kind}"
 
 
-def _brief(detail: str, found: Findings) -> str:
-    """A fix is spelled out once."""
+def _brief(detail: str, found: SystemInfo) -> str:
+    """Replace a fix that is repeated in `detail` with a reference to the "To fix" section."""
     for fix in found.fixes:
         detail = detail.replace(fix, 'see "To fix" below')
     return detail

@@ -64,7 +64,7 @@ def test_field_case_7_branches_of_different_rank(backend):
 def test_an_input_that_decides_a_shape_needs_bounds(backend):
     source = "(float[4] x, int64[2] s) => (float[] y) { y = Reshape(x, s) }"
     assert "as in --shape-values s:1x1..64x64" in blockers(source, backend)[0]
-    with pytest.raises(InputError, match="names 'x', which is no input that decides"):
+    with pytest.raises(InputError, match="names 'x', which is not a shape tensor"):
         build(source, backend=backend, shape_values="s:2x2,x:1")
     assert build(source, backend=backend, shape_values="s:2x2").info.shape_values["s"].opt == (2, 2)
 

@@ -16,6 +16,7 @@ from tests.standin.tensorrt import Plugin
 from tests.support import RELU, build, f32, floats, model, reference, run, save
 from trtserve import BudgetError, Engine, EngineError, InputError, ModelError, UnavailableError, validate
 from trtserve.backends.tensorrt import configure
+from trtserve.core.option_names import as_keyword, using_spelling
 from trtserve.precision.accuracy import device_check
 
 A100 = replace(T4, name="A100", capability=(8, 0))
@@ -105,7 +106,7 @@ def test_int64_on_8_6_is_converted_with_a_range_check(machine):
     y = run(engine, x=np.array([2**31 - 1, -5]))["y"]
     assert (y.dtype, y.tolist()) == (np.int64, [1 - 2**31, 5])
     for value in (2**31, -(2**31) - 1):
-        with pytest.raises(InputError, match=f"'x' holds {value}, and this TensorRT computes it as int32"):
+        with pytest.raises(InputError, match=f"'x' holds {value}, which overflows int32"):
             run(engine, x=np.array([0, value]))
 
 
@@ -152,10 +153,10 @@ def test_options_reach_tensorrt(machine, cli, tmp_path, version):
         ("10.13", ["--plugin", "absent.so"], "absent.so is not a file"),
         ("10.13", ["--plugin", "m.onnx"], "cannot load the plugin library"),
         ("10.13", ["--allow-gpu-fallback"], "no effect without --dla-core"),
-        ("10.13", ["--timing-cache", "m.onnx"], "is no timing cache"),
+        ("10.13", ["--timing-cache", "m.onnx"], "is not a timing cache"),
         ("10.13", ["--shape-values", "x:4..1"], "in rising order"),
-        ("10.13", ["--backend", "cpu", "--device", 0], "the cpu backend cannot do --device"),
-        ("rtx", ["--version-compatible"], "cannot do --version-compatible"),
+        ("10.13", ["--backend", "cpu", "--device", 0], "the cpu backend does not support --device"),
+        ("rtx", ["--version-compatible"], "does not support --version-compatible"),
     ],
 )
 def test_options_that_cannot_work_are_refused(machine, cli, tmp_path, version, options, words):
@@ -166,10 +167,8 @@ def test_options_that_cannot_work_are_refused(machine, cli, tmp_path, version, o
     assert not (tmp_path / "m.engine").exists()
 
 
-def test_the_cpu_says_which_options_it_has_no_use_for():
-    assert any(
-        "no use for --workspace and --no-tf32" in note for note in build(RELU, workspace=1, tf32=False).info.notes
-    )
+def test_the_cpu_says_which_options_it_ignores():
+    assert any("ignores --workspace and --no-tf32" in note for note in build(RELU, workspace=1, tf32=False).info.notes)
 
 
 @each_version
@@ -277,3 +276,17 @@ def test_auto_gives_the_cpu_what_tensorrt_cannot_take_and_warns(machine, cli, tm
     )
     for demand in (["--backend", "tensorrt"], ["--device", 0]):
         assert "'x' is string" in cli("build", "m.onnx", "-o", "m.engine", *demand).refusal
+
+
+@pytest.mark.parametrize(
+    ("version", "options", "advice"),
+    [
+        ("rtx", {"version_compatible": True}, "use backend='tensorrt', or .* give version_compatible=False"),
+        ("10.13", {"dla_core": 0}, "dla_core=0 is not available: .* dla_core=-1 drops it"),
+        ("10.13", {"device": 3}, "give `device` one of 0"),
+    ],
+)
+def test_python_callers_are_advised_in_keywords(machine, version, options, advice):
+    backend = machine.install(version).backend
+    with using_spelling(as_keyword), pytest.raises(UnavailableError, match=advice):
+        build(RELU, backend=backend, **options)

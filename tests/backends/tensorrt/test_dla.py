@@ -59,7 +59,7 @@ def test_field_case_17_with_a_batch_range_nothing_is_on_the_dla(machine, version
         ("10.3", T4, 0, 0, "on Tesla T4, TensorRT 10.3.0 finds no DLA"),
         ("10.3", ORIN, 2, 2, "finds only DLA core 0 and 1"),
         ("10.13", ORIN, 2, 0, "TensorRT 10.13.3 finds no DLA that it can use"),
-        ("rtx", T4, 0, 0, "cannot do --dla-core"),
+        ("rtx", T4, 0, 0, "does not support --dla-core"),
         (None, None, 0, 0, "--dla-core needs TensorRT"),
     ],
 )
@@ -89,7 +89,7 @@ def test_tensorrts_own_answer_decides(machine, version):
     assert set(build(field_case_17(), dla_core=0).info.placement.values()) == {"dla"}
     hooks.dla_verdicts["second"] = False
     assert list(build(field_case_17(), **WITH_FALLBACK).info.placement_reasons) == ["second"]
-    with pytest.raises(ModelError, match=r"node 'second' \(Conv\): TensorRT keeps it off the DLA, by no rule"):
+    with pytest.raises(ModelError, match=r"node 'second' \(Conv\): TensorRT keeps it off the DLA, for a reason"):
         build(field_case_17(), dla_core=0)
 
 

@@ -9,13 +9,13 @@ from tests.precision.models import images, resnet
 from tests.precision.test_fp16 import LOOP
 from tests.support import build
 from trtserve.backends.tensorrt.attribution import attribute, read_layers
-from trtserve.backends.tensorrt.payload import Settings, Step
+from trtserve.backends.tensorrt.payload import ParsedNode, Settings
 
 NODES = ("conv", "bn", "relu", "a | b]", "fc", "unused")
 SETTINGS = Settings(
     nodes=NODES,
-    steps={"conv": Step("Conv", ("conv", "bn")), "x/int8": Step("QuantizeLinear", ())}
-    | {name: Step("Op", (name,)) for name in NODES[2:5]},
+    steps={"conv": ParsedNode("Conv", ("conv", "bn")), "x/int8": ParsedNode("QuantizeLinear", ())}
+    | {name: ParsedNode("Op", (name,)) for name in NODES[2:5]},
 )
 
 
@@ -40,7 +40,7 @@ def test_each_node_is_in_one_row_and_plain_runs_are_not_profiled(machine, versio
     assert sorted(node for layer in layers for node in layer.nodes) == sorted(node.name for node in source.graph.node)
     running = {node for layer in layers if layer.ms for node in layer.nodes}
     assert running >= {node.name for node in source.graph.node if node.op_type in ("Conv", "Gemm", "Loop")}
-    assert context._loaded.runner._lane.context.profiler is None
+    assert context._loaded.runner._context.native.profiler is None
     assert ("launch" in calls) == (source is not LOOP)
 
 

@@ -28,7 +28,7 @@ for device in (0, 1):  # A discrete GPU, and one that shares the processor's mem
         context, *_ = pool.map(work, range(3))
     profile = context.profile(runs=4)
     assert profile.compute_ms > 0 and profile.layers[0].ms > 0
-    print(device, "graph" if context._loaded.runner._lane._replay._graph else "no graph")
+    print(device, "graph" if context._loaded.runner.replays_cuda_graph else "no graph")
     non_zero = "(float[3] x) => (int64[1,K] y) { y = NonZero(x) }"
     late = build(non_zero, device=device, timing_cache=False).create_context()
     assert [late.run({"x": f32(x)})["y"].tolist() for x in ([0, 0, 0], [1, 0, 1])] == [[[]], [[0, 2]]]

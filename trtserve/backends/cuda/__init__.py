@@ -1,1 +1,1 @@
-"""CUDA through one small interface, on cuda-bindings or on pycuda."""
+"""One small CUDA interface, implemented on cuda-bindings and on pycuda."""

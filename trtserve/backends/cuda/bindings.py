@@ -1,6 +1,6 @@
-"""The CUDA interface on NVIDIA's cuda-bindings, whose calls return a status and then any results.
+"""The CUDA interface on NVIDIA's cuda-bindings, whose calls return a tuple of a status and any results.
 
-The calls of every run test their status in line, which saves a Python call each.
+Calls on the inference path check their status inline, which saves a Python call each.
 """
 
 import ctypes
@@ -10,10 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from trtserve.backends.cuda.devices import Devices
-from trtserve.backends.cuda.errors import FATAL
-from trtserve.backends.cuda.interface import Bytes, Driver, Event, Gpu
-from trtserve.backends.cuda.libcuda import ALIGNMENT, PINNED_PORTABLE_AND_MAPPED, STREAM_NON_BLOCKING, Libcuda
+from trtserve.backends.cuda.interface import Bytes, CudaDriver, CudaEvent, Gpu
+from trtserve.backends.cuda.libcuda import ALIGNMENT, FATAL, PINNED_FLAGS, STREAM_NON_BLOCKING, Libcuda
 
 try:
     cu: Any = importlib.import_module("cuda.bindings.driver")
@@ -29,27 +27,27 @@ _EVENT_RECORD_EXTERNAL = 1
 _instantiate = cu.cuGraphInstantiate if BUILT_FOR_CUDA >= 12 else cu.cuGraphInstantiateWithFlags
 
 
-def open_driver(libcuda: Libcuda) -> Driver:
+def open_driver(libcuda: Libcuda) -> CudaDriver:
     calls = _Calls(libcuda)
     calls.check(cu.cuInit(0), "starting")
     gpus = [_describe(calls, index) for index in range(calls.check(cu.cuDeviceGetCount(), "counting GPUs"))]
-    return Devices(f"cuda-bindings {VERSION}", libcuda.cuda_version(), gpus, partial(_Device, calls))
+    return CudaDriver(f"cuda-bindings {VERSION}", libcuda.cuda_version(), gpus, partial(_Device, calls))
 
 
 class _Calls:
     def __init__(self, libcuda: Libcuda) -> None:
         self.error = libcuda.error
-        # Bindings up to 12.8 hold the GIL while they wait, which would stop a whole server.
+        # Bindings up to 12.8 hold the GIL while they wait, which would block a whole server.
         self.wait_for_stream = libcuda.releasing_gil.cuStreamSynchronize
 
     def check(self, returned: tuple[Any, ...], doing: str) -> Any:
-        """The first result, if the call has any."""
+        """Raise an error if the call failed. Otherwise return its first result, if it has one."""
         if returned[0]:
             raise self.error(returned[0], doing)
         return returned[1] if len(returned) > 1 else None
 
     def check_freed(self, returned: tuple[Any, ...], what: str) -> None:
-        if returned[0] not in FATAL:  # A lost GPU has nothing left to free, and the rest of a clean-up should go on.
+        if returned[0] not in FATAL:  # After a fatal error there is nothing to free, and cleanup should continue.
             self.check(returned, f"freeing {what}")
 
 
@@ -106,7 +104,7 @@ class _PinnedMemory:
     def __init__(self, calls: _Calls, size: int) -> None:
         self._calls = calls
         doing = f"allocating {size} bytes of pinned memory"
-        self._host = int(calls.check(cu.cuMemHostAlloc(size + ALIGNMENT - 1, PINNED_PORTABLE_AND_MAPPED), doing))
+        self._host = int(calls.check(cu.cuMemHostAlloc(size + ALIGNMENT - 1, PINNED_FLAGS), doing))
         try:
             mapped = int(calls.check(cu.cuMemHostGetDevicePointer(self._host, 0), doing))
         except BaseException:
@@ -118,7 +116,7 @@ class _PinnedMemory:
         self.array: Bytes = np.frombuffer(memoryview(buffer), np.uint8)
 
     def close(self) -> None:
-        del self.array  # A later use is then an exception rather than a crash.
+        del self.array  # A later use then raises an exception instead of crashing.
         self._calls.check_freed(cu.cuMemFreeHost(self._host), "pinned memory")
 
 
@@ -131,7 +129,7 @@ class _Stream:
         self._pointer = ctypes.c_void_p(self.handle)
 
     def upload(self, address: int, source: Bytes) -> None:
-        # Not the array itself: with an older NumPy, the bindings take an array of one byte for an address.
+        # Pass the buffer, not the array: with older NumPy, the bindings mistake a one-byte array for an address.
         if status := cu.cuMemcpyHtoDAsync(address, source.data, source.size, self.native)[0]:
             raise self.calls.error(status, "copying to the GPU")
 
@@ -147,7 +145,7 @@ class _Stream:
         return _Event(self)
 
     def begin_capture(self) -> None:
-        # In the default mode, an allocation in any other thread would fail, and spoil the capture too.
+        # In the default mode, an allocation in any other thread would fail and invalidate the capture.
         mode = cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL
         self.calls.check(cu.cuStreamBeginCapture(self.native, mode), "capturing")
         self.capturing = True
@@ -155,7 +153,7 @@ class _Stream:
     def end_capture(self) -> "_Graph | None":
         self.capturing = False
         status, captured = cu.cuStreamEndCapture(self.native)
-        if status == cu.CUresult.CUDA_ERROR_STREAM_CAPTURE_WRONG_THREAD:  # No fault of the work, and not ended.
+        if status == cu.CUresult.CUDA_ERROR_STREAM_CAPTURE_WRONG_THREAD:  # The caller's bug: the capture is still open.
             raise self.calls.error(status, "capturing")
         if not status:
             status, executable = _instantiate(captured, 0)
@@ -188,12 +186,12 @@ class _Event:
         self._native = stream.calls.check(cu.cuEventCreate(0), "creating an event")
 
     def record(self) -> None:
-        # Without the flag a captured event only orders work, and has no time. Outside a capture the flag is an error.
+        # A captured event records a time only with this flag. Outside a capture, the flag is an error.
         flags = _EVENT_RECORD_EXTERNAL if self._stream.capturing else 0
         if status := cu.cuEventRecordWithFlags(self._native, self._stream.native, flags)[0]:
             raise self._stream.calls.error(status, "recording an event")
 
-    def ms_since(self, earlier: Event) -> float:
+    def ms_since(self, earlier: CudaEvent) -> float:
         assert isinstance(earlier, _Event)
         return float(self._stream.calls.check(cu.cuEventElapsedTime(earlier._native, self._native), "reading an event"))
 

@@ -1,10 +1,12 @@
-"""What the TensorRT backend needs of CUDA.
+"""The CUDA operations that the TensorRT backend needs.
 
-Everything lives on a GPU's primary context, which TensorRT uses too. Any thread may use any object, one thread at a
-time, inside `with device:`. Nothing is freed by garbage collection: call `close`, once, inside `with device:`.
-A failure raises what `errors.cuda_error` makes. After a fatal one, `with device:` and `close` may still be called.
+Every object belongs to a GPU's primary context, which TensorRT uses too. Use an object from one thread at a time,
+inside `with device:`. Garbage collection frees nothing: call `close` once, also inside `with device:`. Failures raise
+the errors of `libcuda.cuda_error`. After a fatal error, `with device:` and `close` may still be called.
 """
 
+import threading
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -20,11 +22,11 @@ class Gpu:
     name: str
     capability: tuple[int, int]
     memory_bytes: int
-    integrated: bool  # It shares the processor's memory, as on a Jetson.
+    integrated: bool  # The GPU shares the CPU's memory, as on a Jetson.
 
 
-class Memory(Protocol):
-    """`address` is the GPU's."""
+class DeviceMemory(Protocol):
+    """An allocation. `address` is a device pointer."""
 
     @property
     def address(self) -> int: ...
@@ -32,35 +34,32 @@ class Memory(Protocol):
     def close(self) -> None: ...
 
 
-class PinnedMemory(Memory, Protocol):
-    """Page-locked, and mapped so that the GPU reaches it at `address`. Drop every view of `array` before `close`."""
+class PinnedMemory(DeviceMemory, Protocol):
+    """Page-locked host memory, mapped for the GPU at `address`. Drop every view of `array` before `close`."""
 
     @property
     def array(self) -> Bytes: ...
 
 
-class Graph(Protocol):
+class CudaGraph(Protocol):
     def launch(self) -> None:
-        """Queue the captured work again, on the stream that captured it."""
-        ...
+        """Enqueue the captured work on the stream that captured it."""
 
     def close(self) -> None: ...
 
 
-class Event(Protocol):
+class CudaEvent(Protocol):
     def record(self) -> None:
-        """Mark this point of the stream that made the event."""
-        ...
+        """Record the event on the stream that created it."""
 
-    def ms_since(self, earlier: "Event") -> float:
-        """After both were recorded and the stream was synchronized."""
-        ...
+    def ms_since(self, earlier: "CudaEvent") -> float:
+        """Return the elapsed time. Both events must be recorded, and the stream synchronized."""
 
     def close(self) -> None: ...
 
 
-class Stream(Protocol):
-    """It does not wait for the default stream. Copies are queued; their arrays are non-empty views of pinned memory."""
+class CudaStream(Protocol):
+    """A non-blocking stream. Copies are asynchronous, and take non-empty views of pinned memory."""
 
     @property
     def handle(self) -> int: ...
@@ -70,68 +69,62 @@ class Stream(Protocol):
     def download(self, target: Bytes, address: int) -> None: ...
 
     def synchronize(self) -> None:
-        """Other Python threads run meanwhile."""
-        ...
+        """Wait for the enqueued work, with the GIL released."""
 
-    def create_event(self) -> Event: ...
+    def create_event(self) -> CudaEvent: ...
 
     def begin_capture(self) -> None:
-        """Record what is queued instead of running it. Only where the device has `graphs`.
+        """Start capturing a CUDA graph. The device must have `graphs`.
 
-        This same thread must call `end_capture`, even if queueing raises, as it does once a capture is spoilt. To
-        allocate or free memory in this thread spoils it; other threads may do as they like.
+        The same thread must call `end_capture`, even if enqueueing raises, as it does in an invalidated capture.
+        Allocating or freeing memory in this thread invalidates the capture. Other threads are not restricted.
         """
-        ...
 
-    def end_capture(self) -> Graph | None:
-        """None if something could not be captured. Either way the stream works as before."""
-        ...
+    def end_capture(self) -> CudaGraph | None:
+        """Return the graph, or None if the work could not be captured. The stream stays usable either way."""
 
     def close(self) -> None: ...
 
 
-class Device(Protocol):
+class CudaDevice(Protocol):
     @property
     def gpu(self) -> Gpu: ...
 
     @property
     def graphs(self) -> bool:
-        """Whether its streams can capture."""
-        ...
+        """Whether the CUDA library can capture CUDA graphs."""
 
     def __enter__(self) -> None:
         """Make the primary context current in this thread. Blocks may nest."""
-        ...
 
     def __exit__(self, *exception: object) -> None:
         """Restore the context that was current before."""
-        ...
 
     def free_bytes(self) -> int: ...
 
-    def allocate(self, size: int) -> Memory:
-        """`size` is at least 1, and the address a multiple of 256."""
-        ...
+    def allocate(self, size: int) -> DeviceMemory:
+        """Allocate at least 1 byte of device memory, aligned to 256 bytes."""
 
     def allocate_pinned(self, size: int) -> PinnedMemory: ...
 
-    def create_stream(self) -> Stream: ...
+    def create_stream(self) -> CudaStream: ...
 
 
-class Driver(Protocol):
-    @property
-    def name(self) -> str:
-        """The library and its version."""
-        ...
+class CudaDriver:
+    """The GPUs that one CUDA library sees. `cuda_version` is the newest that the installed driver supports."""
 
-    @property
-    def cuda_version(self) -> tuple[int, int]:
-        """The newest CUDA that the installed driver runs."""
-        ...
+    def __init__(
+        self, name: str, cuda_version: tuple[int, int], gpus: Iterable[Gpu], open_device: Callable[[Gpu], CudaDevice]
+    ) -> None:
+        self.name, self.cuda_version, self.gpus = name, cuda_version, tuple(gpus)
+        self._open_device = open_device
+        self._opened: dict[Gpu, CudaDevice] = {}
+        self._lock = threading.Lock()
 
-    @property
-    def gpus(self) -> tuple[Gpu, ...]: ...
-
-    def device(self, index: int) -> Device:
-        """The same object each time. Its primary context is retained on first use, for the life of the process."""
-        ...
+    def device(self, index: int) -> CudaDevice:
+        """Return the one object for this GPU. The first call retains its primary context until the process exits."""
+        gpu = self.gpus[index]
+        with self._lock:
+            if gpu not in self._opened:  # Open lazily: a CUDA context takes a lot of GPU memory.
+                self._opened[gpu] = self._open_device(gpu)
+            return self._opened[gpu]

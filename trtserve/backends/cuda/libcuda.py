@@ -1,21 +1,35 @@
-"""The NVIDIA driver's own library, for the few calls that a binding lacks or gets wrong."""
+"""Call the driver library through ctypes where a binding falls short, and turn CUDA statuses into errors."""
 
 import ctypes
 import sys
 
-from trtserve.backends.cuda.errors import cuda_error
-from trtserve.core.errors import ExecutionError
+from trtserve.core.errors import DeviceLostError, ExecutionError, OutOfMemoryError
 
 DRIVER_FILE = "nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"
 _LAST_STATUS = 999
 
 STREAM_NON_BLOCKING = 1
-PINNED_PORTABLE_AND_MAPPED = 3
-ALIGNMENT = 256  # TensorRT demands it. CUDA promises it of device memory, but not of pinned memory.
+PINNED_FLAGS = 3  # CU_MEMHOSTALLOC_PORTABLE | CU_MEMHOSTALLOC_DEVICEMAP
+ALIGNMENT = 256  # TensorRT requires it. CUDA guarantees it for device memory, but not for pinned memory.
+OUT_OF_MEMORY = 2
+FATAL = frozenset(
+    {226, 700, 702, 710, 714, 715, 716, 717, 718, 719, 721, 810, 911}  # cuda.h 13.5 says that all later work fails.
+    | {214, 220}  # Uncorrectable ECC and NVLink errors: the memory's contents cannot be trusted.
+    | {709}  # Other code reset the primary context, which destroyed every engine.
+)
+
+
+def cuda_error(code: int, name: str, doing: str) -> ExecutionError:
+    """Make the error for a CUDA status. `doing` completes the sentence "CUDA failed while ..."."""
+    if code == OUT_OF_MEMORY:
+        return OutOfMemoryError(f"the GPU ran out of memory while {doing}")
+    if code in FATAL:
+        return DeviceLostError(f"CUDA failed while {doing} ({name}), and cannot recover: start the process again")
+    return ExecutionError(f"CUDA failed while {doing} ({name}): `trtserve doctor --self-test` checks this machine")
 
 
 class Libcuda:
-    """Raises OSError where no driver is installed. Each `cu...` function returns a status."""
+    """The driver library, whose `cu...` functions return a status. Creating it raises OSError without a driver."""
 
     def __init__(self) -> None:
         self.releasing_gil = ctypes.CDLL(DRIVER_FILE)

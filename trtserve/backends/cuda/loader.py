@@ -1,4 +1,4 @@
-"""Find a library that reaches CUDA, or say why there is none and what to do."""
+"""Load cuda-bindings or pycuda, or explain why neither works and how to fix that."""
 
 import importlib
 import os
@@ -10,10 +10,10 @@ from trtserve.core.errors import ExecutionError, UnavailableError
 from trtserve.core.machine import is_jetson
 
 if TYPE_CHECKING:
-    from trtserve.backends.cuda.interface import Driver
+    from trtserve.backends.cuda.interface import CudaDriver
 
 _CHOICE = "TRTSERVE_CUDA"
-# In order of preference: our module for each library, and the modules that are missing if it is not installed.
+# In order of preference: our module for each library, and the imports that fail if the library is not installed.
 _LIBRARIES = {
     "cuda-bindings": ("trtserve.backends.cuda.bindings", ("cuda", "cuda.cuda")),
     "pycuda": ("trtserve.backends.cuda.pycuda_driver", ("pycuda",)),
@@ -21,11 +21,11 @@ _LIBRARIES = {
 _STUB_LIBRARY, _NO_DEVICE, _DRIVER_MISMATCH = 34, 100, 803
 
 _lock = threading.Lock()
-_loaded: "Driver | None" = None
+_loaded: "CudaDriver | None" = None
 
 
-def load_driver() -> "Driver":
-    """The same driver each time, with at least one GPU. A failure is an `UnavailableError`, and is not remembered."""
+def load_driver() -> "CudaDriver":
+    """Return the process's driver, which has at least one GPU. Raise UnavailableError otherwise; a retry may work."""
     global _loaded
     with _lock:
         if _loaded is None:
@@ -33,18 +33,18 @@ def load_driver() -> "Driver":
         return _loaded
 
 
-def _load() -> "Driver":
-    demanded = os.environ.get(_CHOICE)
-    if demanded and demanded not in _LIBRARIES:
-        raise UnavailableError(f"{_CHOICE} is {demanded!r}: set it to {' or '.join(_LIBRARIES)}, or unset it")
+def _load() -> "CudaDriver":
+    requested = os.environ.get(_CHOICE)
+    if requested and requested not in _LIBRARIES:
+        raise UnavailableError(f"{_CHOICE} is {requested!r}: set it to {' or '.join(_LIBRARIES)}, or unset it")
     libcuda = _start_libcuda()
     problems = []
-    for library in [demanded] if demanded else _LIBRARIES:
+    for library in [requested] if requested else _LIBRARIES:
         try:
             return _open(library, libcuda)
         except UnavailableError as problem:
             problems.append(str(problem))
-    if demanded == "pycuda":
+    if requested == "pycuda":
         remedy = (
             f"build it for this CUDA with `pip install --force-reinstall --no-cache-dir pycuda`, or unset {_CHOICE}"
         )
@@ -54,7 +54,7 @@ def _load() -> "Driver":
 
 
 def _start_libcuda() -> Libcuda:
-    """Before any binding, because each fails in its own way without a driver, and installing one would not help."""
+    """Initialize the driver before any binding, so that a missing driver is not reported as a broken binding."""
     try:
         libcuda = Libcuda()
     except OSError:
@@ -82,11 +82,11 @@ def _remedy_for_start(status: int) -> str:
     return "check that `nvidia-smi` lists one"
 
 
-def _open(library: str, libcuda: Libcuda) -> "Driver":
+def _open(library: str, libcuda: Libcuda) -> "CudaDriver":
     ours, theirs = _LIBRARIES[library]
     try:
         module = importlib.import_module(ours)
-    except Exception as failure:  # A native module that was built for another NumPy or CUDA raises all sorts.
+    except Exception as failure:  # A module that was built for another NumPy or CUDA can raise any exception.
         absent = isinstance(failure, ModuleNotFoundError) and failure.name in theirs
         raise UnavailableError(f"{library} {'is not installed' if absent else f'does not load ({failure})'}") from None
     major, minor = libcuda.cuda_version()
@@ -95,8 +95,8 @@ def _open(library: str, libcuda: Libcuda) -> "Driver":
             f"{library} {module.VERSION} is for CUDA {module.BUILT_FOR_CUDA} but the driver is for {major}.{minor}"
         )
     try:
-        driver: Driver = module.open_driver(libcuda)
-    except (ExecutionError, RuntimeError) as failure:  # cuda-bindings raises the latter for a function that is missing.
+        driver: CudaDriver = module.open_driver(libcuda)
+    except (ExecutionError, RuntimeError) as failure:  # cuda-bindings raises RuntimeError for a missing function.
         raise UnavailableError(f"{library} {module.VERSION} does not start ({failure})") from None
     if not driver.gpus:
         raise UnavailableError(f"{library} finds no GPU")

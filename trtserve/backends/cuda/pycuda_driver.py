@@ -1,7 +1,7 @@
-"""The CUDA interface on pycuda, which has no graphs.
+"""The CUDA interface on pycuda, which does not support CUDA graphs.
 
-pycuda keeps a context stack of its own, and aborts the process if a thread ends while that is not empty, as a daemon
-thread does at exit. So `with device:` pushes on CUDA's stack alone, and pycuda's is used only to make and free objects.
+pycuda keeps its own context stack, and aborts the process if a thread ends while it is not empty, as a daemon thread
+does at exit. So `with device:` pushes only on CUDA's stack, and pycuda's is used only to create and free objects.
 """
 
 import ctypes
@@ -13,10 +13,8 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from trtserve.backends.cuda.devices import Devices
-from trtserve.backends.cuda.errors import cuda_error
-from trtserve.backends.cuda.interface import Bytes, Driver, Event, Gpu
-from trtserve.backends.cuda.libcuda import ALIGNMENT, PINNED_PORTABLE_AND_MAPPED, STREAM_NON_BLOCKING, Libcuda
+from trtserve.backends.cuda.interface import Bytes, CudaDriver, CudaEvent, Gpu
+from trtserve.backends.cuda.libcuda import ALIGNMENT, PINNED_FLAGS, STREAM_NON_BLOCKING, Libcuda, cuda_error
 from trtserve.core.errors import DeviceLostError, ExecutionError
 
 cu: Any = importlib.import_module("pycuda.driver")
@@ -29,13 +27,13 @@ _held: dict[int, object] = {}
 ctypes.pythonapi.Py_IncRef(ctypes.py_object(_held))
 
 
-def open_driver(libcuda: Libcuda) -> Driver:
+def open_driver(libcuda: Libcuda) -> CudaDriver:
     try:
         cu.init()
         gpus = [_describe(index) for index in range(cu.Device.count())]
     except cu.Error as failure:
         raise _translate(libcuda, failure, "describing the GPUs") from None
-    return Devices(f"pycuda {VERSION}", libcuda.cuda_version(), gpus, partial(_Device, libcuda))
+    return CudaDriver(f"pycuda {VERSION}", libcuda.cuda_version(), gpus, partial(_Device, libcuda))
 
 
 def _describe(index: int) -> Gpu:
@@ -45,7 +43,7 @@ def _describe(index: int) -> Gpu:
 
 
 def _translate(libcuda: Libcuda, failure: Exception, doing: str) -> ExecutionError:
-    """pycuda drops the status, and its classes mix fatal errors with others. It keeps the driver's description."""
+    """Recover the CUDA status from the message. pycuda drops it, and its classes mix fatal errors with others."""
     status = libcuda.status_described_as(str(failure).partition(" failed: ")[2])
     return cuda_error(0, str(failure), doing) if status is None else libcuda.error(status, doing)
 
@@ -109,7 +107,7 @@ class _Device:
         with self._on_pycudas_stack("freeing a resource"):
             native = _held.pop(key)
             if isinstance(native, np.ndarray):
-                native.base.free()  # type: ignore[union-attr]  # Now, whatever views of it remain.
+                native.base.free()  # type: ignore[union-attr]  # Free it now, even if views remain.
             del native  # Its destructor is the only way to free a stream or an event.
 
     @contextmanager
@@ -121,7 +119,7 @@ class _Device:
                 yield
             finally:
                 cu.Context.pop()
-                set_current(self._handle)  # If the program uses pycuda too, the pop has put its context in our place.
+                set_current(self._handle)  # If the application also uses pycuda, the pop made its context current.
         except cu.Error as failure:
             raise self.error(failure, doing) from None
 
@@ -144,7 +142,7 @@ class _Memory(_Resource):
 class _PinnedMemory(_Resource):
     def __init__(self, device: _Device, size: int) -> None:
         doing = f"allocating {size} bytes of pinned memory"
-        create = partial(cu.pagelocked_empty, size + ALIGNMENT - 1, np.uint8, mem_flags=PINNED_PORTABLE_AND_MAPPED)
+        create = partial(cu.pagelocked_empty, size + ALIGNMENT - 1, np.uint8, mem_flags=PINNED_FLAGS)
         super().__init__(device, create, doing)
         try:
             mapped = int(self.native.base.get_device_pointer())
@@ -157,7 +155,7 @@ class _PinnedMemory(_Resource):
         self.array: Bytes = self.native[padding : padding + size]
 
     def close(self) -> None:
-        del self.array  # A later use is then an exception rather than a crash.
+        del self.array  # A later use then raises an exception instead of crashing.
         super().close()
 
 
@@ -205,7 +203,7 @@ class _Event(_Resource):
         except cu.Error as failure:
             raise self.device.error(failure, "recording an event") from None
 
-    def ms_since(self, earlier: Event) -> float:
+    def ms_since(self, earlier: CudaEvent) -> float:
         assert isinstance(earlier, _Event)
         try:
             return float(self.native.time_since(earlier.native))

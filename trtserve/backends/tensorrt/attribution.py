@@ -1,4 +1,4 @@
-"""From TensorRT's layers back to the user's nodes, through the inspector's metadata or else the layers' names."""
+"""Map TensorRT's layers back to the user's nodes, using the inspector's metadata or else the layers' names."""
 
 import json
 import re
@@ -18,7 +18,7 @@ _SEPARATORS = re.compile("[\x1e\x1f]")
 _SUBGRAPH = re.compile(r"\{ForeignNode\[(.*)\]\}")
 _POINTWISE = re.compile(r"PWN\((.*)\)")
 _REFORMAT = re.compile(r"Reformatting CopyNode| copy$| (?:from|to) nvm$")
-_WAITS_FOR_DLA = " from nvm"  # A loadable's own layer only submits the work. Its time shows where its result is read.
+_WAITS_FOR_DLA = " from nvm"  # A DLA loadable's layer only submits work. Its time appears in the layer that reads it.
 
 
 @dataclass(frozen=True)
@@ -31,21 +31,24 @@ class EngineLayer:
         return "DLA" in self.kind.upper()
 
 
-def read_layers(description: str) -> dict[str, EngineLayer]:
-    """From the inspector's JSON. Its two schemas differ only in how they describe tensors, which is not read."""
+EngineLayers = Mapping[str, EngineLayer]
+
+
+def read_layers(description: str) -> EngineLayers:
+    """Parse the engine inspector's JSON. Its two schemas differ only in their tensors, which are not read here."""
     try:
-        listed = json.loads(description, strict=False)["Layers"]  # The separators are written raw.
+        listed = json.loads(description, strict=False)["Layers"]  # The metadata has unescaped control characters.
         return {
             each["Name"]: EngineLayer(str(each.get("LayerType", "")), str(each.get("Metadata", "")))
             for each in listed
-            if isinstance(each, dict)  # A plan that was built without details lists bare names.
+            if isinstance(each, dict)  # A plan without detailed profiling verbosity lists only names.
         }
     except (ValueError, KeyError, TypeError):
         return {}
 
 
 def tagged_names(metadata: str, known: Mapping[str, object]) -> list[str]:
-    """The names in a run of `[ONNX Layer: NAME]`. Properties may follow a name, behind bars."""
+    """Return the node names in a series of `[ONNX Layer: NAME]` tags, without any ` | property` suffixes."""
     names = []
     for part in _SEPARATORS.split(metadata):
         if part.startswith(_MARK) and part.endswith("]"):
@@ -57,7 +60,7 @@ def tagged_names(metadata: str, known: Mapping[str, object]) -> list[str]:
 
 
 def steps_of(name: str, layer: EngineLayer, settings: Settings) -> list[str]:
-    """The nodes of the parsed graph that one of the engine's layers stands for."""
+    """Return the nodes of the parsed graph that one engine layer implements."""
     steps = settings.steps
     if layer.kind.lower() == "reformat" and _REFORMAT.search(name):
         return []
@@ -77,11 +80,11 @@ def _in_name(name: str, steps: Mapping[str, object]) -> list[str]:
 
 
 def attribute(
-    times: Mapping[str, Sequence[float]], layers: Mapping[str, EngineLayer], settings: Settings
+    times: Mapping[str, Sequence[float]], layers: EngineLayers, settings: Settings
 ) -> tuple[tuple[LayerTime, ...], tuple[tuple[float, ...], ...]]:
-    """Rows in running order, with each of the user's nodes in exactly one; and each row's time in each run.
+    """Return profile rows in execution order, and each row's time in each run. Every node is in exactly one row.
 
-    A node goes to the first layer that names it. A later layer that brings no new node adds its time to that row.
+    A node belongs to the first layer that names it. A later layer with no new node adds its time to that row.
     """
     rows: list[tuple[str, list[str]]] = []
     totals: list[Array] = []
@@ -95,15 +98,16 @@ def attribute(
             continue
         steps = steps_of(name, layer, settings)
         origins = [origin for step in steps for origin in settings.steps[step].origins] if settings.steps else steps
-        fresh = sorted(dict.fromkeys(each for each in origins if each not in row_of), key=lambda n: position.get(n, 0))
-        if origins and not fresh and not layer.on_dla:
+        new_nodes = [each for each in dict.fromkeys(origins) if each not in row_of]
+        new_nodes.sort(key=lambda node: position.get(node, 0))
+        if origins and not new_nodes and not layer.on_dla:
             totals[row_of[origins[0]]] += ms
             continue
         last_loadable = len(rows) if layer.on_dla else last_loadable
-        row_of.update(dict.fromkeys(fresh, len(rows)))
+        row_of.update(dict.fromkeys(new_nodes, len(rows)))
         is_reformat = bool(steps) or layer.kind.lower() == "reformat" or _REFORMAT.search(name)
-        title = _title(fresh) or (f"(reformat {name})" if is_reformat and settings.steps else name)
-        rows.append((f"DLA: {title}" if layer.on_dla else title, fresh))
+        title = _title(new_nodes) or (f"(reformat {name})" if is_reformat and settings.steps else name)
+        rows.append((f"DLA: {title}" if layer.on_dla else title, new_nodes))
         totals.append(ms)
     taken: set[str] = set()
     result = [
@@ -121,7 +125,7 @@ def _title(nodes: list[str]) -> str:
 
 
 def name_the_node(message: str, settings: Settings) -> str:
-    """Put the user's node before one of TensorRT's messages, which names a layer as `NAME:` or `Layer NAME`."""
+    """Prefix a TensorRT message with the user's node, if it names a layer as `NAME:` or `Layer NAME`."""
     found = []
     for name, step in settings.steps.items():
         if step.origins and name in message:

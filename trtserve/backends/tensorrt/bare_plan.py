@@ -1,15 +1,15 @@
-"""Load a plan that another tool built. It has no manifest, so TensorRT is asked what it takes and gives."""
+"""Load a plan that another tool built. It has no manifest, so its inputs and outputs are read from TensorRT."""
 
 import math
 from dataclasses import replace
 
 from trtserve.backends.base import LoadOptions
-from trtserve.backends.cuda.interface import Device
+from trtserve.backends.cuda.interface import CudaDevice
 from trtserve.backends.tensorrt import payload as members
 from trtserve.backends.tensorrt.executable import TensorRtExecutable
 from trtserve.backends.tensorrt.io_tensors import stored_type, tensor_names
-from trtserve.backends.tensorrt.library import Library
-from trtserve.backends.tensorrt.loaded import LoadedPlan
+from trtserve.backends.tensorrt.library import TensorRtLibrary
+from trtserve.backends.tensorrt.loaded_plan import LoadedPlan
 from trtserve.core.blob import Files
 from trtserve.core.errors import EngineError
 from trtserve.core.info import TIMING_ONLY, EngineInfo
@@ -18,17 +18,22 @@ from trtserve.core.tensors import TensorSpec
 
 
 def load_bare(
-    library: Library, devices: list[Device], payload: Files, info: EngineInfo, options: LoadOptions, origin: str
+    library: TensorRtLibrary,
+    devices: list[CudaDevice],
+    payload: Files,
+    info: EngineInfo,
+    options: LoadOptions,
+    origin: str,
 ) -> tuple[TensorRtExecutable, EngineInfo]:
     plan = LoadedPlan(library, devices[0], payload[members.PLAN].read(), info, members.Settings(), options, origin)
     with plan.device:
         if library.release.has_implicit_batch(plan.engine):
             raise EngineError(f"{origin} has an implicit batch, from Caffe or UFF: build it again from an ONNX model")
-        info = _described(plan, info, origin)
+        info = _with_io_tensors(plan, info, origin)
     return TensorRtExecutable(library, devices, payload, info, options, origin, plan), info
 
 
-def _described(plan: LoadedPlan, info: EngineInfo, origin: str) -> EngineInfo:
+def _with_io_tensors(plan: LoadedPlan, info: EngineInfo, origin: str) -> EngineInfo:
     inputs, outputs = (
         tuple(
             TensorSpec(name, stored_type(plan, name, origin), shape, ("",) * len(shape))
@@ -44,7 +49,7 @@ def _described(plan: LoadedPlan, info: EngineInfo, origin: str) -> EngineInfo:
         ranges[spec.name] = ShapeRange(*map(tuple, bounds))
         if plan.engine.is_shape_inference_io(spec.name):
             held = ShapeRange(*plan.library.release.profile_values(plan.engine, spec.name))
-            values |= {spec.name: held} if len(held.min) == math.prod(shape) else {}  # 8.6 cuts them short.
+            values |= {spec.name: held} if len(held.min) == math.prod(shape) else {}  # TensorRT 8.6 truncates them.
     profiles = plan.engine.num_optimization_profiles
     notes = (f"only the first of its {profiles} optimization profiles is used",) if profiles > 1 else ()
     if plan.engine.name == members.TIMING_ONLY_NAME:

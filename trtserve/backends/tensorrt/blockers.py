@@ -1,4 +1,4 @@
-"""Everything that stops a TensorRT build, found before the slow part. TensorRT itself often tells only the first."""
+"""Find every problem that blocks a TensorRT build, before the slow part. TensorRT often reports only the first."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -8,11 +8,12 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from trtserve.backends.tensorrt.parsing import Parsed
-from trtserve.backends.tensorrt.release import Release
+from trtserve.backends.tensorrt.parsing import ParsedNetwork
+from trtserve.backends.tensorrt.release import TensorRtRelease
 from trtserve.core.errors import BlockedError, InputError
 from trtserve.core.gpu_options import parse_shape_values
 from trtserve.core.info import EngineInfo
+from trtserve.core.option_names import option
 from trtserve.core.shapes import OPEN
 from trtserve.core.text import listed, quoted
 from trtserve.graph.dynamic_shapes.bounds import how_to_bound, unbounded_inputs
@@ -23,23 +24,8 @@ from trtserve.graph.shape_inference.inference import nested_facts
 from trtserve.graph.walk import subgraphs_of
 
 _MAX_LISTED = 40
-_WITHOUT_IT = "export the model without it, or load a plugin for it with --plugin FILE"
-_IF_RANKS = "fix the size that decides it with --shapes, or export the model without the If, which a squeeze often adds"
-_QUANTIZED = "start from the FP32 model, with --int8 --calib DATA"
-_NEED_EXACT_INTEGERS = (
-    "Add",
-    "Cast",
-    "Div",
-    "Equal",
-    "Gather",
-    "Identity",
-    "MatMul",
-    "Mod",
-    "Mul",
-    "Pow",
-    "Sub",
-    "Where",
-)
+_ARITHMETIC = ("Add", "Div", "MatMul", "Mod", "Mul", "Pow", "Sub")
+_NEED_EXACT_INTEGERS = (*_ARITHMETIC, "Cast", "Equal", "Gather", "Identity", "Where")
 _HARMLESS_WHEN_IGNORED = ("num_outputs", "noop_with_empty_axes", "saturate", "fmod")
 
 
@@ -51,6 +37,7 @@ class Blocker:
 
 
 def refuse(blockers: list[Blocker], graph: PreparedGraph, who: object) -> None:
+    """Raise one error that lists all the blockers, if there are any. `who` is the TensorRT release or the DLA."""
     if not blockers:
         return
     groups: dict[tuple[str, str, str], dict[str, None]] = defaultdict(dict)
@@ -66,65 +53,70 @@ def refuse(blockers: list[Blocker], graph: PreparedGraph, who: object) -> None:
     raise BlockedError(f"{who} cannot build this model:{listed(lines[:_MAX_LISTED] + more)}")
 
 
-def find_blockers(parsed: Parsed, info: EngineInfo, shape_values: str | None) -> list[Blocker]:
-    """Parses the graph on the way."""
+def find_blockers(parsed: ParsedNetwork, info: EngineInfo, shape_values: str | None) -> list[Blocker]:
+    """Parse the graph, and return the blockers that our own checks and the parser find."""
     release = parsed.library.release
-    wrong_types, blockers = list(_of_types(info, release)), [*_of_shapes(info), *_of_nodes(parsed)]
+    wrong_types, blockers = list(_type_blockers(info, release)), [*_shape_blockers(info), *_node_blockers(parsed)]
     if wrong_types or any(spec.shape is None for spec in info.inputs):  # The parser would stop there.
         return wrong_types + blockers
     errors = parsed.parse()
-    known = {each.node for each in blockers} | {node for each in blockers for node in _around(each.node, parsed.graph)}
+    known = {each.node for each in blockers} | {
+        node for each in blockers for node in _enclosing_nodes(each.node, parsed.graph)
+    }
     remedy = "export the model with another operator or opset there, or use a newer TensorRT"
     blockers += [Blocker(node, reason, remedy) for node, reason in errors if not blockers or node not in known]
-    return blockers if errors else [*blockers, *_of_shape_tensors(parsed, info, shape_values)]
+    return blockers if errors else [*blockers, *_shape_tensor_blockers(parsed, info, shape_values)]
 
 
-def _around(node: ir.Node | None, graph: PreparedGraph) -> list[ir.Node]:
-    """The If or Loop that holds a node. The parser blames that too."""
+def _enclosing_nodes(node: ir.Node | None, graph: PreparedGraph) -> list[ir.Node]:
+    """Return the top-level If or Loop that contains a node, which the parser also reports as failed."""
     if node is None or node.graph is graph.model.graph:
         return []
     return [top for top in graph.model.graph if any(node in body.all_nodes() for body in subgraphs_of(top))]
 
 
-def _of_types(info: EngineInfo, release: Release) -> Iterator[Blocker]:
+def _type_blockers(info: EngineInfo, release: TensorRtRelease) -> Iterator[Blocker]:
     for role, specs in (("input", info.inputs), ("output", info.outputs)):
         for spec in specs:
             if release.stored_type(spec.dtype) is None:
-                remedy = "export the model with int32 or float32 there, or use --backend cpu"
+                remedy = f"export the model with int32 or float32 there, or use {option('backend', 'cpu')}"
                 yield Blocker(None, f"{role} {spec.name!r} is {spec.dtype}, a type that it lacks", remedy)
 
 
-def _of_shapes(info: EngineInfo) -> Iterator[Blocker]:
+def _shape_blockers(info: EngineInfo) -> Iterator[Blocker]:
     if names := [spec.name for spec in unbounded_inputs(info)]:
         yield Blocker(None, f"it needs an upper bound on every size of input {quoted(names)}", how_to_bound(info))
 
 
-def _of_shape_tensors(parsed: Parsed, info: EngineInfo, shape_values: str | None) -> Iterator[Blocker]:
+def _shape_tensor_blockers(parsed: ParsedNetwork, info: EngineInfo, shape_values: str | None) -> Iterator[Blocker]:
     given = parse_shape_values(shape_values)
-    deciding = [spec for spec, tensor in zip(info.inputs, parsed.inputs(), strict=True) if tensor.is_shape_tensor]
-    for spec in deciding:
+    shape_tensors = [spec for spec, tensor in zip(info.inputs, parsed.inputs(), strict=True) if tensor.is_shape_tensor]
+    for spec in shape_tensors:
         count = spec.shape[0] if spec.shape else 1
         if spec.shape and (len(spec.shape) > 1 or count == OPEN):
             reason = f"input {spec.name!r} decides a shape, so it must be a scalar or a list of fixed length"
-            yield Blocker(None, reason, "fix its length with --shapes")
+            yield Blocker(None, reason, f"fix its length with {option('shapes')}")
         elif spec.name not in given or len(given[spec.name].min) != count:
             example = f"{spec.name}:{'x'.join(['1'] * count)}..{'x'.join(['64'] * count)}"
             reason = f"input {spec.name!r} decides a shape, so it needs bounds on its {count} value(s)"
-            yield Blocker(None, reason, f"give them as in --shape-values {example}")
-    if idle := [name for name in given if name not in {spec.name for spec in deciding}]:
-        raise InputError(f"--shape-values names {quoted(idle)}, which is no input that decides a shape: leave it out")
+            yield Blocker(None, reason, f"give them as in {option('shape_values', example)}")
+    if unknown := [name for name in given if name not in {spec.name for spec in shape_tensors}]:
+        raise InputError(f"{option('shape_values')} names {quoted(unknown)}, which is not a shape tensor: leave it out")
 
 
-def _of_nodes(parsed: Parsed) -> Iterator[Blocker]:
+def _node_blockers(parsed: ParsedNetwork) -> Iterator[Blocker]:
     release, model = parsed.library.release, parsed.graph.model
     plugins, facts = release.plugin_names(), None
+    requantize = f"start from the FP32 model, with {option('int8', True)} {option('calib', 'DATA')}"
     for node in model.graph.all_nodes():
         is_built_in = parsed.parser.supports_operator(node.op_type)
         if node.op_type in release.unbuildable_operators:
-            yield Blocker(node, "it lacks this operator", "do that step outside the model, or use --backend tensorrt")
+            remedy = f"do that step outside the model, or use {option('backend', 'tensorrt')}"
+            yield Blocker(node, "it lacks this operator", remedy)
         elif not is_built_in and node.op_type not in plugins:
             is_integer = "QLinear" in node.op_type or "Integer" in node.op_type or "Quantize" in node.op_type
-            yield Blocker(node, "it lacks this operator", _QUANTIZED if is_integer else _WITHOUT_IT)
+            remedy = f"export the model without it, or load a plugin for it with {option('plugins', 'FILE')}"
+            yield Blocker(node, "it lacks this operator", requantize if is_integer else remedy)
         elif is_built_in and node.domain and onnx.defs.has(node.op_type):
             reason = f"it ignores domains, and would take {operator_of(node)} for ONNX's own {node.op_type}"
             yield Blocker(node, reason, "export the model with standard operators")
@@ -134,34 +126,31 @@ def _of_nodes(parsed: Parsed) -> Iterator[Blocker]:
             if any(
                 None not in pair and len({len(each or ()) for each in pair}) > 1 for pair in zip(*shapes, strict=False)
             ):
-                yield Blocker(node, "its branches give results of different rank", _IF_RANKS)
-        elif ignored := _unknown_to(node, model.opset_imports.get("", 0), release.ignores_attributes_after):
+                remedy = f"fix the size that decides it with {option('shapes')}, or export the model without the If"
+                yield Blocker(
+                    node, "its branches give results of different rank", f"{remedy}, often added by a squeeze"
+                )
+        elif ignored := _added_after(node, model.opset_imports.get("", 0), release.ignores_attributes_after):
             remedy = f"export the model at opset {release.ignores_attributes_after}, or use TensorRT 10"
             yield Blocker(node, f"it would ignore {quoted(ignored)}, and give wrong answers", remedy)
     if release.stored_type("int64") != "int64":
-        yield from _of_wide_constants(model.graph)
+        yield from _wide_constant_blockers(model.graph)
     named = {node.name: node for node in model.graph.all_nodes()}
-    yield from (Blocker(named[name], fault, _QUANTIZED) for name, fault in parsed.graph.faults)
+    yield from (Blocker(named[name], fault, requantize) for name, fault in parsed.graph.faults)
 
 
-def _of_wide_constants(graph: ir.Graph) -> Iterator[Blocker]:
-    """The parser clamps them. That is harmless only where they mean "no limit", as at the end of a Slice."""
-    limits = np.iinfo(np.int32)
+def _wide_constant_blockers(graph: ir.Graph) -> Iterator[Blocker]:
+    """Find int64 constants beyond int32, which the parser clamps. That is harmless only as a limit, as in a Slice."""
+    limits, remedy = np.iinfo(np.int32), f"use TensorRT 10, or {option('backend', 'cpu')}"
     for node in graph.all_nodes():
-        for content in map(constant_of, node.inputs if node.op_type in _NEED_EXACT_INTEGERS else ()):
-            if (
-                content is not None
-                and content.dtype == np.int64
-                and ((content < limits.min) | (content > limits.max)).any()
-            ):
-                yield Blocker(
-                    node, "it has no int64, and a constant here is past int32", "use TensorRT 10, or --backend cpu"
-                )
-                break
+        constants = map(constant_of, node.inputs if node.op_type in _NEED_EXACT_INTEGERS else ())
+        integers = (each for each in constants if each is not None and each.dtype == np.int64)
+        if any(((each < limits.min) | (each > limits.max)).any() for each in integers):
+            yield Blocker(node, "it has no int64, and a constant here is past int32", remedy)
 
 
-def _unknown_to(node: ir.Node, opset: int, newest: int | None) -> list[str]:
-    """The attributes and inputs of a node that came with an opset after `newest`."""
+def _added_after(node: ir.Node, opset: int, newest: int | None) -> list[str]:
+    """Return the node's attributes and inputs that were added to ONNX after opset `newest`."""
     if newest is None or opset <= newest or node.domain or not onnx.defs.has(node.op_type, newest):
         return []
     old, new = onnx.defs.get_schema(node.op_type, newest), onnx.defs.get_schema(node.op_type, opset)

@@ -1,10 +1,10 @@
-"""Whether a plan can load here. TensorRT's own refusal quotes internal tags, and some releases crash instead."""
+"""Check that a plan can load on this machine. TensorRT's own error is cryptic, and some releases crash instead."""
 
 import platform
 
 from trtserve.backends.cuda.interface import Gpu
 from trtserve.backends.tensorrt.payload import Settings
-from trtserve.backends.tensorrt.release import RTX, Release, parse_version
+from trtserve.backends.tensorrt.release import RTX, TensorRtRelease, parse_version
 from trtserve.core.errors import MismatchError
 from trtserve.core.info import EngineInfo
 
@@ -23,19 +23,19 @@ def built_for(info: EngineInfo) -> str:
     return words if info.dla_core is None else f"{words}, DLA core {info.dla_core}"
 
 
-def mismatch(info: EngineInfo, origin: str, release: Release, gpu: Gpu, detail: str = "") -> MismatchError:
+def mismatch(info: EngineInfo, origin: str, release: TensorRtRelease, gpu: Gpu, detail: str = "") -> MismatchError:
     found = "{} on {} (compute capability {}.{})".format(release, gpu.name, *gpu.capability)
     return MismatchError(f"{origin} was built for {built_for(info)}, and this machine has {found}{detail}")
 
 
-def check_compatible(info: EngineInfo, settings: Settings, origin: str, release: Release, gpu: Gpu) -> None:
-    """Refuse what cannot work. TensorRT judges the rest."""
+def check_compatible(info: EngineInfo, settings: Settings, origin: str, release: TensorRtRelease, gpu: Gpu) -> None:
+    """Raise MismatchError if the version, GPU or platform cannot work. TensorRT checks the rest as it loads."""
     made = info.built_for
-    theirs, ours = parse_version(made.get(info.backend, ""))[:2], release.version[:2]
+    built, installed = parse_version(made.get(info.backend, ""))[:2], release.version[:2]
     # Only TensorRT knows whether another tool's plan is version compatible.
     may_be_later = settings.version_compatible or info.bare_plan
     capability = parse_version(made.get("compute_capability", "")) or gpu.capability
-    if theirs and theirs != ours and not (may_be_later and theirs < ours):
+    if built and built != installed and not (may_be_later and built < installed):
         raise mismatch(info, origin, release, gpu)
     if capability != gpu.capability and not (settings.hardware_compatible and gpu.capability >= AMPERE):
         raise mismatch(info, origin, release, gpu)

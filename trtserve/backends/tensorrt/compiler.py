@@ -1,4 +1,4 @@
-"""Make the TensorRT payload."""
+"""Build the TensorRT payload: parse the graph, check it, and build the plan."""
 
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
@@ -6,39 +6,40 @@ from pathlib import Path
 from typing import Any
 
 from trtserve.backends.base import CompileJob, LoadOptions
-from trtserve.backends.cuda.interface import Device
+from trtserve.backends.cuda.interface import CudaDevice
 from trtserve.backends.tensorrt import blockers, dla, payload
 from trtserve.backends.tensorrt.attribution import name_the_node, read_layers
 from trtserve.backends.tensorrt.configure import check_options, configure
-from trtserve.backends.tensorrt.edges import with_plain_edges
-from trtserve.backends.tensorrt.library import Library
-from trtserve.backends.tensorrt.loaded import LoadedPlan
+from trtserve.backends.tensorrt.edges import normalize_io
+from trtserve.backends.tensorrt.library import TensorRtLibrary
+from trtserve.backends.tensorrt.loaded_plan import LoadedPlan
 from trtserve.backends.tensorrt.log import is_out_of_memory, reasons
-from trtserve.backends.tensorrt.monitor import Monitor
-from trtserve.backends.tensorrt.narrowing import narrowing_blockers, with_real_precisions
-from trtserve.backends.tensorrt.parsing import Parsed
-from trtserve.backends.tensorrt.release import Release
+from trtserve.backends.tensorrt.monitor import BuildMonitor
+from trtserve.backends.tensorrt.narrowing import narrowing_blockers, with_actual_precisions
+from trtserve.backends.tensorrt.parsing import ParsedNetwork
+from trtserve.backends.tensorrt.release import TensorRtRelease
 from trtserve.backends.tensorrt.timing_cache import TimingCache
 from trtserve.core.blob import Files, MemoryBlob
 from trtserve.core.config import uses_dla, wants_plan
 from trtserve.core.errors import BlockedError, ModelError
 from trtserve.core.gpu_options import parse_shape_values, plugin_paths
 from trtserve.core.info import EngineInfo
+from trtserve.core.option_names import option
 from trtserve.graph.dynamic_shapes.data_dependence import binding_limits
 
 
-def check(library: Library, device: Device | None, job: CompileJob) -> None:
+def check(library: TensorRtLibrary, device: CudaDevice | None, job: CompileJob) -> None:
     with _context(device):
         parsed = _parse(library, device, job)
         if device and uses_dla(job.config) and not job.config.allow_gpu_fallback and parsed.graph.hints:
             blockers.refuse(dla.certain_blockers(parsed, device.gpu, job), parsed.graph, "the DLA")
 
 
-def compile_plan(library: Library, device: Device | None, job: CompileJob) -> tuple[Files, EngineInfo]:
+def compile_plan(library: TensorRtLibrary, device: CudaDevice | None, job: CompileJob) -> tuple[Files, EngineInfo]:
     with _context(device):
         parsed = _parse(library, device, job)
         info = replace(
-            with_real_precisions(library.release, job), shape_values=parse_shape_values(job.config.shape_values)
+            with_actual_precisions(library.release, job), shape_values=parse_shape_values(job.config.shape_values)
         )
         job = replace(job, graph=parsed.graph, info=info)
         if info.timing_only:
@@ -51,15 +52,15 @@ def compile_plan(library: Library, device: Device | None, job: CompileJob) -> tu
     return {payload.PLAN: plan, payload.SETTINGS: MemoryBlob(payload.SETTINGS_JSON.dump_json(settings))}, info
 
 
-def _context(device: Device | None) -> AbstractContextManager[None]:
+def _context(device: CudaDevice | None) -> AbstractContextManager[None]:
     return nullcontext() if device is None else device
 
 
-def _parse(library: Library, device: Device | None, job: CompileJob) -> Parsed:
+def _parse(library: TensorRtLibrary, device: CudaDevice | None, job: CompileJob) -> ParsedNetwork:
     check_options(library.release, device.gpu if device else None, job.config)
     library.load_plugins(plugin_paths(job.config.plugins))
     is_typed_dla = uses_dla(job.config) and job.graph.hints is None
-    parsed = Parsed(library, with_plain_edges(job.graph, job.info, casts_on_host=is_typed_dla), job.config)
+    parsed = ParsedNetwork(library, normalize_io(job.graph, job.info, casts_on_host=is_typed_dla), job.config)
     if device is not None and uses_dla(job.config):
         dla.check_core(parsed, device.gpu, job.config.dla_core or 0)
     found = blockers.find_blockers(parsed, job.info, job.config.shape_values)
@@ -69,7 +70,7 @@ def _parse(library: Library, device: Device | None, job: CompileJob) -> Parsed:
     return parsed
 
 
-def _settings(parsed: Parsed, job: CompileJob) -> payload.Settings:
+def _settings(parsed: ParsedNetwork, job: CompileJob) -> payload.Settings:
     graph, info, options = parsed.graph, job.info, job.config
     inputs = list(zip(info.inputs, parsed.inputs(), strict=True))
     outputs = list(zip({spec.name: spec for spec in info.outputs}.values(), parsed.outputs(), strict=True))
@@ -80,7 +81,7 @@ def _settings(parsed: Parsed, job: CompileJob) -> payload.Settings:
         narrowed={spec.name: dtype for spec, dtype in stored if dtype and dtype != spec.dtype},
         nodes=tuple(node.name or "" for node in graph.source),
         steps={
-            node.name or "": payload.Step(node.op_type, tuple(filter(None, graph.stands_for[node.name or ""])))
+            node.name or "": payload.ParsedNode(node.op_type, tuple(filter(None, graph.stands_for[node.name or ""])))
             for node in graph.model.graph.all_nodes()
         },
         plugins=tuple(Path(path).name for path in plugin_paths(options.plugins)),
@@ -92,7 +93,7 @@ def _settings(parsed: Parsed, job: CompileJob) -> payload.Settings:
 
 
 def _build(
-    parsed: Parsed, config: Any, device: Device | None, job: CompileJob, settings: payload.Settings
+    parsed: ParsedNetwork, config: Any, device: CudaDevice | None, job: CompileJob, settings: payload.Settings
 ) -> MemoryBlob:
     release, log, cache = parsed.library.release, parsed.library.log, None
     if device is not None and job.config.timing_cache and not release.is_rtx:
@@ -102,7 +103,7 @@ def _build(
         mark = log.errors
         return parsed.builder.build_serialized_network(parsed.network, config), log.since(mark, any_thread=True)
 
-    plan, messages = Monitor(release, config).run(build, _context(device), job.build_log)
+    plan, messages = BuildMonitor(release, config).run(build, _context(device), job.build_log)
     if plan is None:
         raise _failure(release, messages, job, settings)
     if cache is not None:
@@ -110,25 +111,24 @@ def _build(
     return MemoryBlob(memoryview(plan).cast("B"))
 
 
-def _failure(release: Release, messages: list[str], job: CompileJob, settings: payload.Settings) -> ModelError:
-    said = name_the_node(reasons(messages), settings)
+def _failure(release: TensorRtRelease, messages: list[str], job: CompileJob, settings: payload.Settings) -> ModelError:
+    reason = name_the_node(reasons(messages), settings)
     if is_out_of_memory(messages):
         return ModelError(
-            f"{release} ran out of GPU memory while building ({said}): stop other work on the GPU, "
-            "or give a smaller --max-batch, or --workspace 1GiB"
+            f"{release} ran out of GPU memory while building ({reason}): stop other work on the GPU, "
+            f"or give a smaller {option('max_batch')}, or {option('workspace', '1GiB')}"
         )
-    failed = f"{release} failed to build this model ({said})"
+    failed = f"{release} failed to build this model ({reason})"
     if job.config.workspace is not None and not uses_dla(job.config):
-        return ModelError(f"{failed}: try a larger --workspace")
-    if "implementation" in said and wants_plan(job.config):
-        return ModelError(
-            f"{failed}: it has no kernel for that node in its precision, so give --layer-precision NODE=fp32"
-        )
-    return BlockedError(f"{failed}: change the model there, or use --backend cpu")
+        return ModelError(f"{failed}: try a larger {option('workspace')}")
+    if "implementation" in reason and wants_plan(job.config):
+        remedy = f"give {option('layer_precision', 'NODE=fp32')}"
+        return ModelError(f"{failed}: it has no kernel for that node in its precision, so {remedy}")
+    return BlockedError(f"{failed}: change the model there, or use {option('backend', 'cpu')}")
 
 
 def _build_for_dla(
-    parsed: Parsed, config: Any, device: Device, job: CompileJob, settings: payload.Settings
+    parsed: ParsedNetwork, config: Any, device: CudaDevice, job: CompileJob, settings: payload.Settings
 ) -> tuple[MemoryBlob, EngineInfo]:
     refused = dla.refused_nodes(parsed, config)
     try:
@@ -138,7 +138,5 @@ def _build_for_dla(
             blockers.refuse(dla.explain_failure(parsed, device.gpu, job, refused), parsed.graph, "the DLA")
         raise
     info = replace(job.info, dla_core=job.config.dla_core)
-    described = LoadedPlan(
-        parsed.library, device, plan.read(), info, settings, LoadOptions(), "the engine"
-    ).describe_layers()
-    return plan, dla.with_placement(parsed, device.gpu, job, refused, read_layers(described), settings)
+    loaded = LoadedPlan(parsed.library, device, plan.read(), info, settings, LoadOptions(), "the engine")
+    return plan, dla.with_placement(parsed, device.gpu, job, refused, read_layers(loaded.describe_layers()), settings)

@@ -1,4 +1,4 @@
-"""From a build's options to TensorRT's configuration."""
+"""Translate a BuilderConfig and a precision plan into TensorRT's IBuilderConfig."""
 
 from typing import Any
 
@@ -6,36 +6,45 @@ from trtserve.backends.base import CompileJob
 from trtserve.backends.cuda.interface import Gpu
 from trtserve.backends.tensorrt.compatibility import AMPERE
 from trtserve.backends.tensorrt.log import reasons, without_noise
-from trtserve.backends.tensorrt.parsing import Parsed, inputs_of, outputs_of
-from trtserve.backends.tensorrt.release import Release
+from trtserve.backends.tensorrt.parsing import ParsedNetwork, inputs_of, outputs_of
+from trtserve.backends.tensorrt.release import TensorRtRelease
 from trtserve.core.config import BuilderConfig, given_flags, uses_dla
 from trtserve.core.errors import InputError, ModelError, UnavailableError
 from trtserve.core.gpu_options import parse_dla_pools, workspace_bytes
+from trtserve.core.option_names import option
 from trtserve.core.shapes import OPEN
 from trtserve.graph.passes.prepare import TypeHints
 
 _DLA_POOLS = {"sram": "DLA_MANAGED_SRAM", "local": "DLA_LOCAL_DRAM", "global": "DLA_GLOBAL_DRAM"}
 _PINNED_TYPES = {"fp32": "FLOAT", "fp16": "HALF"}
-# They only carry values from one place to another, and take no precision of their own.
-_CARRIERS = ("CONDITION", "CONDITIONAL_INPUT", "CONDITIONAL_OUTPUT", "ITERATOR", "LOOP_OUTPUT", "RECURRENCE")
-_DROP = "leave it out; in a rebuild, its --no- form drops it"
-_TF32 = "FP32 products round their operands to TF32's 10 bits on Ampere and later; --no-tf32 forbids that"
+# Control-flow layers only pass values on, so they accept no precision.
+_CONTROL_FLOW_LAYERS = ("CONDITION", "CONDITIONAL_INPUT", "CONDITIONAL_OUTPUT", "ITERATOR", "LOOP_OUTPUT", "RECURRENCE")
 
 
-def check_options(release: Release, gpu: Gpu | None, config: BuilderConfig) -> None:
-    """Refuse what TensorRT would fail on late, or pass over."""
-    portable = given_flags(config, "version_compatible", "hardware_compatible")
-    if release.is_rtx and (idle := given_flags(config, "dla_core", "version_compatible", "hardware_compatible")):
-        raise UnavailableError(f"{release} cannot do {idle}: use --backend tensorrt, or {_DROP}")
+def check_options(release: TensorRtRelease, gpu: Gpu | None, config: BuilderConfig) -> None:
+    """Reject options that TensorRT would silently ignore, or fail on only late in the build."""
+    portable = "version_compatible", "hardware_compatible"
+    if release.is_rtx and (given := given_flags(config, "dla_core", *portable)):
+        remedy = f"use {option('backend', 'tensorrt')}, or {_how_to_drop(config, 'dla_core', *portable)}"
+        raise UnavailableError(f"{release} does not support {given}: {remedy}")
     if release.is_rtx and not isinstance(config.timing_cache, bool):
-        raise InputError(f"{release} times nothing while it builds, so it keeps no --timing-cache: leave it out")
-    if uses_dla(config) and portable:
-        raise InputError(f"a DLA engine is tied to its release and its chip, so it cannot go with {portable}: {_DROP}")
+        raise InputError(
+            f"{release} times no kernels as it builds, so it has no {option('timing_cache')}: leave it out"
+        )
+    if uses_dla(config) and (given := given_flags(config, *portable)):
+        remedy = _how_to_drop(config, *portable)
+        raise InputError(f"a DLA engine is tied to one TensorRT version and chip, so it cannot use {given}: {remedy}")
     if config.hardware_compatible and gpu is not None and (gpu.capability < AMPERE or gpu.integrated):
-        raise UnavailableError(f"--hardware-compatible needs a discrete GPU from Ampere on, not {gpu.name}: {_DROP}")
+        given, remedy = option("hardware_compatible", True), _how_to_drop(config, "hardware_compatible")
+        raise UnavailableError(f"{given} needs a discrete GPU from Ampere on, not {gpu.name}: {remedy}")
 
 
-def configure(parsed: Parsed, gpu: Gpu | None, job: CompileJob) -> Any:
+def _how_to_drop(config: BuilderConfig, *names: str) -> str:
+    negated = (option(name, -1 if name == "dla_core" else False) for name in names if given_flags(config, name))
+    return f"leave it out; in a rebuild, give {' and '.join(negated)}"
+
+
+def configure(parsed: ParsedNetwork, gpu: Gpu | None, job: CompileJob) -> Any:
     release, options = parsed.library.release, job.config
     trt, config, capability = release.trt, parsed.builder.create_builder_config(), gpu.capability if gpu else None
     mark = parsed.library.log.errors
@@ -44,33 +53,35 @@ def configure(parsed: Parsed, gpu: Gpu | None, job: CompileJob) -> Any:
     if options.tf32 is False:
         config.clear_flag(trt.BuilderFlag.TF32)
     elif release.uses_tf32(capability) and _has_fp32_products(job):
-        job.build_log.note(_TF32)
+        remedy = f"{option('tf32', False)} turns that off"
+        job.build_log.note(f"FP32 products round their operands to TF32's 10 bits on Ampere and later; {remedy}")
     if options.opt_level is not None:
         config.builder_optimization_level = options.opt_level
     if (workspace := workspace_bytes(options.workspace)) is not None:
         config.set_memory_pool_limit(trt.MemoryPoolType.WORKSPACE, workspace)
     if options.version_compatible:
         config.set_flag(trt.BuilderFlag.VERSION_COMPATIBLE)
-        job.build_log.note("the engine holds a TensorRT runtime, which is native code: loading needs --allow-host-code")
+        needed = option("allow_host_code", True)
+        job.build_log.note(f"the engine holds a TensorRT runtime, which is native code: loading needs {needed}")
     if options.hardware_compatible:
         config.hardware_compatibility_level = trt.HardwareCompatibilityLevel.AMPERE_PLUS
     if uses_dla(options):
-        aim_at_dla(trt, config, options)
+        target_dla(trt, config, options)
     _add_profile(parsed, config, job)
-    if refusals := without_noise(parsed.library.log.since(mark)):  # Its setters give no other sign.
-        job.build_log.warn(f"{release} passed over a setting ({reasons(refusals)})")
+    if refusals := without_noise(parsed.library.log.since(mark)):  # The setters report errors only in the log.
+        job.build_log.warn(f"{release} ignored a setting ({reasons(refusals)})")
     if parsed.graph.hints is not None:
         mark = parsed.library.log.errors
         _apply_hints(parsed, config, parsed.graph.hints)
         if refusals := without_noise(parsed.library.log.since(mark)):
             raise ModelError(
                 f"{release} refused a precision or a range ({reasons(refusals)}), so the engine would not follow its "
-                "plan: build in FP32, or change that node's precision with --layer-precision"
+                f"precision plan: build in FP32, or change that node's precision with {option('layer_precision')}"
             )
     return config
 
 
-def aim_at_dla(trt: Any, config: Any, options: BuilderConfig) -> None:
+def target_dla(trt: Any, config: Any, options: BuilderConfig) -> None:
     config.default_device_type = trt.DeviceType.DLA
     config.DLA_core = options.dla_core
     if options.allow_gpu_fallback:
@@ -84,7 +95,7 @@ def _has_fp32_products(job: CompileJob) -> bool:
     return any(job.info.precisions.get(job.graph.stands_for[node.name or ""][0]) == "fp32" for node in products)
 
 
-def _add_profile(parsed: Parsed, config: Any, job: CompileJob) -> None:
+def _add_profile(parsed: ParsedNetwork, config: Any, job: CompileJob) -> None:
     inputs = zip(job.info.inputs, parsed.inputs(), strict=True)
     varying = {spec.name: tensor for spec, tensor in inputs if tensor.is_shape_tensor or OPEN in (spec.shape or ())}
     if not varying:
@@ -97,14 +108,14 @@ def _add_profile(parsed: Parsed, config: Any, job: CompileJob) -> None:
     config.add_optimization_profile(profile)
 
 
-def _apply_hints(parsed: Parsed, config: Any, hints: TypeHints) -> None:
+def _apply_hints(parsed: ParsedNetwork, config: Any, hints: TypeHints) -> None:
     trt = parsed.library.release.trt
     for flag, wanted in (("FP16", hints.fp16), ("INT8", hints.int8), ("OBEY_PRECISION_CONSTRAINTS", hints.pins)):
         if wanted:
             config.set_flag(getattr(trt.BuilderFlag, flag))
-    for layer, owners in parsed.owners() if hints.pins else ():
-        pins = {hints.pins[name] for name in owners if name in hints.pins}
-        if pins and layer.type.name not in _CARRIERS:
+    for layer, nodes in parsed.layers_with_nodes() if hints.pins else ():
+        pins = {hints.pins[name] for name in nodes if name in hints.pins}
+        if pins and layer.type.name not in _CONTROL_FLOW_LAYERS:
             _pin(layer, getattr(trt.DataType, _PINNED_TYPES["fp32" if "fp32" in pins else "fp16"]))
     for tensor in (*parsed.inputs(), *(each for layer in parsed.layers() for each in outputs_of(layer))):
         if tensor.name in hints.ranges:
@@ -112,7 +123,7 @@ def _apply_hints(parsed: Parsed, config: Any, hints: TypeHints) -> None:
 
 
 def _pin(layer: Any, data_type: Any) -> None:
-    """A layer that computes indices or shapes refuses a float precision. A comparison has one, and no float result."""
+    """Set a layer's precision. Index and shape layers reject one. A comparison takes one, but has no float output."""
     if all(each.is_shape_tensor and not each.is_execution_tensor for each in outputs_of(layer)):
         return
     results = [index for index in range(layer.num_outputs) if layer.get_output(index).dtype.name == "FLOAT"]
@@ -120,5 +131,7 @@ def _pin(layer: Any, data_type: Any) -> None:
     if results or compares:
         layer.precision = data_type
     for index in results:
-        if data_type.name == "FLOAT" or not layer.get_output(index).is_network_output:  # That keeps its own type.
+        if (
+            data_type.name == "FLOAT" or not layer.get_output(index).is_network_output
+        ):  # Network outputs keep their type.
             layer.set_output_type(index, data_type)

@@ -1,4 +1,4 @@
-"""Make a graph's inputs and outputs what TensorRT's parser takes without renaming or guessing."""
+"""Normalize a graph's inputs and outputs, so that TensorRT's parser neither renames them nor guesses their types."""
 
 from collections import defaultdict
 
@@ -11,8 +11,11 @@ from trtserve.graph.passes.prepare import PreparedGraph, remove_dead_nodes
 from trtserve.graph.shape_inference.inference import Inference
 
 
-def with_plain_edges(graph: PreparedGraph, info: EngineInfo, *, casts_on_host: bool) -> PreparedGraph:
-    """With `casts_on_host`, an edge that only converts to or from FP16 becomes FP16: a DLA cannot convert."""
+def normalize_io(graph: PreparedGraph, info: EngineInfo, *, casts_on_host: bool) -> PreparedGraph:
+    """Return a copy whose outputs are distinct, typed, and each produced by a node.
+
+    With `casts_on_host`, an input or output that is only cast to or from FP16 becomes FP16, because a DLA cannot cast.
+    """
     graph = graph.copy()
     nodes, editor = graph.model.graph, Editor(graph.model)
     distinct = {spec.name: (value, spec) for value, spec in zip(nodes.outputs, info.outputs, strict=True)}
@@ -28,11 +31,11 @@ def with_plain_edges(graph: PreparedGraph, info: EngineInfo, *, casts_on_host: b
         value.type = ir.TensorType(ir.DataType(dtypes.BY_NAME[spec.dtype].onnx))
     drop_loose_names(nodes, info)
     if casts_on_host:
-        _drop_edge_casts(graph, editor)
+        _drop_io_casts(graph, editor)
     return graph
 
 
-def _drop_edge_casts(graph: PreparedGraph, editor: Editor) -> None:
+def _drop_io_casts(graph: PreparedGraph, editor: Editor) -> None:
     nodes, half, facts = graph.model.graph, ir.TensorType(ir.DataType.FLOAT16), Inference(graph.model)
 
     def is_cast(node: ir.Node | None) -> bool:
@@ -55,7 +58,7 @@ def _drop_edge_casts(graph: PreparedGraph, editor: Editor) -> None:
 
 
 def drop_loose_names(graph: ir.Graph, info: EngineInfo) -> None:
-    """TensorRT demands that axes of one name be equal. Exporters reuse names loosely, as differing ranges show."""
+    """Remove dimension names that are used with different ranges: TensorRT requires same-named axes to be equal."""
     spans = defaultdict(set)
     for spec in info.inputs:
         if (limits := info.shape_ranges.get(spec.name)) is not None:

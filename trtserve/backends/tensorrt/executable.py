@@ -7,14 +7,14 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from trtserve.backends.base import LoadOptions, Runner, Stopwatch
-from trtserve.backends.cuda.interface import Device
+from trtserve.backends.base import GpuTimer, LoadOptions, Runner
+from trtserve.backends.cuda.interface import CudaDevice
 from trtserve.backends.tensorrt import payload as members
 from trtserve.backends.tensorrt.attribution import attribute, read_layers
 from trtserve.backends.tensorrt.context import TensorRtContext
-from trtserve.backends.tensorrt.io_tensors import read_ports
-from trtserve.backends.tensorrt.library import Library
-from trtserve.backends.tensorrt.loaded import LoadedPlan
+from trtserve.backends.tensorrt.io_tensors import read_io_tensors
+from trtserve.backends.tensorrt.library import TensorRtLibrary
+from trtserve.backends.tensorrt.loaded_plan import LoadedPlan
 from trtserve.backends.tensorrt.log import subclass
 from trtserve.core.blob import Files
 from trtserve.core.info import EngineInfo
@@ -25,12 +25,12 @@ log = logging.getLogger("trtserve")
 
 
 class TensorRtExecutable:
-    """Each GPU holds the weights once, and each new context goes to the next GPU."""
+    """A loaded TensorRT payload. Each GPU holds the weights once, and contexts are spread over the GPUs round-robin."""
 
     def __init__(
         self,
-        library: Library,
-        devices: Sequence[Device],
+        library: TensorRtLibrary,
+        devices: Sequence[CudaDevice],
         payload: Files,
         info: EngineInfo,
         options: LoadOptions,
@@ -39,22 +39,21 @@ class TensorRtExecutable:
     ) -> None:
         self.settings = settings = members.read_settings(payload, origin)
 
-        def load(device: Device) -> LoadedPlan:
+        def load(device: CudaDevice) -> LoadedPlan:
             return LoadedPlan(library, device, payload[members.PLAN].read(), info, settings, options, origin)
 
         self._load = load
         self._plans = [loaded if loaded is not None and loaded.device is each else load(each) for each in devices]
-        self._ports = read_ports(self._plans[0], info, settings, origin)
-        self._turns = itertools.count()
-        # A DLA is driven from the host, and takes only memory that was registered with it.
-        self._plain_gpu = info.dla_core is None and not (info.bare_plan and self._may_use_dla())
-        self._graphs = options.cuda_graphs and self._plain_gpu
-        is_dynamic = any(port.is_dynamic or port.on_host for port in self._ports.inputs)
-        self._one_context_each = (
-            is_dynamic and library.release.needs_sharing_to_be_asked and not settings.shares_profile
-        )
-        self._taken: weakref.WeakValueDictionary[int, TensorRtContext] = weakref.WeakValueDictionary()
-        self._profilers: dict[int, _Profiler] = {}
+        self._tensors = read_io_tensors(self._plans[0], info, settings, origin)
+        self._round_robin = itertools.count()
+        # A DLA is driven from the host and needs registered memory, so it can use neither graphs nor mapped memory.
+        self._gpu_only = info.dla_core is None and not (info.bare_plan and self._may_use_dla())
+        self._graphs = options.cuda_graphs and self._gpu_only
+        is_dynamic = any(tensor.is_dynamic or tensor.on_host for tensor in self._tensors.inputs)
+        # Without profile sharing, as in a bare TensorRT 8.6 plan, each further context needs its own copy of the plan.
+        self._plan_per_context = is_dynamic and library.release.needs_sharing_flag and not settings.shares_profile
+        self._first_contexts: weakref.WeakValueDictionary[int, TensorRtContext] = weakref.WeakValueDictionary()
+        self._profilers: dict[int, _LayerProfiler] = {}
         self._lock = threading.Lock()
         for device in devices:
             built_on = info.built_for.get("gpu", device.gpu.name)
@@ -64,8 +63,8 @@ class TensorRtExecutable:
                 )
 
     def create_runner(self) -> Runner:
-        position = next(self._turns) % len(self._plans)
-        return _Runner(self._create_lane(position, graphs=self._graphs), lambda: self._profiler(position))
+        position = next(self._round_robin) % len(self._plans)
+        return _TensorRtRunner(self._create_context(position, graphs=self._graphs), lambda: self._profiler(position))
 
     def describe_layers(self) -> str:
         return self._plans[0].describe_layers()
@@ -74,69 +73,73 @@ class TensorRtExecutable:
         plan = self._plans[0]
         return plan.device.gpu.integrated and plan.dla_cores > 0
 
-    def _create_lane(self, position: int, *, graphs: bool) -> TensorRtContext:
+    def _create_context(self, position: int, *, graphs: bool) -> TensorRtContext:
         with self._lock:
             plan = self._plans[position]
-            if self._one_context_each and position in self._taken:
+            if self._plan_per_context and position in self._first_contexts:
                 plan = self._load(plan.device)
             with plan.device:
-                mapped = plan.device.gpu.integrated and self._plain_gpu
-                lane = TensorRtContext(plan, self._ports, self.settings, mapped=mapped, graphs=graphs)
-            self._taken.setdefault(position, lane)
-            return lane
+                mapped = plan.device.gpu.integrated and self._gpu_only
+                context = TensorRtContext(plan, self._tensors, self.settings, mapped=mapped, graphs=graphs)
+            self._first_contexts.setdefault(position, context)
+            return context
 
-    def _profiler(self, position: int) -> "_Profiler":
+    def _profiler(self, position: int) -> "_LayerProfiler":
         if position not in self._profilers:
-            made = _Profiler(self._create_lane(position, graphs=False), self.settings)
+            made = _LayerProfiler(self._create_context(position, graphs=False), self.settings)
             self._profilers.setdefault(position, made)
         return self._profilers[position]
 
 
-class _LaneOwner:
-    """The lock keeps two threads that share a context by mistake from getting each other's answers."""
+class _ContextOwner:
+    """Closes a context when it is collected. The lock keeps threads that wrongly share it from mixing up outputs."""
 
-    def __init__(self, lane: TensorRtContext) -> None:
-        self._lane, self._device, self._lock = lane, lane.plan.device, threading.Lock()
-        weakref.finalize(self, _close, lane, self._lock)
-
-
-def _close(lane: TensorRtContext, lock: threading.Lock) -> None:
-    with lock, lane.plan.device:
-        lane.close()
+    def __init__(self, context: TensorRtContext) -> None:
+        self._context, self._device, self._lock = context, context.plan.device, threading.Lock()
+        weakref.finalize(self, _close, context, self._lock)
 
 
-class _Runner(_LaneOwner):
-    def __init__(self, lane: TensorRtContext, profiler: Callable[[], "_Profiler"]) -> None:
-        super().__init__(lane)
+def _close(context: TensorRtContext, lock: threading.Lock) -> None:
+    with lock, context.plan.device:
+        context.close()
+
+
+class _TensorRtRunner(_ContextOwner):
+    def __init__(self, context: TensorRtContext, profiler: Callable[[], "_LayerProfiler"]) -> None:
+        super().__init__(context)
         self._profiler = profiler
 
     def run(self, inputs: Arrays) -> dict[str, Array]:
         with self._lock, self._device:
-            return self._lane.run(inputs)
+            return self._context.run(inputs)
 
     def trace(self, inputs: Arrays, runs: int) -> Trace:
         return self._profiler().trace(inputs, runs)
 
     @property
-    def stopwatch(self) -> Stopwatch:
+    def stopwatch(self) -> GpuTimer:
         return self
+
+    @property
+    def replays_cuda_graph(self) -> bool:
+        return self._context.cuda_graph.is_captured
 
     def timed_run(self, inputs: Arrays) -> Phases:
         with self._lock, self._device:
-            self._lane.run(inputs, is_timed=True)
-            return self._lane.phases()
+            self._context.run(inputs, is_timed=True)
+            return self._context.phases()
 
     def timed_repeat(self, *, transfers: bool) -> Phases:
         with self._lock, self._device:
-            self._lane.repeat(transfers=transfers)
-            return self._lane.phases()
+            self._context.repeat(transfers=transfers)
+            return self._context.phases()
 
 
-class _Profiler(_LaneOwner):
-    """A context of its own, because one with a profiler waits for the GPU at every layer."""
+class _LayerProfiler(_ContextOwner):
+    """Times layers on a separate context, because a context with an IProfiler synchronizes after every layer."""
 
-    def __init__(self, lane: TensorRtContext, settings: members.Settings) -> None:
-        super().__init__(lane)
+    def __init__(self, context: TensorRtContext, settings: members.Settings) -> None:
+        super().__init__(context)
         self._settings = settings
         self._totals = totals = dict[str, float]()
 
@@ -144,18 +147,17 @@ class _Profiler(_LaneOwner):
             totals[name] = totals.get(name, 0.0) + ms
 
         with self._device:
-            lane.context.profiler = subclass(
-                lane.plan.library.release.trt.IProfiler, report_layer_time=report_layer_time
-            )
-            self._layers = read_layers(lane.plan.describe_layers())
+            trt = context.plan.library.release.trt
+            context.native.profiler = subclass(trt.IProfiler, report_layer_time=report_layer_time)
+            self._layers = read_layers(context.plan.describe_layers())
 
     def trace(self, inputs: Arrays, runs: int) -> Trace:
         with self._lock, self._device:
-            outputs = self._lane.run(inputs)  # The first run of a shape does extra work.
+            outputs = self._context.run(inputs)  # The first run of a shape does extra work.
             times: dict[str, list[float]] = {}
             for run in range(runs):
                 self._totals.clear()
-                outputs = self._lane.run(inputs)
+                outputs = self._context.run(inputs)
                 for name, ms in self._totals.items():
                     times.setdefault(name, [0.0] * runs)[run] = ms
         return Trace(outputs, *attribute(times, self._layers, self._settings))

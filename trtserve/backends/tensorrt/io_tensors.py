@@ -1,43 +1,45 @@
-"""An engine's inputs and outputs, as the user and as the plan know them."""
+"""An engine's input and output tensors, with their names and types both in the user's model and in the plan."""
 
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from trtserve.backends.tensorrt.loaded import LoadedPlan
+from trtserve.backends.tensorrt.loaded_plan import LoadedPlan
 from trtserve.backends.tensorrt.payload import Settings
 from trtserve.core import dtypes
 from trtserve.core.errors import EngineError, InputError
 from trtserve.core.info import EngineInfo
+from trtserve.core.option_names import option
 from trtserve.core.shapes import OPEN, ShapeRange
 from trtserve.core.tensors import Array, TensorSpec
 
 
 @dataclass(frozen=True)
-class Port:
+class IoTensor:
     name: str
-    tensor: str
+    plan_name: str
     dtype: np.dtype[Any]
-    stored: np.dtype[Any]  # Narrower than `dtype` where TensorRT lacks that.
+    stored: np.dtype[Any]  # The type in the plan. It is narrower than `dtype` if TensorRT lacks that type.
     on_host: bool
     is_dynamic: bool
-    values: ShapeRange | None = None  # Of an input that decides shapes.
-    table_rows: int | None = None  # Of an input that holds indices. TensorRT answers one out of range with zeros.
+    values: ShapeRange | None = None  # For a shape tensor: the values that the profile allows.
+    table_rows: int | None = None  # For indices: the table's size. TensorRT returns zeros for an index out of range.
 
     def check(self, array: Array) -> None:
-        """Refuse values that the plan would change, or was not built for."""
+        """Reject input values that are outside the profile, out of a table's range, or too large for `stored`."""
         if self.values is not None and not all(
             low <= value <= high for low, value, high in zip(self.values.min, array.flat, self.values.max, strict=False)
         ):
             raise InputError(
                 f"input {self.name!r} decides a shape and holds {array.ravel().tolist()}, expected from "
-                f"{list(self.values.min)} to {list(self.values.max)}: build an engine with wider --shape-values"
+                f"{list(self.values.min)} to {list(self.values.max)}: "
+                f"build an engine with wider {option('shape_values')}"
             )
         if (rows := self.table_rows) and array.size and not -rows <= array.min() <= array.max() < rows:
             raise InputError(
-                f"input {self.name!r} holds {array.min()} to {array.max()}, and indexes a table of {rows:,} rows: "
-                f"send values from 0 to {rows - 1}"
+                f"input {self.name!r} holds {array.min() if array.min() < -rows else array.max()}, but it "
+                f"indexes a table of {rows:,} rows: send values from 0 to {rows - 1}"
             )
         if self.stored != self.dtype and array.size:
             is_whole = self.stored.kind == "i"
@@ -46,19 +48,19 @@ class Port:
             for value in (present.min(initial=0), present.max(initial=0)):
                 if not limits.min <= value <= limits.max:
                     raise InputError(
-                        f"input {self.name!r} holds {value}, and this TensorRT computes it as {self.stored}, which "
-                        f"cannot: send smaller values, or use {'TensorRT 10 or ' if is_whole else ''}--backend cpu"
+                        f"input {self.name!r} holds {value}, which overflows {self.stored}, its type in this TensorRT: "
+                        f"send smaller values, or use {'TensorRT 10 or ' if is_whole else ''}{option('backend', 'cpu')}"
                     )
 
 
 @dataclass(frozen=True)
-class Ports:
-    inputs: tuple[Port, ...]  # One that the plan dropped as unused is left out.
-    outputs: tuple[Port, ...]
+class IoTensors:
+    inputs: tuple[IoTensor, ...]  # Without the unused inputs that the plan dropped.
+    outputs: tuple[IoTensor, ...]
 
 
 def tensor_names(plan: LoadedPlan, mode: str) -> list[str]:
-    """`mode` is "INPUT" or "OUTPUT"."""
+    """Return the names of the plan's tensors whose mode is "INPUT" or "OUTPUT"."""
     names = [plan.engine.get_tensor_name(index) for index in range(plan.engine.num_io_tensors)]
     return [name for name in names if plan.engine.get_tensor_mode(name).name == mode]
 
@@ -74,14 +76,14 @@ def stored_type(plan: LoadedPlan, tensor: str, origin: str) -> str:
     return name
 
 
-def read_ports(plan: LoadedPlan, info: EngineInfo, settings: Settings, origin: str) -> Ports:
-    def ports(specs: tuple[TensorSpec, ...], renamed: dict[str, str], mode: str) -> tuple[Port, ...]:
+def read_io_tensors(plan: LoadedPlan, info: EngineInfo, settings: Settings, origin: str) -> IoTensors:
+    def read(specs: tuple[TensorSpec, ...], renamed: dict[str, str], mode: str) -> tuple[IoTensor, ...]:
         present = tensor_names(plan, mode)
         by_tensor = {renamed.get(spec.name, spec.name): spec for spec in specs}
         if unmatched := set(present) - set(by_tensor) or (mode == "OUTPUT" and set(by_tensor) - set(present)):
             raise EngineError(f"the plan in {origin} and its manifest disagree on {min(unmatched)!r}: build it again")
         return tuple(
-            Port(
+            IoTensor(
                 spec.name,
                 tensor,
                 dtypes.BY_NAME[spec.dtype].numpy,
@@ -95,4 +97,4 @@ def read_ports(plan: LoadedPlan, info: EngineInfo, settings: Settings, origin: s
             if tensor in present
         )
 
-    return Ports(ports(info.inputs, settings.inputs, "INPUT"), ports(info.outputs, settings.outputs, "OUTPUT"))
+    return IoTensors(read(info.inputs, settings.inputs, "INPUT"), read(info.outputs, settings.outputs, "OUTPUT"))

@@ -1,4 +1,4 @@
-"""TensorRT fails with False or None, and gives the reason only to its logger."""
+"""Capture TensorRT's error log. Its calls fail by returning False or None, and only log the reason."""
 
 import logging
 import re
@@ -8,28 +8,28 @@ from typing import Any
 
 from trtserve.core.text import printable
 
-_everything = logging.getLogger("trtserve.tensorrt")
+_python_logger = logging.getLogger("trtserve.tensorrt")
 _KEPT = 256
 _MAX_QUOTED = 4
 _CODED = re.compile(r"Error Code \d+: (?P<kind>[\w ]+?) \((?P<text>.*)\)")
-_NO_DRIVER = "CUDA driver version is insufficient"  # TensorRT-RTX says so whenever it builds without a GPU.
+_NO_DRIVER = "CUDA driver version is insufficient"  # TensorRT-RTX logs this whenever it builds without a GPU.
 _SOURCE_PLACES = re.compile(r"\s+In \S+ at /\S+?:\d+|\[\w+\.\w+:[^\]]*\] |^\d+: ")
 _OUT_OF_MEMORY = re.compile(r"out ?of ?memory|insufficient (?:device )?memory|could not be allocated", re.IGNORECASE)
-# A failed check of shapes has the code of any failed execution, so those that name CUDA or the DLA are left out.
+# A failed shape check has the same code as any failed execution, so exclude messages that mention CUDA or the DLA.
 _BAD_SHAPES = re.compile(r"Error Code 7: (?!.*\b(?:CUDA|Cuda|cuda|DLA))|Shape Error|Condition '.*' violated")
 
 
-class Log:
-    """One for each library, because the first logger that TensorRT is given serves the whole process."""
+class TensorRtLog:
+    """The ILogger and its recent errors. There is one per library: TensorRT keeps the first logger that it gets."""
 
     def __init__(self, trt: Any) -> None:
-        self.errors = 0  # How many there have been. Note it before a call, and ask for those since.
+        self.errors = 0  # A running count. Save it as a mark before a call, and pass it to `since` afterward.
         self._recent: deque[tuple[int, int, str]] = deque(maxlen=_KEPT)
         self._lock = threading.Lock()
         severe = trt.ILogger.Severity.INTERNAL_ERROR, trt.ILogger.Severity.ERROR
 
         def log(_: Any, severity: Any, message: str) -> None:
-            _everything.debug("%s", printable(message))
+            _python_logger.debug("%s", printable(message))
             if severity in severe:
                 with self._lock:
                     self.errors += 1
@@ -38,11 +38,11 @@ class Log:
         self.logger = subclass(trt.ILogger, log=log)
 
     def since(self, mark: int, *, any_thread: bool = False) -> list[str]:
-        """The calling thread's errors: another's may speak of another client's request."""
+        """Return this thread's errors since `mark`. Another thread's may describe another client's request."""
         return list(dict.fromkeys(map(plain, self._raw_since(mark, any_thread=any_thread))))
 
     def blames_shapes(self, mark: int) -> bool:
-        """Whether the calling thread has since had sizes that the model's operators cannot take."""
+        """Whether this thread has logged an error about invalid shapes since `mark`."""
         return any(map(_BAD_SHAPES.search, self._raw_since(mark, any_thread=False)))
 
     def _raw_since(self, mark: int, *, any_thread: bool) -> list[str]:
@@ -53,14 +53,14 @@ class Log:
 
 
 def plain(message: str) -> str:
-    """Without error codes and places in TensorRT's source."""
+    """Return a message without its error codes and source locations."""
     coded = [f"{'out of memory: ' * (kind == 'OutOfMemory')}{text}" for kind, text in _CODED.findall(message)]
     parts = [" ".join(_SOURCE_PLACES.sub("", part).split()).rstrip(".") for part in coded or [message]]
     return reasons(list(dict.fromkeys(parts)))
 
 
 def subclass(base: Any, **methods: Any) -> Any:
-    """An instance of a new subclass of one of TensorRT's callback classes."""
+    """Subclass one of TensorRT's callback classes with these methods, and return an instance."""
     return type(f"Trtserve{base.__name__}", (base,), {"__init__": lambda self: base.__init__(self), **methods})()
 
 

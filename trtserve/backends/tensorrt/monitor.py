@@ -1,7 +1,7 @@
-"""Wait for TensorRT's builder, with progress and Ctrl-C.
+"""Run TensorRT's builder with progress reports and support for Ctrl-C.
 
-Python handles signals only in the main thread, and TensorRT swallows what a callback raises. So the builder gets a
-thread of its own, and the caller's only waits.
+Python handles signals only in the main thread, and TensorRT swallows a callback's exception. So the builder runs in its
+own thread, while the caller's thread waits.
 """
 
 import threading
@@ -11,7 +11,7 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 from trtserve.backends.tensorrt.log import subclass
-from trtserve.backends.tensorrt.release import Release
+from trtserve.backends.tensorrt.release import TensorRtRelease
 from trtserve.core.progress import BUILDER_THREAD, BuildLog
 
 _STEP = "Building"
@@ -19,9 +19,9 @@ _POLL_SECONDS = 0.1
 _CANCEL_SECONDS = 2.0
 
 
-class Monitor:
-    def __init__(self, release: Release, config: Any) -> None:
-        self._phases: dict[str, tuple[int, int]] = {}  # What is done and the total, from the outermost phase in.
+class BuildMonitor:
+    def __init__(self, release: TensorRtRelease, config: Any) -> None:
+        self._phases: dict[str, tuple[int, int]] = {}  # Steps done and in total, from the outermost phase inward.
         self._cancelled = False
         self._can_cancel = release.reports_progress
 
@@ -45,7 +45,7 @@ class Monitor:
             )
 
     def run(self, build: Callable[[], Any], context: AbstractContextManager[None], build_log: BuildLog) -> Any:
-        """TensorRT 8.6 cannot be stopped: after an interrupt its build runs on, and the result is dropped."""
+        """Return the result of `build`. TensorRT 8.6 cannot cancel, so an interrupted build keeps running."""
         outcome: Future[Any] = Future()
 
         def work() -> None:
@@ -74,7 +74,7 @@ class Monitor:
         return outcome.result()
 
     def _state(self) -> tuple[str, int, int]:
-        """The longest of the open phases says most about the wait."""
+        """Return the progress of the open phase that has the most steps, which best predicts the remaining time."""
         phases = self._phases.copy()
         if not phases:
             return _STEP, 0, 0

@@ -1,4 +1,4 @@
-"""Give a graph to TensorRT's parser, and find which node each of its layers came from."""
+"""Run TensorRT's ONNX parser on a graph, and map the network's layers back to nodes."""
 
 import re
 import tempfile
@@ -8,7 +8,7 @@ from typing import Any
 import onnx_ir as ir
 
 from trtserve.backends.tensorrt.attribution import tagged_names
-from trtserve.backends.tensorrt.library import Library
+from trtserve.backends.tensorrt.library import TensorRtLibrary
 from trtserve.backends.tensorrt.log import plain, reasons
 from trtserve.core.config import BuilderConfig, uses_dla
 from trtserve.core.errors import UnavailableError
@@ -18,16 +18,16 @@ from trtserve.graph.passes.prepare import PreparedGraph
 _ASSERTION = re.compile(r'.*&& "(?P<quoted>.*)"|Assertion failed: .*?(?<!:): (?P<bare>.*)', re.DOTALL)
 
 
-class Parsed:
-    """TensorRT's objects for one build. They do not keep each other alive: the parser owns the network's weights."""
+class ParsedNetwork:
+    """Holds the builder, network and parser together: the parser owns the network's weights, so it must stay alive."""
 
-    def __init__(self, library: Library, graph: PreparedGraph, config: BuilderConfig) -> None:
+    def __init__(self, library: TensorRtLibrary, graph: PreparedGraph, config: BuilderConfig) -> None:
         release, log, dla = library.release, library.log, uses_dla(config)
         self.library, self.graph = library, graph
         mark = log.errors
         try:
             self.builder = release.trt.Builder(log.logger)
-        except TypeError:  # How the bindings report a null pointer.
+        except TypeError:  # The bindings raise it for a null pointer.
             raise UnavailableError(
                 f"{release} cannot start ({reasons(log.since(mark))}): `trtserve doctor` shows what is installed"
             ) from None
@@ -38,7 +38,7 @@ class Parsed:
         )
 
     def parse(self) -> list[tuple[ir.Node | None, str]]:
-        """What the parser objects to, if anything."""
+        """Parse the graph, and return each error with its node. The list is empty on success."""
         model, mark = self.graph.model, self.library.log.errors
         if onnx_file.fits_in_one_file(model):
             parsed = self.parser.parse(onnx_file.to_bytes(model))
@@ -51,7 +51,7 @@ class Parsed:
         nodes: dict[str | int, ir.Node] = dict(enumerate(model.graph))
         nodes |= {node.name or "": node for node in model.graph.all_nodes()}
         errors = [self.parser.get_error(index) for index in range(self.parser.num_errors)]
-        found = [(nodes.get(self.library.release.failing_node(error)), _objection(error.desc())) for error in errors]
+        found = [(nodes.get(self.library.release.failing_node(error)), _error_reason(error.desc())) for error in errors]
         return found or [(None, reasons(self.library.log.since(mark)))]
 
     def inputs(self) -> list[Any]:
@@ -63,8 +63,8 @@ class Parsed:
     def layers(self) -> list[Any]:
         return [self.network.get_layer(index) for index in range(self.network.num_layers)]
 
-    def owners(self) -> list[tuple[Any, list[str]]]:
-        """Each layer with its nodes. A constant or a helper that the parser added belongs to those that read it."""
+    def layers_with_nodes(self) -> list[tuple[Any, list[str]]]:
+        """Return each layer with its nodes. A helper layer that the parser added belongs to the nodes that read it."""
         nodes = {node.name or "": node for node in self.graph.model.graph.all_nodes()}
         producers = {value.name: name for name, node in nodes.items() for value in node.outputs}
         readers: dict[str, dict[str, None]] = {}
@@ -88,8 +88,8 @@ def outputs_of(layer: Any) -> list[Any]:
     return [tensor for tensor in map(layer.get_output, range(layer.num_outputs)) if tensor is not None]
 
 
-def _objection(description: str) -> str:
-    """The parser quotes the C++ condition that failed, and then, usually, a sentence."""
+def _error_reason(description: str) -> str:
+    """Extract the reason from a parser error, which quotes the failed C++ condition and then usually a sentence."""
     if description.strip() in ("false", "Assertion failed: false"):
         return "it lacks this operator"
     found = _ASSERTION.match(description)

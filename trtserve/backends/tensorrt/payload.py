@@ -1,4 +1,4 @@
-"""The TensorRT payload: a bare plan, and what is needed to run and profile it with no graph."""
+"""The files of the TensorRT payload: the plan, and the metadata to run and profile it without the graph."""
 
 from dataclasses import dataclass, field
 
@@ -10,31 +10,31 @@ from trtserve.enginefile.container import TENSORRT_PLAN
 
 PLAN = TENSORRT_PLAN
 SETTINGS = "tensorrt/settings.json"  # Absent for a plan that another tool built.
-TIMING_ONLY_NAME = "trtserve: for timing only"  # Of the network, which is all that a bare plan has to say so.
+TIMING_ONLY_NAME = "trtserve: for timing only"  # The network's name, which is a bare plan's only place for this mark.
 
 
 @dataclass(frozen=True)
-class Step:
-    """A node of the graph that was parsed."""
+class ParsedNode:
+    """A node of the lowered graph that TensorRT parsed."""
 
     op: str
-    origins: tuple[str, ...]  # The user's nodes; none for a conversion that a lowering added.
+    origins: tuple[str, ...]  # The user's nodes that it came from. Empty for an inserted conversion.
 
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
-    """Engines store it, so fields are only ever added."""
+    """The plan's metadata. It is stored in engine files, so never rename or remove a field."""
 
-    inputs: dict[str, str] = field(default_factory=dict)  # From the user's name to the plan's, where they differ.
+    inputs: dict[str, str] = field(default_factory=dict)  # Maps the user's name to the plan's, where they differ.
     outputs: dict[str, str] = field(default_factory=dict)
-    narrowed: dict[str, str] = field(default_factory=dict)  # The plan's type, where it is not the user's.
+    narrowed: dict[str, str] = field(default_factory=dict)  # The plan's type, where it differs from the user's.
     nodes: tuple[str, ...] = ()  # The user's top-level nodes, in order.
-    steps: dict[str, Step] = field(default_factory=dict)
+    steps: dict[str, ParsedNode] = field(default_factory=dict)
     plugins: tuple[str, ...] = ()  # File names, for messages. They are never opened.
     version_compatible: bool = False
     hardware_compatible: bool = False
     shares_profile: bool = False
-    table_rows: dict[str, int] = field(default_factory=dict)  # By input, of the table that all its values index.
+    table_rows: dict[str, int] = field(default_factory=dict)  # For each index input, the size of its table.
 
 
 SETTINGS_JSON = TypeAdapter(Settings)

@@ -1,4 +1,4 @@
-"""Everything that differs between releases of TensorRT. Enum values move between them, so they go only by name."""
+"""The differences between TensorRT releases. Enum values change between releases, so always use their names."""
 
 import re
 from dataclasses import dataclass
@@ -29,9 +29,9 @@ def parse_version(text: str) -> tuple[int, ...]:
 
 
 @dataclass(frozen=True)
-class Release:
+class TensorRtRelease:
     backend: str
-    trt: Any  # The module.
+    trt: Any  # The imported `tensorrt` or `tensorrt_rtx` module.
 
     @property
     def version(self) -> tuple[int, ...]:
@@ -45,7 +45,7 @@ class Release:
         return f"{'TensorRT-RTX' if self.is_rtx else 'TensorRT'} {dotted(self.version)}"
 
     def _before(self, major: int) -> bool:
-        """TensorRT-RTX has numbers of its own, and the interface of 11."""
+        """Whether the API predates this major version. TensorRT-RTX has its own numbering, and the API of 11."""
         return not self.is_rtx and self.version[0] < major
 
     def is_weakly_typed(self, *, dla: bool) -> bool:
@@ -53,26 +53,26 @@ class Release:
 
     @property
     def has_dla(self) -> bool:
-        """The releases between these may still count a chip's DLA cores."""
+        """Whether this release supports the DLA. Those that do not may still report a chip's DLA cores."""
         return not self.is_rtx and not (10, 8) <= self.version < (11, 4, 1)
 
     @property
     def ignores_attributes_after(self) -> int | None:
-        """The opset past which the parser passes over what it does not know, instead of refusing it."""
+        """The last opset that the parser knows, if it silently ignores later attributes instead of rejecting them."""
         return 17 if self._before(10) else None
 
     @property
     def unbuildable_operators(self) -> tuple[str, ...]:
-        """The parser claims them, and the builder fails on them."""
+        """Operators that the parser accepts but the builder fails on."""
         return ("NonMaxSuppression", "NonZero") if self.is_rtx else ()
 
     @property
-    def needs_sharing_to_be_asked(self) -> bool:
-        """Whether several contexts can use one optimization profile only if the build allowed it."""
+    def needs_sharing_flag(self) -> bool:
+        """Whether contexts can share an optimization profile only if the build enabled profile sharing."""
         return self._before(10)
 
     def stored_type(self, dtype: str) -> str | None:
-        """What an input or output of this type is inside an engine. None where it cannot be one."""
+        """Return the type that an input or output of `dtype` has inside a plan, or None if it is unsupported."""
         if dtype == "float64":
             return "float32"
         if self._before(10) and dtype in ("int64", "bfloat16", "float8_e4m3fn"):
@@ -80,7 +80,7 @@ class Release:
         return dtype if dtype in _ELEMENT_TYPES.values() else None
 
     def type_name(self, data_type: Any) -> str | None:
-        """`trt.nptype` fails on some types, and on some versions of NumPy."""
+        """Return the NumPy name of a TensorRT type. `trt.nptype` fails on some types and NumPy versions."""
         return _ELEMENT_TYPES.get(data_type.name)
 
     def runs_on(self, capability: tuple[int, int]) -> bool:
@@ -97,15 +97,15 @@ class Release:
 
     def prepare_parser(self, parser: Any, *, dla: bool, compatible: bool) -> None:
         flags = self.trt.OnnxParserFlag
-        if compatible and self._before(10):  # Its default InstanceNormalization is a plugin, tied to one release.
+        if compatible and self._before(10):  # The default InstanceNormalization is a plugin, tied to one release.
             parser.set_flag(flags.NATIVE_INSTANCENORM)
         if dla and hasattr(flags, "ADJUST_FOR_DLA"):
             parser.set_flag(flags.ADJUST_FOR_DLA)
 
     def prepare_config(self, config: Any, capability: tuple[int, int] | None) -> None:
-        if self.needs_sharing_to_be_asked:
+        if self.needs_sharing_flag:
             config.set_preview_feature(self.trt.PreviewFeature.PROFILE_SHARING_0806, True)
-        if self.is_rtx and capability == _TURING:  # Its default plan is for Ampere and later.
+        if self.is_rtx and capability == _TURING:  # The default plan targets Ampere and later.
             config.num_compute_capabilities = 1
             config.set_compute_capability(self.trt.ComputeCapability.SM75, 0)
 
@@ -114,7 +114,7 @@ class Release:
         return hasattr(self.trt, "IProgressMonitor")
 
     def failing_node(self, error: Any) -> str | int:
-        """The name of a parser error's node, or else its position."""
+        """Return the name of a parser error's node, or its index if the error has no name."""
         return int(error.node()) if self._before(10) or not error.node_name() else str(error.node_name())
 
     def plugin_names(self) -> set[str]:
@@ -129,13 +129,13 @@ class Release:
         return int(engine.device_memory_size if self._before(10) else engine.device_memory_size_v2)
 
     def profile_values(self, engine: Any, name: str) -> list[tuple[int, ...]]:
-        # By position: the keywords are swapped in 10 and 11.
+        # Pass the arguments by position: their keywords are swapped in TensorRT 10 and 11.
         read = engine.get_profile_shape_input if self._before(10) else engine.get_tensor_profile_values
         return [tuple(map(int, values)) for values in read(0, name)]
 
     @property
     def captures_by_itself(self) -> bool:
-        """TensorRT-RTX swaps in better kernels while it runs, which a graph of ours would miss."""
+        """Whether TensorRT captures the CUDA graphs. TensorRT-RTX swaps kernels as it runs, which ours would miss."""
         return self.is_rtx
 
     def create_context(self, engine: Any, *, graphs: bool) -> Any:

@@ -1,11 +1,11 @@
-"""Keep TensorRT's measurements of its kernels, which are most of a build's time."""
+"""Load and save the timing cache. Timing kernels takes most of a TensorRT build."""
 
 import re
 from pathlib import Path
 from typing import Any
 
 from trtserve.backends.cuda.interface import Gpu
-from trtserve.backends.tensorrt.release import Release
+from trtserve.backends.tensorrt.release import TensorRtRelease
 from trtserve.core.errors import InputError, TrtserveError
 from trtserve.core.files import StrPath, atomic_write, open_to_read
 from trtserve.core.machine import cache_folder
@@ -13,24 +13,26 @@ from trtserve.core.progress import BuildLog
 
 
 class TimingCache:
-    """The usual file is ours, and is replaced if TensorRT refuses it. A file that the user names is never lost."""
+    """The default cache file is replaced if TensorRT rejects it. A file that the user named is an error instead."""
 
-    def __init__(self, release: Release, gpu: Gpu, config: Any, wanted: StrPath | bool, build_log: BuildLog) -> None:
+    def __init__(
+        self, release: TensorRtRelease, gpu: Gpu, config: Any, wanted: StrPath | bool, build_log: BuildLog
+    ) -> None:
         name = re.sub(r"[^\w.]+", "-", f"{release.trt.__version__}-{gpu.name}")
-        self._is_ours = isinstance(wanted, bool)
+        self._is_default = isinstance(wanted, bool)
         self._path = cache_folder() / "timing" / f"{name}.cache" if isinstance(wanted, bool) else Path(wanted)
         self._config, self._build_log = config, build_log
         content = self._read()
         if content and self._attach(content):
             build_log.note("kernel timings were reused from the timing cache")
-        elif content and not self._is_ours:
-            raise InputError(f"{self._path} is no timing cache of {release} on {gpu.name}: name another, or a new file")
+        elif content and not self._is_default:
+            raise InputError(f"{self._path} is not a timing cache of {release} on {gpu.name}: name another file")
         else:
             self._attach(b"")
 
     def save(self) -> None:
         try:
-            if self._is_ours:
+            if self._is_default:
                 self._path.parent.mkdir(parents=True, exist_ok=True)
             with atomic_write(self._path) as file:
                 file.write(memoryview(self._cache.serialize()))
@@ -42,7 +44,7 @@ class TimingCache:
             with open_to_read(self._path, InputError) as file:
                 return file.read()
         except InputError:
-            if not self._is_ours and self._path.exists():
+            if not self._is_default and self._path.exists():
                 raise
             return b""
 

@@ -1,4 +1,4 @@
-"""Give NVIDIA's trtexec our plan and our input, and compare its answer and its speed with ours."""
+"""Run NVIDIA's trtexec on our plan and input, and compare its output and speed with ours."""
 
 import json
 import os
@@ -9,31 +9,30 @@ from pathlib import Path
 
 import numpy as np
 
-from trtserve.backends.tensorrt.release import Release
+from trtserve.backends.tensorrt.release import TensorRtRelease
 from trtserve.core.tensors import Array
 from trtserve.core.text import dotted
-from trtserve.doctor import models
-from trtserve.doctor.answers import relative_error
+from trtserve.doctor.checks import models
+from trtserve.doctor.checks.harness import BackendUnderTest, relative_error
 from trtserve.doctor.steps import LOG_LINES, CheckError, NotApplicableError
-from trtserve.doctor.subject import Subject
 from trtserve.exporters.bare_plan import export_plan
 
 _SYSTEM_COPY = "/usr/src/tensorrt/bin/trtexec"
 _SECONDS = 120
-_LIMIT = 1e-4  # It runs the same kernels, and prints six digits.
+_LIMIT = 1e-4  # trtexec runs the same kernels, and prints six digits.
 _PLAN, _INPUT, _OUTPUT = "model.plan", "x.bin", "output.json"  # Relative: trtexec splits paths at commas and colons.
 
 
-def beside_trtexec(subject: Subject) -> str:
-    release, folder = subject.release, subject.folder
+def beside_trtexec(target: BackendUnderTest) -> str:
+    release, folder = target.release, target.folder
     assert release is not None
     if release.is_rtx:
         raise NotApplicableError("trtexec cannot load the plans of TensorRT-RTX")
     program = _find(release, folder)
-    context, inputs = subject.context(models.FP32), {"x": models.noise(*models.IMAGE, seed=0)}
-    export_plan(subject.saved(models.FP32), folder / _PLAN)
+    context, inputs = target.context(models.FP32), {"x": models.random_array(*models.IMAGE, seed=0)}
+    export_plan(target.saved(models.FP32), folder / _PLAN)
     inputs["x"].tofile(folder / _INPUT)
-    finished = _run([program, *_flags(release, subject.device.gpu.index, graphs=subject.device.graphs)], folder)
+    finished = _run([program, *_flags(release, target.device.gpu.index, graphs=target.device.graphs)], folder)
     if finished.returncode:
         raise CheckError(f"trtexec ended with status {finished.returncode}", _tail(finished.stdout))
     throughput = re.search(r"\] Throughput: ([\d.e+-]+) qps", finished.stdout)
@@ -50,16 +49,16 @@ def beside_trtexec(subject: Subject) -> str:
     )
 
 
-def _flags(release: Release, device: int, *, graphs: bool) -> list[str]:
-    """It is to copy and to launch as we do. From 11 it copies nothing by default, and so would not see the input."""
+def _flags(release: TensorRtRelease, device: int, *, graphs: bool) -> list[str]:
+    """Make trtexec copy and launch as we do. From TensorRT 11, it skips copies by default and would miss the input."""
     flags = [f"--loadEngine={_PLAN}", f"--loadInputs=x:{_INPUT}", f"--exportOutput={_OUTPUT}", f"--device={device}"]
     if release.version[0] < 11:
         return [*flags, "--duration=1", *(["--useCudaGraph"] if graphs else [])]
     return [*flags, "--duration=1", "--includeDataTransfers", "--noSpinWait", *([] if graphs else ["--noCudaGraph"])]
 
 
-def _find(release: Release, folder: Path) -> str:
-    """A plan loads only in the release that built it."""
+def _find(release: TensorRtRelease, folder: Path) -> str:
+    """Find a trtexec of exactly this release, since a plan loads only in the release that built it."""
     named = os.environ.get("TRTEXEC")
     programs = [found for each in ([named] if named else ["trtexec", _SYSTEM_COPY]) if (found := shutil.which(each))]
     reason = "TRTEXEC names no program" if named else f"it is not on PATH or at {_SYSTEM_COPY}, and TRTEXEC is not set"
@@ -71,10 +70,10 @@ def _find(release: Release, folder: Path) -> str:
         if banner is None:
             reason = f"{program} does not start, or does not say its version"
             continue
-        major, rest = divmod(int(banner[1]), 1000 if len(banner[1]) == 4 else 10_000)  # 8602, and then 100300.
+        major, rest = divmod(int(banner[1]), 1000 if len(banner[1]) == 4 else 10_000)  # Such as 8602 or 100300.
         if (version := (major, *divmod(rest, 100))) == release.version:
             return program
-        reason = f"{program} is of TensorRT {dotted(version)}, not of {release}: set TRTEXEC to one that is"
+        reason = f"{program} is from TensorRT {dotted(version)}, not {release}: set TRTEXEC to a matching trtexec"
     raise NotApplicableError(reason)
 
 

@@ -1,31 +1,30 @@
-"""A plan on one GPU."""
+"""Deserialize a plan on one GPU, and explain why if that fails."""
 
 import weakref
 from dataclasses import dataclass
 from typing import Any
 
 from trtserve.backends.base import LoadOptions
-from trtserve.backends.cuda.interface import Device
+from trtserve.backends.cuda.interface import CudaDevice
 from trtserve.backends.tensorrt import compatibility
-from trtserve.backends.tensorrt.library import Library
+from trtserve.backends.tensorrt.library import TensorRtLibrary
 from trtserve.backends.tensorrt.log import is_out_of_memory, reasons
 from trtserve.backends.tensorrt.payload import Settings
 from trtserve.core.errors import EngineError, OutOfMemoryError
 from trtserve.core.info import EngineInfo
+from trtserve.core.option_names import option
 from trtserve.core.sizes import format_size
 from trtserve.core.text import quoted
-
-_HOST_CODE = "holds a TensorRT runtime, which is native code. If you trust the file, give --allow-host-code"
 
 
 @dataclass
 class _Handles:
-    """Nothing else refers to these, so that they die in order, and with their context current."""
+    """The only references to these objects, so that they are destroyed in order, with their CUDA context current."""
 
     runtime: Any = None
     engine: Any = None
 
-    def drop(self, device: Device) -> None:
+    def drop(self, device: CudaDevice) -> None:
         with device:
             self.engine = None
             self.runtime = None
@@ -34,8 +33,8 @@ class _Handles:
 class LoadedPlan:
     def __init__(
         self,
-        library: Library,
-        device: Device,
+        library: TensorRtLibrary,
+        device: CudaDevice,
         plan: memoryview,
         info: EngineInfo,
         settings: Settings,
@@ -45,7 +44,7 @@ class LoadedPlan:
         release, log = library.release, library.log
         compatibility.check_compatible(info, settings, origin, release, device.gpu)
         if settings.version_compatible and not options.allow_host_code:
-            raise EngineError(f"{origin} is version compatible, so it {_HOST_CODE}")
+            raise EngineError(f"{origin} is version compatible, so it {_holds_host_code()}")
         library.load_plugins(options.plugins)
         self.library, self.device = library, device
         self._handles = handles = _Handles()
@@ -54,14 +53,14 @@ class LoadedPlan:
             mark = log.errors
             handles.runtime = release.trt.Runtime(log.logger)
             if info.dla_core is not None:
-                if info.dla_core >= (cores := self.dla_cores):  # TensorRT would pass over it.
+                if info.dla_core >= (cores := self.dla_cores):  # TensorRT would ignore a missing core.
                     raise compatibility.mismatch(info, origin, release, device.gpu, f" with {cores} DLA core(s)")
                 handles.runtime.DLA_core = info.dla_core
             if options.allow_host_code:
                 handles.runtime.engine_host_code_allowed = True
             handles.engine = handles.runtime.deserialize_cuda_engine(plan)
             if handles.engine is None:
-                raise self._refusal(log.since(mark, any_thread=True), plan.nbytes, info, settings, origin)
+                raise self._load_error(log.since(mark, any_thread=True), plan.nbytes, info, settings, origin)
 
     @property
     def engine(self) -> Any:
@@ -73,7 +72,7 @@ class LoadedPlan:
             return int(self._handles.runtime.num_DLA_cores)
 
     def describe_layers(self) -> str:
-        """The inspector's JSON."""
+        """Return the engine inspector's JSON."""
         with self.device:
             form = self.library.release.trt.LayerInformationFormat.JSON
             return str(self.engine.create_engine_inspector().get_engine_information(form))
@@ -83,16 +82,23 @@ class LoadedPlan:
         room = f"{format_size(self.device.free_bytes())} of {format_size(gpu.memory_bytes)} is free"
         return OutOfMemoryError(f"GPU {gpu.index} ({gpu.name}) ran out of memory while {doing}, and {room}: {remedy}")
 
-    def _refusal(self, messages: list[str], size: int, info: EngineInfo, settings: Settings, origin: str) -> Exception:
-        said = " ".join(messages).lower()
+    def _load_error(
+        self, messages: list[str], size: int, info: EngineInfo, settings: Settings, origin: str
+    ) -> Exception:
+        reason = " ".join(messages).lower()
         if is_out_of_memory(messages):
-            return self.out_of_memory(f"loading {origin} ({format_size(size)})", "unload something, or use --fp16")
-        if "plugin" in said:
+            remedy = f"unload another model, or use {option('fp16', True)}"
+            return self.out_of_memory(f"loading {origin} ({format_size(size)})", remedy)
+        if "plugin" in reason:
             wanted = f"the libraries that built it ({quoted(settings.plugins)})" if settings.plugins else "its library"
-            return EngineError(
-                f"{origin} needs a plugin that is not loaded ({reasons(messages)}): give --plugin {wanted}"
-            )
-        if "host code" in said or "hostcode" in said:
-            return EngineError(f"{origin} {_HOST_CODE}")
+            remedy = f"give {option('plugins')} {wanted}"
+            return EngineError(f"{origin} needs a plugin that is not loaded ({reasons(messages)}): {remedy}")
+        if "host code" in reason or "hostcode" in reason:
+            return EngineError(f"{origin} {_holds_host_code()}")
         detail = f", which refuses it as damaged, or as for another build or GPU ({reasons(messages)})"
         return compatibility.mismatch(info, origin, self.library.release, self.device.gpu, detail)
+
+
+def _holds_host_code() -> str:
+    remedy = f"If you trust the file, give {option('allow_host_code', True)}"
+    return f"holds a TensorRT runtime, which is native code. {remedy}"

@@ -5,8 +5,8 @@ import sys
 
 import pytest
 
-from trtserve.doctor import models, trtexec
-from trtserve.doctor.answers import reference
+from trtserve.doctor.checks import models, trtexec
+from trtserve.doctor.checks.harness import reference
 
 SCRIPT = """
 import json, pathlib, sys
@@ -31,7 +31,7 @@ sys.exit(status)
 @pytest.fixture
 def install(tmp_path, monkeypatch):
     def write(version, *, factor=1.0, status=0):
-        folder, x = tmp_path / "bin", models.noise(*models.IMAGE, seed=0)
+        folder, x = tmp_path / "bin", models.random_array(*models.IMAGE, seed=0)
         folder.mkdir()
         x.tofile(folder / "expected.bin")
         values = [float(f"{each * factor:g}") for each in reference(models.FP32, {"x": x})["conv3"].flat]
@@ -51,9 +51,9 @@ def install(tmp_path, monkeypatch):
 def test_it_gets_the_flags_of_its_version(machine, check, install, version, number):
     machine.install(version)
     install(number)
-    ending = check("beside trtexec")
-    assert (ending.error, ending.skipped) == (None, None), ending.log
-    assert "trtexec's median 0.0625 ms" in ending.value and "trtexec 12500/s" in ending.value
+    result = check("beside trtexec")
+    assert (result.error, result.skipped) == (None, None), result.log
+    assert "trtexec's median 0.0625 ms" in result.value and "trtexec 12500/s" in result.value
 
 
 def test_other_answers_fail(machine, check, install):
@@ -65,8 +65,8 @@ def test_other_answers_fail(machine, check, install):
 def test_its_failure_is_shown_with_its_output(machine, check, install):
     machine.install()
     install(101303, status=1)
-    ending = check("beside trtexec")
-    assert (ending.error, ending.log[-1][-5:]) == ("trtexec ended with status 1", "0.9 s")
+    result = check("beside trtexec")
+    assert (result.error, result.log[-1][-5:]) == ("trtexec ended with status 1", "0.9 s")
 
 
 @pytest.mark.parametrize("place", ["TRTEXEC", "PATH", "system"])
@@ -78,7 +78,7 @@ def test_another_version_is_found_and_skipped(machine, check, install, monkeypat
         monkeypatch.setenv("PATH", str(program.parent if place == "PATH" else program.parent / "absent"))
     if place == "system":
         monkeypatch.setattr(trtexec, "_SYSTEM_COPY", str(program))
-    assert "is of TensorRT 8.5.2, not of TensorRT 10.13.3" in check("beside trtexec").skipped
+    assert "is from TensorRT 8.5.2, not TensorRT 10.13.3" in check("beside trtexec").skipped
 
 
 def test_one_that_hangs_is_stopped(machine, check, install, monkeypatch):

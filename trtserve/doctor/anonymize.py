@@ -1,4 +1,4 @@
-"""Keep the user's name, the host's and the home folder out of a report that will be published."""
+"""Remove the user name, host name and home folder from a report that will be published."""
 
 import getpass
 import os
@@ -9,13 +9,13 @@ from dataclasses import fields, is_dataclass, replace
 from typing import Any, TypeVar
 
 _Value = TypeVar("_Value")
-# They tell nobody apart, and are words of the report's own commands and messages.
+# These names identify nobody, and also occur in the report's own commands and messages.
 _COMMON_NAMES = {"root", "user", "localhost", "ubuntu", "nvidia", "jetson", "cuda", "cpu", "gpu", "dla"}
 _COMMON_NAMES |= {"tensorrt", "trtserve", "onnx", "python", "build", "passed", "failed", "skipped"}
 
 
-def anonymous(value: _Value) -> _Value:
-    """A copy of dataclasses, lists and text."""
+def anonymized(value: _Value) -> _Value:
+    """Return an anonymized copy of nested dataclasses, lists and strings."""
     scrubbed: _Value = _scrub(value, _replacements())
     return scrubbed
 

@@ -1,0 +1,107 @@
+"""The pinned and device buffers that a context reuses between runs."""
+
+import math
+from typing import Any
+
+from trtserve.backends.cuda.interface import Bytes, CudaDevice, CudaStream, DeviceMemory, PinnedMemory
+from trtserve.backends.cuda.libcuda import ALIGNMENT
+from trtserve.backends.tensorrt.io_tensors import IoTensor
+from trtserve.backends.tensorrt.log import subclass
+from trtserve.core.errors import ExecutionError
+from trtserve.core.shapes import Shape
+from trtserve.core.tensors import Array
+
+
+class StagingBuffer:
+    """Pinned memory and its device copy, or one `mapped` allocation for both. Growing it discards the contents."""
+
+    def __init__(self, device: CudaDevice, *, mapped: bool) -> None:
+        self.mapped = mapped
+        self._device = device
+        self._pinned: PinnedMemory | None = None
+        self._memory: DeviceMemory | None = None
+        self._pinned_size = self._memory_size = 0
+
+    def host(self, size: int) -> Bytes:
+        return self._pinned_for(size).array[:size]
+
+    def address(self, size: int) -> int:
+        """Return the device pointer. It is never null, which TensorRT rejects even for an empty tensor."""
+        if self.mapped:
+            return self._pinned_for(size).address
+        if self._memory is None or size > self._memory_size:
+            wanted = _grown(self._memory_size, size)
+            self._close_memory()
+            self._memory, self._memory_size = self._device.allocate(wanted), wanted
+        return self._memory.address
+
+    def close(self) -> None:
+        try:
+            self._close_memory()
+        finally:
+            self._close_pinned()
+
+    def _pinned_for(self, size: int) -> PinnedMemory:
+        if self._pinned is None or size > self._pinned_size:
+            wanted = _grown(self._pinned_size, size)
+            self._close_pinned()
+            self._pinned, self._pinned_size = self._device.allocate_pinned(wanted), wanted
+        return self._pinned
+
+    def _close_memory(self) -> None:
+        memory, self._memory, self._memory_size = self._memory, None, 0
+        if memory is not None:
+            memory.close()
+
+    def _close_pinned(self) -> None:
+        pinned, self._pinned, self._pinned_size = self._pinned, None, 0
+        if pinned is not None:
+            pinned.close()
+
+
+def _grown(held: int, needed: int) -> int:
+    """Grow geometrically: freeing memory stalls the whole GPU, so a slowly rising batch size should do it rarely."""
+    return max(needed, held * 3 // 2, ALIGNMENT)
+
+
+class OutputAllocator:
+    """Allocates an output whose shape is known only during the run, through TensorRT's IOutputAllocator."""
+
+    def __init__(self, tensor: IoTensor, staging: StagingBuffer) -> None:
+        self.tensor, self.staging = tensor, staging
+        self.failure: ExecutionError | None = None  # Kept here because TensorRT swallows a callback's exception.
+        self._shape: Shape | None = None
+        self._padding = 0
+
+    def callbacks(self, trt: Any) -> Any:
+        def reallocate_output(_: Any, name: str, memory: int, size: int, alignment: int, stream: int = 0) -> int:
+            try:
+                address = self.staging.address(size + alignment)
+            except ExecutionError as error:
+                self.failure = error.with_traceback(None)
+                return 0
+            self._padding = -address % max(alignment, 1)
+            return address + self._padding
+
+        def notify_shape(_: Any, name: str, shape: Any) -> None:
+            self._shape = tuple(shape)
+
+        return subclass(
+            trt.IOutputAllocator,
+            reallocate_output=reallocate_output,
+            reallocate_output_async=reallocate_output,
+            notify_shape=notify_shape,
+        )
+
+    def reset(self) -> None:
+        self._shape = self.failure = None
+
+    def fetch(self, stream: CudaStream) -> Array:
+        """Enqueue the download, and return a view that is valid once the stream is synchronized."""
+        if self._shape is None:
+            raise ExecutionError(f"TensorRT gave no shape for output {self.tensor.name!r}: build the engine again")
+        end = self._padding + math.prod(self._shape) * self.tensor.stored.itemsize
+        content = self.staging.host(end)[self._padding :]
+        if content.size and not self.staging.mapped:
+            stream.download(content, self.staging.address(end) + self._padding)
+        return content.view(self.tensor.stored).reshape(self._shape)

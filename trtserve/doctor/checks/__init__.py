@@ -1,0 +1,1 @@
+"""The checks of `doctor --self-test`. `suite` lists them."""

@@ -10,7 +10,7 @@ import onnx
 import pytest
 from PIL import Image
 
-from tests.exporters.test_triton import POOLED, named
+from tests.exporters.test_triton import POOLED, save_with_class_names
 from tests.precision.models import images, relative_error, resnet
 from tests.precision.rtx import build_plan, plan_of
 from tests.standin.cuda import ORIN
@@ -56,18 +56,18 @@ def as_nvinfer(image):
     pixels = np.asarray(frame, np.float32).reshape(height, width, channels)
     pixels = pixels[..., ::-1] if given["model-color-format"] == "1" else pixels
     factor, offsets = np.float32(given["net-scale-factor"]), np.array(given["offsets"].split(";"), np.float32)
-    assert (factor > 0, len(offsets)) == (True, channels)  # Or it would pass over both, or fail.
+    assert (factor > 0, len(offsets)) == (True, channels)  # Or it would ignore both, or fail.
     values = factor * (pixels - offsets)
     return (values if given["network-input-order"] == "1" else values.transpose(2, 0, 1))[None]
 
 
-def by_recipe(recipe, spec, image):
+def preprocessed(preprocess, spec, image):
     image.save(content := io.BytesIO(), "PNG")
-    return ImageTransform.parse(recipe).apply(content.getvalue(), spec, "the image")[None]
+    return ImageTransform.parse(preprocess).apply(content.getvalue(), spec, "the image")[None]
 
 
 @pytest.mark.parametrize(
-    ("dtype", "shape", "recipe"),
+    ("dtype", "shape", "preprocess"),
     [
         ("float32", (-1, 3, 8, 12), "imagenet,resize=stretch"),
         ("float32", (-1, 8, 12, 3), "order=bgr,scale=1,mean=103:116:123,std=57:-58:59"),
@@ -77,14 +77,14 @@ def by_recipe(recipe, spec, image):
         ("uint8", (-1, 8, 12, 3), "scale=1"),
     ],
 )
-def test_nvinfer_and_the_exported_graph_together_make_what_the_recipe_does(cli, tmp_path, dtype, shape, recipe):
+def test_nvinfer_and_the_exported_graph_together_reproduce_the_preprocessing(cli, tmp_path, dtype, shape, preprocess):
     axes = ",".join(str(size) if size > 0 else name for size, name in zip(shape, "NCHW", strict=True))
     source = model(f"({dtype.removesuffix('32')}[{axes}] x) => (float[{axes}] y) {{ y = Cast<to=1>(x) }}")
-    done = cli("export", save(tmp_path / "m.onnx", source), *DEEPSTREAM, "--preprocess", recipe)
+    done = cli("export", save(tmp_path / "m.onnx", source), *DEEPSTREAM, "--preprocess", preprocess)
     assert (done.status, done.err) == (0, "")
     image = sample_image(20, 30)
     found = reference(tmp_path / "out" / keys()["onnx-file"], x=as_nvinfer(image))["y"]
-    expected = by_recipe(recipe, TensorSpec("x", dtype, shape), image)
+    expected = preprocessed(preprocess, TensorSpec("x", dtype, shape), image)
     np.testing.assert_allclose(found, expected, atol=2e-3 if dtype == "float16" else 1e-5)
     assert keys()["batch-size"] == ("1" if shape[0] == 1 else "32")
 
@@ -92,28 +92,28 @@ def test_nvinfer_and_the_exported_graph_together_make_what_the_recipe_does(cli, 
 @pytest.mark.parametrize(("shape", "opset"), [((1, 3, 6, 9), 17), ((1, 6, 9, 3), 9)])
 def test_the_graph_crops_a_frame_of_its_own_proportions_exactly(cli, tmp_path, shape, opset):
     source = model(f"(float{list(shape)} x) => (float{list(shape)} y) {{ y = Identity(x) }}", opset=opset)
-    recipe, image = "imagenet,crop=0.75", sample_image(20, 30)
-    out = cli("export", save(tmp_path / "m.onnx", source), *DEEPSTREAM, "--preprocess", recipe).out
-    assert ("add resize=stretch,std=0.229 to the recipe" in out, keys()["infer-dims"]) == (True, "3;8;12")
+    preprocess, image = "imagenet,crop=0.75", sample_image(20, 30)
+    out = cli("export", save(tmp_path / "m.onnx", source), *DEEPSTREAM, "--preprocess", preprocess).out
+    assert ("add resize=stretch,std=0.229 to the preprocessing" in out, keys()["infer-dims"]) == (True, "3;8;12")
     found = reference(tmp_path / "out/model.onnx", x=as_nvinfer(image))["y"]
-    np.testing.assert_allclose(found, by_recipe(recipe, TensorSpec("x", "float32", shape), image), atol=1e-5)
+    np.testing.assert_allclose(found, preprocessed(preprocess, TensorSpec("x", "float32", shape), image), atol=1e-5)
 
 
 @pytest.mark.parametrize(
-    ("recipe", "warning"), [("imagenet", "stretches a frame"), ("resize=letterbox", "the gray 114")]
+    ("preprocess", "warning"), [("imagenet", "stretches a frame"), ("resize=letterbox", "the gray 114")]
 )
-def test_what_it_cannot_do_is_said_twice(cli, tmp_path, recipe, warning):
+def test_warnings_are_printed_and_written_into_the_configuration(cli, tmp_path, preprocess, warning):
     path = save(tmp_path / "a\nnet-scale-factor=9.onnx", resnet())
-    assert warning in cli("export", path, *DEEPSTREAM, "--preprocess", recipe).err
+    assert warning in cli("export", path, *DEEPSTREAM, "--preprocess", preprocess).err
     assert warning in CONFIG.read_text().partition("# WARNING")[2]
     assert float(keys()["net-scale-factor"]) < 1
 
 
 def test_an_int8_classifier_goes_with_a_cache_and_labels(cli, tmp_path):
-    recipe, image = "imagenet,resize=stretch", sample_image(16, 16)
-    engine = build(resnet(), int8=True, calib=images(8), max_batch=4, preprocess=recipe)
-    named(engine, "m.engine", "a;b", "c\nd", *"efghijkl")
-    assert "add std=0.229 to the recipe" in cli("export", "m.engine", *DEEPSTREAM).out
+    preprocess, image = "imagenet,resize=stretch", sample_image(16, 16)
+    engine = build(resnet(), int8=True, calib=images(8), max_batch=4, preprocess=preprocess)
+    save_with_class_names(engine, "m.engine", "a;b", "c\nd", *"efghijkl")
+    assert "add std=0.229 to the preprocessing" in cli("export", "m.engine", *DEEPSTREAM).out
     assert files() == ["calibration.cache", "config_infer.txt", "labels.txt", "model.onnx"]
     assert keys().items() >= {
         ("network-mode", "1"),
@@ -127,7 +127,7 @@ def test_an_int8_classifier_goes_with_a_cache_and_labels(cli, tmp_path):
     onnx.checker.check_model(exported)
     assert "x" not in scales
     assert all(node.input[0] in scales for node in exported.graph.node if node.op_type == "Conv")
-    expected = reference(resnet(), x=by_recipe(recipe, engine.inputs[0], image))["y"]
+    expected = reference(resnet(), x=preprocessed(preprocess, engine.inputs[0], image))["y"]
     assert relative_error(reference(exported, x=as_nvinfer(image))["y"], expected) < 0.03
 
 
@@ -175,11 +175,11 @@ def test_a_plan_without_its_source_needs_one_only_to_check_a_fixed_batch(machine
     assert files() == ["config_infer.txt", "model.plan"]
 
 
-def test_a_plan_that_fits_goes_alone(machine, cli, tmp_path):
+def test_a_usable_plan_is_exported_without_a_model(machine, cli, tmp_path):
     machine.install("10.3", [ORIN], dla_cores=2)
     engine = build(resnet(), dla_core=1, allow_gpu_fallback=True, shapes="x:2x3x16x16")
     engine.save("m.engine")
-    command = "export", "m.engine", *DEEPSTREAM, "--preprocess", (recipe := "order=bgr,mean=0.1:0.2:0.3,std=0.5")
+    command = "export", "m.engine", *DEEPSTREAM, "--preprocess", (preprocess := "order=bgr,mean=0.1:0.2:0.3,std=0.5")
     cropping = "export", "m.engine", "--format", "deepstream", "-o", "other", "--preprocess", "imagenet,std=1"
     assert "a plan sees the margin" in cli(*cropping).err
     assert cli(*command).status == 0
@@ -193,21 +193,23 @@ def test_a_plan_that_fits_goes_alone(machine, cli, tmp_path):
         ("output-tensor-meta", "1"),
     }
     image = sample_image(20, 30)
-    np.testing.assert_allclose(as_nvinfer(image), by_recipe(recipe, engine.inputs[0], image), atol=1e-5)
+    np.testing.assert_allclose(as_nvinfer(image), preprocessed(preprocess, engine.inputs[0], image), atol=1e-5)
 
 
 @pytest.mark.parametrize(
     ("version", "dtype", "built", "options", "reason"),
     [
         ("10.13", "float", {"preprocess": "imagenet,size=8x8"}, (), "differs between channels"),
-        ("10.13", "float", {"preprocess": "size=4x4"}, (), "not the recipe's size"),
+        ("10.13", "float", {"preprocess": "size=4x4"}, (), "not the preprocessing size"),
         ("10.13", "float16", {}, (), "the plan takes float16"),
         ("10.13", "float", {"version_compatible": True}, (), "native code"),
         ("10.13", "float", {}, ("--fp16",), "not built for --fp16"),
         ("rtx", "float", {}, (), "TensorRT-RTX"),
     ],
 )
-def test_a_plan_that_would_answer_wrongly_or_not_load_gives_way(machine, cli, version, dtype, built, options, reason):
+def test_a_plan_that_would_answer_wrongly_or_not_load_is_replaced_by_onnx(
+    machine, cli, version, dtype, built, options, reason
+):
     machine.install(version)
     shapes = {"min_shapes": "x:1x3x4x4", "opt_shapes": "x:1x3x8x8", "max_shapes": "x:2x3x8x8"}
     source = f"({dtype}[N,3,H,W] x) => ({dtype}[N,3,H,W] y) {{ y = Relu(x) }}"
@@ -224,7 +226,7 @@ def test_resnet_18_answers_a_square_image_as_its_source_does(cli):
     path = real_model("resnet18")
     assert cli("export", path, *DEEPSTREAM, "--preprocess", "imagenet").status == 0
     image = Image.open(min((IMAGENET / "calibration").iterdir())).crop((0, 0, 300, 300))
-    expected = reference(path, input=by_recipe("imagenet", TensorSpec("input", "float32", (1, 3, 224, 224)), image))
+    expected = reference(path, input=preprocessed("imagenet", TensorSpec("input", "float32", (1, 3, 224, 224)), image))
     found = reference(Path("out/model.onnx"), input=as_nvinfer(image))
     np.testing.assert_allclose(found["logits"], expected["logits"], atol=1e-3)
     assert build_plan(onnx.load("out/model.onnx"), {"input": (1, 3, 256, 256)}) == []
@@ -232,7 +234,7 @@ def test_resnet_18_answers_a_square_image_as_its_source_does(cli):
 
 def test_rows_that_mix_run_alone_and_an_open_output_draws_a_warning(cli, tmp_path):
     save(tmp_path / "m.onnx", "(float[N,3,4,4] x) => (float[N,3,4,4] y) { y = Softmax<axis=0>(x) }")
-    assert "not proved for 'y'" in cli("export", "m.onnx", *DEEPSTREAM, "--preprocess", "scale=1").err
+    assert "not proven for 'y'" in cli("export", "m.onnx", *DEEPSTREAM, "--preprocess", "scale=1").err
     assert keys()["batch-size"] == "1"
 
 

@@ -6,7 +6,6 @@ from pathlib import Path
 
 import numpy as np
 import onnx
-import onnxruntime
 import onnxruntime as ort
 import pytest
 from google.protobuf import text_format
@@ -24,7 +23,7 @@ TRITON = "--format", "triton", "-o", "repo"
 POOLED = "(float[N,3,4,4] x) => (float[N,3,1,1] y) { y = GlobalAveragePool(x) }"
 
 
-def named(engine, path, *class_names):
+def save_with_class_names(engine, path, *class_names):
     container.write(Path(path), replace(engine._loaded.file, info=replace(engine.info, class_names=class_names)))
 
 
@@ -45,13 +44,13 @@ def tensors(listed):
 
 def test_engines_join_a_repository_and_are_served_with_the_same_answers(cli, tmp_path):
     plain, small = build(resnet(), max_batch=4, keep_source=False), build(resnet(), int8=True, calib=images(8))
-    named(plain, "plain.engine", "café", "two\nlines", "", *"defghij")
+    save_with_class_names(plain, "plain.engine", "café", "two\nlines", "", *"defghij")
     small.save("small.engine")
     (tmp_path / "repo").mkdir()
     (tmp_path / "repo/notes.txt").write_text("mine")
     first = cli("export", "plain.engine", *TRITON)
     assert ("1/model.onnx, config.pbtxt, labels.txt" in first.out, first.err) == (True, "")
-    assert "saturate on no processor" in cli("export", "small.engine", *TRITON, "--name", 'q "8" é').out
+    assert "cannot saturate on any CPU" in cli("export", "small.engine", *TRITON, "--name", 'q "8" é').out
     assert "replaces nothing" in cli("export", "small.engine", *TRITON, "--name", "plain").refusal
     assert sorted(each.name for each in (tmp_path / "repo").iterdir()) == ["notes.txt", "plain", 'q "8" é']
 
@@ -76,8 +75,11 @@ def test_shapes_types_and_names_that_need_care(cli, tmp_path):
     mixing = "(float[N,L] x) => (float[1,1] y) { y = Softmax<axis=0>(x) }"
     assert "as [N, 1]" in cli("export", save(tmp_path / "rows.onnx", rows), *TRITON).out
     assert "'i', 's' as [1]" in cli("export", save(tmp_path / "scalars.onnx", scalars), *TRITON).out
-    assert "not merge requests: node 'y'" in cli("export", save(tmp_path / "mixing.onnx", mixing), *TRITON).out
-    assert "no batch under 2" in cli("export", save(tmp_path / "two.onnx", RELU), *TRITON, "--min-shapes", "x:2x4").out
+    assert "batching is off: node 'y'" in cli("export", save(tmp_path / "mixing.onnx", mixing), *TRITON).out
+    assert (
+        "minimum batch size is 2"
+        in cli("export", save(tmp_path / "two.onnx", RELU), *TRITON, "--min-shapes", "x:2x4").out
+    )
     for name, max_batch, expected in (
         ("rows", 32, {awkward: ("INT64", [1], []), "y": ("INT64", [1], [])} | dict.fromkeys("st", ("STRING", [2]))),
         ("scalars", 0, {"x": ("FP32", [-1, 4]), "i": ("INT64", [1]), "y": ("FP32", [4]), "s": ("FP32", [1])}),
@@ -125,7 +127,7 @@ def test_a_plan_goes_with_its_own_names_types_and_shape_tensors(machine, cli, tm
         assert client.infer("relu", {"x": f32([[1, -1, 2, -2]] * 6)})["y"].tolist() == [[1, 0, 2, 0]] * 6
 
 
-def test_a_dla_core_a_recipe_and_plugins_are_passed_on(machine, cli, tmp_path):
+def test_a_dla_core_preprocessing_and_plugins_are_passed_on(machine, cli, tmp_path):
     machine.install("10.3", [ORIN], dla_cores=2)
     engine = build(resnet(), dla_core=1, allow_gpu_fallback=True, preprocess="imagenet")
     settings = MemoryBlob(b'{"plugins": ["liba.so", "libb.so"]}')
@@ -134,7 +136,7 @@ def test_a_dla_core_a_recipe_and_plugins_are_passed_on(machine, cli, tmp_path):
         replace(engine._loaded.file, payload=engine._loaded.file.payload | {"tensorrt/settings.json": settings}),
     )
     out = cli("export", "m.engine", *TRITON).out
-    assert "recipe 'imagenet'" in out
+    assert "preprocessing 'imagenet'" in out
     assert "plugins=/path/to/liba.so;/path/to/libb.so" in out
     (group,) = config_of("m").instance_group
     assert (group.kind, [each.device_id for each in group.secondary_devices]) == (group.KIND_GPU, [1])
@@ -195,5 +197,5 @@ def test_8_bit_weights_are_right_in_an_onnx_runtime_with_no_settings(cli, monkey
     assert cli("export", "m.engine", *TRITON).status == 0
     graph, x = onnx.load("repo/m/1/model.onnx").graph, images(3)
     assert onnx.TensorProto.INT8 not in {each.data_type for each in graph.initializer}
-    (found,) = onnxruntime.InferenceSession("repo/m/1/model.onnx").run(None, {"x": x})
+    (found,) = ort.InferenceSession("repo/m/1/model.onnx").run(None, {"x": x})
     np.testing.assert_allclose(found, run(engine, x=x)["y"], atol=1e-4)

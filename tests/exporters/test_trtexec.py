@@ -104,7 +104,7 @@ def test_a_pin_between_int8_layers_holds_and_a_fixed_input_is_listed_too(cli, tm
         (13, "ReduceSumSquare<axes=[1], keepdims=0>(n)"),
     ],
 )
-def test_what_an_old_parser_lacks_or_leaves_unnamed_is_spelled_out(cli, tmp_path, flags, opset, node):
+def test_what_an_old_parser_lacks_or_leaves_unnamed_is_expanded(cli, tmp_path, flags, opset, node):
     source = model(f"(float[2,3,4] x) => (float[] y) {{ n = Neg(x)  y = {node} }}", opset=opset, g=floats(3, 4))
     options = "--layer-precision", "n=fp16,y=fp32"
     assert cli("export", save(tmp_path / "m.onnx", source), "--format", "trtexec", "-o", "out", *options).status == 0

@@ -1,1 +1,1 @@
-"""An engine, or a model with a precision plan, in the forms that other tools take."""
+"""Export an engine or a model for other tools. `formats` has the entry point and the table of formats."""

@@ -1,4 +1,4 @@
-"""Write an engine's TensorRT plan alone, as trtexec would have saved it."""
+"""The `plan` format: an engine's TensorRT plan alone, as trtexec would have saved it."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -8,21 +8,21 @@ from trtserve.backends.tensorrt.payload import PLAN, Settings, read_settings
 from trtserve.core.errors import InputError
 from trtserve.core.files import atomic_write
 from trtserve.core.info import EngineInfo
+from trtserve.core.option_names import option
 from trtserve.core.tensors import TensorSpec
-from trtserve.enginefile import container
-from trtserve.enginefile.bare import read_any
+from trtserve.exporters.exportable import Exportable, engine_of, label_of
 from trtserve.precision.accuracy.budget import check_stored
 
 
-def export_plan(path: Path, output: Path) -> EngineInfo:
-    stored = read_any(path) if container.holds_engine(path) else None
+def export_plan(model: Exportable, output: Path) -> EngineInfo:
+    stored = engine_of(model)
     if stored is None or PLAN not in stored.payload:
         raise InputError(
-            f"{path} is {'a model' if stored is None else f'a {stored.info.backend} engine'}, which holds no TensorRT "
-            "plan: first run `trtserve build` on it with --backend tensorrt or tensorrt-rtx"
+            f"{label_of(model)} holds no TensorRT plan, since it is {'a model' if stored is None else 'for the CPU'}: "
+            f"first build it with {option('backend', 'tensorrt')} or {option('backend', 'tensorrt-rtx')}"
         )
     check_stored(stored)
-    settings = read_settings(stored.payload, str(path))
+    settings = read_settings(stored.payload, label_of(model))
     with atomic_write(output) as file:
         file.write(stored.payload[PLAN].read())
     return replace(stored.info, notes=tuple(plan_notes(stored.info, settings)))
@@ -34,13 +34,13 @@ def plan_notes(info: EngineInfo, settings: Settings) -> list[str]:
 
 
 def plan_differences(settings: Settings) -> list[str]:
-    """What an engine file hides, and a bare plan's user must know."""
+    """Return a note for each tensor whose name or type in the plan differs from the model's."""
     notes = [f"in the plan, {name!r} is named {new!r}" for name, new in (settings.inputs | settings.outputs).items()]
     return notes + [f"in the plan, {name!r} is {dtype}" for name, dtype in settings.narrowed.items()]
 
 
-def as_in_plan(info: EngineInfo, settings: Settings) -> EngineInfo:
-    """With the plan's own names and types."""
+def plan_signature(info: EngineInfo, settings: Settings) -> EngineInfo:
+    """Return `info` with the tensor names and types that the plan itself uses."""
 
     def specs(given: tuple[TensorSpec, ...], names: dict[str, str]) -> tuple[TensorSpec, ...]:
         return tuple(

@@ -1,4 +1,4 @@
-"""Write several files so that they appear together or not at all, and replace nothing."""
+"""Write an export's folder atomically, without replacing any file, and the text files in it."""
 
 import os
 import secrets
@@ -19,7 +19,7 @@ _LOCK = "lock"
 
 
 def check_empty(folder: Path) -> None:
-    """Before any slow work."""
+    """Refuse a folder that is neither new nor empty. Call it before any slow work."""
     target = real_path(folder)
     _remove_abandoned(target)
     if not target.parent.is_dir() or (target.exists() and (not target.is_dir() or any(target.iterdir()))):
@@ -28,14 +28,14 @@ def check_empty(folder: Path) -> None:
 
 @contextmanager
 def filling(folder: Path) -> Iterator[Path]:
-    """Gives a scratch folder, whose entries then move into `folder`.
+    """Yield a temporary folder, and move its entries into `folder` if the block succeeds.
 
-    A `folder` that exists is not replaced: it may be a mount point, or someone's working folder.
+    An existing `folder` is kept, because it may be a mount point or a process's working directory.
     """
     target = real_path(folder)
     exists = target.exists()
     try:
-        with unwinding_on_termination(), _scratch(target if exists else target.parent) as partial:
+        with unwinding_on_termination(), _temporary_folder(target if exists else target.parent) as partial:
             yield partial
             if exists:
                 _move_entries(partial, folder)
@@ -59,15 +59,15 @@ def _move_entries(partial: Path, folder: Path) -> None:
 
 
 @contextmanager
-def _scratch(parent: Path) -> Iterator[Path]:
-    """No folder vanishes with a process that is killed, so a lock tells the next export which ones to remove."""
+def _temporary_folder(parent: Path) -> Iterator[Path]:
+    """Yield a locked folder. If this process is killed, the next export finds it unlocked and removes it."""
     _remove_abandoned(parent)
     holder = parent / PARTIAL.format(secrets.token_hex(6))
     try:
         holder.mkdir(0o700)
         with (holder / f"{_LOCK}.new").open("xb") as lock:
             if _try_to_lock(lock):
-                Path(lock.name).rename(holder / _LOCK)  # Only now, or another export could find it free.
+                Path(lock.name).rename(holder / _LOCK)  # After locking, so that no export finds it unlocked.
             (holder / "content").mkdir()
             yield holder / "content"
     finally:
@@ -93,20 +93,20 @@ def _try_to_lock(file: BinaryIO) -> bool:
     return False
 
 
-def header(info: EngineInfo) -> str:
-    """What the command printed, as the comments that open a configuration: the file outlives the terminal."""
+def comment_header(info: EngineInfo) -> str:
+    """Return the export's warnings and notes as comment lines, for the top of a configuration file."""
     lines = [f"Exported by trtserve from {info.source_name}."]
     lines += [*(f"WARNING: {each}." for each in info.warnings), *(f"Note: {each}." for each in info.notes)]
-    return "".join(map(comment, lines))
+    return "".join(map(_comment, lines))
 
 
-def comment(text: str) -> str:
+def _comment(text: str) -> str:
     lines = textwrap.wrap(printable(text), 116, subsequent_indent="  ", break_on_hyphens=False)
     return "".join(f"# {line}\n" for line in lines)
 
 
-def one_line(names: Iterable[str]) -> list[str]:
-    """A line break in a class's name would shift every label behind it."""
+def single_line_labels(names: Iterable[str]) -> list[str]:
+    """Remove line breaks from class names, since one would shift every later label."""
     return [" ".join(name.splitlines()) for name in names]
 
 

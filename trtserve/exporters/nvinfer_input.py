@@ -1,4 +1,4 @@
-"""How nvinfer makes a frame into the input: it scales, then writes factor * (pixel - offset[channel]) as float32."""
+"""Express image preprocessing as nvinfer's: resize, then write factor * (pixel - offset[channel]) as float32."""
 
 from dataclasses import dataclass, replace
 
@@ -7,56 +7,59 @@ import onnx_ir as ir
 
 from trtserve.core.errors import InputError, ModelError
 from trtserve.core.info import EngineInfo
+from trtserve.core.option_names import option
 from trtserve.core.shapes import format_shape
 from trtserve.core.text import quoted
 from trtserve.graph.edit import Editor
 from trtserve.graph.passes.prepare import TypeHints
 from trtserve.processing.preprocessors.image_transform import ImageTransform
 
-_BILINEAR = 1  # Its default is the nearest pixel.
+_BILINEAR = 1  # nvinfer's default is nearest neighbor.
 _RGB, _BGR, _GRAY = range(3)
 _SLICE_TAKES_INPUTS_FROM = 10
 
 
 @dataclass(frozen=True)
-class FrameInput:
-    recipe: ImageTransform
+class NvinferInput:
+    """The tensor that nvinfer writes for each frame, and the steps that the model must add to it."""
+
+    transform: ImageTransform
     height: int
     width: int
     channels: int
     channels_first: bool
-    kept: tuple[int, int] | None = None  # The height and width of the middle that the graph cuts out.
+    crop_size: tuple[int, int] | None = None  # The height and width of the center crop that the graph takes.
 
     @classmethod
-    def of(cls, info: EngineInfo, recipe_text: str | None) -> "FrameInput":
+    def of(cls, info: EngineInfo, preprocess: str | None) -> "NvinferInput":
         if len(info.inputs) != 1:
             raise ModelError(
                 f"nvinfer fills one input, and this model has {quoted([spec.name for spec in info.inputs])}: "
-                "make the others constants, or use --format triton with DeepStream's nvinferserver"
+                f"make the others constants, or use {option('format', 'triton')} with DeepStream's nvinferserver"
             )
         (spec,) = info.inputs
         if len(spec.shape or ()) != 4 or not {1, 3} & {*(spec.shape or ())[1::2]}:
             raise ModelError(
                 f"nvinfer feeds a batch of images with 1 or 3 channels, and input {spec.name!r} is "
-                f"{format_shape(spec.spelled())}: export the model as Nx3xHxW or NxHxWx3, or use --format triton"
+                f"{format_shape(spec.spelled())}: make it Nx3xHxW or NxHxWx3, or use {option('format', 'triton')}"
             )
-        if recipe_text is None:
+        if preprocess is None:
             raise InputError(
-                "nvinfer must be told how a frame becomes the input, and a guess would give wrong answers: "
-                "give --preprocess, such as `imagenet`, or `scale=255` for values from 0 to 1"
+                "nvinfer needs the model's preprocessing, and a guess would give wrong answers: "
+                f"give {option('preprocess', 'imagenet')}, for example, or `scale=255` for values from 0 to 1"
             )
-        recipe = ImageTransform.parse(recipe_text)
-        made, limits = cls(recipe, *recipe.geometry(spec)), info.shape_ranges[spec.name]
+        transform = ImageTransform.parse(preprocess)
+        made, limits = cls(transform, *transform.geometry(spec)), info.shape_ranges[spec.name]
         if not limits.admits((limits.min[0], *made.shape)):
-            raise InputError(f"the recipe's size is outside {limits}, which {spec.name!r} takes: change one of them")
+            raise InputError(f"the preprocessing size is outside the range {limits} of {spec.name!r}: change either")
         return made
 
-    def with_margin(self) -> "FrameInput":
-        """For a graph that we write: nvinfer cannot crop, but it can scale to a size that leaves the graph room to."""
-        height, width = (round(side / self.recipe.crop) for side in (self.height, self.width))
-        if self.recipe.resize != "crop" or (height, width) == (self.height, self.width):
+    def with_margin(self) -> "NvinferInput":
+        """Enlarge the input, so that the exported graph can take the center crop that nvinfer cannot."""
+        height, width = (round(side / self.transform.crop) for side in (self.height, self.width))
+        if self.transform.resize != "crop" or (height, width) == (self.height, self.width):
             return self
-        return replace(self, height=height, width=width, kept=(self.height, self.width))
+        return replace(self, height=height, width=width, crop_size=(self.height, self.width))
 
     @property
     def shape(self) -> tuple[int, int, int]:
@@ -65,62 +68,66 @@ class FrameInput:
 
     @property
     def gains(self) -> tuple[float, ...] | None:
-        """What the graph must still multiply each channel by. None where nvinfer does it all."""
-        gains = tuple(self._shared_std / std for std in self._each(self.recipe.std))
+        """The factor that the graph must apply to each channel, or None if nvinfer's single factor is enough."""
+        gains = tuple(self._shared_std / std for std in self._per_channel(self.transform.std))
         return None if set(gains) == {1} else gains
 
     @property
     def _shared_std(self) -> float:
-        """Positive, because nvinfer passes over a factor that is not, and the offsets with it."""
-        return max(map(abs, self.recipe.std))
+        """The std for nvinfer's factor. It must be positive, or nvinfer ignores both the factor and the offsets."""
+        return max(map(abs, self.transform.std))
 
-    def _each(self, values: tuple[float, ...]) -> tuple[float, ...]:
+    def _per_channel(self, values: tuple[float, ...]) -> tuple[float, ...]:
         return values * (self.channels // len(values))
 
     def keys(self) -> dict[str, object]:
-        recipe, fits = self.recipe, int(self.recipe.resize == "letterbox")
+        transform, letterbox = self.transform, int(self.transform.resize == "letterbox")
         return {
-            "infer-dims": f"{self.channels};{self.height};{self.width}",  # In this order, whatever the input's.
+            "infer-dims": f"{self.channels};{self.height};{self.width}",  # Always CHW, even for an NHWC input.
             "network-input-order": int(not self.channels_first),
-            "model-color-format": _GRAY if self.channels == 1 else _BGR if recipe.order == "bgr" else _RGB,
-            "net-scale-factor": f"{1 / (recipe.scale * self._shared_std):.9g}",
-            "offsets": ";".join(f"{mean * recipe.scale:.9g}" for mean in self._each(recipe.mean)),
-            "maintain-aspect-ratio": fits,
-            "symmetric-padding": fits,
+            "model-color-format": _GRAY if self.channels == 1 else _BGR if transform.order == "bgr" else _RGB,
+            "net-scale-factor": f"{1 / (transform.scale * self._shared_std):.9g}",
+            "offsets": ";".join(f"{mean * transform.scale:.9g}" for mean in self._per_channel(transform.mean)),
+            "maintain-aspect-ratio": letterbox,
+            "symmetric-padding": letterbox,
             "scaling-filter": _BILINEAR,
         }
 
     def notes(self) -> list[str]:
-        """For a graph that `adapt` has changed."""
-        steps = {"cuts out the middle": "resize=stretch"} if self.kept else {}
+        """Describe the steps that `adapt` adds to the graph."""
+        steps = {"crops the center": "resize=stretch"} if self.crop_size else {}
         steps |= {"scales each channel": f"std={self._shared_std:.9g}"} if self.gains else {}
         note = (
             f"the exported model {' and '.join(steps)} by itself, as nvinfer cannot: "
-            f"to feed it outside DeepStream, add {','.join(steps.values())} to the recipe"
+            f"to feed it outside DeepStream, add {','.join(steps.values())} to the preprocessing"
         )
         return [note] if steps else []
 
     def warnings(self) -> list[str]:
-        if self.recipe.resize == "crop":
-            cut = "" if self.kept or self.recipe.crop == 1 else ", and a plan sees the margin that the recipe cuts off"
+        if self.transform.resize == "crop":
+            margin = (
+                ""
+                if self.crop_size or self.transform.crop == 1
+                else ", and a plan sees the margin that it would remove"
+            )
             return [
-                f"nvinfer stretches a frame or an object that the recipe would crop to the input's proportions{cut}, "
-                "which may cost accuracy: measure that with `resize=stretch` in the recipe"
+                f"nvinfer stretches a frame or an object that the preprocessing would crop{margin}, "
+                "which may cost accuracy: measure that with `resize=stretch` in the preprocessing"
             ]
-        if self.recipe.resize == "letterbox" and self.recipe.pad:
+        if self.transform.resize == "letterbox" and self.transform.pad:
             return [
-                f"nvinfer pads with black, and the recipe with the gray {self.recipe.pad}, which may cost accuracy: "
-                "measure that with `pad=0` in the recipe"
+                f"nvinfer pads with black instead of the gray {self.transform.pad}, which may cost accuracy: "
+                "measure that with `pad=0` in the preprocessing"
             ]
         return []
 
     def adapt(self, model: ir.Model, hints: TypeHints) -> TypeHints:
-        """Make `model` take what nvinfer writes. The tensor that was its input keeps its INT8 range."""
+        """Change `model` to take what nvinfer writes. Return hints that move the input's INT8 range past new nodes."""
         (value,), editor = model.graph.inputs, Editor(model)
         name, dtype, readers = value.name or "", value.dtype, list(value.uses())
         assert value.shape is not None
         assert dtype is not None
-        if value.is_graph_output() and (self.gains or self.kept or dtype != ir.DataType.FLOAT):
+        if value.is_graph_output() and (self.gains or self.crop_size or dtype != ir.DataType.FLOAT):
             raise ModelError(f"input {name!r} is an output too, and nvinfer would change it: drop that output")
         if dtype == ir.DataType.UINT8 and any(node.op_type != "Cast" for node, _ in readers):
             raise ModelError(
@@ -130,7 +137,7 @@ class FrameInput:
         if not readers:
             return hints
         first = model.graph[0]
-        ready = value if self.kept is None else self._middle(editor, first, value, self.kept)
+        ready = value if self.crop_size is None else self._center_crop(editor, first, value, self.crop_size)
         if self.gains:
             gains = np.array(self.gains, np.float32).reshape((1, -1, 1, 1) if self.channels_first else (1, 1, 1, -1))
             ready = editor.add(first, "Mul", [ready, editor.constant(f"{name}/gains", gains)], f"{name}/normalised")
@@ -140,11 +147,11 @@ class FrameInput:
             node.replace_input_with(index, ready)
         return replace(hints, ranges={(ready.name or "") if k == name else k: v for k, v in hints.ranges.items()})
 
-    def _middle(self, editor: Editor, first: ir.Node, value: ir.Value, kept: tuple[int, int]) -> ir.Value:
-        name, top, left = f"{value.name}/middle", (self.height - kept[0]) // 2, (self.width - kept[1]) // 2
+    def _center_crop(self, editor: Editor, first: ir.Node, value: ir.Value, crop_size: tuple[int, int]) -> ir.Value:
+        name, top, left = f"{value.name}/middle", (self.height - crop_size[0]) // 2, (self.width - crop_size[1]) // 2
         bounds = {
             "starts": [top, left],
-            "ends": [top + kept[0], left + kept[1]],
+            "ends": [top + crop_size[0], left + crop_size[1]],
             "axes": [2, 3] if self.channels_first else [1, 2],
         }
         if editor.model.opset_imports.get("", 0) < _SLICE_TAKES_INPUTS_FROM:

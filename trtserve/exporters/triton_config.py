@@ -1,4 +1,4 @@
-"""A config.pbtxt, by the rules of Triton's core and of its tensorrt and onnxruntime backends."""
+"""Write a config.pbtxt that Triton and its tensorrt and onnxruntime backends accept."""
 
 from typing import Any
 
@@ -7,6 +7,7 @@ from google.protobuf import text_format
 from trtserve.core import dtypes
 from trtserve.core.errors import ModelError
 from trtserve.core.info import EngineInfo
+from trtserve.core.option_names import option
 from trtserve.core.shapes import OPEN
 from trtserve.core.tensors import TensorSpec
 from trtserve.core.text import quoted
@@ -17,20 +18,20 @@ LABELS = "labels.txt"
 _TYPES = POOL.FindEnumTypeByName("inference.DataType").values_by_name
 
 
-def why_unbatched(info: EngineInfo) -> str | None:
-    """With a max_batch_size Triton takes any batch from 1 up, and may join any two requests."""
+def unbatched_reason(info: EngineInfo) -> str | None:
+    """Return why the model cannot have a max_batch_size, which lets Triton send any batch from 1 up, or None."""
     if not info.batching.mergeable:
         return info.batching.reason
     if info.shape_values:
         return f"the values of {quoted(info.shape_values)} decide shapes"
     if (least := max(limits.min[0] for limits in info.shape_ranges.values())) > 1:
-        return f"the engine takes no batch under {least}"
+        return f"the engine's minimum batch size is {least}"
     if fixed := [spec.name for spec in (*info.inputs, *info.outputs) if not spec.shape or spec.shape[0] != OPEN]:
         return f"the first dimension of {quoted(fixed)} cannot vary"
     return None
 
 
-def labeled(info: EngineInfo) -> list[str]:
+def labeled_outputs(info: EngineInfo) -> list[str]:
     count, scores = len(info.class_names), named_outputs(info.outputs, info.class_names)
     return [
         spec.name for spec in info.outputs if spec.name in scores or (count and (spec.shape or ())[-1:] == (count,))
@@ -40,28 +41,28 @@ def labeled(info: EngineInfo) -> list[str]:
 def check_tensors(info: EngineInfo, *, is_plan: bool) -> None:
     for role, specs in (("input", info.inputs), ("output", info.outputs)):
         for spec in specs:
-            subject = f"{role} {spec.name!r}"
+            tensor = f"{role} {spec.name!r}"
             if dtypes.BY_NAME[spec.dtype].in_config not in _TYPES:
-                raise ModelError(f"{subject} is {spec.dtype}, which Triton has no type for: cast it in the model")
+                raise ModelError(f"{tensor} is {spec.dtype}, which Triton has no type for: cast it in the model")
             if spec.shape is None:
-                remedy = "fix it with --shapes" if role == "input" else "declare its shape in the model"
-                raise ModelError(f"Triton must be told the rank of {subject}, which is not known: {remedy}")
+                remedy = f"give {option('shapes')}" if role == "input" else "declare its shape in the model"
+                raise ModelError(f"Triton must be told the rank of {tensor}, which is not known: {remedy}")
             if 0 in spec.shape:
-                raise ModelError(f"{subject} is always empty, which Triton's dims cannot say: drop it from the model")
+                raise ModelError(f"{tensor} is always empty, which Triton does not support: remove it from the model")
             if is_plan and not spec.shape:
                 raise ModelError(
-                    f"{subject} is a scalar, which Triton's tensorrt backend does not take: "
+                    f"{tensor} is a scalar, which Triton's tensorrt backend does not take: "
                     "give it the shape [1] in the model, or export the ONNX model or a CPU engine"
                 )
 
 
 def config_text(name: str, info: EngineInfo, *, is_plan: bool) -> str:
-    """`info` has the names, types and shapes that Triton's backend will find in the file."""
-    max_batch = 0 if why_unbatched(info) else info.max_batch
+    """Return config.pbtxt. `info` must have the names, types and shapes that Triton will find in the model file."""
+    max_batch = 0 if unbatched_reason(info) else info.max_batch
     group: dict[str, Any] = {"kind": "KIND_GPU" if is_plan else "KIND_CPU"}
     if info.dla_core is not None:
         group["secondary_devices"] = [{"kind": "KIND_NVDLA", "device_id": info.dla_core}]
-    with_labels = labeled(info)
+    with_labels = labeled_outputs(info)
     config = inference.ModelConfig(
         input=[_tensor(spec, max_batch) | {"is_shape_tensor": spec.name in info.shape_values} for spec in info.inputs],
         output=[
@@ -73,7 +74,7 @@ def config_text(name: str, info: EngineInfo, *, is_plan: bool) -> str:
     if max_batch:
         config.dynamic_batching.SetInParent()
     head = inference.ModelConfig(name=name, backend="tensorrt" if is_plan else "onnxruntime")
-    # Protobuf leaves out a zero, and a reader should see it.
+    # Protobuf omits fields that are zero, so add the two that a reader should see.
     return f"{_text(head)}max_batch_size: {max_batch}\n{_text(config)}".replace(
         "secondary_devices {\n", "secondary_devices {\n    kind: KIND_NVDLA\n"
     )
@@ -84,7 +85,7 @@ def _text(message: Any) -> str:
 
 
 def _tensor(spec: TensorSpec, max_batch: int) -> dict[str, Any]:
-    """Dims cannot be empty. Only behind a batch may a reshape take the stand-in axis away again."""
+    """Triton's dims cannot be empty, so use [1]. Only a batched model may remove that axis with a reshape."""
     dims = (spec.shape or ())[bool(max_batch) :]
     reshape = {"reshape": inference.ModelTensorReshape()} if max_batch and not dims else {}
     return {"name": spec.name, "data_type": dtypes.BY_NAME[spec.dtype].in_config, "dims": dims or (1,), **reshape}

@@ -1,41 +1,66 @@
-"""Write a model, a calibration cache and a script, for a machine whose only tool is its own trtexec."""
+"""The `trtexec` format: a model, a calibration cache and a build script, for a machine that has only trtexec."""
 
+import shlex
 from dataclasses import replace
 from pathlib import Path
 
+import onnx_ir as ir
+
 from trtserve.core.config import BuilderConfig, check_dla_options, uses_dla
 from trtserve.core.errors import InputError
+from trtserve.core.gpu_options import DLA_POOLS, parse_dla_pools, parse_shape_values, workspace_bytes
 from trtserve.core.info import EngineInfo
+from trtserve.core.option_names import option
 from trtserve.core.progress import Progress
-from trtserve.exporters.folder import check_empty, filling
-from trtserve.exporters.old_parsers import NEWEST_OPSET
-from trtserve.exporters.source import prepare_for_export
-from trtserve.exporters.trtexec_script import script
-from trtserve.exporters.typed_onnx import write_checked
-from trtserve.exporters.weak_onnx import MODEL, unranged_notes, weak_graph, write_ranges
+from trtserve.core.shapes import format_shape
+from trtserve.core.text import quoted
+from trtserve.exporters.exportable import Exportable, prepare_for_export
+from trtserve.exporters.folder import filling
+from trtserve.exporters.typed_onnx import write_for_tensorrt
+from trtserve.exporters.weakly_typed_onnx import (
+    CACHE,
+    MODEL,
+    NEWEST_OPSET,
+    layer_pins,
+    missing_range_notes,
+    weakly_typed_graph,
+    write_calibration_cache,
+)
+from trtserve.graph.dynamic_shapes.bounds import how_to_bound, unbounded_inputs
 from trtserve.graph.passes.prepare import PreparedGraph, TypeHints
 from trtserve.precision.plan import FP16
 
 SCRIPT = "build.sh"
+_OLD_WORKSPACE_MIB = 1024
+_START = """#!/bin/sh
+# Builds model.plan with this machine's own TensorRT. Further arguments go to trtexec.
+set -eu
+cd "$(dirname "$0")"
+trtexec=${TRTEXEC:-$(command -v trtexec || echo /usr/src/tensorrt/bin/trtexec)}
+help=$("$trtexec" --help 2>&1 || true)
+"""
+_FIX_CACHE_HEADER = rf"""# TensorRT may ignore a cache that names another version, and would then calibrate on noise.
+version=$(echo "$help" | sed -n 's/.*\[TensorRT v\([0-9]*\)\].*/\1/p' | head -n 1)
+[ -z "$version" ] || sed -i "1s/^TRT-[0-9]*-/TRT-$version-/" {CACHE}
+"""
 
 
 def export_trtexec(
-    path: Path, folder: Path, config: BuilderConfig, *, source: Path | None, progress: Progress | None
+    model: Exportable, folder: Path, config: BuilderConfig, *, source: Path | None, progress: Progress | None
 ) -> EngineInfo:
-    check_empty(folder)
-    prepared_model, planned, config = prepare_for_export(path, config, source, progress)
+    prepared_model, planned, config = prepare_for_export(model, config, source, progress)
     check_dla_options(config)
     if uses_dla(config) and not config.allow_gpu_fallback:
         raise InputError(
-            "trtexec lets the GPU convert a DLA's inputs and outputs only with --allow-gpu-fallback: add it"
+            f"trtexec converts a DLA's inputs and outputs only with {option('allow_gpu_fallback', True)}: add it"
         )
     plan = planned.plan
-    graph, hints = weak_graph(planned, config, fp16_beside_int8=bool(plan.nodes_in(FP16)) or uses_dla(config))
-    notes, text = _notes(graph, hints), script(graph.model, hints, prepared_model.info, config)
+    graph, hints = weakly_typed_graph(planned, config, fp16_with_int8=bool(plan.nodes_in(FP16)) or uses_dla(config))
+    notes, text = _notes(graph, hints), _build_script(graph.model, hints, prepared_model.info, config)
     with filling(folder) as partial:
-        write_checked(graph, prepared_model, partial / MODEL)
+        write_for_tensorrt(graph, prepared_model, partial / MODEL)
         if hints.ranges:
-            write_ranges(partial, hints)
+            write_calibration_cache(partial, hints)
         (partial / SCRIPT).write_text(text, newline="\n")
         (partial / SCRIPT).chmod(0o755)
     return replace(prepared_model.info, notes=(*plan.notes, *notes))
@@ -45,10 +70,60 @@ def _notes(graph: PreparedGraph, hints: TypeHints) -> list[str]:
     notes = [f"copy the folder to the device and run `sh {SCRIPT}` there"]
     if hints.pins:
         notes.append(
-            "its pins need TensorRT 8.4 or later, which JetPack 4 lacks. They reach only the layers that bear a node's "
-            "name, so compare the plan's answers with the model's"
+            "its layer precisions need TensorRT 8.4 or later, which JetPack 4 lacks. They apply only to layers that "
+            "keep a node's name, so compare the plan's outputs with the model's"
         )
-    notes += unranged_notes(graph, hints)
+    notes += missing_range_notes(graph, hints)
     if (opset := graph.model.opset_imports.get("", 0)) > NEWEST_OPSET:
-        notes.append(f"the model has opset {opset}, and TensorRT 8 knows up to {NEWEST_OPSET}: export it at that")
+        notes.append(f"the model has opset {opset}, and TensorRT 8 supports up to {NEWEST_OPSET}: use that opset")
     return notes
+
+
+def _build_script(model: ir.Model, hints: TypeHints, info: EngineInfo, config: BuilderConfig) -> str:
+    """Return the text of the shell script that calls trtexec. It may rename layers in `model`."""
+    flags = [f"--onnx={MODEL}", "--saveEngine=model.plan", *_shape_flags(info, config, calibrated=bool(hints.ranges))]
+    flags += _precision_flags(model, hints)
+    flags += [f"--useDLACore={config.dla_core}", "--allowGPUFallback"] if uses_dla(config) else []
+    flags += ["--noTF32"] if config.tf32 is False else []
+    command = " \\\n    ".join(['exec "$trtexec"', *map(shlex.quote, flags), '$memory "$@"'])
+    return f"{_START}{_FIX_CACHE_HEADER if hints.ranges else ''}{_memory_flags(config)}{command}\n"
+
+
+def _shape_flags(info: EngineInfo, config: BuilderConfig, *, calibrated: bool) -> list[str]:
+    if unbounded_inputs(info):
+        raise InputError(f"TensorRT needs an upper bound on every size: {how_to_bound(info)}")
+    values = parse_shape_values(config.shape_values)  # trtexec takes a shape tensor's values as its shape.
+    if unknown := [name for name in values if name not in info.shape_ranges]:
+        raise InputError(
+            f"{option('shape_values')} names {quoted(unknown)}: the inputs are {quoted(info.shape_ranges)}"
+        )
+    listed = {name: limits for name, limits in info.shape_ranges.items() if limits.min != limits.max} | values
+    if listed and calibrated:  # With a calibration cache, trtexec crashes unless every input is listed.
+        listed = info.shape_ranges | values
+    spelled = {f"'{name}'" if ":" in name else name: limits for name, limits in listed.items()}
+    return [
+        f"--{bound}Shapes=" + ",".join(f"{name}:{format_shape(getattr(each, bound))}" for name, each in spelled.items())
+        for bound in ("min", "opt", "max")
+        if spelled
+    ]
+
+
+def _precision_flags(model: ir.Model, hints: TypeHints) -> list[str]:
+    flags = [flag for flag, wanted in (("--fp16", hints.fp16), ("--int8", hints.int8)) if wanted]
+    flags += [f"--calib={CACHE}"] if hints.ranges else []
+    if spelled := ",".join(f"{name}:{precision}" for name, precision in layer_pins(model, hints).items()):
+        flags += ["--precisionConstraints=obey", f"--layerPrecisions={spelled}", f"--layerOutputTypes={spelled}"]
+    return flags
+
+
+def _memory_flags(config: BuilderConfig) -> str:
+    """Return shell code that sets `$memory`. Sizes are in MiB with no suffix, which every trtexec reads alike."""
+    pools = {DLA_POOLS[name]: size / 2**20 for name, size in parse_dla_pools(config.dla_pools).items()}
+    if (workspace := workspace_bytes(config.workspace)) is not None:
+        pools["workspace"] = workspace / 2**20
+    spelled = ",".join(f"{name}:{size:.12g}" for name, size in pools.items())
+    return (
+        "# Before TensorRT 8.4 there are no memory pools, and the default workspace is only 16 MiB.\n"
+        f"case $help in *memPoolSize*) memory={f'--memPoolSize={spelled}' if pools else ''} ;; "
+        f"*) memory=--workspace={max(1, round(pools.get('workspace', _OLD_WORKSPACE_MIB)))} ;; esac\n"
+    )

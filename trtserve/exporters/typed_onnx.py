@@ -1,4 +1,4 @@
-"""Write a plan's TensorRT lowering as an ONNX file."""
+"""The `onnx` format: an ONNX model with FP16 types and Q/DQ nodes, for a strongly typed TensorRT build."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -7,9 +7,10 @@ from trtserve.backends.tensorrt.edges import drop_loose_names
 from trtserve.core.config import BuilderConfig
 from trtserve.core.errors import ModelError
 from trtserve.core.info import EngineInfo
+from trtserve.core.option_names import option
 from trtserve.core.progress import Progress
 from trtserve.core.text import listed, quoted
-from trtserve.exporters.source import prepare_for_export
+from trtserve.exporters.exportable import Exportable, prepare_for_export
 from trtserve.graph import onnx_file
 from trtserve.graph.passes.prepare import PreparedGraph
 from trtserve.precision.lowering.lower import lower
@@ -20,22 +21,23 @@ _MAX_LISTED = 20
 
 
 def export_onnx(
-    path: Path, output: Path, config: BuilderConfig, *, source: Path | None, progress: Progress | None
+    model: Exportable, output: Path, config: BuilderConfig, *, source: Path | None, progress: Progress | None
 ) -> EngineInfo:
-    prepared_model, planned, _ = prepare_for_export(path, config, source, progress)
+    prepared_model, planned, _ = prepare_for_export(model, config, source, progress)
     graph = lower(planned.graph, planned.plan, "tensorrt")
-    write_checked(graph, prepared_model, output)
+    write_for_tensorrt(graph, prepared_model, output)
     notes = list(planned.plan.notes)
     if adds := unfused_adds(graph.model):
         notes.append(f"both inputs of {quoted(adds, 5)} are quantized, so TensorRT cannot fuse them with a convolution")
     return replace(prepared_model.info, notes=tuple(notes))
 
 
-def write_checked(graph: PreparedGraph, prepared_model: PreparedModel, output: Path) -> None:
+def write_for_tensorrt(graph: PreparedGraph, prepared_model: PreparedModel, output: Path) -> None:
+    """Write a graph with the source model's output types and shapes. Refuse Q/DQ nodes that TensorRT rejects."""
     if faults := check_qdq(graph.model):
         raise ModelError(
-            f"TensorRT would refuse this model in {len(faults)} place(s), which cannot be converted. "
-            f"Start from the FP32 model, with --int8 --calib DATA:{listed(faults[:_MAX_LISTED])}"
+            f"TensorRT would refuse this model's quantization in {len(faults)} place(s). Start from the FP32 model, "
+            f"with {option('int8', True)} and {option('calib', 'DATA')}:{listed(faults[:_MAX_LISTED])}"
         )
     for value, declared in zip(graph.model.graph.outputs, prepared_model.source.graph.outputs, strict=True):
         value.type, value.shape = declared.type, declared.shape

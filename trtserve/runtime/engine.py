@@ -1,20 +1,28 @@
 """The public Engine and ExecutionContext."""
 
+import threading
+import traceback
 import weakref
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from trtserve.core.errors import InputError
+from trtserve.core.errors import InputError, TrtserveError
 from trtserve.core.files import StrPath
 from trtserve.core.info import EngineInfo
+from trtserve.core.progress import Progress
 from trtserve.core.shapes import ShapesLike
 from trtserve.core.tensors import Array, TensorSpec
 from trtserve.core.timing import Profile
 from trtserve.enginefile.bare import read_any
 from trtserve.runtime.loaded import LoadedContext, LoadedEngine, load_options
 
-_CLOSED = "the engine is closed: load it again with Engine.load"
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+    from trtserve.exporters.formats import ExportOptions, ExportResult
+
+_CLOSED = "the engine is closed: load it again with Engine.load, or build it again"
 
 
 class Engine:
@@ -27,9 +35,11 @@ class Engine:
             outputs = engine.create_context().run({"input": x})
     """
 
-    def __init__(self, loaded: LoadedEngine) -> None:
+    def __init__(self, loaded: LoadedEngine, path: Path | None = None) -> None:
         self._loaded: LoadedEngine | None = loaded
         self._info = loaded.info
+        self._path = None if path is None else path.absolute()
+        self._lock = threading.Lock()  # Keeps `close` from missing a context that another thread is creating.
         self._contexts: weakref.WeakSet[ExecutionContext] = weakref.WeakSet()
 
     @classmethod
@@ -46,18 +56,52 @@ class Engine:
         """Open an engine file, or a bare plan from trtexec or Ultralytics.
 
         Args:
-            threads: The most threads for one run on the CPU backend.
-            devices: The GPUs that contexts take in turn, by CUDA index.
+            threads: The maximum number of threads for one run on the CPU backend.
+            devices: The GPUs to use, by CUDA index. New contexts are assigned to them round-robin.
             plugins: Libraries of TensorRT plugins that the engine needs.
             allow_host_code: Run the native code that a version-compatible engine holds.
             cuda_graphs: Replay repeated shapes as CUDA graphs.
         """
         options = load_options(threads, devices, plugins, allow_host_code, cuda_graphs)
-        return cls(LoadedEngine(read_any(Path(path)), options, str(path)))
+        return cls(LoadedEngine(read_any(Path(path)), options, str(path)), Path(path))
 
     def save(self, path: StrPath) -> None:
         """Write the engine file. The write is atomic: a failure leaves no partial file."""
         loaded_engine(self).save(path)
+
+    def export(
+        self,
+        format: str,
+        path: StrPath,
+        *,
+        name: str | None = None,
+        source: StrPath | None = None,
+        progress: Progress | None = None,
+        **options: "Unpack[ExportOptions]",
+    ) -> "ExportResult":
+        """Write the engine for another tool, as `trtserve export` does. Return the files, notes and warnings.
+
+        A failed export leaves no files. An option that the format would ignore raises InputError.
+
+        Args:
+            format: "plan", "onnx", "trtexec", "triton" or "deepstream".
+            path: A file for "plan" and "onnx", a repository for "triton", and otherwise a new or empty folder.
+            name: The model's name in Triton. By default, that of the file that was loaded or built from.
+            source: The ONNX model of an engine that does not store it.
+            progress: Called as `progress(step, done, total)` during long steps, such as calibration.
+            options: The command's build options, named as in BuilderConfig, such as `preprocess` or `max_batch`.
+
+        Example:
+            engine = trtserve.Engine.load("model.engine")
+            result = engine.export("deepstream", "folder", preprocess="imagenet")
+            print(result.files, result.warnings)
+        """
+        # Imported here, so that serving an engine loads no graph tooling.
+        from trtserve.exporters.exportable import OpenEngine
+        from trtserve.exporters.formats import export
+
+        engine = OpenEngine(loaded_engine(self).file, self._path)
+        return export(engine, format, path, name=name, source=source, progress=progress, **options)
 
     @property
     def info(self) -> EngineInfo:
@@ -79,15 +123,18 @@ class Engine:
         return ExecutionContext(self)
 
     def close(self) -> None:
-        """Free the engine's memory and its contexts', on the host and on the GPU.
+        """Close the engine's file, and free its host and GPU memory and that of its contexts.
 
-        A run in progress finishes first. Afterward only `info`, `inputs` and `outputs` can be used.
+        A run in progress on another thread finishes normally, and the memory is freed when it returns. Afterward,
+        `info`, `inputs` and `outputs` still work, and any other use raises InputError. Closing twice is harmless.
         """
-        self._loaded = None
-        for context in list(self._contexts):
+        with self._lock:
+            self._loaded, contexts = None, list(self._contexts)
+        for context in contexts:
             context._loaded = None
 
     def __enter__(self) -> "Engine":
+        loaded_engine(self)
         return self
 
     def __exit__(self, *exception: object) -> None:
@@ -107,15 +154,27 @@ class ExecutionContext:
 
     def __init__(self, engine: Engine) -> None:
         self.engine = engine
-        self._loaded: LoadedContext | None = loaded_engine(engine).create_context()
-        engine._contexts.add(self)
+        try:
+            self._loaded: LoadedContext | None = loaded_engine(engine).create_context()
+        except TrtserveError as error:
+            _clear_frames(error)
+            raise
+        with engine._lock:
+            if engine._loaded is None:
+                self._loaded = None  # The traceback would otherwise keep the memory alive.
+                raise InputError(_CLOSED)
+            engine._contexts.add(self)
 
     def run(self, inputs: Mapping[str, Any]) -> dict[str, Array]:
         """Run one inference, from arrays by input name to arrays by output name. The caller owns the outputs.
 
         An engine that was built with `preprocess` also takes a list of JPEG or PNG files, as bytes, for its input.
         """
-        return loaded_context(self).run(inputs)
+        try:
+            return loaded_context(self).run(inputs)
+        except TrtserveError as error:
+            _clear_frames(error)
+            raise
 
     def profile(
         self, inputs: Mapping[str, Any] | None = None, *, shapes: ShapesLike | None = None, runs: int | None = None
@@ -125,11 +184,24 @@ class ExecutionContext:
         The default shapes are the engine's opt shapes. By default it makes as many runs as fit in a second, from 3
         to 100.
         """
-        return loaded_context(self).profile(inputs, shapes=shapes, runs=runs)
+        try:
+            return loaded_context(self).profile(inputs, shapes=shapes, runs=runs)
+        except TrtserveError as error:
+            _clear_frames(error)
+            raise
+
+
+def _clear_frames(error: BaseException | None) -> None:
+    """Drop the references to the engine in an error's traceback, so that `close` frees memory inside a handler."""
+    while error is not None and (stack := error.__traceback__) is not None:
+        if not stack.tb_frame.f_globals.get("__name__", "").startswith("trtserve."):
+            return  # The caller was already handling this error.
+        traceback.clear_frames(stack)
+        error = error.__context__
 
 
 def loaded_engine(engine: Engine) -> LoadedEngine:
-    """The internal object behind an engine that a user passed to the public API."""
+    """Return the internal object behind a public engine. Refuse a closed engine, or any other object."""
     if not isinstance(engine, Engine):
         raise InputError(f"expected an Engine, not {type(engine).__name__}: open a file with Engine.load")
     if (loaded := engine._loaded) is None:
@@ -138,7 +210,7 @@ def loaded_engine(engine: Engine) -> LoadedEngine:
 
 
 def loaded_context(context: ExecutionContext) -> LoadedContext:
-    """The internal object behind a public context."""
+    """Return the internal object behind a public context. Refuse it if its engine is closed."""
     if (loaded := context._loaded) is None:
         raise InputError(_CLOSED)
     return loaded

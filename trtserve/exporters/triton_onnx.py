@@ -1,7 +1,6 @@
-"""The graph that the CPU backend runs, as a model for another program's ONNX Runtime."""
+"""Adapt the graph that the CPU backend runs for Triton's onnxruntime backend."""
 
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -33,7 +32,7 @@ from trtserve.prepared_model import PreparedModel
 
 
 def stored_graph(stored: EngineFile) -> ir.Model:
-    """From the payload, so that it needs no source and is what was validated."""
+    """Return the graph that a CPU engine runs. It is the one that was validated, and needs no stored source."""
     index = payload.WEIGHTS_JSON.validate_json(bytes(stored.payload[payload.WEIGHT_INDEX].read()))
     weights = stored.payload[index[0].member] if index else MemoryBlob(b"")
     return onnx_importer.from_stored_source(
@@ -41,8 +40,9 @@ def stored_graph(stored: EngineFile) -> ir.Model:
     )
 
 
-def new_graph(path: Path, config: BuilderConfig, progress: Progress | None) -> tuple[ir.Model, EngineInfo]:
-    prepared_model = PreparedModel.of(Network.load(path), config, CPU)
+def new_graph(network: Network, config: BuilderConfig, progress: Progress | None) -> tuple[ir.Model, EngineInfo]:
+    """Return the graph that a CPU build of `network` would run, and its description."""
+    prepared_model = PreparedModel.of(network, config, CPU)
     refuse_unknown_operators(graph := prepared_model.prepared)
     if wants_plan(config):
         prepared_model = prepared_model.with_new_plan(config, BuildLog(progress), CPU.weight_limit(), lowering="cpu")
@@ -52,7 +52,7 @@ def new_graph(path: Path, config: BuilderConfig, progress: Progress | None) -> t
 
 
 def make_portable(model: ir.Model, info: EngineInfo) -> EngineInfo:
-    """Change `model` in place, and give `info` with the shapes that ONNX Runtime then reports."""
+    """Change `model` in place, and return `info` with the shapes that ONNX Runtime then reports."""
     graph = model.graph
     distinct = {spec.name: (value, spec) for value, spec in zip(graph.outputs, info.outputs, strict=True)}
     graph.outputs.clear()
@@ -62,7 +62,7 @@ def make_portable(model: ir.Model, info: EngineInfo) -> EngineInfo:
             value.type = ir.TensorType(ir.DataType(dtypes.BY_NAME[spec.dtype].onnx))
             value.shape = ir.Shape([None if size == OPEN else size for size in spec.shape or ()])
     _unwrap_scalars(model)
-    make_operands_unsigned(model, {})  # Triton's processor is not known, and may be one whose sums saturate.
+    make_operands_unsigned(model, {})  # Signed INT8 sums saturate on some CPUs, and Triton's is unknown.
     opsets = [helper.make_opsetid(domain, version) for domain, version in model.opset_imports.items()]
     model.ir_version = helper.find_min_ir_version_for(opsets, ignore_unknown=True)  # For an older Triton.
     try:
@@ -83,7 +83,7 @@ def make_portable(model: ir.Model, info: EngineInfo) -> EngineInfo:
 
 
 def _unwrap_scalars(model: ir.Model) -> None:
-    """Triton hands a scalar over with the shape [1], which would change what a Gather or a broadcast gives."""
+    """Reshape scalar inputs, which Triton passes as [1]: that would change the result of a Gather or a broadcast."""
     editor = Editor(model)
     for value in model.graph.inputs:
         if value.shape is not None and not len(value.shape):

@@ -1,0 +1,80 @@
+"""Read the engine or the model that an export starts from."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from trtserve.backends.selection import CPU
+from trtserve.core.config import BuilderConfig, wants_plan, with_dla_precision
+from trtserve.core.errors import InputError
+from trtserve.core.progress import BuildLog, Progress
+from trtserve.enginefile.bare import read_any
+from trtserve.enginefile.container import EngineFile, holds_engine
+from trtserve.graph.network import Network
+from trtserve.precision.planner import Planned
+from trtserve.prepared_model import PreparedModel, stored_network, with_stored_options
+
+
+@dataclass(frozen=True)
+class OpenEngine:
+    """The contents of a public Engine."""
+
+    file: EngineFile
+    path: Path | None  # The file that it was loaded from, if any.
+
+
+Exportable = Path | Network | OpenEngine  # A path names an engine file, a bare plan or a model.
+
+
+def label_of(model: Exportable) -> str:
+    """Return what messages call `model`."""
+    return str(model) if isinstance(model, Path) else "the network" if isinstance(model, Network) else "the engine"
+
+
+def default_name(model: Exportable) -> str:
+    """Return the name of the file that `model` was loaded or built from, without its suffix."""
+    file = (model.path or model.file.info.source_name) if isinstance(model, OpenEngine) else model.name
+    return Path(file).stem
+
+
+def engine_of(model: Exportable) -> EngineFile | None:
+    """Return the engine's contents, or None if `model` is not an engine."""
+    if isinstance(model, OpenEngine):
+        return model.file
+    return read_any(model) if isinstance(model, Path) and holds_engine(model) else None
+
+
+def engine_with_signature(model: Exportable) -> EngineFile | None:
+    """Like `engine_of`, for a format that must list the inputs and outputs."""
+    stored = engine_of(model)
+    if stored is not None and stored.info.bare_plan and not stored.info.outputs:
+        raise InputError(
+            f"{label_of(model)} is a bare plan, whose inputs and outputs are unknown until a GPU loads it: "
+            "export the engine or the ONNX model that it came from"
+        )
+    return stored
+
+
+def network_of(model: Exportable) -> Network:
+    """Return the network of a model that is not an engine."""
+    assert not isinstance(model, OpenEngine)
+    return model if isinstance(model, Network) else Network.load(model)
+
+
+def prepare_for_export(
+    model: Exportable, config: BuilderConfig, source: Path | None, progress: Progress | None
+) -> tuple[PreparedModel, Planned, BuilderConfig]:
+    """Return the prepared model, its precision plan, and `config` with the options that it inherits from an engine.
+
+    An engine keeps its own precision plan, unless `config` has precision options.
+    """
+    stored = engine_of(model)
+    network = network_of(model) if stored is None else stored_network(stored, label_of(model), source)
+    config = config if stored is None else with_stored_options(config, stored)
+    prepared_model = PreparedModel.of(network, config, CPU)
+    if stored is not None and stored.plan and not wants_plan(config):
+        prepared_model = prepared_model.with_stored_plan(stored, config)
+        prepared_model.check_accuracy("tensorrt")
+    else:
+        prepared_model = prepared_model.with_new_plan(with_dla_precision(config), BuildLog(progress))
+    assert prepared_model.planned is not None
+    return prepared_model, prepared_model.planned, config

@@ -1,0 +1,218 @@
+"""The entry point of every export, its checks, and the table of formats. To add a format, add a row to `FORMATS`."""
+
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Literal, Protocol, TypedDict
+
+from trtserve.core.config import BuilderConfig, Data, changed_options, given_flags
+from trtserve.core.errors import InputError, ModelError
+from trtserve.core.files import StrPath, open_to_read
+from trtserve.core.fingerprints import fingerprint
+from trtserve.core.formats import HEAD_BYTES, is_engine
+from trtserve.core.info import EngineInfo
+from trtserve.core.option_names import option
+from trtserve.core.progress import Progress
+from trtserve.core.shapes import ShapesLike
+from trtserve.data.destination import check_destination
+from trtserve.enginefile.container import holds_engine
+from trtserve.exporters.bare_plan import export_plan
+from trtserve.exporters.deepstream import export_deepstream
+from trtserve.exporters.exportable import Exportable, OpenEngine, default_name, engine_of, label_of
+from trtserve.exporters.folder import check_empty
+from trtserve.exporters.triton import export_triton, model_folder
+from trtserve.exporters.trtexec import export_trtexec
+from trtserve.exporters.typed_onnx import export_onnx
+from trtserve.graph.network import Network, model_of
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+
+class ExportOptions(TypedDict, total=False):
+    """The fields of BuilderConfig that an export takes."""
+
+    shapes: ShapesLike | None
+    min_shapes: ShapesLike | None
+    opt_shapes: ShapesLike | None
+    max_shapes: ShapesLike | None
+    max_batch: int | None
+    shape_values: str | None
+    preprocess: str | None
+    class_names: StrPath | Sequence[str] | None
+    fp16: bool
+    int8: bool
+    calib: Data | None
+    calib_method: str | None
+    calib_cache: StrPath | None
+    timing_only: bool
+    eval: Data | None
+    max_error: float | None
+    min_agreement: float | None
+    layer_precision: Mapping[str, str] | str | Iterable[str] | None
+    dla_core: int | None
+    allow_gpu_fallback: bool | None
+    dla_pools: str | None
+    workspace: int | str | None
+    tf32: bool | None
+
+
+@dataclass(frozen=True)
+class ExportResult:
+    """What an export wrote.
+
+    Attributes:
+        path: The file or the folder. For "triton", the model's folder inside the repository.
+        files: Every file that was written.
+        notes: How to use the files, and how they differ from the engine.
+        warnings: What may cost accuracy, or keep the other tool from loading the files.
+        info: The description of the exported model, with its precisions and its measured error.
+
+    Example:
+        result = trtserve.Engine.load("model.engine").export("trtexec", "jetson")
+        print(result.files, result.notes, result.warnings)
+    """
+
+    path: Path
+    files: tuple[Path, ...]
+    notes: tuple[str, ...]
+    warnings: tuple[str, ...]
+    info: EngineInfo
+
+
+class Exporter(Protocol):
+    """Writes `model` to `path`, and returns the description of what it wrote."""
+
+    def __call__(
+        self, model: Exportable, path: Path, config: BuilderConfig, /, *, source: Path | None, progress: Progress | None
+    ) -> EngineInfo: ...
+
+
+@dataclass(frozen=True)
+class ExportFormat:
+    write: Exporter
+    destination: Literal["file", "onnx file", "folder", "repository"]
+    unused_options: Callable[[BuilderConfig], Iterable[str]]  # These are refused, so that none is silently ignored.
+    takes_source: bool = True
+
+
+_TENSORRT_TUNING = ("dla_pools", "workspace", "tf32", "shape_values")
+_TENSORRT_OPTIONS = ("dla_core", "allow_gpu_fallback", *_TENSORRT_TUNING)
+
+
+def _unused_by_triton(config: BuilderConfig) -> tuple[str, ...]:
+    """Triton does not preprocess, so `preprocess` matters only for reading calibration or evaluation images."""
+    return (*_TENSORRT_OPTIONS, "preprocess") if config.calib is None and config.eval is None else _TENSORRT_OPTIONS
+
+
+FORMATS = {
+    "plan": ExportFormat(lambda model, path, _, **__: export_plan(model, path), "file", changed_options),
+    "onnx": ExportFormat(export_onnx, "onnx file", lambda _: (*_TENSORRT_OPTIONS, "class_names")),
+    "trtexec": ExportFormat(export_trtexec, "folder", lambda _: ("class_names",)),
+    "triton": ExportFormat(export_triton, "repository", _unused_by_triton, takes_source=False),
+    "deepstream": ExportFormat(export_deepstream, "folder", lambda _: _TENSORRT_TUNING),
+}
+
+
+def export(
+    model: StrPath | Network | OpenEngine,
+    format: str,
+    path: StrPath,
+    *,
+    name: str | None = None,
+    source: StrPath | None = None,
+    progress: Progress | None = None,
+    **options: "Unpack[ExportOptions]",
+) -> ExportResult:
+    """Export a Network, a model file or an engine file without building or loading an engine.
+
+    The other arguments are those of `Engine.export`. Use this for what this machine cannot build or load, such as a
+    model with a TensorRT plugin or an engine for another GPU.
+
+    Example:
+        trtserve.export("model.onnx", "onnx", "quantized.onnx", int8=True, calib=samples)
+    """
+    if not isinstance(model, str | os.PathLike | Network | OpenEngine):
+        raise InputError(f"expected a path or a Network, not {type(model).__name__}: for an Engine, use Engine.export")
+    if unknown := [key for key in options if key not in ExportOptions.__annotations__]:
+        raise InputError(f"an export has no option {option(unknown[0])}: check its spelling, or give it to the build")
+    model = model if isinstance(model, Network | OpenEngine) else Path(model)
+    config, path, source = BuilderConfig(**options), Path(path), None if source is None else Path(source)
+    chosen = _checked_format(format, config, name, source)
+    _check_destinations(model, chosen, path, config, source)
+    if source is not None and (isinstance(model, Network) or (isinstance(model, Path) and not holds_engine(model))):
+        raise InputError(
+            f"{option('source')} is for an engine that does not store its model, "
+            f"and {label_of(model)} is not an engine: leave it out"
+        )
+    if chosen.destination == "folder":
+        check_empty(path)
+    elif chosen.destination == "repository":
+        path = model_folder(path, default_name(model) if name is None else name)
+
+    weights = {file: fingerprint(file) for file in _weights_files(chosen, path)}
+    info = chosen.write(model, path, config, source=source, progress=progress)
+    files = sorted(file for file in path.rglob("*") if file.is_file()) if path.is_dir() else [path]
+    files += [file for file, before in weights.items() if fingerprint(file) != before]
+    return ExportResult(path, tuple(files), info.notes, info.warnings, info)
+
+
+def _checked_format(format: str, config: BuilderConfig, name: str | None, source: Path | None) -> ExportFormat:
+    """Look up a format, and refuse the options that it would ignore."""
+    if format not in FORMATS:
+        raise InputError(f"there is no format {format!r}: choose one of {', '.join(FORMATS)}")
+    chosen = FORMATS[format]
+    unused = given_flags(config, *chosen.unused_options(config))
+    if name is not None and chosen.destination != "repository":
+        unused = option("name")
+    elif source is not None and not chosen.takes_source:
+        unused = option("source")
+    if unused:
+        raise InputError(f"{unused} would have no effect on {option('format', format)}: leave it out")
+    return chosen
+
+
+def _check_destinations(
+    model: Exportable, chosen: ExportFormat, path: Path, config: BuilderConfig, source: Path | None
+) -> None:
+    """Refuse a wrong suffix, and any output that would overwrite an input."""
+    is_onnx = chosen.destination == "onnx file"
+    if is_onnx and path.suffix.lower() != ".onnx":
+        raise InputError(f"the model is saved as an ONNX file, so {path} needs the suffix .onnx")
+    if not is_onnx and path.suffix.lower() == ".onnx":
+        raise InputError(f"{path} is the name of a model, which the export would replace: give it another suffix")
+    data = (source, config.class_names, config.calib, config.eval)
+    inputs = [each for each in data if isinstance(each, str | os.PathLike)]
+    if is_onnx or chosen.destination == "file":
+        own = model.path if isinstance(model, OpenEngine) else model if isinstance(model, Path) else None
+        for file in (path, *filter(Path.is_file, _weights_files(chosen, path))):
+            check_destination(file, own, *inputs, config.calib_cache)
+    if isinstance(model, OpenEngine) and _is_engine_file(path):  # It may be this engine, saved or moved there.
+        raise InputError(f"{path} is an engine file, and would be lost: name another file")
+    if is_onnx and path.exists() and _is_source_of(model, path):
+        raise InputError(f"{path} is the model that {label_of(model)} came from, and would be lost: name another file")
+    if config.calib_cache is not None and config.calib is not None:  # Without data, the cache is only read.
+        check_destination(Path(config.calib_cache), *inputs)
+
+
+def _weights_files(chosen: ExportFormat, path: Path) -> list[Path]:
+    """Return the file that holds the weights of an ONNX model too large for one file."""
+    return [path.with_name(f"{path.name}.data")] if chosen.destination == "onnx file" else []
+
+
+def _is_engine_file(path: Path) -> bool:
+    if not path.is_file():
+        return False
+    with open_to_read(path, InputError) as file:
+        return is_engine(file.read(HEAD_BYTES))
+
+
+def _is_source_of(model: Exportable, file: Path) -> bool:
+    """Compare by hash, since neither an engine nor a Network records the path of its model."""
+    stored = engine_of(model)
+    sha256 = model_of(model).sha256 if isinstance(model, Network) else stored and stored.info.source_sha256
+    with suppress(ModelError):
+        return bool(sha256) and model_of(Network.load(file)).sha256 == sha256
+    return False

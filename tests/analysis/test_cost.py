@@ -113,7 +113,7 @@ def loop(trips, condition="still = Identity(going)", step="next = Add(sum, u)"):
     return analyzed(model(text, scales=f32([1, 1, 2, 2]), three=3, w=floats(4, 4)))
 
 
-def test_field_case_11_a_loops_body_is_counted_for_each_trip():
+def test_field_case_11_a_loops_body_is_counted_for_each_iteration():
     found = loop("three")
     assert (found.layers[-1].macc, found.layers[-1].output_shapes, found.totals.params) == (48, ((1, 1, 4, 4),), 0)
     assert found.totals.is_memory_complete and "counted 3 times" in found.layers[-1].reasons[0]
@@ -122,7 +122,7 @@ def test_field_case_11_a_loops_body_is_counted_for_each_trip():
     assert "at most" in loop("three", "still = Less(i, n)").layers[-1].reasons[0]
 
 
-def test_a_loop_that_the_data_decide_is_unknown():
+def test_a_data_dependent_loop_has_an_unknown_cost():
     assert loop("n").layers[-1].macc is None and "each of 16 MACC" in loop("n").layers[-1].reasons[0]
     growing = loop("three", step="next = Concat<axis=0>(sum, u)")
     assert not growing.totals.is_memory_complete and growing.layers[-1].output_shapes == (None,)
@@ -179,7 +179,7 @@ def test_a_classical_models_weights_are_in_its_attributes():
     assert (found.totals.params, found.totals.weight_bytes, found.verdict.fits) == (100, 400, False)
 
 
-def test_int8_is_not_imagined_for_weights_on_the_left_which_no_build_quantizes():
+def test_int8_is_not_assumed_for_weights_on_the_left_which_no_build_quantizes():
     source = model("(float[8,9] x) => (float[] y) { a = MatMul(w, x)  y = Neg(a) }", w=floats(8, 8))
     assert analyzed(source, int8=True).totals == analyzed(source).totals
 
@@ -195,8 +195,8 @@ def test_what_other_precisions_and_compression_would_give():
     text = "(float[1,8,8,8] x) => (float[1,100] y) { a = Conv(x, k, c)  f = Flatten(a)  y = MatMul(f, d) }"
     source = model(text, k=floats(16, 8, 1, 1), c=floats(16), d=floats(1024, 100))
 
-    def sizes(**question):
-        totals = analyzed(source, **question).totals
+    def sizes(**options):
+        totals = analyzed(source, **options).totals
         return totals.weight_bytes, totals.activation_bytes, totals.input_output_bytes
 
     assert sizes() == (4 * (128 + 16 + 102_400), 4096, 2448)

@@ -1,4 +1,4 @@
-"""Each plan is replayed in a model of its bytes, which remembers whose value each byte holds."""
+"""Activation memory. Each arena is replayed byte by byte, tracking which tensor each byte holds."""
 
 import math
 import random
@@ -13,11 +13,12 @@ from trtserve import Network
 from trtserve.analysis.cost.sizes import Sizes
 from trtserve.analysis.cost.tally import Tally, imagined
 from trtserve.analysis.memory import arena, lifetimes
+from trtserve.graph.network import model_of
 from trtserve.graph.passes.prepare import prepare
 
 
 def random_model(rng):
-    """Each tensor is known by its batch, channels, height and width."""
+    """Return a random graph of NCHW tensors."""
     shapes, nodes, weights = {"x": (rng.randint(1, 2), 2, rng.randint(6, 12), 3)}, [], {}
     for number in range(rng.randint(3, 14)):
         given, made = rng.choice(list(shapes)[-3:]), f"t{number}"
@@ -52,7 +53,7 @@ def random_model(rng):
 
 
 def tally_of(source, int8=False):
-    prepared = prepare(Network.from_onnx(source)._model, onnx.defs.onnx_opset_version())
+    prepared = prepare(model_of(Network.from_onnx(source)).model, onnx.defs.onnx_opset_version())
     graph, sizes = prepared.model.graph, Sizes(prepared.model, {}, {}, at_most=True)
     return Tally(graph, sizes, imagined(graph, sizes, dict.fromkeys(graph, "fp32"), fp16=False, int8=int8), {})
 
@@ -106,32 +107,34 @@ def replay(tally, planned):
     return True
 
 
-@pytest.mark.parametrize("is_crowded", [False, True])
-def test_no_plan_overwrites_a_live_byte(monkeypatch, is_crowded):
-    monkeypatch.setattr(arena, "_MAX_PAIRS", 0 if is_crowded else 10**6)
+@pytest.mark.parametrize("uses_best_fit", [False, True])
+def test_no_plan_overwrites_a_live_byte(monkeypatch, uses_best_fit):
+    monkeypatch.setattr(arena, "_MAX_PAIRS", 0 if uses_best_fit else 10**6)
     gains = []
-    for seed in range(30 if is_crowded else 120):
+    for seed in range(30 if uses_best_fit else 120):
         tally = tally_of(random_model(random.Random(seed)), int8=seed % 3 == 0)
-        plain, tight = tally.lifetimes.arenas()
-        assert not tally.unsized and replay(tally, plain) and replay(tally, tight), seed
-        assert max(tally.lifetimes.live_bytes().values()) <= plain.size >= tight.size
-        gains.append(tight.size < plain.size)
-    assert is_crowded or np.mean(gains) > 0.4
+        plain, overlapped = tally.lifetimes.arenas()
+        assert not tally.unsized and replay(tally, plain) and replay(tally, overlapped), seed
+        assert max(tally.lifetimes.live_bytes().values()) <= plain.size >= overlapped.size
+        gains.append(overlapped.size < plain.size)
+    assert uses_best_fit or np.mean(gains) > 0.4
 
 
-def test_the_replay_notices_a_lead_that_is_too_short(monkeypatch):
-    real = lifetimes.lead
-    monkeypatch.setattr(lifetimes, "lead", lambda *given: (found := real(*given)) and max(0, found - arena.ALIGNMENT))
+def test_the_replay_notices_an_overlap_offset_that_is_too_short(monkeypatch):
+    real = lifetimes.overlap_offset
+    monkeypatch.setattr(
+        lifetimes, "overlap_offset", lambda *given: (found := real(*given)) and max(0, found - arena.ALIGNMENT)
+    )
     tallies = [tally_of(random_model(random.Random(seed))) for seed in range(20)]
     assert sum(not replay(each, each.lifetimes.arenas()[1]) for each in tallies) > 5
 
 
-def test_a_chain_takes_two_buffers_or_one_and_its_edges_count_apart():
+def test_a_chain_takes_two_buffers_or_one_and_its_inputs_and_outputs_count_apart():
     source = "(float[1,100] x) => (float[1,100] y) { a = Neg(x)  b = Abs(a)  "
     source += "v = Identity(b)  c = Neg(v)  d = Abs(c)  y = Identity(d) }"
-    plain, tight = analyzed(source).totals, analyzed(source, ram=2000).totals
+    plain, overlapped = analyzed(source).totals, analyzed(source, ram=2000).totals
     assert (plain.activation_bytes, plain.overlapped_activation_bytes) == (800, 400)
-    assert (plain.ram_bytes, tight.ram_bytes, analyzed(source, target="t4").totals.ram_bytes) == (1600, 1200, 1600)
+    assert (plain.ram_bytes, overlapped.ram_bytes, analyzed(source, target="t4").totals.ram_bytes) == (1600, 1200, 1600)
 
 
 def test_a_recurrent_layer_whose_steps_nobody_reads_keeps_only_its_state():

@@ -19,6 +19,7 @@ from trtserve.core.tensors import TensorSpec
 from trtserve.enginefile import container
 from trtserve.precision.calibration.cache import read_cache
 from trtserve.processing.preprocessors.image_transform import ImageTransform
+from trtserve.runtime.engine import loaded_engine
 
 DEEPSTREAM = "--format", "deepstream", "-o", "out"
 CONFIG = Path("out/config_infer.txt")
@@ -214,7 +215,7 @@ def test_a_plan_that_would_answer_wrongly_or_not_load_is_replaced_by_onnx(
     shapes = {"min_shapes": "x:1x3x4x4", "opt_shapes": "x:1x3x8x8", "max_shapes": "x:2x3x8x8"}
     source = f"({dtype}[N,3,H,W] x) => ({dtype}[N,3,H,W] y) {{ y = Relu(x) }}"
     engine = build(source, **shapes, **{"preprocess": "size=8x8"} | built)
-    container.write(Path("m.engine"), replace(engine._loaded.file, source={}))
+    container.write(Path("m.engine"), replace(loaded_engine(engine).file, source={}))
     assert reason in cli("export", "m.engine", *DEEPSTREAM, *options).refusal
     engine.save("m.engine")
     assert reason in cli("export", "m.engine", *DEEPSTREAM, *options).out

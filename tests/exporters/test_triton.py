@@ -18,13 +18,14 @@ from trtserve import Client
 from trtserve.backends.selection import CPU
 from trtserve.core.blob import MemoryBlob
 from trtserve.enginefile import container
+from trtserve.runtime.engine import loaded_engine
 
 TRITON = "--format", "triton", "-o", "repo"
 POOLED = "(float[N,3,4,4] x) => (float[N,3,1,1] y) { y = GlobalAveragePool(x) }"
 
 
 def save_with_class_names(engine, path, *class_names):
-    container.write(Path(path), replace(engine._loaded.file, info=replace(engine.info, class_names=class_names)))
+    container.write(Path(path), replace(loaded_engine(engine).file, info=replace(engine.info, class_names=class_names)))
 
 
 def config_of(name):
@@ -133,7 +134,10 @@ def test_a_dla_core_preprocessing_and_plugins_are_passed_on(machine, cli, tmp_pa
     settings = MemoryBlob(b'{"plugins": ["liba.so", "libb.so"]}')
     container.write(
         tmp_path / "m.engine",
-        replace(engine._loaded.file, payload=engine._loaded.file.payload | {"tensorrt/settings.json": settings}),
+        replace(
+            loaded_engine(engine).file,
+            payload=loaded_engine(engine).file.payload | {"tensorrt/settings.json": settings},
+        ),
     )
     out = cli("export", "m.engine", *TRITON).out
     assert "preprocessing 'imagenet'" in out

@@ -1,1 +1,1 @@
-"""What a model costs: its sizes, its arithmetic and its weights, by fused layer."""
+"""Count a model's tensor sizes, operations and weights, for each fused layer."""

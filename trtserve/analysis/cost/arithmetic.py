@@ -1,4 +1,4 @@
-"""The arithmetic of one node. `macs` are the multiply-accumulates of products, and `others` all the rest."""
+"""Count the arithmetic operations of one node."""
 
 import math
 from collections.abc import Callable, Iterable
@@ -8,16 +8,15 @@ import onnx_ir as ir
 
 from trtserve.analysis.cost import operators
 from trtserve.analysis.cost.extra_shapes import known_shape
-from trtserve.analysis.cost.operators import is_contributed, kind_of
+from trtserve.analysis.cost.operators import is_contrib_op, known_op_type
 from trtserve.analysis.cost.sizes import Sizes
 from trtserve.core.shapes import Shape
 from trtserve.graph.shape_inference.facts import Site, Unknown, operator_of
 from trtserve.graph.shape_inference.inference import RULE_FAILURES
 from trtserve.graph.walk import subgraphs_of
 
-_SOFTMAX, _NORMALIZATION = 3, 5
-# Operations for each element of the first input.
-_BY_INPUT = {
+_SOFTMAX, _NORMALIZATION = 3, 5  # Operations per element.
+_OPS_PER_INPUT_ELEMENT = {
     **dict.fromkeys(("ArgMax", "ArgMin", "CumSum", "Hardmax", "NonZero", "TopK", "Unique", *operators.GLOBAL_POOLS), 1),
     **{f"Reduce{each}": 1 for each in ("L1", "L2", "LogSum", "Max", "Mean", "Min", "Prod", "Sum", "SumSquare")},
     **dict.fromkeys(("BatchNormalization", "LpNormalization", "ReduceLogSumExp", "RotaryEmbedding"), 2),
@@ -26,16 +25,16 @@ _BY_INPUT = {
     "MeanVarianceNormalization": _NORMALIZATION - 1,
     "SkipLayerNormalization": _NORMALIZATION + 1,
 }
-_GATES = {"RNN": (1, 1), "GRU": (3, 8), "LSTM": (4, 9)}  # The gates, and the operations for each hidden unit and step.
-_TAPS = {"nearest": 0, "linear": 2, "bilinear": 2, "cubic": 4, "bicubic": 4}  # Along each axis that is resampled.
+_GATES = {"RNN": (1, 1), "GRU": (3, 8), "LSTM": (4, 9)}  # (gates, other operations per hidden unit and step)
+_TAPS = {"nearest": 0, "linear": 2, "bilinear": 2, "cubic": 4, "bicubic": 4}  # Samples read per resized axis.
 
 
 @dataclass(frozen=True)
 class Work:
-    """None stands for unknown, and then a remark says why."""
+    """Operation counts. A count is None if it is unknown, and a remark then says why."""
 
-    macs: int | None = 0
-    others: int | None = 0
+    macs: int | None = 0  # Multiply-accumulates of convolutions and matrix products.
+    others: int | None = 0  # All other operations.
     remarks: tuple[str, ...] = ()
 
     @property
@@ -53,26 +52,28 @@ class Work:
         return Work(self.macs and self.macs * count, self.others and self.others * count, self.remarks)
 
 
-def unknown(reason: str) -> Work:
-    return Work(None, None, (reason,))
+def _unknown(reason: str, macs: int | None = None) -> Work:
+    return Work(macs, None, (f"its cost is unknown, because {reason}",))
 
 
-def work_of(node: ir.Node, sizes: Sizes, of_body: Callable[[ir.Graph], Work]) -> Work:
-    kind, site = kind_of(node), sizes.site(node)
+def work_of(node: ir.Node, sizes: Sizes, body_work: Callable[[ir.Graph], Work]) -> Work:
+    kind, site = known_op_type(node), sizes.site(node)
     if kind in ("If", "Loop", "Scan"):
-        return _control_flow(node, sizes, [of_body(body) for body in subgraphs_of(node)])
+        return _control_flow(node, sizes, [body_work(body) for body in subgraphs_of(node)])
     rule = _rule_for(kind, node)
     if rule is None:
-        return unknown(f"its cost is unknown, because there is no rule for {operator_of(node)}")
+        return _unknown(f"there is no rule for {operator_of(node)}")
     try:
-        return rule(site, _Result(sizes.shape(node.outputs[0])))
+        return rule(site, _Output(sizes.shape(node.outputs[0])))
     except RULE_FAILURES:
-        reason = "its cost is unknown, because one of its sizes is"
-        return Work(0, None, (reason,)) if rule in (_elementwise, _by_input, _window, _resampled) else unknown(reason)
+        has_no_macs = rule in (_elementwise, _per_input_element, _sliding_window, _resample)
+        return _unknown("one of its shapes is unknown", 0 if has_no_macs else None)
 
 
 @dataclass(frozen=True)
-class _Result:
+class _Output:
+    """A node's first output. An unknown shape raises Unknown only in a rule that needs it."""
+
     known: Shape | None
 
     @property
@@ -86,9 +87,9 @@ class _Result:
         return math.prod(self.shape)
 
 
-def _rule_for(kind: str, node: ir.Node) -> Callable[[Site, _Result], Work] | None:
+def _rule_for(kind: str, node: ir.Node) -> Callable[[Site, _Output], Work] | None:
     if kind == "Attention":
-        return _fused_attention if is_contributed(node) else _attention
+        return _fused_attention if is_contrib_op(node) else _attention
     return _RULES.get(kind)
 
 
@@ -96,22 +97,22 @@ def _size(site: Site, index: int | None) -> int:
     return math.prod(known_shape(site, index)) if index is not None and site.has(index) else 0
 
 
-def _product(site: Site, result: _Result) -> Work:
+def _matrix_op(site: Site, output: _Output) -> Work:
     kind = site.node.op_type
-    weights, bias = operators.PRODUCTS[kind]
+    weights, bias = operators.MATRIX_OPS[kind]
     if "Conv" in kind:
-        places = _size(site, 0) if kind == "ConvTranspose" else result.size
-        return Work(places * math.prod(known_shape(site, weights)[1:]), _size(site, bias))
+        positions = _size(site, 0) if kind == "ConvTranspose" else output.size
+        return Work(positions * math.prod(known_shape(site, weights)[1:]), _size(site, bias))
     inner = known_shape(site)[0 if site.attribute("transA", 0) else -1]
-    return Work(result.size * inner, _size(site, bias))
+    return Work(output.size * inner, _size(site, bias))
 
 
-def _einsum(site: Site, result: _Result) -> Work:
+def _einsum(site: Site, output: _Output) -> Work:
     operands = site.attribute("equation").replace(" ", "").partition("->")[0].split(",")
     if len(operands) > 2:
-        return unknown("its cost is unknown, because it depends on the order in which its operands are multiplied")
+        return _unknown("it depends on the order in which its operands are multiplied")
     if len(operands) == 1:
-        return Work(0, _size(site, 0) if result.size < _size(site, 0) else 0)
+        return Work(0, _size(site, 0) if output.size < _size(site, 0) else 0)
     sizes: dict[str | int, int] = {}
     for index, labels in enumerate(operands):
         before, _, after = labels.partition("...")
@@ -120,10 +121,10 @@ def _einsum(site: Site, result: _Result) -> Work:
         for label, size in zip((*before, *between, *after), shape, strict=True):
             sizes[label] = max(size, sizes.get(label, 0))
     steps = math.prod(sizes.values())
-    return Work(steps) if steps > result.size else Work(0, steps)
+    return Work(steps) if steps > output.size else Work(0, steps)
 
 
-def _recurrent(site: Site, result: _Result) -> Work:
+def _recurrent(site: Site, output: _Output) -> Work:
     directions, _, hidden = known_shape(site, 2)
     *steps, width = known_shape(site)
     gates, operations = _GATES[site.node.op_type]
@@ -132,51 +133,51 @@ def _recurrent(site: Site, result: _Result) -> Work:
     return Work(units * gates * (width + hidden), units * operations + _size(site, 3), (remark,))
 
 
-def _attention(site: Site, result: _Result) -> Work:
+def _attention(site: Site, output: _Output) -> Work:
     query, keys = known_shape(site), known_shape(site, 1)[-2] + (known_shape(site, 4)[-2] if site.has(4) else 0)
     rows = math.prod(query[:-1]) * (site.attribute("q_num_heads", 1) if len(query) == 3 else 1)
-    return Work((math.prod(query) + result.size) * keys, _SOFTMAX * rows * keys)
+    return Work((math.prod(query) + output.size) * keys, _SOFTMAX * rows * keys)
 
 
-def _fused_attention(site: Site, result: _Result) -> Work:
-    """With its own projections."""
+def _fused_attention(site: Site, output: _Output) -> Work:
+    """ONNX Runtime's Attention, which includes the query, key and value projections."""
     batch, length, _ = known_shape(site)
     keys = length + (known_shape(site, 4)[-2] if site.has(4) else 0)
-    query = site.attribute("qkv_hidden_sizes", [result.shape[-1]])[0]
-    macs = batch * length * (_size(site, 1) + keys * (query + result.shape[-1]))
+    query = site.attribute("qkv_hidden_sizes", [output.shape[-1]])[0]
+    macs = batch * length * (_size(site, 1) + keys * (query + output.shape[-1]))
     return Work(macs, _SOFTMAX * batch * site.attribute("num_heads") * length * keys + _size(site, 2))
 
 
-def _elementwise(site: Site, result: _Result) -> Work:
+def _elementwise(site: Site, output: _Output) -> Work:
     is_variadic = site.node.op_type in ("Max", "Mean", "Min", "Sum")
-    return Work(0, result.size * (len(site.inputs) - 1 if is_variadic else 1))
+    return Work(0, output.size * (len(site.inputs) - 1 if is_variadic else 1))
 
 
-def _by_input(site: Site, result: _Result) -> Work:
-    return Work(0, _size(site, 0) * _BY_INPUT[site.node.op_type])
+def _per_input_element(site: Site, output: _Output) -> Work:
+    return Work(0, _size(site, 0) * _OPS_PER_INPUT_ELEMENT[site.node.op_type])
 
 
-def _window(site: Site, result: _Result) -> Work:
-    return Work(0, result.size * math.prod(site.attribute("kernel_shape") or [site.attribute("size")]))
+def _sliding_window(site: Site, output: _Output) -> Work:
+    return Work(0, output.size * math.prod(site.attribute("kernel_shape") or [site.attribute("size")]))
 
 
-def _resampled(site: Site, result: _Result) -> Work:
+def _resample(site: Site, output: _Output) -> Work:
     is_grid = site.node.op_type == "GridSample"
     taps = _TAPS.get(site.attribute("mode", "linear" if is_grid else "nearest"), 0)
-    changed = sum(old != new for old, new in zip(known_shape(site), result.shape, strict=True))
-    return Work(0, result.size * taps ** (len(result.shape) - 2 if is_grid else changed) if taps else 0)
+    changed = sum(old != new for old, new in zip(known_shape(site), output.shape, strict=True))
+    return Work(0, output.size * taps ** (len(output.shape) - 2 if is_grid else changed) if taps else 0)
 
 
-_RULES: dict[str, Callable[[Site, _Result], Work]] = {
-    **dict.fromkeys(operators.MOVES, lambda site, result: Work()),
+_RULES: dict[str, Callable[[Site, _Output], Work]] = {
+    **dict.fromkeys(operators.DATA_MOVEMENT, lambda site, output: Work()),
     **dict.fromkeys(operators.ELEMENTWISE, _elementwise),
-    **dict.fromkeys(_BY_INPUT, _by_input),
-    **dict.fromkeys(operators.PRODUCTS, _product),
+    **dict.fromkeys(_OPS_PER_INPUT_ELEMENT, _per_input_element),
+    **dict.fromkeys(operators.MATRIX_OPS, _matrix_op),
     **dict.fromkeys(operators.RECURRENT, _recurrent),
-    **dict.fromkeys((*operators.WINDOW_POOLS, "LRN"), _window),
-    **dict.fromkeys(("GridSample", "Resize", "Upsample"), _resampled),
+    **dict.fromkeys((*operators.WINDOW_POOLS, "LRN"), _sliding_window),
+    **dict.fromkeys(("GridSample", "Resize", "Upsample"), _resample),
     "Einsum": _einsum,
-    "EmbedLayerNormalization": lambda site, result: Work(0, (_NORMALIZATION + 2) * result.size),
+    "EmbedLayerNormalization": lambda site, output: Work(0, (_NORMALIZATION + 2) * output.size),
 }
 
 
@@ -188,8 +189,7 @@ def _control_flow(node: ir.Node, sizes: Sizes, bodies: list[Work]) -> Work:
     (body,), (trips, is_exact) = bodies, sizes.trips.get(node, (None, False))
     if trips is None:
         each = "" if body.macc is None else f", each of {body.macc:,} MACC"
-        reason = f"its cost is unknown, because the data decide its trips{each}"
-        return body + (Work(0, None, (reason,)) if body.macs == 0 else unknown(reason))
+        return body + _unknown(f"its number of iterations depends on the data{each}", 0 if body.macs == 0 else None)
     return body.times(trips) + Work(remarks=(f"its body is counted {trips:,} times{'' if is_exact else ', at most'}",))
 
 

@@ -1,4 +1,4 @@
-"""Shapes that ONNX's own inference cannot give: upper bounds, and those of ONNX Runtime's fused operators."""
+"""Shape rules that ONNX lacks: upper bounds of data-dependent outputs, and contrib and plugin operators."""
 
 import math
 from collections.abc import Callable
@@ -15,25 +15,25 @@ def known_shape(site: Site, index: int = 0) -> Shape:
     return tuple(whole_numbers(site.shape(index)))
 
 
-def _selected(site: Site) -> Shape:
-    """Of a Compress or a Unique that keeps everything."""
+def _largest_selection(site: Site) -> Shape:
+    """Return the output shape of a Compress or a Unique that keeps every element."""
     return known_shape(site) if site.attribute("axis") is not None else (math.prod(known_shape(site)),)
 
 
 def _unique(site: Site) -> list[Shape]:
-    count = _selected(site)[site.attribute("axis", 0)]
-    return [_selected(site), *[(count,)] * 3]
+    count = _largest_selection(site)[site.attribute("axis", 0)]
+    return [_largest_selection(site), *[(count,)] * 3]
 
 
-def _kept_boxes(site: Site) -> list[Shape]:
+def _nms(site: Site) -> list[Shape]:
     images, classes, boxes = known_shape(site, 1)
-    (most,) = site.sizes(2) or [0]
-    return [(images * classes * (min(most, boxes) if isinstance(most, int) else boxes), 3)]
+    (max_boxes,) = site.sizes(2) or [0]
+    return [(images * classes * (min(max_boxes, boxes) if isinstance(max_boxes, int) else boxes), 3)]
 
 
-BOUNDS: dict[str, Callable[[Site], list[Shape]]] = {
-    "Compress": lambda site: [_selected(site)],
-    "NonMaxSuppression": _kept_boxes,
+UPPER_BOUND_RULES: dict[str, Callable[[Site], list[Shape]]] = {
+    "Compress": lambda site: [_largest_selection(site)],
+    "NonMaxSuppression": _nms,
     "NonZero": lambda site: [(site.rank(), math.prod(known_shape(site)))],
     "TopK": lambda site: [known_shape(site)] * 2,
     "Unique": _unique,
@@ -53,26 +53,26 @@ def _fused_attention(site: Site) -> list[Fact]:
     return [Fact(site.fact(0).dtype, (*site.shape()[:2], width))]
 
 
-def _embedded(site: Site) -> list[Fact]:
+def _embed_layer_norm(site: Site) -> list[Fact]:
     return [Fact(site.fact(2).dtype, (*site.shape(), site.shape(2)[1])), Fact(_INT32, site.shape()[:1])]
 
 
 def _efficient_nms(site: Site) -> list[Fact]:
-    images, most, real = site.shape()[0], site.attribute("max_output_boxes"), site.fact(0).dtype
+    images, max_boxes, float_type = site.shape()[0], site.attribute("max_output_boxes"), site.fact(0).dtype
     return [
         Fact(_INT32, (images, 1)),
-        Fact(real, (images, most, 4)),
-        Fact(real, (images, most)),
-        Fact(_INT32, (images, most)),
+        Fact(float_type, (images, max_boxes, 4)),
+        Fact(float_type, (images, max_boxes)),
+        Fact(_INT32, (images, max_boxes)),
     ]
 
 
-_OF_ONNX_RUNTIME: dict[str, Callable[[Site], list[Fact]]] = {
+_ONNX_RUNTIME_RULES: dict[str, Callable[[Site], list[Fact]]] = {
     "Attention": _fused_attention,
     "DynamicQuantizeMatMul": _float_product,
-    "EmbedLayerNormalization": _embedded,
+    "EmbedLayerNormalization": _embed_layer_norm,
     "MatMulNBits": lambda site: [Fact(site.fact(0).dtype, (*site.shape()[:-1], site.attribute("N")))],
     "SkipLayerNormalization": lambda site: [*_like_first(site), Fact(), Fact(), *_like_first(site)],
 }
-CONTRIBUTED = {f"com.microsoft.{name}": rule for name, rule in _OF_ONNX_RUNTIME.items()}
-CONTRIBUTED |= {f"{domain}EfficientNMS_TRT": _efficient_nms for domain in ("", "TRT.", "trt.")}
+CONTRIB_OP_RULES = {f"com.microsoft.{name}": rule for name, rule in _ONNX_RUNTIME_RULES.items()}
+CONTRIB_OP_RULES |= {f"{domain}EfficientNMS_TRT": _efficient_nms for domain in ("", "TRT.", "trt.")}

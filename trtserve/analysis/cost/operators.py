@@ -1,10 +1,10 @@
-"""The kinds of operator that the cost, fusion and memory rules speak of."""
+"""Groups of operators, shared by the cost, fusion and memory rules."""
 
 import onnx_ir as ir
 
 _ORT = "com.microsoft"
-# Of each matrix operator: its weights' operand, and its bias's.
-PRODUCTS: dict[str, tuple[int, int | None]] = {
+# Convolutions and matrix products, with the input indices of their weights and bias.
+MATRIX_OPS: dict[str, tuple[int, int | None]] = {
     **dict.fromkeys(("Conv", "ConvTranspose", "Gemm"), (1, 2)),
     **dict.fromkeys(("ConvInteger", "MatMul", "MatMulInteger"), (1, None)),
     "DeformConv": (1, 3),
@@ -19,7 +19,6 @@ RECURRENT = ("GRU", "LSTM", "RNN")
 ACTIVATIONS = frozenset(
     ("Celu", "Clip", "Elu", "FastGelu", "Gelu", "HardSigmoid", "HardSwish", "LeakyRelu", "Mish", "PRelu", "QuickGelu")
 ) | {"Relu", "Selu", "Sigmoid", "Softplus", "Softsign", "Swish", "Tanh", "ThresholdedRelu"}
-# Each element of the result comes from the elements in the same place.
 ELEMENTWISE = ACTIVATIONS | {
     *("Abs", "Acos", "Acosh", "Add", "And", "Asin", "Asinh", "Atan", "Atanh", "BiasGelu", "BitShift", "BitwiseAnd"),
     *("BitwiseNot", "BitwiseOr", "BitwiseXor", "Cast", "CastLike", "Ceil", "Cos", "Cosh", "DequantizeLinear", "Div"),
@@ -31,7 +30,7 @@ ELEMENTWISE = ACTIVATIONS | {
 WINDOW_POOLS = ("AveragePool", "LpPool", "MaxPool")
 GLOBAL_POOLS = ("GlobalAveragePool", "GlobalLpPool", "GlobalMaxPool", "QLinearGlobalAveragePool")
 VIEWS = ("Dropout", "Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze")  # The same bytes under another shape.
-MOVES = {
+DATA_MOVEMENT = {
     *("CenterCropPad", "Compress", "Concat", "Constant", "ConstantOfShape", "DepthToSpace", "Expand", "EyeLike"),
     *("Gather", "GatherElements", "GatherND", "OneHot", "Pad", "QLinearConcat", "Range", "ReverseSequence", "Scatter"),
     *("ScatterElements", "ScatterND", "Shape", "Size", "Slice", "SpaceToDepth", "Split", "TensorScatter", "Tile"),
@@ -39,10 +38,10 @@ MOVES = {
 }
 
 
-def kind_of(node: ir.Node) -> str:
-    """Its operator's name, or none for a domain in which that name may mean anything."""
+def known_op_type(node: ir.Node) -> str:
+    """Return the operator type, or "" for a custom domain, where a standard name may mean anything."""
     return node.op_type if node.domain in ("", _ORT) else ""
 
 
-def is_contributed(node: ir.Node) -> bool:
+def is_contrib_op(node: ir.Node) -> bool:
     return node.domain == _ORT

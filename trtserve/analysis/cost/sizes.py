@@ -1,4 +1,4 @@
-"""Every tensor's shape for given inputs, inside loops and branches too."""
+"""Infer every tensor's shape for given input shapes, including inside loops and branches."""
 
 import math
 from collections.abc import Mapping
@@ -8,7 +8,7 @@ from dataclasses import replace
 import onnx
 import onnx_ir as ir
 
-from trtserve.analysis.cost.extra_shapes import BOUNDS, CONTRIBUTED
+from trtserve.analysis.cost.extra_shapes import CONTRIB_OP_RULES, UPPER_BOUND_RULES
 from trtserve.core.shapes import Shape
 from trtserve.graph.dla.layer import BuildFacts
 from trtserve.graph.edit import input_of
@@ -20,24 +20,24 @@ _INT64, _BOOL = onnx.TensorProto.INT64, onnx.TensorProto.BOOL
 
 
 class Sizes(BuildFacts):
-    """With `at_most`, a size that depends on the data is its upper bound. Otherwise it stays open.
+    """Concrete shapes. A data-dependent dimension is its upper bound with `at_most`, and otherwise stays unknown.
 
     Attributes:
-        trips: Of each Loop and Scan: how many at most, or None, and whether there are always so many.
-        bounded: The nodes that give such a size, or that work on one.
+        trips: For each Loop and Scan, the maximum number of iterations or None, and whether that number is exact.
+        bounded: The nodes that produce a data-dependent shape, and the nodes downstream of them.
     """
 
     def __init__(
         self, model: ir.Model, inputs: Mapping[str, Shape], recorded: Mapping[str, Fact], *, at_most: bool
     ) -> None:
-        """`recorded` is what the model's file says of a tensor, for the operators that no rule knows."""
+        """`recorded` has the model file's own shape annotations, which are used for operators with no rule."""
         self.trips: dict[ir.Node, tuple[int | None, bool]] = {}
         self.bounded: set[ir.Node] = set()
         self._recorded, self._at_most = recorded, at_most
         super().__init__(model, inputs)
 
     def shape(self, value: ir.Value | None) -> Shape | None:
-        """None unless every size is known."""
+        """Return the shape, or None unless every dimension is known."""
         try:
             return None if value is None or (shape := self[value].shape) is None else tuple(whole_numbers(shape))
         except Unknown:
@@ -54,12 +54,12 @@ class Sizes(BuildFacts):
         with suppress(*RULE_FAILURES):
             if operator in ("If", "Loop", "Scan"):
                 self._set(node, {"If": self._if, "Loop": self._loop, "Scan": self._scan}[operator](node))
-            elif operator in CONTRIBUTED:
-                self._set(node, CONTRIBUTED[operator](self.site(node)))
-            elif operator in BOUNDS and None in (self.shape(value) for value in node.outputs if value.name):
+            elif operator in CONTRIB_OP_RULES:
+                self._set(node, CONTRIB_OP_RULES[operator](self.site(node)))
+            elif operator in UPPER_BOUND_RULES and None in (self.shape(value) for value in node.outputs if value.name):
                 self.bounded.add(node)
                 if self._at_most:
-                    shapes = zip(node.outputs, BOUNDS[operator](self.site(node)), strict=False)
+                    shapes = zip(node.outputs, UPPER_BOUND_RULES[operator](self.site(node)), strict=False)
                     self._set(node, [Fact(self[value].dtype, shape) for value, shape in shapes])
         if not onnx.defs.has(node.op_type, node.domain):
             for value in node.outputs:
@@ -70,7 +70,7 @@ class Sizes(BuildFacts):
         self._facts.update(zip(node.outputs, facts, strict=False))
         self.conflicts.pop(node, None)
 
-    def _run(self, body: ir.Graph, inputs: list[Fact]) -> list[Fact]:
+    def _infer_body(self, body: ir.Graph, inputs: list[Fact]) -> list[Fact]:
         self._facts.update(zip(body.inputs, inputs, strict=True))
         for node in body:
             self.folded.discard(node)
@@ -79,7 +79,7 @@ class Sizes(BuildFacts):
 
     def _if(self, node: ir.Node) -> list[Fact]:
         results = []
-        for first, second in zip(*(self._run(branch, []) for branch in subgraphs_of(node)), strict=True):
+        for first, second in zip(*(self._infer_body(branch, []) for branch in subgraphs_of(node)), strict=True):
             if first.shape == second.shape or first.shape is None or len(first.shape) != len(second.shape or ()):
                 results.append(first if first.shape == second.shape else Fact(first.dtype))
                 continue
@@ -89,31 +89,33 @@ class Sizes(BuildFacts):
             results.append(Fact(first.dtype, shape))
         return results
 
-    def _carry(
-        self, body: ir.Graph, lead: list[Fact], carried: list[Fact], tail: list[Fact], skipped: int
+    def _infer_loop_body(
+        self, body: ir.Graph, leading: list[Fact], carried: list[Fact], trailing: list[Fact], skipped: int
     ) -> list[Fact]:
-        """The body's results. What changes its shape from one trip to the next has none that is known."""
+        """Return the body's outputs. A loop-carried value whose shape changes between iterations has no shape."""
         carried = [Fact(each.dtype, each.shape) for each in carried]
         while True:
-            results = self._run(body, [*lead, *carried, *tail])[skipped:]
-            steady = [
+            results = self._infer_body(body, [*leading, *carried, *trailing])[skipped:]
+            stable = [
                 old if old.shape == new.shape else Fact(old.dtype) for old, new in zip(carried, results, strict=False)
             ]
-            if [each.shape for each in steady] == [each.shape for each in carried]:
-                return [*steady, *results[len(steady) :]]
-            carried = steady
+            if [each.shape for each in stable] == [each.shape for each in carried]:
+                return [*stable, *results[len(stable) :]]
+            carried = stable
 
     def _loop(self, node: ir.Node) -> list[Fact]:
         (body,), carried = subgraphs_of(node), [self[value] for value in node.inputs[2:] if value is not None]
         self.trips[node] = None, False
-        results = self._carry(body, [Fact(_INT64, ()), Fact(_BOOL, ())], carried, [], 1)
-        most, condition = self._number(input_of(node, 0)), input_of(node, 1)
-        going = body.outputs[0]
-        while (producer := going.producer()) is not None and producer.op_type == "Identity" and producer.inputs[0]:
-            going = producer.inputs[0]
-        goes_on = going is body.inputs[1] or self._number(going) == 1
-        is_exact = most is not None and goes_on and (condition is None or self._number(condition) == 1)
-        most = None if most is None or most >= 2**31 - 1 else max(most, 0)  # Exporters write "no limit" so.
+        results = self._infer_loop_body(body, [Fact(_INT64, ()), Fact(_BOOL, ())], carried, [], 1)
+        most, condition = self._constant_int(input_of(node, 0)), input_of(node, 1)
+        condition_out = body.outputs[0]
+        while (
+            (producer := condition_out.producer()) is not None and producer.op_type == "Identity" and producer.inputs[0]
+        ):
+            condition_out = producer.inputs[0]
+        always_continues = condition_out is body.inputs[1] or self._constant_int(condition_out) == 1
+        is_exact = most is not None and always_continues and (condition is None or self._constant_int(condition) == 1)
+        most = None if most is None or most >= 2**31 - 1 else max(most, 0)  # Frameworks write "no limit" as INT_MAX.
         self.trips[node] = most, is_exact
         count = most if most is not None and (is_exact or self._at_most) else self.new_symbol()
         if not is_exact and results[len(carried) :]:
@@ -133,7 +135,7 @@ class Sizes(BuildFacts):
             shape = list(site.shape(index))
             count = shape.pop(axis)
             slices.append(Fact(site.fact(index).dtype, tuple(shape)))
-        results = self._carry(body, [], [site.fact(index) for index in range(states)], slices, 0)
+        results = self._infer_loop_body(body, [], [site.fact(index) for index in range(states)], slices, 0)
         self.trips[node] = whole_numbers([count])[0], True
         for index, axis in enumerate(site.attribute("scan_output_axes", [0] * (len(results) - states)), states):
             if (each := results[index].shape) is not None:
@@ -141,7 +143,7 @@ class Sizes(BuildFacts):
                 results[index] = Fact(results[index].dtype, (*each[:place], count, *each[place:]))
         return results
 
-    def _number(self, value: ir.Value | None) -> int | None:
+    def _constant_int(self, value: ir.Value | None) -> int | None:
         elements = None if value is None else self[value].elements
         return (
             int(elements.item())

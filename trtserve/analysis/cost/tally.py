@@ -1,4 +1,4 @@
-"""One pass over a graph at one set of shapes: its layers, their cost and their memory."""
+"""A graph's fused layers and activation memory, at one set of input shapes and precisions."""
 
 import math
 from collections.abc import Mapping
@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from trtserve.analysis.cost import operators
 from trtserve.analysis.cost.fusion import Fused, fuse
-from trtserve.analysis.cost.operators import kind_of
+from trtserve.analysis.cost.operators import known_op_type
 from trtserve.analysis.cost.sizes import Sizes
 from trtserve.analysis.cost.weights import bits_of, is_float
 from trtserve.analysis.memory.lifetimes import Lifetimes, lifetimes
@@ -24,17 +24,17 @@ _STAY_IN_INT8 = {
 
 @dataclass(frozen=True)
 class Lowering:
-    """The precision of the nodes that are to have less than in the model."""
+    """The precisions to assume, where they are lower than the model's own."""
 
     by_node: Mapping[ir.Node, str]
-    rest: str | None  # That of other floats, such as those inside a loop.
+    rest: str | None  # For other floating-point tensors, such as those inside a loop.
 
 
 def imagined(graph: ir.Graph, sizes: Sizes, own: Mapping[ir.Node, str], *, fp16: bool, int8: bool) -> Lowering:
-    """INT8 for the products that have weights, and for what only passes their results on. FP16 for other floats."""
+    """Estimate a build's precisions: INT8 for layers with weights and those that only pass INT8 on, else FP16."""
     by_node: dict[ir.Node, str] = {}
     for layer in fuse(graph, sizes, {}) if fp16 or int8 else ():
-        head, kind = layer.head, kind_of(layer.head)
+        head, kind = layer.head, known_op_type(layer.head)
         computed = [value for value in head.inputs if value is not None and not sizes.is_constant(value)]
         follows = kind in _STAY_IN_INT8 and all(by_node.get(value.producer() or head) == "int8" for value in computed)
         if own.get(head) in ("fp32", "fp64") or (own.get(head) == "fp16" and int8):
@@ -62,8 +62,9 @@ class Tally:
 
     @cached_property
     def arena_bytes(self) -> tuple[int, int]:
-        plain, tight = self.lifetimes.arenas()
-        return plain.size, tight.size
+        """The activation memory without, and with, outputs that overwrite their inputs."""
+        plain, overlapped = self.lifetimes.arenas()
+        return plain.size, overlapped.size
 
     @cached_property
     def edge_bytes(self) -> int:
@@ -71,14 +72,14 @@ class Tally:
 
     @cached_property
     def unsized(self) -> list[ir.Value]:
-        edges = [value for value in (*self.graph.inputs, *self.graph.outputs) if self.size_of(value) is None]
-        return [*self.lifetimes.unsized, *edges]
+        tensors = [value for value in (*self.graph.inputs, *self.graph.outputs) if self.size_of(value) is None]
+        return [*self.lifetimes.unsized, *tensors]
 
     def ram_bytes(self, *, overlapped: bool) -> int:
         return self.arena_bytes[overlapped] + self.edge_bytes
 
     def size_of(self, value: ir.Value) -> int | None:
-        """The model's own inputs and outputs keep their types."""
+        """Return a tensor's bytes at its assumed precision. The model's inputs and outputs keep their types."""
         count, dtype, producer = self.sizes.elements(value), self.sizes[value].dtype, value.producer()
         if count is None or (bits := bits_of(dtype)) is None:
             return None

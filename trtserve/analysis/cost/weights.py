@@ -1,4 +1,4 @@
-"""A layer's parameters, and the bytes that they take. What layers share counts for the first."""
+"""Count a layer's parameters and their bytes."""
 
 import math
 from collections.abc import Iterator
@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from trtserve.analysis.cost import operators
-from trtserve.analysis.cost.fusion import BIAS, SCALE, Fused, added_bias, fuse
-from trtserve.analysis.cost.operators import kind_of
+from trtserve.analysis.cost.fusion import BIAS, SCALE, Fused, folded_bias_length, fuse
+from trtserve.analysis.cost.operators import known_op_type
 from trtserve.analysis.cost.sizes import Sizes
 from trtserve.graph.shape_inference.facts import MAX_TRACKED_ELEMENTS
 from trtserve.graph.walk import subgraphs_of
@@ -16,8 +16,8 @@ from trtserve.graph.walk import subgraphs_of
 _SCALE_BYTES = 4
 _LISTS = {ir.AttributeType.FLOATS: ir.DataType.FLOAT, ir.AttributeType.INTS: ir.DataType.INT64}
 _CONVERSIONS = ("DequantizeLinear", "QuantizeLinear")
-_HOLD_ONLY_SETTINGS = ("Clip", "Dropout", "NonMaxSuppression", "OneHot", "Pad", "Range", "Resize", "Upsample")
-_LEARN_EVEN_SCALARS = (*operators.PRODUCTS, *operators.RECURRENT, "BatchNormalization", "PRelu")
+_OPS_WITHOUT_WEIGHTS = ("Clip", "Dropout", "NonMaxSuppression", "OneHot", "Pad", "Range", "Resize", "Upsample")
+_OPS_WITH_SCALAR_WEIGHTS = (*operators.MATRIX_OPS, *operators.RECURRENT, "BatchNormalization", "PRelu")
 
 
 def is_float(dtype: int) -> bool:
@@ -29,9 +29,9 @@ def bits_of(dtype: int) -> int | None:
 
 
 def _reads_quantized_table(node: ir.Node) -> bool:
-    """An embedding whose rows are dequantized once they are picked. Other tables of whole numbers are no parameters."""
-    return kind_of(node) == "Gather" and any(
-        kind_of(use.node) == "DequantizeLinear" and use.idx == 0 for use in node.outputs[0].uses()
+    """Return whether `node` looks up a quantized embedding. Other integer tables are not parameters."""
+    return known_op_type(node) == "Gather" and any(
+        known_op_type(use.node) == "DequantizeLinear" and use.idx == 0 for use in node.outputs[0].uses()
     )
 
 
@@ -39,12 +39,17 @@ def _reads_quantized_table(node: ir.Node) -> bool:
 class Weights:
     params: int = 0
     bytes: int = 0
-    read_bytes: int = 0  # In a run, shared or not. Of a table, only the rows that are picked.
+    read_bytes: int = 0  # Read in one run: includes shared weights, and leaves out embedding tables.
     is_compressed: bool = False
 
+    def add(self, other: "Weights") -> None:
+        self.params += other.params
+        self.bytes += other.bytes
+        self.read_bytes += other.read_bytes
 
-def _in_attributes(node: ir.Node) -> Weights:
-    """Trees, linear models and support vectors keep their weights there."""
+
+def _attribute_weights(node: ir.Node) -> Weights:
+    """Count the weights that trees, linear models and support vector machines store in attributes."""
     found = Weights()
     for attribute in node.attributes.values() if node.domain == "ai.onnx.ml" else ():
         if attribute.type == ir.AttributeType.TENSOR:
@@ -60,41 +65,37 @@ def _in_attributes(node: ir.Node) -> Weights:
 
 
 class Weigher:
+    """Counts weights layer by layer. A shared weight counts only for the first layer that reads it."""
+
     def __init__(self, sizes: Sizes, compression: int | None) -> None:
         self._sizes, self._compression = sizes, compression
         self._counted: set[ir.Value] = set()
         self._searched: set[ir.Value] = set()
 
     def weigh(self, layer: Fused, lowered: str | None, rest: str | None) -> Weights:
-        """`lowered` is the precision that the layer is to have in place of its own, and `rest` that of other floats."""
-        sizes, found, head = self._sizes, _in_attributes(layer.head), layer.head
-        matrix, bias = operators.PRODUCTS.get(kind_of(head), (None, None))
+        """Count a layer's weights, at the precision `lowered`, with `rest` for other floats. None keeps the type."""
+        sizes, found, head = self._sizes, _attribute_weights(layer.head), layer.head
+        matrix, bias = operators.MATRIX_OPS.get(known_op_type(head), (None, None))
         for node in (node for node in layer.nodes if layer.tail.get(node) not in (BIAS, SCALE)):
             for index, value in enumerate(node.inputs):
-                if value is not None and sizes.is_constant(value) and kind_of(node) not in _HOLD_ONLY_SETTINGS:
+                if value is not None and sizes.is_constant(value) and known_op_type(node) not in _OPS_WITHOUT_WEIGHTS:
                     is_matrix, is_bias = (node is head and index == each for each in (matrix, bias))
                     precision = lowered if is_matrix or lowered != "int8" else "fp32" if is_bias else rest
                     is_learned = is_matrix or is_bias or (index == 0 and _reads_quantized_table(node))
                     self._add(found, node, value, precision, is_matrix=is_matrix, is_learned=is_learned)
-        if length := added_bias(layer, sizes):
+        if length := folded_bias_length(layer, sizes):
             size = length * (2 if lowered == "fp16" else min(4, (bits_of(sizes[head.outputs[0]].dtype) or 32) // 8))
-            found.params, found.bytes, found.read_bytes = (
-                found.params + length,
-                found.bytes + size,
-                found.read_bytes + size,
-            )
+            found.add(Weights(length, size, size))
         for inner in (each for body in subgraphs_of(head) for each in fuse(body, sizes, {})):
-            more = self.weigh(inner, rest, rest)
-            found.params, found.bytes = found.params + more.params, found.bytes + more.bytes
-            found.read_bytes += more.read_bytes
+            found.add(self.weigh(inner, rest, rest))
         for body in subgraphs_of(head):
             self.add_returned(found, body)
         return found
 
     def add_returned(self, found: Weights, graph: ir.Graph) -> None:
-        """The constants among a graph's results, such as a detector's anchors, which no layer reads."""
+        """Add the constants that a graph returns and no layer reads, such as a detector's anchors."""
         for value in filter(self._sizes.is_constant, graph.outputs):
-            for stored, _ in self._stored(value, "", fills=False):
+            for stored, _ in self._stored_tensors(value, "", fills=False):
                 count, dtype = self._sizes.elements(stored) or 0, self._sizes[stored].dtype
                 if stored not in self._counted and count > (1 if is_float(dtype) else MAX_TRACKED_ELEMENTS):
                     self._counted.add(stored)
@@ -111,22 +112,21 @@ class Weigher:
         is_matrix: bool,
         is_learned: bool,
     ) -> None:
-        kind, sizes, size = kind_of(node), self._sizes, 0
+        kind, sizes, size = known_op_type(node), self._sizes, 0
         is_scale = not is_learned and (
             kind in _CONVERSIONS
             or kind.startswith("Q")
             or "Integer" in kind
             or kind in ("DynamicQuantizeMatMul", "MatMulNBits")
         )
-        for stored, role in self._stored(value, "scale" if is_scale else "", fills=kind in _LEARN_EVEN_SCALARS):
+        for stored, role in self._stored_tensors(
+            value, "scale" if is_scale else "", fills=kind in _OPS_WITH_SCALAR_WEIGHTS
+        ):
             count, dtype = sizes.elements(stored) or 0, sizes[stored].dtype
             is_param = role != "scale" and (is_learned or role == "quantized" or is_float(dtype))
-            if (
-                not role
-                and not is_learned
-                and count <= (kind not in _LEARN_EVEN_SCALARS if is_param else MAX_TRACKED_ELEMENTS)
-            ):
-                continue  # A setting, such as a shape or a factor.
+            largest_setting = int(kind not in _OPS_WITH_SCALAR_WEIGHTS) if is_param else MAX_TRACKED_ELEMENTS
+            if not role and not is_learned and count <= largest_setting:
+                continue  # An operator's setting, such as a shape or a factor, is not a weight.
             bits = bits_of(dtype) or 0
             own = math.ceil(count * bits / 8)
             if is_float(dtype) and role != "scale":
@@ -138,7 +138,7 @@ class Weigher:
                 found.params += is_param * (
                     count * 8 // node.attributes["bits"].as_int() if kind == "MatMulNBits" and is_matrix else count
                 )
-        if kind != "Gather":  # A constant may also be a part of a stored tensor.
+        if kind != "Gather":  # The minimum, because the constant may be a slice of a stored tensor.
             found.read_bytes += min(size, (sizes.elements(value) or 0) * (bits_of(sizes[value].dtype) or 0) // 8)
 
     def _float_bytes(
@@ -157,13 +157,13 @@ class Weigher:
             return min(size, shared)
         return size
 
-    def _stored(self, start: ir.Value, role: str, *, fills: bool) -> Iterator[tuple[ir.Value, str]]:
-        """The tensors in the file that a constant is computed from. A quantized one stands for its float source."""
+    def _stored_tensors(self, start: ir.Value, role: str, *, fills: bool) -> Iterator[tuple[ir.Value, str]]:
+        """Yield the stored tensors that a constant is computed from. A QuantizeLinear's output counts as stored."""
         waiting = [(start, role)]
         while waiting:
             value, role = waiting.pop()
             node = value.producer()
-            kind = "" if node is None else kind_of(node)
+            kind = "" if node is None else known_op_type(node)
             if node is None or kind in ("Constant", "QuantizeLinear") or (kind == "ConstantOfShape" and fills):
                 yield value, role
             elif kind != "ConstantOfShape" and (value is start or value not in self._searched):
@@ -172,5 +172,5 @@ class Weigher:
                     if operand is not None and self._sizes.is_constant(operand) and kind not in ("Shape", "Size"):
                         if kind == "DequantizeLinear":
                             waiting.append((operand, "scale" if index else role or "quantized"))
-                        elif index == 0 or kind in operators.ELEMENTWISE or kind in ("Concat", *operators.PRODUCTS):
+                        elif index == 0 or kind in operators.ELEMENTWISE or kind in ("Concat", *operators.MATRIX_OPS):
                             waiting.append((operand, role))

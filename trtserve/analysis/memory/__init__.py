@@ -1,1 +1,1 @@
-"""Where each tensor lives while a model runs."""
+"""Plan the memory of a model's activations."""

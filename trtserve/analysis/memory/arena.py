@@ -1,4 +1,4 @@
-"""Place buffers in one block of memory, so that two share bytes only if they are never needed at once."""
+"""Place buffers in one memory arena, so that two share bytes only if they are never needed at the same time."""
 
 from bisect import bisect_left, insort
 from collections import defaultdict
@@ -6,18 +6,18 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 ALIGNMENT = 16
-_MAX_PAIRS = 1_000_000  # Past so many buffers that live at once, the quicker method is used.
+_MAX_PAIRS = 1_000_000  # With more pairs of buffers live at once, `plan` falls back to the faster best fit.
 
 
 @dataclass(frozen=True)
 class Buffer:
     size: int
     first: int  # The step that writes it.
-    last: int  # The last that reads it.
+    last: int  # The last step that reads it.
 
 
-# By (output, input): the output may lie over that input if it starts at least so many bytes before it.
-Leads = Mapping[tuple[int, int], int]
+# By buffer indices (output, input): the output may overlap the input if it starts at least this many bytes before it.
+OverlapOffsets = Mapping[tuple[int, int], int]
 
 
 @dataclass(frozen=True)
@@ -30,30 +30,31 @@ def aligned(size: int) -> int:
     return -(-size // ALIGNMENT) * ALIGNMENT
 
 
-def plan(buffers: Sequence[Buffer], leads: Leads) -> Arena:
-    """The largest first, each where it adds least. That can be before all the others."""
-    if (rivals := _rivals(buffers)) is None:
-        return _in_order(buffers)
+def plan(buffers: Sequence[Buffer], overlap_offsets: OverlapOffsets) -> Arena:
+    """Place the largest buffer first, each where it grows the arena least, at either end."""
+    if (conflicts := _conflicts(buffers)) is None:
+        return _best_fit(buffers)
     sizes, offsets = [aligned(each.size) for each in buffers], dict[int, int]()
     low = high = 0
     for index in sorted(range(len(buffers)), key=lambda index: (-sizes[index], buffers[index].first)):
-        size, barred = sizes[index], []
-        for other in (other for other in rivals[index] if other in offsets):
-            before = min(size, aligned(leads.get((index, other), size)))
-            after = min(sizes[other], aligned(leads.get((other, index), sizes[other])))
-            barred.append((offsets[other] - before, offsets[other] + after))
+        size, forbidden = sizes[index], []
+        for other in (other for other in conflicts[index] if other in offsets):
+            before = min(size, aligned(overlap_offsets.get((index, other), size)))
+            after = min(sizes[other], aligned(overlap_offsets.get((other, index), sizes[other])))
+            forbidden.append((offsets[other] - before, offsets[other] + after))
         above = below = low
-        for start, end in sorted(barred):
+        for start, end in sorted(forbidden):
             above = end if start < above < end else above
-        for start, end in sorted(barred, key=lambda each: -each[1]):
+        for start, end in sorted(forbidden, key=lambda each: -each[1]):
             below = start if start < below < end else below
         offsets[index] = min(above, below, key=lambda offset: max(high, offset + size) - min(low, offset))
         low, high = min(low, offsets[index]), max(high, offsets[index] + size)
     return Arena(high - low, [offsets[index] - low for index in range(len(buffers))])
 
 
-def _rivals(buffers: Sequence[Buffer]) -> list[list[int]] | None:
-    rivals: list[list[int]] = [[] for _ in buffers]
+def _conflicts(buffers: Sequence[Buffer]) -> list[list[int]] | None:
+    """Return, for each buffer, the others that are live at the same time. None if there are too many pairs."""
+    conflicts: list[list[int]] = [[] for _ in buffers]
     live: list[int] = []
     pairs = 0
     for index in sorted(range(len(buffers)), key=lambda index: buffers[index].first):
@@ -61,29 +62,29 @@ def _rivals(buffers: Sequence[Buffer]) -> list[list[int]] | None:
         if (pairs := pairs + len(live)) > _MAX_PAIRS:
             return None
         for other in live:
-            rivals[other].append(index)
-        rivals[index] += live
+            conflicts[other].append(index)
+        conflicts[index] += live
         live.append(index)
-    return rivals
+    return conflicts
 
 
-def _in_order(buffers: Sequence[Buffer]) -> Arena:
-    """As an allocator would: each takes the smallest freed block that holds it."""
-    born, ended = defaultdict(list), defaultdict(list)
+def _best_fit(buffers: Sequence[Buffer]) -> Arena:
+    """Place buffers in execution order, each in the smallest free block that holds it."""
+    allocated, freed = defaultdict(list), defaultdict(list)
     for index, each in enumerate(buffers):
-        born[each.first].append(index)
-        ended[each.last].append(index)
+        allocated[each.first].append(index)
+        freed[each.last].append(index)
     offsets, free, high = [0] * len(buffers), list[tuple[int, int]](), 0
-    for step in sorted({*born, *ended}):
-        for index in born[step]:
+    for step in sorted({*allocated, *freed}):
+        for index in allocated[step]:
             size = aligned(buffers[index].size)
             place = bisect_left(free, (size, 0))
             if place == len(free):
                 offsets[index], high = high, high + size
             else:
-                room, offsets[index] = free.pop(place)
-                if room > size:
-                    insort(free, (room - size, offsets[index] + size))
-        for index in ended[step]:
+                block, offsets[index] = free.pop(place)
+                if block > size:
+                    insort(free, (block - size, offsets[index] + size))
+        for index in freed[step]:
             insort(free, (aligned(buffers[index].size), offsets[index]))
     return Arena(high, offsets)

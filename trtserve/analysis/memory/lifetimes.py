@@ -1,4 +1,4 @@
-"""Which tensors need memory of their own, and from when to when."""
+"""Find which tensors need a buffer, and the steps during which each buffer is live."""
 
 import math
 from collections import defaultdict
@@ -9,10 +9,10 @@ import onnx_ir as ir
 
 from trtserve.analysis.cost import operators
 from trtserve.analysis.cost.fusion import POOL, Fused, fuse, is_absorbed
-from trtserve.analysis.cost.operators import kind_of
+from trtserve.analysis.cost.operators import known_op_type
 from trtserve.analysis.cost.sizes import Sizes
 from trtserve.analysis.memory.arena import Arena, Buffer, plan
-from trtserve.analysis.memory.overlap import lead
+from trtserve.analysis.memory.overlap import overlap_offset
 from trtserve.graph.walk import subgraphs_of, values_read_by
 
 SizeOf = Callable[[ir.Value], int | None]
@@ -20,7 +20,7 @@ SizeOf = Callable[[ir.Value], int | None]
 
 @dataclass(frozen=True)
 class Step:
-    """One kernel. A layer's pool is a kernel of its own, so that what it reads has room."""
+    """One kernel. A fused pool is a separate step, so that its input gets a buffer."""
 
     layer: Fused
     node: ir.Node
@@ -29,18 +29,18 @@ class Step:
 
 @dataclass
 class Lifetimes:
-    """A graph's own inputs and outputs are the caller's, and have no buffer here."""
+    """The buffers of a graph's activations. Its inputs and outputs belong to the caller, and have none."""
 
     steps: list[Step]
     buffers: list[Buffer] = field(default_factory=list)
-    buffer_of: dict[ir.Value, int] = field(default_factory=dict)  # A view shares that of its source.
-    leads: dict[tuple[int, int], int] = field(default_factory=dict)
+    buffer_of: dict[ir.Value, int] = field(default_factory=dict)  # A view shares its source's buffer.
+    overlap_offsets: dict[tuple[int, int], int] = field(default_factory=dict)
     unsized: list[ir.Value] = field(default_factory=list)
 
     def arenas(self) -> tuple[Arena, Arena]:
-        """The plain plan, and the one in which an output may overwrite what has been read."""
+        """Return the plain arena, and the one in which an output may overwrite input that was already read."""
         plain = plan(self.buffers, {})
-        return plain, min(plain, plan(self.buffers, self.leads), key=lambda each: each.size)
+        return plain, min(plain, plan(self.buffers, self.overlap_offsets), key=lambda each: each.size)
 
     def live_bytes(self) -> dict[Fused, int]:
         changes: dict[int, int] = defaultdict(int)
@@ -63,7 +63,7 @@ def lifetimes(graph: ir.Graph, layers: Sequence[Fused], sizes: Sizes, size_of: S
         return sources.get(value, value)
 
     for step in found.steps:
-        if kind_of(step.node) in operators.VIEWS and (given := step.node.inputs[0]) is not None:
+        if known_op_type(step.node) in operators.VIEWS and (given := step.node.inputs[0]) is not None:
             sources[step.results[0]] = source(given)
     outside = {source(value) for value in graph.outputs}
     for number, step in enumerate(found.steps):
@@ -77,16 +77,18 @@ def lifetimes(graph: ir.Graph, layers: Sequence[Fused], sizes: Sizes, size_of: S
             elif size:
                 found.buffer_of[value] = len(found.buffers)
                 found.buffers.append(Buffer(size, number, number))
-        if room := _room_for_bodies(step.node, sizes, size_of, found):
-            found.buffers.append(Buffer(room, number, number))
+        if size := _subgraph_bytes(step.node, sizes, size_of, found):
+            found.buffers.append(Buffer(size, number, number))
     for number, step in enumerate(found.steps):
-        found.leads.update(_leads(found, number, step, sizes))
+        found.overlap_offsets.update(_overlap_offsets(found, number, step, sizes))
     return found
 
 
 def _steps(layer: Fused) -> Iterator[Step]:
     def used(node: ir.Node) -> list[ir.Value]:
-        is_optional = kind_of(node) in operators.RECURRENT  # Often only the last state is wanted.
+        is_optional = (
+            known_op_type(node) in operators.RECURRENT
+        )  # A recurrent layer need not write outputs that nothing reads.
         read = [value for value in node.outputs if value.uses() or value.is_graph_output()]
         return read if is_optional and read else list(dict.fromkeys((node.outputs[0], *read)))
 
@@ -95,20 +97,20 @@ def _steps(layer: Fused) -> Iterator[Step]:
     yield Step(layer, pool or layer.head, used(layer.last))
 
 
-def _room_for_bodies(node: ir.Node, sizes: Sizes, size_of: SizeOf, found: Lifetimes) -> int:
-    """The largest body's own arena. A loop's body also needs its inputs and results beside those of the loop."""
-    room = 0
+def _subgraph_bytes(node: ir.Node, sizes: Sizes, size_of: SizeOf, found: Lifetimes) -> int:
+    """Return the arena size of the largest subgraph. A loop's body also needs copies of its inputs and outputs."""
+    size = 0
     for body in subgraphs_of(node):
         inner = lifetimes(body, fuse(body, sizes, {}), sizes, size_of)
-        edges = [] if node.op_type == "If" else [*body.inputs, *body.outputs]
-        found.unsized += [*inner.unsized, *(value for value in edges if size_of(value) is None)]
-        room = max(room, plan(inner.buffers, {}).size + sum(size_of(value) or 0 for value in edges))
-    return room
+        copies = [] if node.op_type == "If" else [*body.inputs, *body.outputs]
+        found.unsized += [*inner.unsized, *(value for value in copies if size_of(value) is None)]
+        size = max(size, plan(inner.buffers, {}).size + sum(size_of(value) or 0 for value in copies))
+    return size
 
 
-def _leads(found: Lifetimes, number: int, step: Step, sizes: Sizes) -> Iterator[tuple[tuple[int, int], int]]:
-    made = found.buffer_of.get(step.results[0])
-    if made is None or len(step.results) > 1 or found.buffers[made].first != number:
+def _overlap_offsets(found: Lifetimes, number: int, step: Step, sizes: Sizes) -> Iterator[tuple[tuple[int, int], int]]:
+    output = found.buffer_of.get(step.results[0])
+    if output is None or len(step.results) > 1 or found.buffers[output].first != number:
         return
     needed: dict[int, float] = {}
     for operand, value in enumerate(step.node.inputs):
@@ -117,6 +119,6 @@ def _leads(found: Lifetimes, number: int, step: Step, sizes: Sizes) -> Iterator[
             and (given := found.buffer_of.get(value)) is not None
             and found.buffers[given].last == number
         ):
-            distance = lead(step.node, operand, found.buffers[given].size, found.buffers[made].size, sizes)
+            distance = overlap_offset(step.node, operand, found.buffers[given].size, found.buffers[output].size, sizes)
             needed[given] = max(needed.get(given, 0), math.inf if distance is None else distance)
-    yield from (((made, given), int(distance)) for given, distance in needed.items() if distance < math.inf)
+    yield from (((output, given), int(distance)) for given, distance in needed.items() if distance < math.inf)

@@ -91,6 +91,17 @@ def test_an_error_that_is_kept_holds_no_memory(machine, backend, method, shape):
     assert backend == "cpu" or not machine.cuda.live
 
 
+def test_the_callers_own_error_keeps_its_traceback():
+    context = build(RELU).create_context()
+    try:
+        raise KeyError("first")
+    except KeyError as first:
+        with pytest.raises(InputError):
+            context.run({"x": floats(1, 5)})
+        kept = first.__traceback__
+    assert kept is not None
+
+
 def test_a_run_in_progress_finishes_and_then_frees_the_memory(machine, backend, monkeypatch):
     engine = build(RELU, backend=backend)
     context, executable = engine.create_context(), weakref.ref(loaded_engine(engine).executable())

@@ -1,7 +1,6 @@
 """The public Engine and ExecutionContext."""
 
 import threading
-import traceback
 import weakref
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -157,8 +156,8 @@ class ExecutionContext:
         try:
             self._loaded: LoadedContext | None = loaded_engine(engine).create_context()
         except TrtserveError as error:
-            _clear_frames(error)
-            raise
+            _drop_internal_frames(error)
+            raise error
         with engine._lock:
             if engine._loaded is None:
                 self._loaded = None  # The traceback would otherwise keep the memory alive.
@@ -173,8 +172,8 @@ class ExecutionContext:
         try:
             return loaded_context(self).run(inputs)
         except TrtserveError as error:
-            _clear_frames(error)
-            raise
+            _drop_internal_frames(error)
+            raise error
 
     def profile(
         self, inputs: Mapping[str, Any] | None = None, *, shapes: ShapesLike | None = None, runs: int | None = None
@@ -187,17 +186,16 @@ class ExecutionContext:
         try:
             return loaded_context(self).profile(inputs, shapes=shapes, runs=runs)
         except TrtserveError as error:
-            _clear_frames(error)
-            raise
+            _drop_internal_frames(error)
+            raise error
 
 
-def _clear_frames(error: BaseException | None) -> None:
-    """Drop the references to the engine in an error's traceback, so that `close` frees memory inside a handler."""
+def _drop_internal_frames(error: BaseException | None) -> None:
+    """Cut the frames that reference the engine from an error, so that `close` frees memory in an `except` block."""
     while error is not None and (stack := error.__traceback__) is not None:
         if not stack.tb_frame.f_globals.get("__name__", "").startswith("trtserve."):
             return  # The caller was already handling this error.
-        traceback.clear_frames(stack)
-        error = error.__context__
+        error.__traceback__, error = None, error.__context__
 
 
 def loaded_engine(engine: Engine) -> LoadedEngine:

@@ -54,9 +54,8 @@ def test_built_and_loaded_engines_export_what_the_command_does(machine, cli, cap
         for caller, engine in (("built", built), ("loaded", loaded)):
             result = engine.export(format, f"{format}/{caller}/{output}")
             assert capfd.readouterr() == ("", "")
-            written = contents(Path(format, caller))
+            assert contents(Path(format, caller)) == expected
             assert sorted(result.files) == sorted(Path(format, caller, file) for file in expected)
-            assert all(written[file] == expected[file] for file in expected if file.suffix not in (".txt", ".pbtxt"))
             assert (len(result.notes), len(result.warnings)) == (printed.out.count("Note"), printed.err.count("\n"))
     np.testing.assert_array_equal(run(built, x=images(1))["y"], before)
 

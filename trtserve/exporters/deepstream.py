@@ -26,13 +26,7 @@ from trtserve.exporters.folder import comment_header, filling, write_text
 from trtserve.exporters.nvinfer_config import CONFIG, LABELS, MODES, NvinferConfig
 from trtserve.exporters.nvinfer_input import NvinferInput
 from trtserve.exporters.typed_onnx import write_for_tensorrt
-from trtserve.exporters.weakly_typed_onnx import (
-    CACHE,
-    MODEL,
-    missing_range_notes,
-    weakly_typed_graph,
-    write_calibration_cache,
-)
+from trtserve.exporters.weakly_typed_onnx import CACHE, MODEL, float_graph, range_notes, write_ranges
 from trtserve.graph.operators import WEIGHTED
 from trtserve.graph.passes.prepare import PreparedGraph, TypeHints
 from trtserve.precision.accuracy.budget import check_stored
@@ -54,13 +48,9 @@ def export_deepstream(
         settings = read_settings(stored.payload, label_of(model))
         if (reason := _plan_unusable_reason(stored.info, settings, config)) is None:
             if source is not None and not _needs_frame_check(stored.info):
-                raise InputError(
-                    f"{option('source')} would have no effect on a plan that needs no rebuild: leave it out"
-                )
+                raise InputError(f"{option('source')} would have no effect on an exported plan: leave it out")
             check_stored(stored)
-            _check_frames_independent(
-                stored.info, lambda: prepare_for_export(model, BuilderConfig(), source, progress)[0]
-            )
+            _check_independence(stored.info, lambda: prepare_for_export(model, BuilderConfig(), source, progress)[0])
             return _export_plan(stored, settings, folder, config)
         if not stored.source and source is None:
             raise InputError(
@@ -76,17 +66,17 @@ def export_deepstream(
     frames = NvinferInput.of(info, info.preprocess).with_margin()
     batch = nvinfer.set_batch(info)
     nvinfer.set_outputs(info, batch)
-    _check_frames_independent(info, lambda: prepared_model)
-    graph, hints = weakly_typed_graph(planned, config, fp16_with_int8=False)
+    _check_independence(info, lambda: prepared_model)
+    graph, hints = float_graph(planned, config, fp16_with_int8=False)
     hints = frames.adapt(graph.model, hints)
     nvinfer.notes += frames.notes()
-    _add_build_keys(nvinfer, graph, hints, config, batch)
+    _set_build(nvinfer, graph, hints, config, batch)
     if hints.int8 and planned.plan.nodes_in(FP16):
         nvinfer.notes.append("nvinfer's INT8 mode has no FP16, so the FP16 nodes run in FP32, on the GPU")
     with filling(folder) as partial:
         write_for_tensorrt(graph, prepared_model, partial / MODEL)
         if hints.int8:
-            write_calibration_cache(partial, hints)
+            write_ranges(partial, hints)
         return _write_config(partial, nvinfer, frames, replace(info, notes=planned.plan.notes))
 
 
@@ -139,7 +129,7 @@ def _needs_frame_check(info: EngineInfo) -> bool:
     return not info.batching.mergeable and next(iter(info.shape_ranges.values())).min[0] > 1
 
 
-def _check_frames_independent(info: EngineInfo, prepared_model: Callable[[], PreparedModel]) -> None:
+def _check_independence(info: EngineInfo, prepared_model: Callable[[], PreparedModel]) -> None:
     """Test that no frame's outputs depend on another frame, because nvinfer pads a short batch with stale frames."""
     if not _needs_frame_check(info):
         return
@@ -182,7 +172,7 @@ def _network_mode(nvinfer: NvinferConfig, graph: PreparedGraph, hints: TypeHints
     return FP32
 
 
-def _add_build_keys(
+def _set_build(
     nvinfer: NvinferConfig, graph: PreparedGraph, hints: TypeHints, config: BuilderConfig, batch: int
 ) -> None:
     mode = _network_mode(nvinfer, graph, hints, config)
@@ -190,7 +180,7 @@ def _add_build_keys(
     built = f"{MODEL}_b{batch}_{f'dla{config.dla_core}' if uses_dla(config) else 'gpu0'}_{mode}.engine"
     nvinfer.keys |= {"onnx-file": MODEL, "model-engine-file": built, "network-mode": MODES[mode]}
     nvinfer.notes.append(f"nvinfer builds {built} at its first start: delete that file after changing the build")
-    nvinfer.notes += missing_range_notes(graph, hints)
+    nvinfer.notes += range_notes(graph, hints)
     if hints.int8:
         nvinfer.keys["int8-calib-file"] = CACHE
         nvinfer.notes.append(f"if TensorRT ignores {CACHE}, put DeepStream's TensorRT version in its first line")

@@ -105,11 +105,8 @@ class NvinferInput:
 
     def warnings(self) -> list[str]:
         if self.transform.resize == "crop":
-            margin = (
-                ""
-                if self.crop_size or self.transform.crop == 1
-                else ", and a plan sees the margin that it would remove"
-            )
+            is_uncropped = not self.crop_size and self.transform.crop != 1
+            margin = ", and a plan sees the margin that it would remove" if is_uncropped else ""
             return [
                 f"nvinfer stretches a frame or an object that the preprocessing would crop{margin}, "
                 "which may cost accuracy: measure that with `resize=stretch` in the preprocessing"

@@ -1,26 +1,34 @@
-"""The `triton` format: a model's folder in a Triton repository."""
+"""The `triton` format: a model's folder in a Triton repository, with its config.pbtxt."""
 
 import os
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
+
+from google.protobuf import text_format
 
 from trtserve.backends.cpu.library import load_onnxruntime
 from trtserve.backends.tensorrt.payload import PLAN, Settings, read_settings
 from trtserve.backends.tensorrt.release import RTX
+from trtserve.core import dtypes
 from trtserve.core.config import BuilderConfig, changed_options, given_flags
-from trtserve.core.errors import InputError
+from trtserve.core.errors import InputError, ModelError
 from trtserve.core.info import EngineInfo
 from trtserve.core.option_names import option
 from trtserve.core.progress import Progress
+from trtserve.core.shapes import OPEN
+from trtserve.core.tensors import TensorSpec
 from trtserve.core.text import quoted
 from trtserve.exporters.bare_plan import plan_notes, plan_signature
 from trtserve.exporters.exportable import Exportable, engine_with_signature, label_of, network_of
 from trtserve.exporters.folder import comment_header, filling, single_line_labels, write_text
-from trtserve.exporters.triton_config import LABELS, check_tensors, config_text, labeled_outputs, unbatched_reason
 from trtserve.graph import onnx_file
 from trtserve.precision.accuracy.budget import check_stored
+from trtserve.processing.postprocessors.class_names import named_outputs
+from trtserve.protocol.messages import POOL, inference
 
-CONFIG = "config.pbtxt"
+_CONFIG, _LABELS = "config.pbtxt", "labels.txt"
+_TYPES = POOL.FindEnumTypeByName("inference.DataType").values_by_name
 _LONGEST_NAME = 255
 
 
@@ -50,7 +58,7 @@ def export_triton(
     if stored is not None and PLAN in stored.payload:
         graph, settings = None, read_settings(stored.payload, label_of(model))
         info = original = plan_signature(stored.info, settings)
-        check_tensors(info, is_plan=True)
+        _check_tensors(info, is_plan=True)
         notes, warnings = _plan_notes_and_warnings(stored.info, settings)
     else:
         load_onnxruntime()
@@ -60,7 +68,7 @@ def export_triton(
             graph, original = new_graph(network_of(model), config, progress)
         else:
             graph, original = stored_graph(stored), stored.info
-        check_tensors(original, is_plan=False)
+        _check_tensors(original, is_plan=False)
         info = make_portable(graph, original)
         notes, warnings = _onnxruntime_notes(original), []
     info = replace(info, notes=(*_interface_notes(original, info), *notes), warnings=(*info.warnings, *warnings))
@@ -71,25 +79,24 @@ def export_triton(
             onnx_file.write(graph, version / "model.onnx")
         elif stored is not None:
             (version / "model.plan").write_bytes(stored.payload[PLAN].read())
-        if labeled_outputs(info):
-            write_text(partial / name / LABELS, "".join(f"{each}\n" for each in single_line_labels(info.class_names)))
-        write_text(partial / name / CONFIG, f"{comment_header(info)}\n{config_text(name, info, is_plan=graph is None)}")
+        if _labeled_outputs(info):
+            write_text(partial / name / _LABELS, "".join(f"{each}\n" for each in single_line_labels(info.class_names)))
+        text = _config_text(name, info, is_plan=graph is None)
+        write_text(partial / name / _CONFIG, f"{comment_header(info)}\n{text}")
     return info
 
 
 def _check_repository(repository: Path, name: str) -> None:
     if not repository.resolve().parent.is_dir() or (os.path.lexists(repository) and not repository.is_dir()):
         raise InputError(f"cannot write {repository}: name a repository, or a new folder inside one that exists")
-    if (repository / CONFIG).exists():
+    if (repository / _CONFIG).exists():
         raise InputError(f"{repository} is one model's folder: name the repository above it")
     if os.path.lexists(folder := repository / name):
-        raise InputError(
-            f"{folder} exists, and an export replaces nothing: remove it, or give another {option('name')}"
-        )
+        raise InputError(f"{folder} exists, and an export replaces nothing: remove it, or give a {option('name')}")
 
 
 def _interface_notes(original: EngineInfo, info: EngineInfo) -> list[str]:
-    reason = unbatched_reason(info)
+    reason = _unbatched_reason(info)
     batching = f"is off: {reason}" if reason else f"is on, up to a batch size of {info.max_batch}"
     notes = [f"Triton's dynamic batching {batching}"]
     rank = 0 if reason else 1
@@ -99,7 +106,7 @@ def _interface_notes(original: EngineInfo, info: EngineInfo) -> list[str]:
         )
     if info.preprocess:
         notes.append(f"Triton does not decode images: clients must apply the preprocessing {info.preprocess!r}")
-    if info.class_names and not labeled_outputs(info):
+    if info.class_names and not _labeled_outputs(info):
         notes.append(f"the class names are left out: no output has a last dimension of {len(info.class_names)}")
     return notes
 
@@ -128,3 +135,76 @@ def _onnxruntime_notes(info: EngineInfo) -> list[str]:
     if "int8" in used:
         notes.append("full-range INT8 weights are stored as unsigned, which is slower but cannot saturate on any CPU")
     return notes
+
+
+def _unbatched_reason(info: EngineInfo) -> str | None:
+    """Return why the model cannot have a max_batch_size, which lets Triton send any batch from 1 up, or None."""
+    if not info.batching.mergeable:
+        return info.batching.reason
+    if info.shape_values:
+        return f"the values of {quoted(info.shape_values)} decide shapes"
+    if (least := max(limits.min[0] for limits in info.shape_ranges.values())) > 1:
+        return f"the engine's minimum batch size is {least}"
+    if fixed := [spec.name for spec in (*info.inputs, *info.outputs) if not spec.shape or spec.shape[0] != OPEN]:
+        return f"the first dimension of {quoted(fixed)} cannot vary"
+    return None
+
+
+def _labeled_outputs(info: EngineInfo) -> list[str]:
+    count, scores = len(info.class_names), named_outputs(info.outputs, info.class_names)
+    return [
+        spec.name for spec in info.outputs if spec.name in scores or (count and (spec.shape or ())[-1:] == (count,))
+    ]
+
+
+def _check_tensors(info: EngineInfo, *, is_plan: bool) -> None:
+    for role, specs in (("input", info.inputs), ("output", info.outputs)):
+        for spec in specs:
+            tensor = f"{role} {spec.name!r}"
+            if dtypes.BY_NAME[spec.dtype].in_config not in _TYPES:
+                raise ModelError(f"{tensor} is {spec.dtype}, which Triton has no type for: cast it in the model")
+            if spec.shape is None:
+                remedy = f"give {option('shapes')}" if role == "input" else "declare its shape in the model"
+                raise ModelError(f"Triton must be told the rank of {tensor}, which is not known: {remedy}")
+            if 0 in spec.shape:
+                raise ModelError(f"{tensor} is always empty, which Triton does not support: remove it from the model")
+            if is_plan and not spec.shape:
+                raise ModelError(
+                    f"{tensor} is a scalar, which Triton's tensorrt backend does not take: "
+                    "give it the shape [1] in the model, or export the ONNX model or a CPU engine"
+                )
+
+
+def _config_text(name: str, info: EngineInfo, *, is_plan: bool) -> str:
+    """Return config.pbtxt. `info` must have the names, types and shapes that Triton will find in the model file."""
+    max_batch = 0 if _unbatched_reason(info) else info.max_batch
+    group: dict[str, Any] = {"kind": "KIND_GPU" if is_plan else "KIND_CPU"}
+    if info.dla_core is not None:
+        group["secondary_devices"] = [{"kind": "KIND_NVDLA", "device_id": info.dla_core}]
+    with_labels = _labeled_outputs(info)
+    config = inference.ModelConfig(
+        input=[_tensor(spec, max_batch) | {"is_shape_tensor": spec.name in info.shape_values} for spec in info.inputs],
+        output=[
+            _tensor(spec, max_batch) | {"label_filename": _LABELS if spec.name in with_labels else ""}
+            for spec in {spec.name: spec for spec in info.outputs}.values()
+        ],
+        instance_group=[group],
+    )
+    if max_batch:
+        config.dynamic_batching.SetInParent()
+    head = inference.ModelConfig(name=name, backend="tensorrt" if is_plan else "onnxruntime")
+    # Protobuf omits fields that are zero, so add the two that a reader should see.
+    return f"{_text(head)}max_batch_size: {max_batch}\n{_text(config)}".replace(
+        "secondary_devices {\n", "secondary_devices {\n    kind: KIND_NVDLA\n"
+    )
+
+
+def _text(message: Any) -> str:
+    return str(text_format.MessageToString(message, as_utf8=False, use_short_repeated_primitives=True))
+
+
+def _tensor(spec: TensorSpec, max_batch: int) -> dict[str, Any]:
+    """Triton's dims cannot be empty, so use [1]. Only a batched model may remove that axis with a reshape."""
+    dims = (spec.shape or ())[bool(max_batch) :]
+    reshape = {"reshape": inference.ModelTensorReshape()} if max_batch and not dims else {}
+    return {"name": spec.name, "data_type": dtypes.BY_NAME[spec.dtype].in_config, "dims": dims or (1,), **reshape}

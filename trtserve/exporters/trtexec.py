@@ -21,10 +21,10 @@ from trtserve.exporters.weakly_typed_onnx import (
     CACHE,
     MODEL,
     NEWEST_OPSET,
+    float_graph,
     layer_pins,
-    missing_range_notes,
-    weakly_typed_graph,
-    write_calibration_cache,
+    range_notes,
+    write_ranges,
 )
 from trtserve.graph.dynamic_shapes.bounds import how_to_bound, unbounded_inputs
 from trtserve.graph.passes.prepare import PreparedGraph, TypeHints
@@ -55,12 +55,12 @@ def export_trtexec(
             f"trtexec converts a DLA's inputs and outputs only with {option('allow_gpu_fallback', True)}: add it"
         )
     plan = planned.plan
-    graph, hints = weakly_typed_graph(planned, config, fp16_with_int8=bool(plan.nodes_in(FP16)) or uses_dla(config))
+    graph, hints = float_graph(planned, config, fp16_with_int8=bool(plan.nodes_in(FP16)) or uses_dla(config))
     notes, text = _notes(graph, hints), _build_script(graph.model, hints, prepared_model.info, config)
     with filling(folder) as partial:
         write_for_tensorrt(graph, prepared_model, partial / MODEL)
         if hints.ranges:
-            write_calibration_cache(partial, hints)
+            write_ranges(partial, hints)
         (partial / SCRIPT).write_text(text, newline="\n")
         (partial / SCRIPT).chmod(0o755)
     return replace(prepared_model.info, notes=(*plan.notes, *notes))
@@ -73,7 +73,7 @@ def _notes(graph: PreparedGraph, hints: TypeHints) -> list[str]:
             "its layer precisions need TensorRT 8.4 or later, which JetPack 4 lacks. They apply only to layers that "
             "keep a node's name, so compare the plan's outputs with the model's"
         )
-    notes += missing_range_notes(graph, hints)
+    notes += range_notes(graph, hints)
     if (opset := graph.model.opset_imports.get("", 0)) > NEWEST_OPSET:
         notes.append(f"the model has opset {opset}, and TensorRT 8 supports up to {NEWEST_OPSET}: use that opset")
     return notes

@@ -24,16 +24,13 @@ NEWEST_OPSET = 17  # The newest that TensorRT 8.4 to 8.6 parse.
 _AXES_AS_INPUT_FROM = 13  # The opset in which ReduceSum's axes became an input.
 
 
-def weakly_typed_graph(
-    planned: Planned, config: BuilderConfig, *, fp16_with_int8: bool
-) -> tuple[PreparedGraph, TypeHints]:
+def float_graph(planned: Planned, config: BuilderConfig, *, fp16_with_int8: bool) -> tuple[PreparedGraph, TypeHints]:
     """Return the floating-point graph, and the layer precisions and INT8 ranges to build it with."""
     plan, has_int8 = planned.plan, bool(planned.plan.nodes_in(INT8))
     graph = lower(planned.graph, plan, "tensorrt-ranges" if has_int8 or uses_dla(config) else "tensorrt-pins")
     assert graph.hints is not None
-    return graph, _expand_operators(
-        graph, graph.hints if fp16_with_int8 or not has_int8 else _without_fp16(graph.hints, plan)
-    )
+    hints = graph.hints if fp16_with_int8 or not has_int8 else _without_fp16(graph.hints, plan)
+    return graph, _expand_operators(graph, hints)
 
 
 def _without_fp16(hints: TypeHints, plan: PrecisionPlan) -> TypeHints:
@@ -60,11 +57,11 @@ def layer_pins(model: ir.Model, hints: TypeHints) -> dict[str, str]:
     return pins
 
 
-def write_calibration_cache(folder: Path, hints: TypeHints) -> None:
+def write_ranges(folder: Path, hints: TypeHints) -> None:
     write_cache(folder / CACHE, {name: limit / 127 for name, limit in hints.ranges.items()}, "entropy")
 
 
-def missing_range_notes(graph: PreparedGraph, hints: TypeHints) -> list[str]:
+def range_notes(graph: PreparedGraph, hints: TypeHints) -> list[str]:
     nodes = [origin for name in hints.unranged for origin in graph.stands_for[name]]
     note = f"{quoted(nodes, 5)} will not be INT8: with a calibration cache, a layer's output needs a range too"
     return [note] if hints.unranged else []

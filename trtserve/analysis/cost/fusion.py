@@ -72,12 +72,8 @@ def _next_node(layer: Fused) -> ir.Node | None:
 
 def _fusion_role(layer: Fused, node: ir.Node, sizes: Sizes) -> str | None:
     """Return the role in which `node` can be fused onto the end of `layer`, or None."""
-    head, kind, done, output = (
-        known_op_type(layer.head),
-        known_op_type(node),
-        set(layer.tail.values()),
-        layer.last.outputs[0],
-    )
+    head, kind = known_op_type(layer.head), known_op_type(node)
+    done, output = set(layer.tail.values()), layer.last.outputs[0]
     others = [value for value in node.inputs if value is not None and value is not output]
     if not all(map(sizes.is_constant, others)) or CONVERSION in done or any(each.uses() for each in node.outputs[1:]):
         return None

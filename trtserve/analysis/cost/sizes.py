@@ -109,10 +109,8 @@ class Sizes(BuildFacts):
         results = self._infer_loop_body(body, [Fact(_INT64, ()), Fact(_BOOL, ())], carried, [], 1)
         most, condition = self._constant_int(input_of(node, 0)), input_of(node, 1)
         condition_out = body.outputs[0]
-        while (
-            (producer := condition_out.producer()) is not None and producer.op_type == "Identity" and producer.inputs[0]
-        ):
-            condition_out = producer.inputs[0]
+        while (copy := condition_out.producer()) is not None and copy.op_type == "Identity" and copy.inputs[0]:
+            condition_out = copy.inputs[0]
         always_continues = condition_out is body.inputs[1] or self._constant_int(condition_out) == 1
         is_exact = most is not None and always_continues and (condition is None or self._constant_int(condition) == 1)
         most = None if most is None or most >= 2**31 - 1 else max(most, 0)  # Frameworks write "no limit" as INT_MAX.
@@ -145,8 +143,5 @@ class Sizes(BuildFacts):
 
     def _constant_int(self, value: ir.Value | None) -> int | None:
         elements = None if value is None else self[value].elements
-        return (
-            int(elements.item())
-            if elements is not None and elements.size == 1 and isinstance(elements.item(), int)
-            else None
-        )
+        item = elements.item() if elements is not None and elements.size == 1 else None
+        return int(item) if isinstance(item, int) else None

@@ -95,7 +95,7 @@ class Weigher:
     def add_returned(self, found: Weights, graph: ir.Graph) -> None:
         """Add the constants that a graph returns and no layer reads, such as a detector's anchors."""
         for value in filter(self._sizes.is_constant, graph.outputs):
-            for stored, _ in self._stored_tensors(value, "", fills=False):
+            for stored, _ in self._sources(value, "", fills=False):
                 count, dtype = self._sizes.elements(stored) or 0, self._sizes[stored].dtype
                 if stored not in self._counted and count > (1 if is_float(dtype) else MAX_TRACKED_ELEMENTS):
                     self._counted.add(stored)
@@ -119,9 +119,7 @@ class Weigher:
             or "Integer" in kind
             or kind in ("DynamicQuantizeMatMul", "MatMulNBits")
         )
-        for stored, role in self._stored_tensors(
-            value, "scale" if is_scale else "", fills=kind in _OPS_WITH_SCALAR_WEIGHTS
-        ):
+        for stored, role in self._sources(value, "scale" if is_scale else "", fills=kind in _OPS_WITH_SCALAR_WEIGHTS):
             count, dtype = sizes.elements(stored) or 0, sizes[stored].dtype
             is_param = role != "scale" and (is_learned or role == "quantized" or is_float(dtype))
             largest_setting = int(kind not in _OPS_WITH_SCALAR_WEIGHTS) if is_param else MAX_TRACKED_ELEMENTS
@@ -157,7 +155,7 @@ class Weigher:
             return min(size, shared)
         return size
 
-    def _stored_tensors(self, start: ir.Value, role: str, *, fills: bool) -> Iterator[tuple[ir.Value, str]]:
+    def _sources(self, start: ir.Value, role: str, *, fills: bool) -> Iterator[tuple[ir.Value, str]]:
         """Yield the stored tensors that a constant is computed from. A QuantizeLinear's output counts as stored."""
         waiting = [(start, role)]
         while waiting:

@@ -86,9 +86,7 @@ def lifetimes(graph: ir.Graph, layers: Sequence[Fused], sizes: Sizes, size_of: S
 
 def _steps(layer: Fused) -> Iterator[Step]:
     def used(node: ir.Node) -> list[ir.Value]:
-        is_optional = (
-            known_op_type(node) in operators.RECURRENT
-        )  # A recurrent layer need not write outputs that nothing reads.
+        is_optional = known_op_type(node) in operators.RECURRENT  # Often only the last state is read.
         read = [value for value in node.outputs if value.uses() or value.is_graph_output()]
         return read if is_optional and read else list(dict.fromkeys((node.outputs[0], *read)))
 

@@ -12,7 +12,7 @@ from tests.precision.rtx import plan_of
 from tests.support import RELU, build, f32, floats, reference, run, save
 from trtserve import BudgetError, Builder, BuilderConfig, Engine, InputError, ModelError, Network
 from trtserve.cli.export import export as command
-from trtserve.core.option_names import as_keyword, using_spelling
+from trtserve.core.option_names import as_flag, as_keyword, using_spelling
 from trtserve.exporters.formats import FORMATS, ExportOptions, export
 from trtserve.graph import onnx_file
 from trtserve.runtime.engine import loaded_engine
@@ -52,7 +52,8 @@ def test_built_and_loaded_engines_export_what_the_command_does(machine, cli, cap
         assert printed.status == 0, printed.err
         expected = contents(Path(format, "command"))
         for caller, engine in (("built", built), ("loaded", loaded)):
-            result = engine.export(format, f"{format}/{caller}/{output}")
+            with using_spelling(as_flag):  # A configuration file repeats the notes, which may name options.
+                result = engine.export(format, f"{format}/{caller}/{output}")
             assert capfd.readouterr() == ("", "")
             assert contents(Path(format, caller)) == expected
             assert sorted(result.files) == sorted(Path(format, caller, file) for file in expected)

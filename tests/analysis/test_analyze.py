@@ -194,7 +194,7 @@ def test_it_fits_the_terminal(width):
         (("--against", "m.onnx"), "without --html"),
     ],
 )
-def test_faulty_options(cli, tmp_path, flags, words):
+def test_invalid_options(cli, tmp_path, flags, words):
     assert words in cli("analyze", save(tmp_path / "m.onnx", WIDE), *flags).refusal
 
 
@@ -211,7 +211,7 @@ def test_a_batch_that_the_graph_fixes_is_not_blamed_on_memory():
     assert "only for a batch of 8" in roomy.notes[-1]
 
 
-def test_a_target_of_ones_own_by_any_name_and_without_a_release(cli, tmp_path, monkeypatch):
+def test_a_custom_target_by_any_name_and_without_a_tensorrt_version(cli, tmp_path, monkeypatch):
     board = {"title": "Mine", "kind": "jetson", "ram": "4GiB", "aliases": ["rev_b"]}
     (tmp_path / "mine.json").write_text(json.dumps({"My_Board 2": board}))
     monkeypatch.setenv("TRTSERVE_TARGETS", str(tmp_path / "mine.json"))

@@ -155,7 +155,7 @@ def test_a_latency_budget_gives_a_command_that_was_tried(cli, path):
         (("--html", "absent/plot.html"), "create it first"),
     ],
 )
-def test_faulty_options(cli, path, flags, words):
+def test_invalid_options(cli, path, flags, words):
     assert words in cli("bench", path, *flags).refusal
 
 

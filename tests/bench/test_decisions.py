@@ -1,4 +1,4 @@
-"""Comparisons, baselines and the search, on engines whose speed is known."""
+"""Comparisons, baselines and the search, on fake engines of known speed."""
 
 import json
 from contextlib import nullcontext
@@ -41,7 +41,7 @@ def measured(*engines, rounds=10):
     return measure(engines, [Load(concurrency=1)], SPAN, rounds, lambda *_: None)
 
 
-def test_taking_turns_cancels_a_machine_that_slows_down():
+def test_interleaving_cancels_a_gradual_slowdown():
     turns = []
 
     def engine(name, milliseconds):

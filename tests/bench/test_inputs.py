@@ -22,7 +22,7 @@ def inputs_of(source, data=None, shapes=None, build_log=None):
         ("n = Gather(ids, zero)  y = Cast<to=1>(n)", {}),
     ],
 )
-def test_a_build_records_how_far_indices_may_go(nodes, limits):
+def test_a_build_records_index_limits(nodes, limits):
     source = model(
         f"(int64[N,8] ids) => (float[] y) {{ {nodes} }}", large=floats(500, 3), small=floats(20, 3), zero=[0]
     )

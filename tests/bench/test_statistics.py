@@ -81,12 +81,12 @@ def test_a_failure_stops_every_stream():
         (np.repeat([4, 4, 4, 8, 8, 8, 4, 4, 4, 4, 4], [250] * 3 + [125] * 3 + [250] * 5), "varies by"),
     ],
 )
-def test_unsteady_figures_draw_a_warning(milliseconds, words):
+def test_unstable_results_get_a_warning(milliseconds, words):
     warnings = timed_locally(milliseconds, 10).warnings
     assert warnings == [] if words is None else words in warnings[0]
 
 
-def test_a_gpus_phases_and_a_host_that_holds_it_up():
+def test_the_gpu_breakdown_and_a_host_bottleneck():
     result = timed_locally(itertools.repeat(2), 1, phases=Phases(9, 0.25, 0.5, 0.125))
     assert latency_parts(result) == {"h2d": 0.25, "compute": 0.5, "d2h": 0.125}
     assert "the GPU idles for 56%" in result.warnings[0]
@@ -108,7 +108,7 @@ def test_an_open_loop_sends_on_time_and_counts_the_queue_behind_a_stall():
     assert (result.latency_ms.p50, result.latency_ms.p95, result.latency_ms.max) == approx((0, 500, 1000), abs=11)
 
 
-def test_a_request_that_cannot_leave_is_timed_from_when_it_should_have():
+def test_a_delayed_request_is_timed_from_its_scheduled_time():
     free, _ = served(lambda number: 1.0 if number == 500 else 1e-6, rate=100)
     held, _ = served(lambda number: 1.0 if number == 500 else 1e-6, rate=100, capacity=1)
     assert astuple(held.latency_ms) == approx(astuple(free.latency_ms), abs=0.01)

@@ -91,7 +91,7 @@ def test_names_from_a_model_stay_text(cli, tmp_path):
 @pytest.mark.parametrize(
     ("output", "words"), [("m.onnx", "would replace"), ("absent/m.engine", "does not exist"), (".", "folder")]
 )
-def test_a_faulty_destination(cli, tmp_path, output, words):
+def test_an_invalid_destination(cli, tmp_path, output, words):
     before = save(tmp_path / "m.onnx", RELU).read_bytes()
     assert words in cli("build", "m.onnx", "-o", output).refusal
     assert (tmp_path / "m.onnx").read_bytes() == before
@@ -163,7 +163,7 @@ def test_the_samples_in_a_folder_are_neither_replaced_nor_added_to(cli, tmp_path
     assert files() == before
 
 
-def test_what_is_no_sample_may_be_written_among_them(cli, tmp_path):
+def test_a_file_that_is_not_a_sample_may_be_written_into_the_data_folder(cli, tmp_path):
     save(tmp_path / "m.onnx", RELU)
     np.savez("0.npz", x=floats(1, 4))
     for _ in range(2):
@@ -196,7 +196,7 @@ def test_a_model_takes_no_source(cli, tmp_path, format):
 
 
 @pytest.mark.parametrize("address", ["grpc://127.0.0.1:1", "http://127.0.0.1:1/m"])
-def test_a_target_without_a_model(cli, address):
+def test_an_address_without_a_model(cli, address):
     assert "grpc://host:port/model" in cli("profile", address).refusal
 
 
@@ -246,7 +246,7 @@ def test_a_name_too_long_for_the_file_system(cli):
         ("profile", "trtserve.commands.profile.open_model"),
     ],
 )
-def test_a_faulty_against_is_refused_before_the_work(cli, tmp_path, monkeypatch, command, work):
+def test_a_missing_against_file_is_refused_before_the_work(cli, tmp_path, monkeypatch, command, work):
     monkeypatch.setattr(work, lambda *_: pytest.fail("the work began"))
     save(tmp_path / "m.onnx", RELU)
     assert "does not exist" in cli(command, "m.onnx", "--against", "absent.engine", "--html", "r.html").refusal

@@ -104,6 +104,13 @@ def test_what_cannot_be_analyzed_or_measured():
                 function(given)
 
 
+@pytest.mark.parametrize("function", [trtserve.analyze, trtserve.benchmark])
+def test_a_report_never_replaces_a_loaded_engines_file(engine, tmp_path, function):
+    engine.save(path := tmp_path / "m.engine")
+    with pytest.raises(InputError, match="would be lost"):
+        function(trtserve.Engine.load(path), html=path)
+
+
 def test_a_benchmark_works_in_a_thread_and_prints_nothing(engine, capfd):
     steps = []
     with ThreadPoolExecutor(1) as pool:

@@ -6,8 +6,6 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from trtserve.core.errors import InputError
-
 if TYPE_CHECKING:
     from trtserve.core.config import BuilderConfig
 
@@ -94,25 +92,3 @@ def config_from(arguments: Mapping[str, Any], **others: Any) -> "BuilderConfig":
 
     names = [field.name for field in fields(BuilderConfig) if field.name in arguments]
     return BuilderConfig(**{name: arguments[name] for name in names} | others)
-
-
-def files_read(arguments: Mapping[str, Any]) -> list[Path | None]:
-    """By a build, beside its model."""
-    names = "source", "class_names", "calib", "calib_cache", "eval", "timing_cache"
-    return [*map(arguments.get, names), *(arguments.get("plugins") or ())]
-
-
-def check_caches(arguments: Mapping[str, Any]) -> None:
-    """A build writes these too. Without data, it only reads a calibration cache."""
-    from trtserve.data.destination import check_destination
-
-    for name in ("timing_cache", "calib_cache") if arguments["calib"] else ("timing_cache",):
-        if (cache := arguments.get(name)) is not None:
-            check_destination(cache, *files_read({**arguments, name: None}))
-
-
-def check_source(model: Path, source: Path | None) -> None:
-    from trtserve.enginefile.container import holds_engine
-
-    if source is not None and not holds_engine(model):
-        raise InputError(f"--source is for an engine that lacks its model, and {model} is not an engine: leave it out")

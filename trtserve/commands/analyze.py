@@ -10,7 +10,7 @@ from trtserve.analysis.input_model import InputModel
 from trtserve.analysis.results import Analysis
 from trtserve.analysis.targets import find_target
 from trtserve.commands.keywords import check_number, optional_path, optional_shapes, path_if_any, require
-from trtserve.commands.loading import check_source
+from trtserve.commands.loading import check_source, file_behind
 from trtserve.core.config import BuilderConfig, Data
 from trtserve.core.errors import InputError, ModelError
 from trtserve.core.files import StrPath
@@ -81,7 +81,7 @@ def analyze(
     if output is not None and html is not None and output.resolve() == html.resolve():
         raise InputError(f"{option('output')} and {option('html')} would both write {html}: name two files")
     for written in filter(None, (output, html)):
-        check_destination(written, source, *map(path_if_any, (model, against, input)))
+        check_destination(written, source, *map(file_behind, (model, against, input)))
     options = AnalysisOptions(
         memory=_memory_budget(target, ram, flash, uses_dla=dla_core is not None),
         fp16=fp16,

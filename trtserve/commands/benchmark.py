@@ -34,7 +34,7 @@ from trtserve.commands.keywords import (
     path_if_any,
     require,
 )
-from trtserve.commands.loading import connect, gpu_options, is_address, open_engine, with_preprocessing
+from trtserve.commands.loading import connect, file_behind, gpu_options, is_address, open_engine, with_preprocessing
 from trtserve.core.config import BuilderConfig, Data
 from trtserve.core.errors import InputError, ModelError
 from trtserve.core.files import StrPath
@@ -123,7 +123,7 @@ def benchmark(
     concurrencies = number_list("concurrency", concurrency, int, 1, _MAX_CONCURRENCY)
     loads = _loads(batches, concurrencies, number_list("rate", rate, float, 1e-3, 1e6), bool(poisson))
     if (page := optional_path("html", html)) is not None:
-        check_destination(page, *map(path_if_any, (*engines, baseline, input)), *options.plugins)
+        check_destination(page, *map(file_behind, (*engines, baseline, input)), *options.plugins)
     earlier = baseline if isinstance(baseline, Benchmark) else optional_path("baseline", baseline)
     reference = None if earlier is None else Baseline(earlier, _TOLERANCE if tolerance is None else tolerance)
     seconds = duration or (_SWEEP_SECONDS if loads[1:] or latency_budget else _SECONDS)

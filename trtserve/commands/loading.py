@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from trtserve.backends.base import LoadOptions
+from trtserve.commands.keywords import path_if_any
 from trtserve.core.config import BuilderConfig
 from trtserve.core.errors import InputError
 from trtserve.core.files import StrPath, open_to_read
@@ -20,6 +21,7 @@ from trtserve.core.timing import Profile
 from trtserve.enginefile.bare import read_any
 from trtserve.enginefile.container import EngineFile, holds_engine
 from trtserve.processing.preprocessors.image_transform import ImageTransform
+from trtserve.runtime.engine import Engine, loaded_engine
 from trtserve.runtime.loaded import LoadedEngine, load_options
 
 if TYPE_CHECKING:
@@ -105,6 +107,11 @@ def with_preprocessing(info: EngineInfo, preprocess: str | None) -> EngineInfo:
 
 def is_address(name: object) -> bool:
     return isinstance(name, str) and "://" in name
+
+
+def file_behind(argument: object) -> Path | None:
+    """Return the file that an argument names, or that an Engine was loaded from, so that no report overwrites it."""
+    return Path(loaded_engine(argument).origin) if isinstance(argument, Engine) else path_if_any(argument)
 
 
 def check_exists(name: str) -> None:

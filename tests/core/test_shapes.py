@@ -1,6 +1,6 @@
 import pytest
 
-from trtserve import BuilderConfig, InputError
+from trtserve import InputError
 from trtserve.core.shapes import ShapeRange, parse_shapes
 from trtserve.core.sizes import format_size, parse_size
 
@@ -53,9 +53,3 @@ def test_an_unclear_size_is_refused(text):
 
 def test_format_size():
     assert [format_size(size) for size in (8, 1536, 256 << 20)] == ["8 bytes", "1.5 KiB", "256 MiB"]
-
-
-@pytest.mark.parametrize("options", [{"backend": "gpu"}, {"max_batch": 0}, {"shapes": "a:1", "opt_shapes": "a:1"}])
-def test_faulty_configuration(options):
-    with pytest.raises(InputError):
-        BuilderConfig(**options)

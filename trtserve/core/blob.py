@@ -1,4 +1,4 @@
-"""Large byte strings, and payloads made of them."""
+"""Hashed byte strings: the members of an engine file, in memory or on disk."""
 
 import hashlib
 from collections.abc import Mapping
@@ -13,7 +13,7 @@ class Blob(Protocol):
     def sha256(self) -> str: ...
 
     def read(self) -> memoryview:
-        """The whole content. Drop the view soon: it may be a mapping of a file."""
+        """Return the content. Release the view soon, since it may be a memory-mapped file."""
         ...
 
 

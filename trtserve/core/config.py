@@ -1,4 +1,4 @@
-"""The options of a build."""
+"""BuilderConfig, and the checks on its options."""
 
 import math
 import re
@@ -11,6 +11,7 @@ from typing import Any
 from trtserve.core.errors import InputError
 from trtserve.core.files import StrPath, check_writable
 from trtserve.core.gpu_options import parse_dla_pools, parse_shape_values, plugin_paths, workspace_bytes
+from trtserve.core.option_names import option
 from trtserve.core.shapes import ShapesLike, parse_shapes
 
 BACKENDS = ("auto", "tensorrt", "tensorrt-rtx", "cpu")
@@ -19,7 +20,7 @@ PRECISIONS = ("fp32", "fp16", "int8")
 SHAPE_OPTIONS = ("shapes", "min_shapes", "opt_shapes", "max_shapes")
 SHAPE_AND_BATCH_OPTIONS = (*SHAPE_OPTIONS, "max_batch")
 PRECISION_OPTIONS = ("fp16", "int8", "calib_method", "timing_only", "max_error", "min_agreement", "layer_precision")
-GPU_OPTIONS = ("dla_core", "plugins", "device")  # A build that has one of these never goes to the CPU.
+GPU_OPTIONS = ("dla_core", "plugins", "device")  # A build with one of these never falls back to the CPU.
 TUNING_OPTIONS = (
     "workspace",
     "tf32",
@@ -31,11 +32,11 @@ TUNING_OPTIONS = (
     "allow_narrowing",
 )
 _DATA_OPTIONS = ("calib", "eval", "calib_cache")
-# They mean nothing on another machine, and an engine file must not name a file to read or a library to load.
+# Not stored in engines: they are machine-specific, and an engine must not name a file to read or a library to load.
 LOCAL_OPTIONS = (*_DATA_OPTIONS, "plugins", "timing_cache", "device", "class_names", "verify")
 NO_DLA = -1
-# These values ask for nothing, but differ from None in a rebuild: they drop what the engine had.
-_NEUTRAL = {"dla_core": NO_DLA, "tf32": True} | dict.fromkeys(
+# Values that turn a feature off. In a rebuild they override the engine's stored option, which None would inherit.
+_OFF_VALUES = {"dla_core": NO_DLA, "tf32": True} | dict.fromkeys(
     ("allow_gpu_fallback", "version_compatible", "hardware_compatible", "allow_narrowing"), False
 )
 _PIN = re.compile(rf"\s*(.+?)\s*[=:]\s*({'|'.join(PRECISIONS)})\s*(?:,|$)", re.IGNORECASE)
@@ -46,44 +47,48 @@ Data = StrPath | Mapping[str, Any] | Iterable[Any]
 
 @dataclass(frozen=True, kw_only=True)
 class BuilderConfig:
-    """How to build. Shapes are `{"input": (1, 3, 224, 224)}` or `"input:1x3x224x224"`.
+    """The options of a build. Shapes are `{"input": (1, 3, 224, 224)}` or `"input:1x3x224x224"`.
 
     Attributes:
-        backend: "auto", "tensorrt", "tensorrt-rtx" or "cpu". A named backend is used or the build is refused.
+        backend: "auto", "tensorrt", "tensorrt-rtx" or "cpu". Only "auto" ever falls back to another backend.
         shapes: Another name for `opt_shapes`. Given alone, it fixes the shapes.
         min_shapes: The smallest shapes that the engine accepts.
-        opt_shapes: The usual shapes, which `profile` measures.
+        opt_shapes: The typical shapes, which TensorRT optimizes for and `profile` measures.
         max_shapes: The largest shapes that the engine accepts.
-        max_batch: Accept a first dimension from 1 to this.
-        preprocess: The recipe that turns an image file into the input, such as "imagenet".
+        max_batch: Accept batch sizes from 1 to this.
+        preprocess: The preprocessing that turns an image file into the input, such as "imagenet".
         class_names: The name of each class, as a list or as a text or JSON file.
         keep_source: Store the model in the engine, so that it can be rebuilt elsewhere.
-        fp16: Compute in FP16, except where that would overflow or vanish.
+        fp16: Compute in FP16, except where values would overflow or underflow.
         int8: Compute convolutions and matrix products in INT8. It needs `calib`, `calib_cache` or `timing_only`.
-        calib: Real inputs, to measure ranges on.
+        calib: Calibration data: real inputs to measure the INT8 ranges on.
         calib_method: "mse" (the default), "minmax", "percentile" or "entropy".
-        calib_cache: A TensorRT calibration cache. It is read if it exists, and else written.
-        timing_only: Make the INT8 ranges up. The engine's answers then mean nothing.
-        eval: Other real inputs, to measure the error on.
-        max_error: Raise nodes until the relative L2 error is at most this.
-        min_agreement: Raise nodes until this share of top-1 answers is the source's.
+        calib_cache: A TensorRT calibration cache. It is read if it exists, and written otherwise.
+        timing_only: Use placeholder INT8 ranges, to measure speed without data. The outputs are meaningless.
+        eval: Held-out inputs to measure the error on.
+        max_error: Raise the precision of nodes until the relative L2 error is at most this.
+        min_agreement: Raise the precision of nodes until this fraction of top-1 classes matches the source model's.
         layer_precision: "fp32", "fp16" or "int8" by node name or glob, as a dict or as `"conv1=fp32,head*=fp16"`.
         device: The GPU to build on and run on, by its CUDA index.
-        dla_core: Build for this DLA core, in FP16 or INT8. -1 drops the DLA from a rebuild.
-        allow_gpu_fallback: Put on the GPU what the DLA cannot run.
-        dla_pools: The DLA's memory, as in "sram=1MiB,local=1GiB,global=512MiB".
-        workspace: The most scratch memory for one layer, as bytes or as "2GiB".
-        tf32: Let FP32 products round their operands to TF32, on Ampere and later. They do unless it is False.
-        opt_level: How hard TensorRT searches, from 0 to 5. Its default is 3.
+        dla_core: Build for this DLA core, in FP16 or INT8. In a rebuild, -1 turns the DLA off.
+        allow_gpu_fallback: Run the layers that the DLA does not support on the GPU.
+        dla_pools: The sizes of the DLA's memory pools, as in "sram=1MiB,local=1GiB,global=512MiB".
+        workspace: The limit on one layer's scratch memory, as bytes or as "2GiB".
+        tf32: Allow TF32 in FP32 convolutions and matrix products, on Ampere and later. On by default.
+        opt_level: TensorRT's builder optimization level, from 0 to 5. The default is 3.
         version_compatible: Run on later TensorRT releases too. The engine then holds native code.
         hardware_compatible: Run on every GPU from Ampere on.
         plugins: Libraries of TensorRT plugins to load.
-        timing_cache: The file that keeps TensorRT's measurements; True for the usual place, False for none.
-        shape_values: The values of inputs that decide shapes, as in "size:1x1..8x8" or "size:1x1..4x4..8x8".
+        timing_cache: TensorRT's timing cache file; True for the default location, False for no cache.
+        shape_values: The value ranges of shape tensor inputs, as in "size:1x1..8x8" or "size:1x1..4x4..8x8".
         allow_narrowing: Let TensorRT compute float64 in FP32, and TensorRT 8.6 int64 in int32.
-        verify: Run a new TensorRT engine, and fail if its answers are grossly wrong.
+        verify: Run a new TensorRT engine, and fail if its outputs are grossly wrong.
 
-    In a rebuild, an option that is None takes the engine's own value.
+    In a rebuild, an option that is None takes the value stored in the engine.
+
+    Example:
+        config = trtserve.BuilderConfig(int8=True, calib=samples, max_batch=8)
+        engine = trtserve.Builder().build(trtserve.Network.load("model.onnx"), config)
     """
 
     backend: str = "auto"
@@ -124,17 +129,17 @@ class BuilderConfig:
         if self.backend not in BACKENDS:
             raise InputError(f"there is no backend {self.backend!r}: choose one of {', '.join(BACKENDS)}")
         if self.max_batch is not None and not (isinstance(self.max_batch, int) and 1 <= self.max_batch < 2**31):
-            raise InputError(f"--max-batch must be a whole number from 1 to 2^31 - 1, not {self.max_batch!r}")
+            raise InputError(f"{option('max_batch')} must be a whole number from 1 to 2^31 - 1, not {self.max_batch!r}")
         if self.shapes is not None and self.opt_shapes is not None:
-            raise InputError("--shapes and --opt-shapes mean the same: give only one of them")
-        for option in SHAPE_OPTIONS:
-            if (value := getattr(self, option)) is not None:
-                object.__setattr__(self, option, parse_shapes(value))
+            raise InputError(f"{option('shapes')} and {option('opt_shapes')} are the same option: give only one")
+        for name in SHAPE_OPTIONS:
+            if (value := getattr(self, name)) is not None:
+                object.__setattr__(self, name, parse_shapes(value))
         object.__setattr__(self, "layer_precision", _parse_pins(self.layer_precision or {}) or None)
         _check_precision_options(self)
-        for option in ("max_error", "min_agreement"):
-            if (value := getattr(self, option)) is not None:
-                object.__setattr__(self, option, float(value))
+        for name in ("max_error", "min_agreement"):
+            if (value := getattr(self, name)) is not None:
+                object.__setattr__(self, name, float(value))
         object.__setattr__(self, "plugins", plugin_paths(self.plugins) or None)
         _check_gpu_options(self)
 
@@ -156,41 +161,43 @@ def has_fp32(config: BuilderConfig) -> bool:
 
 
 def with_dla_precision(config: BuilderConfig) -> BuilderConfig:
-    """A DLA has no FP32."""
+    """Turn FP16 on in a DLA build, since a DLA has no FP32."""
     return replace(config, fp16=True) if uses_dla(config) else config
 
 
 def check_dla_options(config: BuilderConfig) -> None:
-    """Apart from the other checks, because a rebuild may still inherit its core."""
-    if not uses_dla(config) and (idle := given_flags(config, "allow_gpu_fallback", "dla_pools")):
-        raise InputError(f"{idle} would have no effect without --dla-core: add it")
+    """Check the options that need a DLA core. BuilderConfig cannot, as a rebuild may inherit the core later."""
+    if not uses_dla(config) and (unused := given_flags(config, "allow_gpu_fallback", "dla_pools")):
+        raise InputError(f"{unused} would have no effect without {option('dla_core')}: add it")
 
 
 def changed_options(config: BuilderConfig) -> list[str]:
-    """The fields that are not at their defaults."""
+    """Return the names of the options that differ from their defaults."""
     values = {field.name: (getattr(config, field.name), field.default) for field in fields(config)}
     return [name for name, (value, usual) in values.items() if type(value) is not type(usual) or value != usual]
 
 
 def given_flags(config: BuilderConfig, *names: str) -> str:
-    """Those of the options that ask for something, as the command line spells them."""
-    changed = [
-        name for name in changed_options(config) if name not in _NEUTRAL or getattr(config, name) != _NEUTRAL[name]
-    ]
-    flags = [f"no_{name}" if getattr(config, name) is False else name for name in names if name in changed]
-    return " and ".join(f"--{flag.replace('_', '-').replace('plugins', 'plugin')}" for flag in flags)
+    """Spell those of `names` that the user set, for a message: "--fp16 and --no-tf32". Empty if there are none."""
+    changed = changed_options(config)
+    values = {name: getattr(config, name) for name in names if name in changed}
+    return " and ".join(
+        option(name, value if isinstance(value, bool) else None)
+        for name, value in values.items()
+        if value is not None and (name not in _OFF_VALUES or value != _OFF_VALUES[name])
+    )
 
 
 def storable_options(config: BuilderConfig) -> dict[str, Any]:
-    """What an engine records. The plan stands in for the data."""
+    """Return the options that an engine stores. Its precision plan takes the place of the calibration data."""
     return {field.name: getattr(config, field.name) for field in fields(config) if field.name not in LOCAL_OPTIONS}
 
 
 def check_budget(max_error: object, min_agreement: object) -> None:
     if max_error is not None and not (isinstance(max_error, Real) and 0 <= float(max_error) < math.inf):
-        raise InputError(f"--max-error must be a relative error of 0 or more, such as 0.02, not {max_error!r}")
+        raise InputError(f"{option('max_error')} must be a relative error of 0 or more, like 0.02, not {max_error!r}")
     if min_agreement is not None and not (isinstance(min_agreement, Real) and 0 <= float(min_agreement) <= 1):
-        raise InputError(f"--min-agreement must be a fraction from 0 to 1, such as 0.97, not {min_agreement!r}")
+        raise InputError(f"{option('min_agreement')} must be a fraction from 0 to 1, like 0.97, not {min_agreement!r}")
 
 
 def _parse_pins(given: Mapping[str, str] | str | Iterable[str]) -> dict[str, str]:
@@ -204,7 +211,7 @@ def _parse_pins(given: Mapping[str, str] | str | Iterable[str]) -> dict[str, str
             raise InputError(
                 f"cannot read the layer precision of {pattern!r}: write GLOB=TYPE, with one of {', '.join(PRECISIONS)}"
             )
-        pins.pop(pattern, None)  # So that the order is that of the last mention.
+        pins.pop(pattern, None)  # A repeated pattern moves to the end, as later patterns win.
         pins[pattern] = precision.lower()
     return pins
 
@@ -213,7 +220,7 @@ def _check_gpu_options(config: BuilderConfig) -> None:
     for name, least, most in (("device", 0, 1023), ("dla_core", NO_DLA, 1023), ("opt_level", 0, 5)):
         value = getattr(config, name)
         if value is not None and not (type(value) is int and least <= value <= most):
-            raise InputError(f"--{name.replace('_', '-')} must be a whole number from {least} to {most}, not {value!r}")
+            raise InputError(f"{option(name)} must be a whole number from {least} to {most}, not {value!r}")
     workspace_bytes(config.workspace)
     parse_dla_pools(config.dla_pools)
     parse_shape_values(config.shape_values)
@@ -222,28 +229,23 @@ def _check_gpu_options(config: BuilderConfig) -> None:
 
 
 def _check_precision_options(config: BuilderConfig) -> None:
-    """An option that would have no effect is refused, not ignored."""
-
-    def given(*names: str) -> str:
-        values = {name: getattr(config, name) for name in names}
-        present = [name for name, value in values.items() if value is not None and value is not False]
-        return " and ".join(f"--{name.replace('_', '-')}" for name in present)
-
+    """Reject conflicting options, and those that would have no effect."""
     check_budget(config.max_error, config.min_agreement)
     if config.calib_method not in (None, *CALIBRATION_METHODS):
         raise InputError(
             f"there is no calibration method {config.calib_method!r}: choose one of {', '.join(CALIBRATION_METHODS)}"
         )
     has_int8 = config.int8 or "int8" in pins_of(config).values()
-    if not has_int8 and (idle := given("calib_method", "calib_cache", "timing_only")):
-        raise InputError(f"{idle} would have no effect without --int8: add it")
-    if not wants_plan(config) and (idle := given("calib", "eval", "max_error", "min_agreement")):
-        raise InputError(f"{idle} would have no effect without --int8 or --fp16: add one")
-    if config.timing_only and (real := given(*_DATA_OPTIONS, "max_error", "min_agreement")):
-        raise InputError(f"--timing-only makes the ranges up, so it cannot go with {real}: leave it out")
+    int8, calib = option("int8", True), option("calib", "DATA")
+    if not has_int8 and (unused := given_flags(config, "calib_method", "calib_cache", "timing_only")):
+        raise InputError(f"{unused} would have no effect without {int8}: add it")
+    if not wants_plan(config) and (unused := given_flags(config, "calib", "eval", "max_error", "min_agreement")):
+        raise InputError(f"{unused} would have no effect without {int8} or {option('fp16', True)}: add one")
+    if config.timing_only and (real := given_flags(config, *_DATA_OPTIONS, "max_error", "min_agreement")):
+        raise InputError(f"{option('timing_only', True)} skips calibration, so it cannot go with {real}: leave it out")
     if config.calib_method and config.calib is None:
-        raise InputError("--calib-method needs data to calibrate on: give --calib DATA")
-    if not given("calib", "eval") and (budget := given("max_error", "min_agreement")):
-        raise InputError(f"{budget} needs data to measure on: give --calib DATA or --eval DATA")
+        raise InputError(f"{option('calib_method')} needs data to calibrate on: give {calib}")
+    if config.calib is None and config.eval is None and (budget := given_flags(config, "max_error", "min_agreement")):
+        raise InputError(f"{budget} needs data to measure on: give {calib} or {option('eval', 'DATA')}")
     if config.calib_cache is not None and config.calib is not None:
         check_writable(Path(config.calib_cache))

@@ -19,7 +19,7 @@ class DType:
 
     @property
     def in_config(self) -> str:
-        """As a config.pbtxt spells it. Triton does not know them all."""
+        """The type's name in a config.pbtxt. Triton does not support every one."""
         return "TYPE_STRING" if self.name == "string" else f"TYPE_{self.wire}"
 
     @cached_property
@@ -47,7 +47,7 @@ _ALL = (
     DType("uint32", 12, "UINT32"),
     DType("uint64", 13, "UINT64"),
     DType("bfloat16", 16, "BF16", native=False),
-    # KServe has no names for the rest. They travel one element to a byte.
+    # KServe has no names for the remaining types. They are sent as one byte per element.
     DType("float8_e4m3fn", 17, "FP8E4M3FN", native=False),
     DType("float8_e4m3fnuz", 18, "FP8E4M3FNUZ", native=False),
     DType("float8_e5m2", 19, "FP8E5M2", native=False),
@@ -66,7 +66,7 @@ STRING = BY_NAME["string"]
 
 
 def dtype_of(like: Any) -> DType:
-    """The type that a name, or anything NumPy takes as a dtype, stands for."""
+    """Look up a type by its name, or by anything that NumPy accepts as a dtype."""
     if isinstance(like, str) and like in BY_NAME:
         return BY_NAME[like]
     try:

@@ -1,4 +1,4 @@
-"""What was measured of an engine's accuracy. Engines store `Evidence`, so its fields are only ever added."""
+"""Accuracy measurements. Engines store `Evidence`, so never rename or remove its fields."""
 
 from dataclasses import dataclass
 
@@ -8,24 +8,29 @@ ON_DEVICE = "device"
 
 @dataclass(frozen=True, kw_only=True)
 class Measurement:
-    """A comparison with the source model. Intervals hold 95%, and are None with too few samples."""
+    """A comparison with the source model. The intervals are 95% confidence intervals, or None with too few samples."""
 
     lowering: str  # "cpu"; "tensorrt", simulated on a CPU with exact arithmetic; "device" for a TensorRT engine.
     samples: int
     relative_error: float  # The L2 error of the worst output, or of the worst part of a concatenated one.
     error_interval: tuple[float, float] | None
     worst_output: str
-    agreement: float | None  # Top-1. None where no output has classes.
+    agreement: float | None  # Top-1 agreement. None if no output holds class scores.
     agreement_interval: tuple[float, float] | None
-    agreement_output: str | None  # Of several outputs with classes, the one that agrees least.
-    non_finite: int  # Values that are NaN or infinite where the source's are not.
+    agreement_output: str | None  # The classification output with the lowest agreement.
+    non_finite: int  # The number of values that are NaN or infinite where the source model's are finite.
 
 
 @dataclass(frozen=True, kw_only=True)
 class Evidence(Measurement):
-    """What a build measured."""
+    """The accuracy that an FP16 or INT8 build measured against the source model.
 
-    held_out: bool  # False where the same samples were used for calibration.
+    Example:
+        for evidence in trtserve.Engine.load("int8.engine").info.evidence:
+            print(evidence.lowering, evidence.relative_error, evidence.agreement)
+    """
+
+    held_out: bool  # False if the same samples were used for calibration.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,24 +51,29 @@ class Jump:
     """The first node at which the relative error rises steeply."""
 
     node: str
-    cause: str  # `node`, or the last lowered node before it, whose error it only brings out.
+    cause: str  # `node` itself, or the last FP16 or INT8 node before it if `node` only amplifies that error.
     error_before: float
     error_after: float
 
 
 @dataclass(frozen=True, kw_only=True)
 class Validation(Measurement):
-    """What `validate` found. `rmse`, `mae` and `cosine` are those of `worst_output`."""
+    """The result of `validate`. `rmse`, `mae` and `cosine` are those of `worst_output`.
+
+    Example:
+        result = trtserve.validate(trtserve.Engine.load("int8.engine"), samples)
+        print(result.relative_error, result.agreement, result.failures)
+    """
 
     rmse: float
     mae: float
     cosine: float
     outputs: tuple[Deviation, ...]
-    accuracy: float | None  # These two need labels.
+    accuracy: float | None  # This and `reference_accuracy` are None without labels.
     reference_accuracy: float | None
-    class_output: str | None  # What accuracy and `confusion` are of: the output that the labels fit best.
-    confusion: tuple[tuple[int, ...], ...] | None  # A row for each label, or else for each of the source's answers.
+    class_output: str | None  # The output that `accuracy` and `confusion` describe: the best match for the labels.
+    confusion: tuple[tuple[int, ...], ...] | None  # A row per label, or without labels per source model's class.
     first_jump: Jump | None
-    failures: tuple[str, ...]  # Empty where the validation passed.
+    failures: tuple[str, ...]  # Empty if the validation passed.
     notes: tuple[str, ...]
     warnings: tuple[str, ...]

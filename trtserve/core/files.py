@@ -1,4 +1,4 @@
-"""Reading and writing users' files, with plain errors and no half-written result."""
+"""Read users' files with plain errors, and write them atomically."""
 
 import os
 import secrets
@@ -16,7 +16,7 @@ from trtserve.core.sizes import format_size
 
 StrPath = str | os.PathLike[str]
 PARTIAL = ".trtserve-{}.partial"
-_MAX_LINKS = 40  # As in Linux.
+_MAX_LINKS = 40  # Linux's limit on nested symbolic links.
 _ACL = "system.posix_acl_access"
 _TERMINATING = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
 
@@ -42,7 +42,7 @@ def read_limited(path: Path, limit: int, error: type[TrtserveError]) -> bytes:
 
 
 def real_path(path: Path) -> Path:
-    """As `os.path.realpath`, but it keeps a link such as /proc/PID/root, whose text means another folder here."""
+    """Like `os.path.realpath`, but keep links such as /proc/PID/root, which point into another mount namespace."""
     if sys.platform != "linux":
         return Path(os.path.realpath(path))
     resolved, rest, links = Path("/"), list(path.absolute().parts), 0
@@ -70,12 +70,12 @@ def _link_target(path: Path) -> Path | None:
 
 
 def is_beside(resolved: Path, model: Path) -> bool:
-    """Model caches link both a model and its data into one folder of blobs, so that folder counts as well."""
+    """Whether a file is in the model's folder, or in that of the model's link target, as in Hugging Face's cache."""
     return any(resolved.is_relative_to(folder) for folder in (real_path(model.parent), real_path(model).parent))
 
 
 def check_writable(path: Path) -> None:
-    """Refuse before slow work what `atomic_write` would refuse after it."""
+    """Raise the path errors of `atomic_write` early, before slow work."""
     if not path.parent.is_dir():
         raise InputError(f"cannot write {path}: the folder {path.parent} does not exist; create it first")
     if path.exists() and not path.is_file():
@@ -84,7 +84,7 @@ def check_writable(path: Path) -> None:
 
 @contextmanager
 def atomic_write(path: Path) -> Iterator[BinaryIO]:
-    """The file appears whole or not at all. An older one survives a failure, and passes on its permissions."""
+    """Write a file atomically. An existing file survives a failure, and its permissions carry over."""
     check_writable(path)
     target = real_path(path)  # Write through a symbolic link instead of replacing it.
     partial = target.with_name(PARTIAL.format(secrets.token_hex(6)))
@@ -99,7 +99,7 @@ def atomic_write(path: Path) -> Iterator[BinaryIO]:
                 yield file
                 file.flush()
                 os.fsync(file.fileno())
-                if unnamed:  # Python follows the link only if it is also given a descriptor.
+                if unnamed:  # os.link follows the /proc link only when given a src_dir_fd.
                     os.link(f"/proc/self/fd/{file.fileno()}", partial, src_dir_fd=file.fileno())
             partial.replace(target)
         except OSError as cause:
@@ -110,7 +110,7 @@ def atomic_write(path: Path) -> Iterator[BinaryIO]:
 
 
 def _open_unnamed(folder: Path, mode: int) -> BinaryIO | None:
-    """A file that vanishes with its process, even on SIGKILL. None where the system or the file system has none."""
+    """Open an O_TMPFILE, which vanishes with the process even on SIGKILL. Return None if that is unsupported."""
     if sys.platform == "linux" and Path("/proc/self/fd").is_dir():
         with suppress(OSError):
             return os.fdopen(os.open(folder, os.O_TMPFILE | os.O_WRONLY, mode), "wb")
@@ -118,17 +118,17 @@ def _open_unnamed(folder: Path, mode: int) -> BinaryIO | None:
 
 
 def _copy_permissions(source: Path, old: os.stat_result, descriptor: int) -> None:
-    """As far as this user may, and never so that more people can read the file."""
+    """Copy the owner, mode and ACL as far as this user may, without ever widening access."""
     if sys.platform == "win32":
         return
     with suppress(OSError):
         os.fchown(descriptor, -1, old.st_gid)
     mode, has_group = old.st_mode & 0o777, os.fstat(descriptor).st_gid == old.st_gid
-    if not has_group:  # The new group gets no more than its members had, as others.
+    if not has_group:  # Give the new group no more access than "others" had.
         mode &= 0o707 | (mode & 0o007) << 3
-    if sys.platform == "linux":  # Under an ACL, the group's bits are the most that any entry grants.
+    if sys.platform == "linux":  # With an ACL, the group bits are a mask over all entries.
         with suppress(OSError):
-            os.removexattr(descriptor, _ACL)  # The folder may have passed one on.
+            os.removexattr(descriptor, _ACL)  # It may be inherited from the folder.
         with suppress(OSError):
             if has_group:
                 os.setxattr(descriptor, _ACL, os.getxattr(source, _ACL))
@@ -140,7 +140,7 @@ def _copy_permissions(source: Path, old: os.stat_result, descriptor: int) -> Non
 
 @contextmanager
 def unwinding_on_termination() -> Iterator[None]:
-    """SIGTERM and SIGHUP let the `finally` blocks within run, and then end the process as they would have."""
+    """On SIGTERM or SIGHUP, run the enclosed `finally` blocks first, and then let the signal end the process."""
     is_main = threading.current_thread() is threading.main_thread()  # No other thread may set a handler.
     taken = [number for number in _TERMINATING if is_main and signal.getsignal(number) == signal.SIG_DFL]
     received = []

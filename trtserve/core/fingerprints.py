@@ -1,4 +1,4 @@
-"""Tell whether a model's files have changed, without reading them again."""
+"""Detect changes to a model's files from their metadata, without hashing them."""
 
 import os
 import re
@@ -8,10 +8,10 @@ from pathlib import Path
 from trtserve.core.errors import ModelError
 from trtserve.core.files import open_to_read
 
-Fingerprint = tuple[int, ...]  # Empty for a file that is not there.
+Fingerprint = tuple[int, ...]  # Empty for a missing file.
 Fingerprints = tuple[tuple[Path, Fingerprint], ...]
 
-_LOCATION = b"\x0a\x08location"  # The key of an entry of a tensor's external data, as protobuf writes it.
+_LOCATION = b"\x0a\x08location"  # The serialized key of a tensor's external data entry.
 _VALUE = re.compile(rb"\x12(?:([\x00-\x7f])|([\x80-\xff])([\x01-\x1f]))")  # The value's tag and its length.
 _CHUNK, _OVERLAP = 1 << 20, 8192
 
@@ -25,16 +25,16 @@ def fingerprint(path: Path) -> Fingerprint:
 
 
 def model_fingerprints(file: Path) -> Fingerprints:
-    """Those of a model file and of its external weights."""
+    """Return the fingerprints of a model file and of its external data files."""
     own = fingerprint(file)
     return (file, own), *((each, fingerprint(each)) for each in external_files(file, own) or ())
 
 
 @lru_cache(4096)
 def external_files(file: Path, as_of: Fingerprint) -> tuple[Path, ...] | None:
-    """The files that an ONNX model may keep weights in, or None if that cannot be told.
+    """Return the external data files that an ONNX model may refer to, or None if they cannot be determined.
 
-    Searching the bytes spares a server the graph tooling. It can find too much, but never too little.
+    It searches the raw bytes, so that a server need not import ONNX. It may list extra files, but never misses one.
     """
     if file.suffix.lower() != ".onnx":
         return None

@@ -1,4 +1,4 @@
-"""Recognize a file that is not what it was taken for, and say what to do with it."""
+"""Recognize file formats by content or suffix, and explain what to do with those that no importer reads."""
 
 import json
 import re
@@ -44,12 +44,12 @@ _BY_SUFFIX = {
 
 
 def is_engine(head: bytes) -> bool:
-    """An engine file is a ZIP whose first member is the manifest."""
+    """Whether these first bytes are an engine file's: a ZIP whose first member is the manifest."""
     return head.startswith(b"PK\x03\x04") and head[30:].startswith(MANIFEST.encode())
 
 
 def is_onnx(head: bytes) -> bool:
-    """ONNX opens with its IR version, followed by a field of its own where Core ML and TensorFlow have theirs."""
+    """Whether these first bytes look like ONNX: an IR version, then a ModelProto field, and not a similar protobuf."""
     return bool(re.match(rb"\x08[\x01-\x1f][\x12\x1a\x22\x28\x32\x3a\x42]", head)) and not _by_protobuf_layout(head)
 
 
@@ -59,8 +59,8 @@ def identify_folder(path: Path) -> str | None:
     return _BY_SUFFIX.get(path.suffix.lower())
 
 
-def identify(path: Path, head: bytes) -> str | None:
-    """Finish the sentence "FILE is ..." for a file that could not be read. Content counts before the suffix."""
+def identify_non_model(head: bytes) -> str | None:
+    """Finish the sentence "FILE is ..." for a failed download, a gzip file or a plan, whatever its suffix says."""
     if not head:
         return "empty (0 bytes). Export or download it again"
     if head.startswith(b"version https://git-lfs"):
@@ -76,6 +76,13 @@ def identify(path: Path, head: bytes) -> str | None:
             f"an Ultralytics export: JSON metadata, then a {_describe_plan(plan)}, {_ONLY_RUNS}. "
             f"Run `yolo export format=onnx`, then {_FROM_ONNX}"
         )
+    return None
+
+
+def identify(path: Path, head: bytes) -> str | None:
+    """Finish the sentence "FILE is ..." for a file that could not be read. Content takes priority over the suffix."""
+    if kind := identify_non_model(head):
+        return kind
     if head[4:8] == b"TFL3":
         return _TFLITE
     if head[4:8] == b"ORTM":
@@ -124,7 +131,7 @@ def _behind_ultralytics_header(head: bytes) -> bytes | None:
     end = 4 + int.from_bytes(head[:4], "little")
     if head[4:5] != b"{":
         return None
-    if end > len(head):  # A long list of class names runs past what was read.
+    if end > len(head):  # A long list of class names can extend past `head`.
         return b"" if b"ltralytics" in head else None
     try:
         json.loads(head[4:end])
@@ -134,14 +141,14 @@ def _behind_ultralytics_header(head: bytes) -> bytes | None:
 
 
 def plan_start(content: bytes | mmap) -> int | None:
-    """Where the plan begins in a bare plan or in an Ultralytics export."""
+    """Return the plan's offset in a bare plan or in an Ultralytics export, or None for any other file."""
     start = 0 if content[:4] in _PLAN_MAGICS else 4 + int.from_bytes(content[:4], "little")
     is_wrapped = content[4:5] == b"{" and content[start - 1 : start] == b"}"
     return start if (not start or is_wrapped) and content[start : start + 4] in _PLAN_MAGICS else None
 
 
 def plan_release(plan: bytes) -> tuple[str, str]:
-    """The backend and the version that a plan's header names. Before 8.6 it names no version."""
+    """Return the backend and the version from a plan's header. The version is empty before TensorRT 8.6."""
     backend = "tensorrt-rtx" if plan[:4] == b"vtrt" else "tensorrt"
     if plan[:4] in (b"ftrt", b"vtrt") and len(plan) >= PLAN_HEADER_BYTES:
         return backend, "{}.{}.{}".format(*struct.unpack_from("3B", plan, 24))

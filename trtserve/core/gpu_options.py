@@ -1,4 +1,4 @@
-"""The spelling of options that only a GPU takes."""
+"""Parse the options that only GPU builds and runs take."""
 
 import os
 import re
@@ -7,10 +7,11 @@ from pathlib import Path
 
 from trtserve.core.errors import InputError
 from trtserve.core.files import StrPath
+from trtserve.core.option_names import option
 from trtserve.core.shapes import ShapeRange
 from trtserve.core.sizes import parse_size
 
-DLA_POOLS = {"sram": "dlaSRAM", "local": "dlaLocalDRAM", "global": "dlaGlobalDRAM"}  # With trtexec's names.
+DLA_POOLS = {"sram": "dlaSRAM", "local": "dlaLocalDRAM", "global": "dlaGlobalDRAM"}  # To trtexec's names.
 _SMALLEST_DLA_POOL = 4096
 _VALUES = r"-?\d{1,9}(?:x-?\d{1,9})*"
 _VALUE_RANGE = re.compile(rf"\s*'?(.+?)'?\s*:\s*({_VALUES}(?:\.\.{_VALUES}){{0,2}})\s*(?:,|$)", re.ASCII)
@@ -19,7 +20,7 @@ _VALUE_RANGE = re.compile(rf"\s*'?(.+?)'?\s*:\s*({_VALUES}(?:\.\.{_VALUES}){{0,2
 def workspace_bytes(given: int | str | None) -> int | None:
     size = parse_size(given) if isinstance(given, str) else given
     if size is not None and not (type(size) is int and 0 < size < 2**63):
-        raise InputError(f"--workspace must be a size above 0, such as 2GiB, not {given!r}")
+        raise InputError(f"{option('workspace')} must be a size above 0, such as 2GiB, not {given!r}")
     return size
 
 
@@ -36,7 +37,7 @@ def parse_dla_pools(text: str | None) -> dict[str, int]:
 
 
 def parse_shape_values(text: str | None) -> dict[str, ShapeRange]:
-    """`name:VALUES`, `name:MIN..MAX` (best at MAX) or `name:MIN..OPT..MAX`, with commas between inputs."""
+    """Parse `name:VALUES`, `name:MIN..MAX` (opt is MAX) or `name:MIN..OPT..MAX`, with commas between inputs."""
     found: dict[str, ShapeRange] = {}
     position = 0
     while text is not None and (position < len(str(text)) or not found):
@@ -49,7 +50,7 @@ def parse_shape_values(text: str | None) -> dict[str, ShapeRange]:
         ):
             raise InputError(
                 f"cannot read the shape values {text!r}: write NAME:MIN..MAX or NAME:MIN..OPT..MAX, "
-                "in rising order and of one length, as in size:1x1..8x8"
+                "in rising order and of equal length, as in size:1x1..8x8"
             )
         found[entry[1]] = ShapeRange(bounds[0], bounds[len(bounds) // 2], bounds[-1])
         position = entry.end()
@@ -65,7 +66,7 @@ def plugin_paths(given: StrPath | Iterable[StrPath] | None) -> tuple[Path, ...]:
 
 
 def parse_devices(given: int | str | Iterable[int] | None) -> tuple[int, ...]:
-    """One index, several, or text such as "0,1"."""
+    """Parse one GPU index, several, or text such as "0,1"."""
     if given is None:
         return ()
     if isinstance(given, str):

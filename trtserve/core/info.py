@@ -1,4 +1,4 @@
-"""What an engine says about itself. This is the body of the manifest, so fields are only ever added."""
+"""EngineInfo, an engine's metadata. The manifest stores it, so never rename or remove a field."""
 
 from dataclasses import dataclass, field
 
@@ -6,13 +6,13 @@ from trtserve.core.evidence import Evidence
 from trtserve.core.shapes import ShapeRange
 from trtserve.core.tensors import TensorSpec
 
-TIMING_ONLY = "this engine's INT8 ranges are made up, so its answers mean nothing: use it only for timing"
+TIMING_ONLY = "this engine has placeholder INT8 ranges, so its outputs are meaningless: use it only for timing"
 _REAL_NUMBER_PREFIXES = ("fp", "bf")
 
 
 @dataclass(frozen=True)
 class Batching:
-    """Whether a server may merge requests. If not, `reason` says why and `node` names the node at fault, if any."""
+    """Whether a server may batch requests. If not, `reason` says why and `node` names the node at fault, if any."""
 
     mergeable: bool
     reason: str
@@ -21,7 +21,12 @@ class Batching:
 
 @dataclass(frozen=True, kw_only=True)
 class EngineInfo:
-    """The description that `trtserve inspect` prints."""
+    """An engine's metadata, as `trtserve inspect` prints it.
+
+    Example:
+        info = trtserve.Engine.load("model.engine").info
+        print(info.backend, info.precision, info.max_batch, info.shape_ranges["input"])
+    """
 
     backend: str
     built_for: dict[str, str]
@@ -37,19 +42,19 @@ class EngineInfo:
     precisions: dict[str, str]
     preprocess: str | None
     notes: tuple[str, ...]
-    precision_reasons: dict[str, str] = field(default_factory=dict)  # Why a node has more precision than was asked.
+    precision_reasons: dict[str, str] = field(default_factory=dict)  # Why a node was kept in a higher precision.
     evidence: tuple[Evidence, ...] = ()
     timing_only: bool = False
     warnings: tuple[str, ...] = ()
-    shape_values: dict[str, ShapeRange] = field(default_factory=dict)  # What an input that decides shapes may hold.
+    shape_values: dict[str, ShapeRange] = field(default_factory=dict)  # The value ranges of shape tensor inputs.
     dla_core: int | None = None
     placement: dict[str, str] = field(default_factory=dict)  # "dla" or "gpu" by node, in a build for a DLA.
     placement_reasons: dict[str, str] = field(default_factory=dict)  # Why a node is not on the DLA.
-    device_evidence: Evidence | None = None  # Of a TensorRT engine itself, where its build had data and a GPU.
-    steady: bool = False  # Equal input shapes are known to take equal work.
-    index_limits: dict[str, int] = field(default_factory=dict)  # An input's values from 0 to under this are valid.
-    class_names: tuple[str, ...] = ()  # Of each output that has so many scores for a sample.
-    bare_plan: bool = False  # Another tool built it, so there is no source and its precision is not known.
+    device_evidence: Evidence | None = None  # Measured on the GPU, if the build had data and one to run on.
+    steady: bool = False  # True if the work of a run depends only on the input shapes, not on their values.
+    index_limits: dict[str, int] = field(default_factory=dict)  # By input: the exclusive limit on its indices.
+    class_names: tuple[str, ...] = ()  # They apply to each output with this many scores per sample.
+    bare_plan: bool = False  # Built by another tool, so it has no source model and an unknown precision.
 
     @property
     def precision(self) -> str:
@@ -62,5 +67,5 @@ class EngineInfo:
 
     @property
     def max_batch(self) -> int:
-        """The most rows that a merged run may hold; 0 where requests are not merged."""
+        """The largest batch that dynamic batching may form; 0 if requests cannot be batched."""
         return min(limits.max[0] for limits in self.shape_ranges.values()) if self.batching.mergeable else 0

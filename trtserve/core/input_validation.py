@@ -8,6 +8,7 @@ import numpy as np
 from trtserve.core import dtypes
 from trtserve.core.errors import InputError
 from trtserve.core.info import EngineInfo
+from trtserve.core.option_names import option
 from trtserve.core.shapes import OPEN, Shape
 from trtserve.core.tensors import Array, Arrays
 from trtserve.core.text import quoted
@@ -44,11 +45,12 @@ class InputValidator:
     def _remedy(self, name: str, shape: Sequence[int]) -> str:
         limits, declared = self._ranges[name], self._specs[name].shape
         if shape and declared and declared[0] == OPEN and limits.admits([limits.max[0], *shape[1:]]) and shape[0] > 0:
-            return f": send a batch in that range, or build an engine with --max-batch {max(shape[0], limits.max[0])}"
+            larger = option("max_batch", max(shape[0], limits.max[0]))
+            return f": send a batch in that range, or build an engine with {larger}"
         return ""
 
     def checked(self, inputs: Mapping[str, Any]) -> dict[str, Array]:
-        """The inputs as arrays that a backend can take. Numbers are never converted to another type."""
+        """Validate the inputs, and return them as arrays for a backend. Numeric types are never converted."""
         if not isinstance(inputs, Mapping):
             raise InputError(f"inputs must be a dict of arrays, keyed by {quoted(self.dtypes)}")
         if inputs.keys() != self.dtypes.keys():
@@ -67,14 +69,14 @@ class InputValidator:
         return arrays
 
     def check_batch(self, arrays: Arrays) -> None:
-        """A batch of one would broadcast against a larger one, and answer a question that nobody asked."""
+        """Reject inputs with different batch sizes: a batch of 1 would broadcast and silently give a wrong answer."""
         if self._mergeable and self._shared_axes and (problem := self.disagreement(arrays, first_axis_only=True)):
             raise InputError(problem)
 
     def disagreement(self, arrays: Arrays, *, first_axis_only: bool = False) -> str | None:
-        """Describe two axes that the model names alike and that differ in size.
+        """Describe two axes that have the same name in the model but different sizes, or return None.
 
-        Exporters reuse names loosely, so this alone is no reason to refuse a request.
+        Exporters reuse names loosely, so this alone is no reason to reject a request.
         """
         for label, group in self._shared_axes.items():
             first, first_axis = group[0]
@@ -90,7 +92,7 @@ class InputValidator:
         return None
 
     def merge_key(self, arrays: Arrays) -> tuple[Shape, ...] | None:
-        """Requests with equal keys may be merged. None for one outside what the row analysis assumed."""
+        """Return a key that is equal for requests that can share a batch, or None if this one must run alone."""
         if not self._mergeable or (self._shared_axes and self.disagreement(arrays)):
             return None
         shapes = [arrays[name].shape for name in self.dtypes]
@@ -108,7 +110,7 @@ def as_array(name: str, value: Any, dtype: type | None = None) -> Array:
 
 
 def as_text(name: str, value: Any) -> Array:
-    """An object array of str. Given anything else, ONNX Runtime cuts at a NUL or runs on the text `b'...'`."""
+    """Return an object array of str. ONNX Runtime truncates other string types at a NUL, or reads bytes as `b'...'`."""
     array = as_array(name, value, object)
     text = np.empty(array.size, dtype=object)
     for index, item in enumerate(array.flat):

@@ -1,18 +1,18 @@
-"""onnx-ir imports SymPy, which takes as long as all our other imports, for arithmetic that we never ask of it."""
+"""Defer onnx-ir's import of SymPy, which trtserve never uses and which doubles its import time."""
 
 import importlib
 import sys
 from types import ModuleType
 from typing import Any
 
-_NOTED_AT_IMPORT = ("Max", "Min", "Mod", "floor", "sqrt")  # onnx-ir only puts these in a table, to call them later.
+_REFERENCED_AT_IMPORT = ("Max", "Min", "Mod", "floor", "sqrt")  # onnx-ir stores these in a table when it is imported.
 
 
-class _Deferred(ModuleType):
+class _LazyModule(ModuleType):
     def __getattr__(self, name: str) -> Any:
-        if name in _NOTED_AT_IMPORT:
+        if name in _REFERENCED_AT_IMPORT:
             return lambda *arguments, **keywords: getattr(self._real(), name)(*arguments, **keywords)
-        if name == "__file__":  # Whatever looks through all modules asks for it.
+        if name == "__file__":  # Tools that scan sys.modules read this, and must not trigger the import.
             raise AttributeError(name)
         return getattr(self._real(), name)
 
@@ -23,5 +23,5 @@ class _Deferred(ModuleType):
 
 
 def defer_sympy() -> None:
-    """Import it on first use. Only for a process that is ours alone."""
-    sys.modules.setdefault("sympy", _Deferred("sympy"))
+    """Import SymPy on first use. This patches sys.modules, so only the CLI and the build worker may call it."""
+    sys.modules.setdefault("sympy", _LazyModule("sympy"))

@@ -1,4 +1,4 @@
-"""The shape of the graph that was compiled, without its weights. Engines store it, so fields are only ever added."""
+"""The compiled graph's topology, to map profiled layers to nodes. Engines store it: never rename or remove a field."""
 
 from dataclasses import dataclass
 
@@ -7,11 +7,11 @@ from dataclasses import dataclass
 class Step:
     name: str
     op: str
-    origin: str  # The user's node that this one stands for; empty for a conversion that a lowering added.
+    origin: str  # The source node that this one came from; empty for a conversion that lowering added.
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
     foldable: bool  # It reads only constants and shapes, so a backend may compute it once.
-    absorbed: tuple[str, ...] = ()  # More of the user's nodes, which a lowering merged into this one.
+    absorbed: tuple[str, ...] = ()  # Other source nodes that lowering merged into this one.
 
     @property
     def passes_through(self) -> bool:
@@ -20,6 +20,6 @@ class Step:
 
 @dataclass(frozen=True)
 class Lineage:
-    nodes: tuple[str, ...]  # The user's top-level nodes, in order.
+    nodes: tuple[str, ...]  # The source model's top-level nodes, in order.
     steps: tuple[Step, ...]
-    same_as: dict[str, str]  # From a tensor to the first one that holds the same values.
+    same_as: dict[str, str]  # Maps a tensor to the first tensor with the same values.

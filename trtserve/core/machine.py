@@ -1,4 +1,4 @@
-"""Facts about this machine that defaults depend on."""
+"""Properties of this machine that defaults depend on."""
 
 import math
 import os
@@ -18,12 +18,12 @@ def is_jetson() -> bool:
 
 
 def cache_folder() -> Path:
-    """Where results that are slow to make are kept. It may not exist, and is always safe to delete."""
+    """Return trtserve's cache folder. It may not exist, and is always safe to delete."""
     return Path(os.environ.get("XDG_CACHE_HOME") or Path(os.path.expanduser("~")) / ".cache") / "trtserve"  # noqa: PTH111
 
 
 def processor() -> str:
-    """Enough to tell whether two measurements come from the same kind of machine."""
+    """Describe the CPU, to tell whether two measurements come from the same kind of machine."""
     with suppress(OSError):
         if found := re.search(r"^model name\s*: (.+)", _CPU_INFO.read_text(errors="replace"), re.MULTILINE):
             return f"{found[1]}, {usable_cores()} cores"
@@ -31,7 +31,7 @@ def processor() -> str:
 
 
 def usable_cores() -> int:
-    """The cores that this process may use, given its affinity and its container's quota."""
+    """Return the number of cores that this process may use, given its affinity and its cgroup quota."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     try:
         quota, period = _CGROUP_CPU_QUOTA.read_text().split()
@@ -41,7 +41,7 @@ def usable_cores() -> int:
 
 
 def package_version(*names: str) -> str | None:
-    """The version of the first of these packages that is installed."""
+    """Return the version of the first of these packages that is installed."""
     for name in names:
         try:
             return metadata.version(name)

@@ -1,17 +1,17 @@
-"""How a long step says how far it is."""
+"""Progress callbacks, and the notes and warnings of a build."""
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import TypeVar
 
-Progress = Callable[[str, int, int], None]  # The step's name, what is done, and the total (0 if it is not known).
+Progress = Callable[[str, int, int], None]  # Takes the step's name, the count done, and the total (0 if unknown).
 BUILDER_THREAD = "trtserve-builder"  # The name of the thread that TensorRT builds in.
 _Item = TypeVar("_Item")
 
 
 @dataclass
 class BuildLog:
-    """What a build or a validation has to tell its user. Each message is kept once."""
+    """Collects the notes and warnings of a build or a validation, without duplicates, and reports its progress."""
 
     progress: Progress | None = None
     notes: list[str] = field(default_factory=list)

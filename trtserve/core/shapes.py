@@ -1,4 +1,4 @@
-"""Shapes, their ranges, and their spelling on the command line."""
+"""Shapes and shape ranges, and how to parse and format them."""
 
 import operator
 import re
@@ -6,11 +6,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from trtserve.core.errors import InputError
+from trtserve.core.option_names import option
 from trtserve.core.text import quoted
 
 Shape = tuple[int, ...]
 ShapesLike = str | Mapping[str, Sequence[int]]
-OPEN = -1
+OPEN = -1  # The size of a dynamic dimension.
 
 # A name may hold colons and commas, so an entry ends where a shape is followed by a comma or by the end.
 _ENTRY = re.compile(
@@ -47,7 +48,7 @@ class ShapeRange:
 
 
 def parse_shapes(shapes: ShapesLike) -> dict[str, Shape]:
-    """Read trtexec's spelling, `a:1x3x224x224,'b:0':1x8,c:scalar`, or check a mapping."""
+    """Parse trtexec's syntax, `a:1x3x224x224,'b:0':1x8,c:scalar`, or validate a mapping."""
     if not isinstance(shapes, str):
         return {name: _checked(name, shape) for name, shape in shapes.items()}
     parsed: dict[str, Shape] = {}
@@ -86,8 +87,8 @@ def format_shapes(shapes: Mapping[str, Sequence[int | str]]) -> str:
 
 
 def shapes_needed(wanted: Mapping[str, Sequence[int | str]]) -> InputError:
-    """`wanted` has a name in place of each size that the user must give."""
+    """Return the error that asks for shapes. `wanted` has a name in place of each size that the user must give."""
     return InputError(
         f"input {quoted(wanted)} has dimensions with no value: "
-        f"give them as --shapes {format_shapes(wanted)}, with a number for each name"
+        f"give them as {option('shapes', format_shapes(wanted))}, with a number for each name"
     )

@@ -1,4 +1,4 @@
-"""Byte counts with units, and the size of the largest image."""
+"""Parse and format byte counts, and limit the size of images."""
 
 import re
 
@@ -9,7 +9,7 @@ _POWERS = {"": 0, "k": 1, "m": 2, "g": 3, "t": 4}
 
 
 def parse_size(text: str) -> int:
-    """`6MiB` counts in 1024s, `512KB` in 1000s, and a bare number is bytes."""
+    """Parse a byte count: `6MiB` counts in 1024s, `512KB` in 1000s, and a bare number is bytes."""
     match = re.fullmatch(r"\s*(\d+(?:\.\d+)?)\s*(?:b?|([kmgt])(i?)b)\s*", text.lower(), re.ASCII)
     if not match:
         raise InputError(f"{text!r} is not a size: write it as 256MiB, 512KB or a number of bytes")

@@ -1,4 +1,4 @@
-"""The description of an input or an output."""
+"""TensorSpec, which describes an input or an output, and the array type aliases."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -14,7 +14,12 @@ Arrays = Mapping[str, Array]
 
 @dataclass(frozen=True)
 class TensorSpec:
-    """An input or an output. `shape` has -1 where the size varies, and is None where even the rank is unknown."""
+    """An input or an output. `shape` has -1 for a dynamic dimension, and is None if the rank is unknown.
+
+    Example:
+        spec = trtserve.Engine.load("model.engine").inputs[0]
+        zeros = np.zeros([1, *spec.shape[1:]], spec.dtype)
+    """
 
     name: str
     dtype: str
@@ -22,7 +27,7 @@ class TensorSpec:
     dim_names: tuple[str, ...] = ()  # The model's name for each axis; empty strings where it has none.
 
     def spelled(self) -> tuple[int | str, ...]:
-        """The shape with a name in place of each -1, for messages."""
+        """Return the shape with a name in place of each -1, for messages."""
         if self.shape is None:
             return ("SHAPE",)
         names = self.dim_names or ("",) * len(self.shape)

@@ -1,21 +1,21 @@
-"""Small helpers for text."""
+"""Decode text, format it for messages, and make names unique."""
 
 from collections.abc import Collection, Iterable
 from itertools import islice
 
 
 def printable(text: str) -> str:
-    """Spell out control characters, so that a name from a model cannot drive a terminal or forge a log line."""
+    """Escape control characters, so that a name from a model cannot control a terminal or forge a log line."""
     if text.isprintable():
         return text
     return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
 
 
 def decoded(content: bytes) -> str:
-    """A text file, in whichever encoding it was saved."""
-    import chardet  # It takes 50 ms, which `--help` is spared.
+    """Decode a text file, detecting its encoding."""
+    import chardet  # Imported here, since it takes 50 ms.
 
-    # With the code pages of DOS and old Macs among the candidates, it misreads more of the common ones.
+    # Leave out DOS and classic Mac code pages, which chardet confuses with common encodings.
     found = chardet.detect(content, encoding_era=chardet.EncodingEra.MODERN_WEB, max_bytes=len(content) + 1)
     return content.decode(found["encoding"] or "utf-8", errors="replace")
 
@@ -26,7 +26,7 @@ def quoted(names: Collection[object], limit: int = 12) -> str:
 
 
 def unique_name(wanted: str, taken: set[str]) -> str:
-    """`wanted`, or the first free `wanted_N`. The result is added to `taken`."""
+    """Return `wanted`, or the first free `wanted_N`, and add it to `taken`."""
     name, number = wanted, 0
     while name in taken:
         number += 1

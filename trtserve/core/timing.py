@@ -1,4 +1,4 @@
-"""Measured times."""
+"""The results of profiling: times per run and per layer."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -11,7 +11,12 @@ OPTIMIZED_AWAY = "(optimised away)"  # Reports and clients match on this spellin
 
 @dataclass(frozen=True)
 class LayerTime:
-    """One layer as it ran: the ONNX nodes that it stands for (none for a reformat), and its time per run."""
+    """One executed layer: the ONNX nodes fused into it (none for a reformat), and its mean time per run.
+
+    Example:
+        for layer in trtserve.Engine.load("model.engine").create_context().profile(runs=3).layers:
+            print(layer.name, layer.nodes, layer.ms)
+    """
 
     name: str
     nodes: tuple[str, ...]
@@ -20,7 +25,7 @@ class LayerTime:
 
 @dataclass(frozen=True)
 class Trace:
-    """Runs under the profiler: the last one's outputs, each layer's mean time, and its time in each run."""
+    """The result of profiled runs: the last run's outputs, each layer's mean time, and its time in each run."""
 
     outputs: dict[str, Array]
     layers: tuple[LayerTime, ...]
@@ -28,7 +33,7 @@ class Trace:
 
 
 class Phases(NamedTuple):
-    """The parts of one run on a GPU. The host takes the first to queue the others, which the GPU times."""
+    """The phases of one GPU run. `enqueue_ms` is host time; the others are measured on the GPU."""
 
     enqueue_ms: float
     h2d_ms: float
@@ -38,10 +43,14 @@ class Phases(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Profile:
-    """Where an engine's time goes. `mean_ms` is measured with the profiler off, and `layers` with it on.
+    """The latency of an engine and of its layers. `mean_ms` is measured with the profiler off, `layers` with it on.
 
-    On a GPU, `h2d_ms`, `compute_ms` and `d2h_ms` are the copy in, the kernels and the copy out.
-    Where it is `sampled` from a server's real traffic, `runs` counts the samples, and `shapes` are those of the last.
+    On a GPU, `h2d_ms`, `compute_ms` and `d2h_ms` are the input copy, the kernels and the output copy.
+    If it is `sampled` from a server's traffic, `runs` counts the samples, and `shapes` are those of the last one.
+
+    Example:
+        profile = trtserve.Engine.load("model.engine").create_context().profile({"input": x}, runs=3)
+        print(profile.mean_ms, max(profile.layers, key=lambda layer: layer.ms).name)
     """
 
     backend: str

@@ -1,4 +1,4 @@
-"""A plan from trtexec or Ultralytics, read as an engine that knows only what the plan's header says."""
+"""Read a bare TensorRT plan, from trtexec or Ultralytics, as an engine file."""
 
 import mmap
 from pathlib import Path
@@ -12,11 +12,11 @@ from trtserve.core.version import VERSION
 from trtserve.enginefile import container
 from trtserve.enginefile.container import TENSORRT_PLAN, EngineFile
 
-ULTRALYTICS = "it is an Ultralytics export, whose metadata was passed over"
+ULTRALYTICS = "it is an Ultralytics export, whose metadata was ignored"
 
 
 def read_any(path: Path) -> EngineFile:
-    """An engine file, or a bare plan. The latter has no inputs or outputs until a backend has loaded it."""
+    """Read an engine file or a bare plan. A plan's inputs and outputs are unknown until a backend loads it."""
     with open_to_read(path, EngineError) as file:
         if not file.read(1):
             return container.read(path)

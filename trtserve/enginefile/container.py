@@ -1,4 +1,4 @@
-"""The container: an uncompressed ZIP64 whose members start on page boundaries. See docs/reference/engine-file.md."""
+"""Read and write engine files: uncompressed ZIP64 with page-aligned members. See docs/reference/engine-file.md."""
 
 import hashlib
 import mmap
@@ -17,7 +17,7 @@ from trtserve.core.files import atomic_write, open_to_read
 from trtserve.core.info import EngineInfo
 from trtserve.core.sizes import format_size
 from trtserve.enginefile import manifest as manifests
-from trtserve.enginefile.manifest import Manifest, Member
+from trtserve.enginefile.manifest import Manifest, ManifestMember
 
 PAGE = 4096
 TENSORRT_PLAN = "tensorrt/model.plan"
@@ -25,7 +25,7 @@ MAX_MANIFEST_BYTES = 64 << 20
 _MANIFEST_HASH = "manifest.sha256"
 _LOCAL_HEADER = 30
 _ZIP64_EXTRA = 20
-_PADDING_TAG = 0xD935  # The extra field that Android's tools use for the same purpose.
+_PADDING_TAG = 0xD935  # The ZIP extra field that Android's zipalign pads with.
 _CHUNK = 16 << 20
 _COPY_AGAIN = "copy it again, or build it again from its ONNX model"
 
@@ -35,8 +35,8 @@ class EngineFile:
     info: EngineInfo
     options: dict[str, Any]
     payload: Files
-    source: Files  # Empty when the source was left out. A member may belong to several of these.
-    plan: Files = field(default_factory=dict)  # Empty where every node is as the source has it.
+    source: Files  # Empty if the source model was not stored. A member may be in several of these groups.
+    plan: Files = field(default_factory=dict)  # The precision plan. Empty if no node's precision was changed.
     format_version: int = manifests.FORMAT_VERSION
 
     def verify(self) -> None:
@@ -49,7 +49,7 @@ def write(path: Path, engine: EngineFile) -> None:
     manifest = Manifest(
         engine=engine.info,
         options=engine.options,
-        members={name: Member(blob.size, blob.sha256) for name, blob in blobs.items()},
+        members={name: ManifestMember(blob.size, blob.sha256) for name, blob in blobs.items()},
         payload=tuple(engine.payload),
         source=tuple(engine.source),
         plan=tuple(engine.plan),
@@ -70,11 +70,11 @@ def write(path: Path, engine: EngineFile) -> None:
 
 
 def read(path: Path) -> EngineFile:
-    """Read the manifest. Other members are read, and their hashes checked, only when they are asked for."""
+    """Open an engine file and read its manifest. Other members are read and verified on demand."""
     opened = _OpenFile(path)
     head = opened.file.read(formats.HEAD_BYTES)
     if not formats.is_engine(head):
-        raise EngineError(_explain_foreign(path, head))
+        raise EngineError(_explain_not_engine(path, head))
     try:
         with zipfile.ZipFile(opened.file) as archive:
             if archive.getinfo(formats.MANIFEST).file_size > MAX_MANIFEST_BYTES:
@@ -96,7 +96,7 @@ def read(path: Path) -> EngineFile:
 
 
 def holds_engine(path: Path) -> bool:
-    """Whether to treat a file as an engine. The suffix counts too, so that a faulty engine is explained as one."""
+    """Whether to treat a file as an engine. The suffix counts too, so that a damaged engine is reported as one."""
     if path.suffix.lower() in (".engine", ".plan", ".trt"):
         return True
     if not path.is_file():
@@ -106,7 +106,7 @@ def holds_engine(path: Path) -> bool:
     return formats.is_engine(head) or formats.plan_start(head) is not None
 
 
-def _explain_foreign(path: Path, head: bytes) -> str:
+def _explain_not_engine(path: Path, head: bytes) -> str:
     if formats.is_onnx(head):
         rename = "" if path.suffix.lower() == ".onnx" else "give it the suffix .onnx, and "
         return (
@@ -116,7 +116,7 @@ def _explain_foreign(path: Path, head: bytes) -> str:
 
 
 class _OpenFile:
-    """Stays open while any member may be needed, so that the file can be moved or replaced meanwhile."""
+    """Keeps an engine file open while its members are referenced, so that it can be moved or replaced meanwhile."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -135,7 +135,7 @@ class _StoredBlob:
     def read(self) -> memoryview:
         try:
             mapping = mmap.mmap(self.owner.file.fileno(), 0, access=mmap.ACCESS_READ)
-        except ValueError:  # Emptied since it was opened.
+        except ValueError:  # The file was truncated to 0 bytes after it was opened.
             content = memoryview(b"")
         else:
             content = memoryview(mapping)[self.offset : self.offset + self.size]
@@ -147,7 +147,7 @@ class _StoredBlob:
         return content
 
 
-def _locate(opened: _OpenFile, entry: zipfile.ZipInfo, member: Member) -> Blob:
+def _locate(opened: _OpenFile, entry: zipfile.ZipInfo, member: ManifestMember) -> Blob:
     if entry.compress_type != zipfile.ZIP_STORED:
         raise EngineError(f"{opened.path} was repacked with compression, which engines do not use: {_COPY_AGAIN}")
     opened.file.seek(entry.header_offset + _LOCAL_HEADER - 4)

@@ -1,4 +1,4 @@
-"""The manifest: the one member of an engine file that describes all the others."""
+"""Encode and decode the manifest, the member of an engine file that describes all the others."""
 
 import json
 from dataclasses import dataclass
@@ -17,7 +17,7 @@ FORMAT_VERSION = 1
 
 
 @dataclass(frozen=True)
-class Member:
+class ManifestMember:
     size: int
     sha256: str
 
@@ -27,8 +27,8 @@ class Manifest:
     format: str = FORMAT
     format_version: int = FORMAT_VERSION
     engine: EngineInfo
-    options: dict[str, Any]  # What the build was asked for, so that a rebuild can ask for the same.
-    members: dict[str, Member]
+    options: dict[str, Any]  # The build options, which a rebuild reuses.
+    members: dict[str, ManifestMember]
     payload: tuple[str, ...]
     source: tuple[str, ...]
     plan: tuple[str, ...] = ()

@@ -1,1 +1,1 @@
-"""The Network and the passes over it."""
+"""Import models into ONNX IR, infer their shapes and rewrite their graphs."""

@@ -1,4 +1,4 @@
-"""Add nodes and constants to a model, each under a name that nothing else has."""
+"""Add nodes and constants to a model under unique names."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -12,7 +12,7 @@ from trtserve.graph.walk import tensor_names
 
 
 def constant_of(value: ir.Value | None) -> Array | None:
-    """The content of an initializer or of a Constant node."""
+    """Return the content of an initializer or of a Constant node's output, or None for any other value."""
     tensor = None if value is None else ir.convenience.get_const_tensor(value)
     return None if tensor is None else tensor.numpy()
 
@@ -22,7 +22,7 @@ def input_of(node: ir.Node, index: int) -> ir.Value | None:
 
 
 def only_reader(value: ir.Value) -> ir.Node | None:
-    """The node that a value could be fused into: its one use, in its own graph."""
+    """Return the value's only consumer, for fusion. None if it has other uses, is an output, or a subgraph reads it."""
     uses = list(value.uses())
     if len(uses) != 1 or value.is_graph_output() or uses[0].node.graph is not value.graph:
         return None
@@ -52,14 +52,14 @@ class Editor:
     def add(
         self, anchor: ir.Node, operator: str, inputs: Sequence[ir.Value | None], name: str, **attributes: Any
     ) -> ir.Value:
-        """Put a node of one output just before `anchor`. `operator` may stand behind its domain."""
+        """Insert a single-output node before `anchor`. `operator` may have a domain prefix, as "com.microsoft.Gelu"."""
         assert anchor.graph is not None
         node = self._node(operator, inputs, name, attributes)
         anchor.graph.insert_before(anchor, node)
         return node.outputs[0]
 
     def follow(self, value: ir.Value, suffix: str, operator: str, *others: ir.Value, **attributes: Any) -> ir.Value:
-        """Put a node after a value's producer. It takes over the value's name and readers; the value gets `suffix`."""
+        """Insert a node after a value's producer. It takes the value's name and uses; the value gets `suffix`."""
         producer = value.producer()
         assert producer is not None
         assert producer.graph is not None
@@ -70,7 +70,7 @@ class Editor:
         return node.outputs[0]
 
     def take_over(self, old: ir.Value, new: ir.Value, suffix: str = "replaced") -> None:
-        """Give `new` the name, the declared type and the readers of `old`."""
+        """Give `new` the name, the declared type and the uses of `old`, which is renamed with `suffix`."""
         old.replace_all_uses_with(new, replace_graph_outputs=True)
         name, old.name = old.name, self.new_name(f"{old.name}/{suffix}")
         new.name = name

@@ -1,4 +1,4 @@
-"""Record the graph as it goes to a backend, so that the backend's kernels can be traced to the user's nodes."""
+"""Record the graph that a backend compiles, so that its kernels can be traced back to the source nodes."""
 
 from collections.abc import Hashable
 from dataclasses import dataclass
@@ -13,9 +13,9 @@ from trtserve.graph.walk import values_read_by
 
 def record(prepared: PreparedGraph) -> Lineage:
     graph, origins = prepared.model.graph, prepared.origins()
-    twins = _Twins({}, {})
+    duplicates = _DuplicateTensors({}, {})
     for name, value in graph.initializers.items():
-        twins.register(name, _tensor_key(value.const_value))
+        duplicates.register(name, _tensor_key(value.const_value))
     constant, steps = set(graph.initializers), []
     for node in graph:
         inputs = tuple(value.name or "" for value in values_read_by(node))
@@ -27,18 +27,18 @@ def record(prepared: PreparedGraph) -> Lineage:
         step = Step(node.name or "", node.op_type, origins[node], inputs, outputs, foldable, absorbed)
         steps.append(step)
         if step.passes_through:
-            twins.same_as[outputs[0]] = twins.first(inputs[0])
+            duplicates.same_as[outputs[0]] = duplicates.first(inputs[0])
             continue
         attributes = tuple(sorted((name, _attribute_key(each)) for name, each in node.attributes.items()))
         for index, output in enumerate(outputs):
-            key = (operator_of(node), attributes, tuple(map(twins.first, inputs)), index)
-            twins.register(output, attributes[0][1] if node.op_type == "Constant" and attributes else key)
-    return Lineage(tuple(node.name or "" for node in prepared.source), tuple(steps), twins.same_as)
+            key = (operator_of(node), attributes, tuple(map(duplicates.first, inputs)), index)
+            duplicates.register(output, attributes[0][1] if node.op_type == "Constant" and attributes else key)
+    return Lineage(tuple(node.name or "" for node in prepared.source), tuple(steps), duplicates.same_as)
 
 
 @dataclass
-class _Twins:
-    """Tensors that are computed alike. A backend may keep only one of them."""
+class _DuplicateTensors:
+    """Finds tensors that are computed identically, of which a backend may keep only one."""
 
     same_as: dict[str, str]
     _by_key: dict[Hashable, str]

@@ -1,4 +1,4 @@
-"""The Network: a model imported from ONNX, or defined layer by layer."""
+"""The public Network and Tensor: a model imported from a file, or defined layer by layer."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -15,7 +15,7 @@ from trtserve.core.files import StrPath
 from trtserve.core.shapes import OPEN
 from trtserve.core.text import quoted, unique_name
 from trtserve.graph.importers import onnx_importer
-from trtserve.graph.importers.onnx_importer import ImportedModel
+from trtserve.graph.importers.table import ImportedModel, importer_for
 from trtserve.graph.shape_inference.facts import Fact
 from trtserve.graph.shape_inference.inference import Inference
 from trtserve.graph.walk import tensor_names
@@ -38,7 +38,12 @@ Sizes = int | Sequence[int]
 
 
 class Tensor:
-    """An input of a network, or the result of one of its layers. Networks make these."""
+    """An input of a network, or an output of one of its layers. The methods of `Network` return these.
+
+    Example:
+        tensor = trtserve.Network.load("model.onnx").inputs[0]
+        print(tensor.name, tensor.dtype, tensor.shape)
+    """
 
     def __init__(self, network: "Network", value: ir.Value) -> None:
         self._network = network
@@ -46,17 +51,18 @@ class Tensor:
 
     @property
     def name(self) -> str:
+        """The tensor's name, which is unique in its network."""
         return self._value.name or ""
 
     @property
     def dtype(self) -> str | None:
-        """None where it cannot be inferred."""
+        """The element type, such as "float32", or None if it cannot be inferred."""
         dtype = dtypes.BY_ONNX.get(self._fact.dtype)
         return dtype.name if dtype else None
 
     @property
     def shape(self) -> tuple[int, ...] | None:
-        """With -1 where the size varies; None where the rank cannot be inferred."""
+        """The shape, with -1 for a dynamic dimension, or None if the rank cannot be inferred."""
         shape = self._fact.shape
         return None if shape is None else tuple(size if isinstance(size, int) else OPEN for size in shape)
 
@@ -72,21 +78,24 @@ Operand = Tensor | ArrayLike
 
 
 def network_from(name: str, imported: ImportedModel) -> "Network":
-    network = Network(name)
-    network._adopt(imported.model, imported.sha256, imported.notes)
-    return network
+    return Network(name)._adopt(imported.model, imported.sha256, imported.notes)
 
 
 def model_of(network: "Network") -> ImportedModel:
-    """The IR behind a network, for other packages. Clone it before changing it."""
+    """Return the IR behind a network, for internal use. Clone it before changing it."""
     return ImportedModel(network._model, network._sha256, network._notes)
 
 
 class Network:
     """A model before it is built. Every node has a unique name, which all reports use.
 
-    Wherever a layer takes an operand, an array stands for a constant. A layer that does not fit its operands is
-    refused at once, and leaves the network as it was.
+    An array given as a layer's operand becomes a constant. Adding a layer whose operands have the wrong shapes or types
+    raises ModelError, and leaves the network unchanged.
+
+    Example:
+        network = trtserve.Network.load("model.onnx")
+        network.mark_output(network.add_activation(network.outputs[0], "softmax"), "probabilities")
+        engine = trtserve.Builder().build(network)
     """
 
     def __init__(self, name: str = "network", *, opset: int = 17) -> None:
@@ -97,44 +106,45 @@ class Network:
 
     @classmethod
     def load(cls, path: StrPath) -> "Network":
-        """Import a model file."""
-        return network_from(Path(path).name, onnx_importer.from_file(Path(path)))
+        """Import a model, detecting its format. For an unsupported format, the error says how to convert it."""
+        return network_from(Path(path).name, importer_for(Path(path)).load(Path(path)))
 
     @classmethod
     def from_onnx(cls, model: StrPath | bytes | onnx.ModelProto) -> "Network":
-        """Import a file, or a model in memory. External data files are read when the network is built."""
+        """Import an ONNX file, or an ONNX model in memory. External data files must remain until the build."""
         if isinstance(model, onnx.ModelProto | bytes):
             name = "model"
             imported = onnx_importer.from_bytes(model if isinstance(model, bytes) else model.SerializeToString())
         else:
             name, imported = Path(model).name, onnx_importer.from_file(Path(model))
-        network = cls(name)
-        network._adopt(imported.model, imported.sha256, imported.notes)
-        return network
+        return cls(name)._adopt(imported.model, imported.sha256, imported.notes)
 
-    def _adopt(self, model: ir.Model, sha256: str | None = None, notes: tuple[str, ...] = ()) -> None:
+    def _adopt(self, model: ir.Model, sha256: str | None = None, notes: tuple[str, ...] = ()) -> "Network":
         self._model = model
-        self._sha256 = sha256  # Of the file, for as long as the network is what the file holds.
+        self._sha256 = sha256  # The source's hash. Every edit resets it to None.
         self._notes = notes
         self._inference: Inference | None = None
         self._tensor_names = tensor_names(model.graph)
         self._node_names = {node.name or "" for node in model.graph}
+        return self
 
     @property
     def inputs(self) -> tuple[Tensor, ...]:
+        """The network's inputs, in order."""
         return tuple(Tensor(self, value) for value in self._model.graph.inputs)
 
     @property
     def outputs(self) -> tuple[Tensor, ...]:
+        """The network's outputs, in order."""
         return tuple(Tensor(self, value) for value in self._model.graph.outputs)
 
     @property
     def node_names(self) -> tuple[str, ...]:
-        """The names of the top-level nodes, in the order in which they can run."""
+        """The names of the top-level nodes, in topological order."""
         return tuple(node.name or "" for node in self._model.graph)
 
     def add_input(self, name: str, dtype: DTypeLike, shape: Sequence[int | str]) -> Tensor:
-        """A size that varies is -1, or a name such as "batch"."""
+        """Add an input. A dynamic dimension is -1, or a name such as "batch"."""
         element = ir.TensorType(ir.DataType(dtypes.dtype_of(dtype).onnx))
         sizes = ir.Shape([size if isinstance(size, str) else int(size) if size >= 0 else None for size in shape])
         value = ir.Value(name=self._claim(name), type=element, shape=sizes)
@@ -154,7 +164,7 @@ class Network:
         groups: int = 1,
         name: str | None = None,
     ) -> Tensor:
-        """`weights` is [output channels, input channels / groups, *kernel]. Padding goes on both sides."""
+        """Add a convolution. `weights` is [output channels, input channels / groups, *kernel]; padding is symmetric."""
         spatial = self._spatial_rank(input)
         return self.add_operator(
             "Conv",
@@ -178,7 +188,7 @@ class Network:
         padding: Sizes = 0,
         name: str | None = None,
     ) -> Tensor:
-        """`kind` is "max" or "average". With no window the pool is global; the stride defaults to the window."""
+        """Add "max" or "average" pooling. It is global without a window; the stride defaults to the window."""
         operator, spatial = _choose(_POOLS, kind, "pooling"), self._spatial_rank(input)
         if window is None:
             return self.add_operator(f"Global{operator}", input, name=name)
@@ -192,17 +202,17 @@ class Network:
         )
 
     def add_activation(self, input: Tensor, kind: str, *, name: str | None = None, **attributes: Any) -> Tensor:
-        """`kind` is "relu", "sigmoid", "tanh", "softmax" and so on. Attributes, such as `alpha`, are ONNX's."""
+        """Add an activation: "relu", "sigmoid", "tanh", "softmax" and so on. Attributes, like `alpha`, are ONNX's."""
         return self.add_operator(_choose(_ACTIVATIONS, kind, "activation"), input, name=name, **attributes)
 
     def add_matrix_multiply(self, left: Operand, right: Operand, *, name: str | None = None) -> Tensor:
-        """As `numpy.matmul`."""
+        """Add a matrix product, which broadcasts like `numpy.matmul`."""
         return self.add_operator("MatMul", left, right, name=name)
 
     def add_operator(
         self, operator: str, /, *inputs: Operand | None, name: str | None = None, **attributes: Any
     ) -> Tensor:
-        """Any ONNX operator with one result. None skips an optional input; `domain=` picks another operator set."""
+        """Add any single-output ONNX operator. None skips an optional input; `domain=` selects another operator set."""
         return self.add_multi_output_operator(operator, 1, *inputs, name=name, **attributes)[0]
 
     def add_multi_output_operator(
@@ -215,7 +225,7 @@ class Network:
         domain: str = "",
         **attributes: Any,
     ) -> tuple[Tensor, ...]:
-        """An ONNX operator with `outputs` results, such as Split or TopK."""
+        """Add an ONNX operator with `outputs` outputs, such as Split or TopK."""
         graph, facts = self._model.graph, self._facts()
         if name in self._node_names:
             raise ModelError(f"the network already has a node named {name!r}: choose another name")
@@ -247,7 +257,7 @@ class Network:
         return tuple(Tensor(self, value) for value in node.outputs)
 
     def mark_output(self, tensor: Tensor, name: str | None = None) -> None:
-        """Return this tensor from each run, under `name` if one is given."""
+        """Make a tensor an output of the network, renamed to `name` if one is given."""
         value = self._own(tensor)
         if name is not None and name != value.name:
             if value.is_graph_input() or value.is_graph_output():
@@ -278,7 +288,7 @@ class Network:
     def _operand(self, operand: Operand | None, name: str) -> ir.Value | None:
         if operand is None or isinstance(operand, Tensor):
             return None if operand is None else self._own(operand)
-        array = np.array(operand, order="C")  # A copy: later changes to the caller's array must not reach the network.
+        array = np.array(operand, order="C")  # Copy, so that later changes to the caller's array have no effect.
         if array.dtype == np.float64 and not isinstance(operand, np.ndarray | np.generic):
             array = array.astype(np.float32)
         name = unique_name(name, self._tensor_names)

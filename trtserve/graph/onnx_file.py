@@ -1,4 +1,4 @@
-"""A hoisted model as a plain ONNX file, for other tools."""
+"""Write a model as a standard ONNX file, for other tools. Call `lift_constants` on it first."""
 
 from pathlib import Path
 
@@ -22,7 +22,7 @@ def to_bytes(model: ir.Model, data: weights.WeightFile | None = None) -> bytes:
 
 
 def write(model: ir.Model, path: Path) -> None:
-    """Past protobuf's limit, the weights go to a file beside it."""
+    """Write the model. If it exceeds protobuf's 2 GB limit, the weights go to an external data file, PATH.data."""
     data = None if fits_in_one_file(model) else weights.WeightFile.of(model, name=f"{path.name}.data")
     with atomic_write(path) as file:
         file.write(to_bytes(model, data))

@@ -2,10 +2,10 @@
 
 WEIGHTED = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 RECURRENT = ("GRU", "LSTM", "RNN")
-HEAVY = (*WEIGHTED, *RECURRENT, "Attention", "DeformConv", "Einsum")  # They take most of a model's time.
+HEAVY = (*WEIGHTED, *RECURRENT, "Attention", "DeformConv", "Einsum")  # Most of a model's compute time.
 READS_ONLY_SIZES = ("Shape", "Size")
 KEEPS_EVERY_ELEMENT = ("Expand", "Flatten", "Identity", "Reshape", "Squeeze", "Tile", "Transpose", "Unsqueeze")
-# Each element of the result is a copy of an element of an operand.
+# Operators that only move data: each output element is a copy of an input element.
 MOVEMENT = (
     *KEEPS_EVERY_ELEMENT,
     *("Compress", "Concat", "Gather", "GatherElements", "GatherND", "Pad", "Slice", "Split", "Where"),

@@ -1,18 +1,18 @@
-"""The type that each of the user's nodes computes in."""
+"""Report the precision that each source node computes in."""
 
 from collections import Counter
 
 import onnx_ir as ir
 
 from trtserve.core import dtypes
-from trtserve.graph.operators import WEIGHTED
+from trtserve.graph.operators import READS_ONLY_SIZES, WEIGHTED
 from trtserve.graph.passes.prepare import PreparedGraph
 from trtserve.graph.shape_inference.inference import Inference
 
 _INTEGER_OPERATORS = ("ConvInteger", "DynamicQuantizeMatMul", "MatMulInteger", "MatMulIntegerToFloat", "QGemm")
 _BYTES = (ir.DataType.INT8, ir.DataType.UINT8)
 _SHORT_NAMES = {"float32": "fp32", "float16": "fp16", "float64": "fp64", "bfloat16": "bf16"}
-_ANSWER_TYPES = (ir.DataType.BOOL, ir.DataType.INT64)  # What a comparison or an ArgMax returns, whatever it reads.
+_BOOL_AND_INDEX_TYPES = (ir.DataType.BOOL, ir.DataType.INT64)  # A comparison's or an ArgMax's, for any input type.
 
 
 def is_integer_operator(node: ir.Node) -> bool:
@@ -20,7 +20,7 @@ def is_integer_operator(node: ir.Node) -> bool:
 
 
 def quantized_nodes(graph: ir.Graph) -> list[ir.Node]:
-    """The nodes that a quantizer has already put in 8 bits."""
+    """Return the nodes that are already quantized to 8 bits, as integer operators or with Q/DQ."""
 
     def is_dequantized(value: ir.Value | None) -> bool:
         producer = None if value is None else value.producer()
@@ -44,11 +44,11 @@ def node_precisions(prepared: PreparedGraph, facts: Inference) -> dict[str, str]
     for node, origin in origins.items():  # From the last node to the first.
         code = facts[node.outputs[0]].dtype
         first = node.inputs[0] if node.inputs else None
-        if code in _ANSWER_TYPES and first is not None and node.op_type not in ("Shape", "Size"):
+        if code in _BOOL_AND_INDEX_TYPES and first is not None and node.op_type not in READS_ONLY_SIZES:
             code = facts[first].dtype
         if code in dtypes.BY_ONNX:
             name = dtypes.BY_ONNX[code].name
             found.setdefault(origin, _SHORT_NAMES.get(name, name.replace("float", "fp")))
-    # A node that never runs, or whose type only the backend knows, is listed with the model's usual float type.
+    # A node that was removed, or whose type is unknown, is reported in the model's most common float type.
     usual = Counter(name for name in found.values() if name in _SHORT_NAMES.values()).most_common(1)
     return {node.name or "": found.get(node.name or "", usual[0][0] if usual else "fp32") for node in prepared.source}

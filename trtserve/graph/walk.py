@@ -1,4 +1,4 @@
-"""Ways to go through a graph that take its subgraphs into account."""
+"""Graph traversals that take subgraphs into account."""
 
 from collections.abc import Iterator
 
@@ -19,7 +19,7 @@ def subgraphs_of(node: ir.Node) -> list[ir.Graph]:
 
 
 def values_read_by(node: ir.Node) -> list[ir.Value]:
-    """A node's inputs, then whatever its subgraphs take from outside."""
+    """Return a node's inputs, followed by the outer values that its subgraphs capture."""
     values = [value for value in node.inputs if value is not None]
     for graph in subgraphs_of(node):
         own = {*graph.inputs, *graph.initializers.values(), *(value for inner in graph for value in inner.outputs)}
@@ -37,12 +37,12 @@ def tensor_names(graph: ir.Graph) -> set[str]:
 
 
 def every_tensor(graph: ir.Graph) -> list[str]:
-    """The top-level inputs and results, in order."""
+    """Return the names of the top-level inputs and node outputs, in order."""
     return [value.name for value in (*graph.inputs, *(each for node in graph for each in node.outputs)) if value.name]
 
 
 def proto_graphs(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
-    """A serialized graph, then every graph nested in it."""
+    """Yield a GraphProto, and then every graph nested in it."""
     yield graph
     for node in graph.node:
         for attribute in node.attribute:

@@ -1,4 +1,4 @@
-"""Weights apart from the graph, so that no model meets protobuf's limit of 2 GB."""
+"""Store large weights outside the graph, so that no model hits protobuf's 2 GB limit."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -18,7 +18,7 @@ _ALIGNMENT = 64
 
 
 def stays_in_graph(dtype: ir.DataType, rank: int, size: int) -> bool:
-    """Shape inference has to read lists of sizes, and strings have no external form."""
+    """Whether a tensor stays inline: small ones, strings, and int64 vectors, which shape inference must read."""
     return dtype == ir.DataType.STRING or size < (1 << 20 if dtype == ir.DataType.INT64 and rank < 2 else 1024)
 
 
@@ -51,7 +51,7 @@ def weight_bytes(model: ir.Model) -> int:
 
 
 def lift_constants(model: ir.Model) -> None:
-    """Make every large constant a top-level initializer. An Identity stays behind, so that names do not change."""
+    """Make every large constant a top-level initializer. An Identity takes its place, so that names do not change."""
     taken = tensor_names(model.graph)
 
     def lift(value: ir.Value, tensor: ir.TensorProtocol) -> ir.Value:
@@ -81,7 +81,7 @@ def lift_constants(model: ir.Model) -> None:
 
 
 def serialize(model: ir.Model, weight_file: "WeightFile | None") -> onnx.ModelProto:
-    """The hoisted model, with its large weights as references into `weight_file`, or else inside it."""
+    """Serialize a model after `lift_constants`. Large weights refer to `weight_file`, or are inline without one."""
     if weight_file is None:
         return ir.serde.serialize_model(model)
     return without_weights(model, weight_file.offsets_in(model), weight_file.name)
@@ -90,7 +90,7 @@ def serialize(model: ir.Model, weight_file: "WeightFile | None") -> onnx.ModelPr
 def without_weights(
     model: ir.Model, offsets: Mapping[str, int] | None = None, file: str = WEIGHTS_FILE
 ) -> onnx.ModelProto:
-    """Each large weight becomes a reference into `file`. Without `offsets` they are only placeholders."""
+    """Serialize a model with its large weights as references into `file`. Without `offsets` they are placeholders."""
     weights, initializers = large_weights(model), model.graph.initializers
     try:
         for name, tensor in weights.items():
@@ -110,12 +110,12 @@ def without_weights(
 
 @dataclass(frozen=True)
 class WeightFile:
-    """The large weights of some hoisted models, in one blob. A tensor that several hold is stored once."""
+    """The large weights of one or more models, packed into one blob. A shared tensor is stored once."""
 
     name: str
     blob: MemoryBlob
     _offsets: dict[int, int]
-    _tensors: list[ir.TensorProtocol]  # Kept alive, because `_offsets` goes by identity.
+    _tensors: list[ir.TensorProtocol]  # Keeps the tensors alive, because `_offsets` is keyed by their id().
 
     @classmethod
     def of(cls, *models: ir.Model, others: Iterable[ir.TensorProtocol] = (), name: str = WEIGHTS_FILE) -> "WeightFile":
@@ -142,7 +142,7 @@ def _copy(tensor: ir.TensorProtocol, target: memoryview) -> None:
         if not isinstance(tensor, ir.ExternalTensor):
             target[:] = tensor.tobytes()
             return
-        # Read, not mapped: a mapping holds a descriptor for each of what may be thousands of tensors.
+        # Read instead of mapping: each mapping holds a file descriptor, and there may be thousands of tensors.
         with open(tensor.path, "rb") as file:  # noqa: PTH123
             file.seek(tensor.offset or 0)
             if file.readinto(target) != len(target):

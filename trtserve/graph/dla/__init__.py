@@ -1,1 +1,1 @@
-"""Which nodes a Jetson's DLA can run, and why the others leave it."""
+"""Predict which nodes a Jetson's DLA can run, and explain why the others fall back to the GPU."""

@@ -1,4 +1,4 @@
-"""A node as TensorRT's builder sees it: with its precision, and with what is fixed at build time."""
+"""A node as TensorRT's builder sees it: with its precision, and with the values known at build time."""
 
 import math
 from collections.abc import Container, Mapping, Sequence
@@ -8,16 +8,15 @@ import numpy as np
 import onnx_ir as ir
 
 from trtserve.graph.edit import constant_of, input_of
+from trtserve.graph.operators import RANDOM
 from trtserve.graph.shape_inference.dims import Dims
 from trtserve.graph.shape_inference.facts import Fact, Site, Unknown, operator_of, whole_numbers
 from trtserve.graph.shape_inference.inference import RULE_FAILURES, Inference
 from trtserve.graph.walk import subgraphs_of, values_read_by
 
-_RANDOM = ("Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike")
-
 
 class BuildFacts(Inference):
-    """Also what a build works out once.
+    """Shape inference that also finds the nodes that TensorRT constant-folds.
 
     Attributes:
         folded: The nodes that compute only on constants and fixed shapes.
@@ -35,17 +34,17 @@ class BuildFacts(Inference):
         if self._folds(node):
             self.folded.add(node)
         elif operator_of(node) in ("Resize", "Upsample"):
-            self._settle_resize(node)
+            self._infer_resize(node)
 
     def _folds(self, node: ir.Node) -> bool:
-        if node.op_type in _RANDOM or subgraphs_of(node):
+        if node.op_type in RANDOM or subgraphs_of(node):
             return False
         results = [self[value].elements for value in node.outputs]
         known = all(each is not None and all(isinstance(item, int) for item in each.flat) for each in results)
         return known or all(map(self.is_constant, values_read_by(node)))
 
-    def _settle_resize(self, node: ir.Node) -> None:
-        """Inference leaves a fractional scale's result open, which would pass for a dynamic shape from there on."""
+    def _infer_resize(self, node: ir.Node) -> None:
+        """Compute the output shape for a fractional scale, which plain inference would leave dynamic."""
         try:
             site = self.site(node)
             sizes = zip(whole_numbers(site.shape()), resize_scales(site), strict=True)
@@ -56,8 +55,8 @@ class BuildFacts(Inference):
 
 
 @dataclass(frozen=True)
-class Layer:
-    """Accessors raise `Unknown`, as those of `Site` do."""
+class DlaLayer:
+    """A node whose DLA support is being checked. Its accessors raise `Unknown`, as those of `Site` do."""
 
     site: Site
     precision: str
@@ -78,7 +77,7 @@ class Layer:
         return value is not None and not self.facts.is_constant(value)
 
     def operands(self) -> list[Fact]:
-        """The inputs that are computed in each run."""
+        """Return the inputs that are not build-time constants."""
         return [self.site.fact(index) for index in range(len(self.site.inputs)) if self.is_computed(index)]
 
     def results(self) -> list[Fact]:
@@ -86,7 +85,7 @@ class Layer:
 
 
 def batch_size(shape: Sequence[int]) -> int:
-    """The product of the dimensions before C, H and W. With fewer than four, the first is taken to be the batch."""
+    """Return the product of the dimensions before C, H and W. Below rank 4, the first dimension is the batch."""
     return math.prod(shape[: batch_axes(len(shape))])
 
 
@@ -94,8 +93,8 @@ def batch_axes(rank: int) -> int:
     return max(rank - 3, 1) if rank > 1 else 0
 
 
-def numbers_of(value: ir.Value | None) -> list[float]:
-    """A constant's elements, also behind the Cast of a typed graph."""
+def values_of(value: ir.Value | None) -> list[float]:
+    """Return a constant's elements, looking through the Casts of a strongly typed graph."""
     while value is not None and (node := value.producer()) is not None and node.op_type in ("Cast", "Identity"):
         value = node.inputs[0]
     content = constant_of(value)
@@ -109,10 +108,10 @@ def is_resized_by_sizes(site: Site) -> bool:
 
 
 def resize_scales(site: Site) -> list[float]:
-    """One for each axis."""
+    """Return a Resize's scale for each axis."""
     if is_resized_by_sizes(site):
         raise Unknown
-    given = site.attribute("scales") or numbers_of(input_of(site.node, 2 if site.has(2) else 1))
+    given = site.attribute("scales") or values_of(input_of(site.node, 2 if site.has(2) else 1))
     scales = [1.0] * site.rank()
     for axis, scale in zip(site.attribute("axes") or range(len(scales)), given, strict=True):
         scales[axis] = scale

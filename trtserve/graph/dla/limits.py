@@ -1,18 +1,19 @@
-"""The form of a DLA rule, and how one is read."""
+"""The types that the DLA rules in rules.py are written in, and how a rule is checked."""
 
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from enum import Enum
 
-from trtserve.graph.dla.layer import Layer
+from trtserve.graph.dla.layer import DlaLayer
 from trtserve.graph.shape_inference.inference import RULE_FAILURES
 
 GENERATIONS = ("xavier", "orin")
-# Each number of a tuple is held to the limit. None means that the limit does not concern this layer.
-Reading = float | str | tuple[float, ...] | None
+# In a tuple, each number must meet the limit. None means that the limit does not apply to the layer.
+MeasuredValue = float | str | tuple[float, ...] | None
+Remedy = str | Callable[[], str]  # A function if it names an option, whose spelling depends on the caller.
 
 
-class Source(Enum):
+class RuleSource(Enum):
     HEADER = "NvInfer.h of TensorRT 8.5 and 10.3"
     GUIDE = "the TensorRT guide, 'DLA Supported Layers and Restrictions'"
     OPERATORS = "NVIDIA/Deep-Learning-Accelerator-SW, operators/README.md"
@@ -46,7 +47,7 @@ class OneOf:
 
 @dataclass(frozen=True)
 class Only:
-    """For a measure that reports nothing but what is wrong."""
+    """Rejects every value. Use it with a measure that returns None unless the layer is unsupported."""
 
     words: str
 
@@ -59,41 +60,41 @@ class Only:
 
 @dataclass(frozen=True)
 class Limit:
-    finding: str  # With {} for the reading.
-    measure: Callable[[Layer], Reading]
+    finding: str  # A message template, with {} for the measured value.
+    measure: Callable[[DlaLayer], MeasuredValue]
     allowed: Between | OneOf | Only
-    source: Source
-    remedy: str = ""
+    source: RuleSource
+    remedy: Remedy = ""
     generations: tuple[str, ...] = GENERATIONS
     lifted_in: tuple[int, ...] | None = None  # The first TensorRT without this limit.
 
-    def holds_on(self, generation: str, tensorrt: tuple[int, ...]) -> bool:
+    def applies_to(self, generation: str, tensorrt: tuple[int, ...]) -> bool:
         return generation in self.generations and (self.lifted_in is None or tensorrt < self.lifted_in)
 
-    def objection(self, layer: Layer) -> str | None:
+    def violation(self, layer: DlaLayer) -> str | None:
         try:
-            reading = self.measure(layer)
-        except RULE_FAILURES:  # An open shape or a computed setting, which has a limit of its own.
+            measured = self.measure(layer)
+        except RULE_FAILURES:  # A dynamic shape or a non-constant input, which another limit reports.
             return None
-        values = reading if isinstance(reading, tuple) else (reading,)
-        if reading is None or all(map(self.allowed.admits, values)):
+        values = measured if isinstance(measured, tuple) else (measured,)
+        if measured is None or all(map(self.allowed.admits, values)):
             return None
         shown = [f"{value:g}" if isinstance(value, float) else str(value) for value in values]
-        finding = self.finding.format(f"[{', '.join(shown)}]" if isinstance(reading, tuple) else shown[0])
+        finding = self.finding.format(f"[{', '.join(shown)}]" if isinstance(measured, tuple) else shown[0])
         dla = "the DLA" if self.generations == GENERATIONS else f"{self.generations[0].title()}'s DLA"
         return with_remedy(f"{finding}, and {dla} takes {self.allowed}", self.remedy)
 
 
 @dataclass(frozen=True)
-class Support:
-    """Where the DLA has an operator, and within which limits."""
+class OperatorSupport:
+    """The DLA generations and TensorRT versions that support an operator, and its limits."""
 
-    source: Source
+    source: RuleSource
     limits: tuple[Limit, ...] = ()
     generations: tuple[str, ...] = GENERATIONS
     since: tuple[int, ...] = ()  # The first TensorRT that offers it.
     converts: bool = False  # It changes a tensor's type, so it has no precision of its own.
 
 
-def with_remedy(reason: str, remedy: str) -> str:
-    return f"{reason}: {remedy}" if remedy else reason
+def with_remedy(reason: str, remedy: Remedy) -> str:
+    return f"{reason}: {remedy() if callable(remedy) else remedy}" if remedy else reason

@@ -1,12 +1,12 @@
-"""The quantities that the DLA's limits are about."""
+"""Functions that measure the properties of a layer that the DLA restricts, such as its kernel size."""
 
 import math
 from collections.abc import Callable
 
 import onnx_ir as ir
 
-from trtserve.graph.dla.layer import Layer, batch_axes, batch_size, is_resized_by_sizes, numbers_of, resize_scales
-from trtserve.graph.dla.limits import Reading
+from trtserve.graph.dla.layer import DlaLayer, batch_axes, batch_size, is_resized_by_sizes, resize_scales, values_of
+from trtserve.graph.dla.limits import MeasuredValue
 from trtserve.graph.shape_inference import dims
 from trtserve.graph.shape_inference.facts import Unknown, whole_numbers
 
@@ -17,8 +17,8 @@ _LONG_SIDES = (64, 96, 128)
 _SLOW_SQUARES = range(23, 33)
 _BANK_BYTES, _BANK_ENTRIES, _ATOM_BYTES, _ATOMS_PER_ENTRY = 32768, 256, 32, 4
 
-Measure = Callable[[Layer], Reading]
-Sides = Callable[[Layer], tuple[int, ...]]
+Measure = Callable[[DlaLayer], MeasuredValue]
+SizeMeasure = Callable[[DlaLayer], tuple[int, ...]]
 
 
 def attribute(name: str, default: int | None = None) -> Measure:
@@ -29,11 +29,11 @@ def computed(*inputs: int) -> Measure:
     return lambda layer: "computed in each run" if any(map(layer.is_computed, inputs)) else None
 
 
-def precision(layer: Layer) -> str:
+def precision(layer: DlaLayer) -> str:
     return layer.precision.upper()
 
 
-def other_data_type(layer: Layer) -> str | None:
+def other_data_type(layer: DlaLayer) -> str | None:
     tensors = layer.operands() + ([] if layer.site.node.op_type in _COMPARISONS else layer.results())
     return next((_type_name(fact.dtype) for fact in tensors if fact.dtype not in _DATA_TYPES), None)
 
@@ -42,7 +42,7 @@ def _type_name(dtype: int) -> str:
     return {"FLOAT": "FP32", "FLOAT16": "FP16"}.get(name := ir.DataType(dtype).name, name)
 
 
-def open_shape(layer: Layer) -> str | None:
+def dynamic_shape(layer: DlaLayer) -> str | None:
     for fact in (*layer.operands(), *layer.results()):
         if fact.shape is None:
             return "unknown"
@@ -51,23 +51,23 @@ def open_shape(layer: Layer) -> str | None:
     return None
 
 
-def _shapes(layer: Layer) -> list[list[int]]:
+def _shapes(layer: DlaLayer) -> list[list[int]]:
     return [whole_numbers(fact.shape or ()) for fact in (*layer.operands(), *layer.results())]
 
 
-def batch(layer: Layer) -> int:
+def batch(layer: DlaLayer) -> int:
     return max(map(batch_size, _shapes(layer)))
 
 
-def largest_dimension(layer: Layer) -> int:
+def largest_dimension(layer: DlaLayer) -> int:
     return max(size for shape in _shapes(layer) for size in shape[batch_axes(len(shape)) :])
 
 
-def rank(layer: Layer) -> int:
+def rank(layer: DlaLayer) -> int:
     return layer.site.rank()
 
 
-def input_count(layer: Layer) -> int | None:
+def input_count(layer: DlaLayer) -> int | None:
     count = len(layer.site.inputs)
     return count if count < 2 else None
 
@@ -75,28 +75,28 @@ def input_count(layer: Layer) -> int | None:
 # Convolution and pooling
 
 
-def spatial_axes(layer: Layer) -> int:
+def spatial_axes(layer: DlaLayer) -> int:
     return layer.site.rank() - 2
 
 
-def kernel(layer: Layer) -> tuple[int, ...]:
+def kernel(layer: DlaLayer) -> tuple[int, ...]:
     return tuple(layer.site.attribute("kernel_shape") or layer.shape(1)[2:])
 
 
-def strides(layer: Layer) -> tuple[int, ...]:
+def strides(layer: DlaLayer) -> tuple[int, ...]:
     return tuple(layer.site.attribute("strides") or [1] * len(kernel(layer)))
 
 
-def dilations(layer: Layer) -> tuple[int, ...]:
+def dilations(layer: DlaLayer) -> tuple[int, ...]:
     return tuple(layer.site.attribute("dilations") or [1] * len(kernel(layer)))
 
 
-def _spans(layer: Layer) -> list[int]:
+def _spans(layer: DlaLayer) -> list[int]:
     return [(size - 1) * dilation + 1 for size, dilation in zip(kernel(layer), dilations(layer), strict=True)]
 
 
-def padding(layer: Layer) -> tuple[int, ...]:
-    """Before each axis, then after each. `auto_pad` and `output_shape` imply it."""
+def padding(layer: DlaLayer) -> tuple[int, ...]:
+    """Return the padding before each axis, then after each, including what `auto_pad` or `output_shape` implies."""
     site, mode = layer.site, layer.site.attribute("auto_pad", "NOTSET")
     if not mode.startswith("SAME") and site.attribute("output_shape") is None:
         return tuple(site.attribute("pads") or [0] * 2 * len(kernel(layer)))
@@ -109,17 +109,17 @@ def padding(layer: Layer) -> tuple[int, ...]:
     return (*before, *(total - first for total, first in zip(totals, before, strict=True)))
 
 
-def output_padding(layer: Layer) -> tuple[int, ...]:
+def output_padding(layer: DlaLayer) -> tuple[int, ...]:
     return tuple(layer.site.attribute("output_padding", ()))
 
 
-def padding_beyond_kernel(layer: Layer) -> str | None:
+def padding_beyond_kernel(layer: DlaLayer) -> str | None:
     pairs = zip(padding(layer), kernel(layer) * 2, strict=True)
     return next((f"{pad} on a kernel of {size}" for pad, size in pairs if pad >= size), None)
 
 
-def buffer_banks(layer: Layer) -> int:
-    """What one kernel's weights and the rows of input under it take of the convolution buffer."""
+def buffer_banks(layer: DlaLayer) -> int:
+    """Count the convolution buffer banks needed for one kernel's weights and the input rows that it covers."""
     _, channels, _, width = layer.shape()
     column_bytes = channels * (1 if layer.precision == "int8" else 2)
     # NVIDIA first rounds the weights up to 128 bytes, which cannot change the count, as a bank is a multiple of that.
@@ -128,58 +128,58 @@ def buffer_banks(layer: Layer) -> int:
     return weight_banks + math.ceil(row_entries * _spans(layer)[0] / _BANK_ENTRIES)
 
 
-def unless_long_strip(sides: Sides) -> Measure:
+def unless_long_strip(sides: SizeMeasure) -> Measure:
     return lambda layer: None if min(found := sides(layer)) == 1 and max(found) in _LONG_SIDES else found
 
 
-def if_slow_square(sides: Sides) -> Measure:
+def if_slow_square(sides: SizeMeasure) -> Measure:
     return lambda layer: found if len(set(found := sides(layer))) == 1 and found[0] in _SLOW_SQUARES else None
 
 
-def padding_left_out(layer: Layer) -> Reading:
+def excluded_padding(layer: DlaLayer) -> MeasuredValue:
     return padding(layer) if any(padding(layer)) and not layer.site.attribute("count_include_pad", 0) else None
 
 
-def weight_rank(layer: Layer) -> int | None:
+def weight_rank(layer: DlaLayer) -> int | None:
     return None if layer.is_computed(1) else layer.site.rank(1)
 
 
 # Activations
 
 
-def _clip_bound(layer: Layer, index: int, name: str, default: float) -> float | str:
+def _clip_bound(layer: DlaLayer, index: int, name: str, default: float) -> float | str:
     if not layer.site.has(index):
         return float(layer.site.attribute(name, default))
     try:
-        return numbers_of(layer.site.node.inputs[index])[0]
+        return values_of(layer.site.node.inputs[index])[0]
     except Unknown:
         return "computed"
 
 
-def lower_bound(layer: Layer) -> Reading:
+def lower_bound(layer: DlaLayer) -> MeasuredValue:
     return _clip_bound(layer, 1, "min", -math.inf)
 
 
-def upper_bound(layer: Layer) -> Reading:
+def upper_bound(layer: DlaLayer) -> MeasuredValue:
     return _clip_bound(layer, 2, "max", math.inf)
 
 
-def _softmax_sizes(layer: Layer) -> tuple[int, int]:
-    """How many values it normalizes together, and how many such groups one sample has."""
+def _softmax_sizes(layer: DlaLayer) -> tuple[int, int]:
+    """Return the number of values normalized together, and the number of such groups in one sample."""
     shape, axis = layer.shape(), _softmax_axis(layer)
     length = shape[axis] if layer.site.opset >= 13 else math.prod(shape[axis:])
     return length, math.prod(shape[batch_axes(len(shape)) :]) // max(length, 1)
 
 
-def _softmax_axis(layer: Layer) -> int:
+def _softmax_axis(layer: DlaLayer) -> int:
     return layer.site.axis(-1 if layer.site.opset >= 13 else 1)
 
 
-def softmax_batch_axis(layer: Layer) -> int | None:
+def softmax_batch_axis(layer: DlaLayer) -> int | None:
     return axis if (axis := _softmax_axis(layer)) < batch_axes(layer.site.rank()) else None
 
 
-def repeated_softmax_length(layer: Layer) -> int | None:
+def repeated_softmax_length(layer: DlaLayer) -> int | None:
     length, groups = _softmax_sizes(layer)
     return length if groups > 1 else None
 
@@ -187,13 +187,13 @@ def repeated_softmax_length(layer: Layer) -> int | None:
 # Comparisons and casts
 
 
-def uncast_reader(layer: Layer) -> str | None:
+def non_cast_consumer(layer: DlaLayer) -> str | None:
     result = layer.site.node.outputs[0]
     others = [reader.op_type for reader in result.consumers() if reader.op_type != "Cast"]
     return "an output" if result.is_graph_output() else next(iter(others), None)
 
 
-def plain_conversion(layer: Layer) -> str | None:
+def unsupported_cast(layer: DlaLayer) -> str | None:
     source = layer.site.node.inputs[0]
     target = layer.site.attribute("to")
     producer = None if source is None else source.producer()
@@ -202,7 +202,7 @@ def plain_conversion(layer: Layer) -> str | None:
     return f"{_type_name(layer.site.fact(0).dtype)} to {_type_name(target)}"
 
 
-def dequantized_input(layer: Layer) -> str | None:
+def dequantized_input(layer: DlaLayer) -> str | None:
     for value in layer.site.node.inputs:
         if value is not None and (producer := value.producer()) and producer.op_type == "DequantizeLinear":
             return repr(producer.name)
@@ -212,23 +212,23 @@ def dequantized_input(layer: Layer) -> str | None:
 # Moving data
 
 
-def joined_axis(layer: Layer) -> str:
+def concat_axis(layer: DlaLayer) -> str:
     axis = layer.site.axis(1)
     from_end = layer.site.rank() - axis
     return CHANNEL_AXIS if from_end == 3 else f"axis {axis} of a {layer.site.rank()}-D tensor"
 
 
-def resize_sizes(layer: Layer) -> str | None:
+def resize_sizes(layer: DlaLayer) -> str | None:
     if is_resized_by_sizes(layer.site):
         return "output sizes"
     return "computed scales" if layer.is_computed(2 if layer.site.has(2) else 1) else None
 
 
-def batch_and_channel_scales(layer: Layer) -> Reading:
+def batch_and_channel_scales(layer: DlaLayer) -> MeasuredValue:
     return tuple(resize_scales(layer.site)[:2])
 
 
-def fractional_scales(layer: Layer) -> Reading:
+def fractional_scales(layer: DlaLayer) -> MeasuredValue:
     scales = tuple(resize_scales(layer.site)[2:])
     return None if all(float(scale).is_integer() for scale in scales) else scales
 
@@ -237,12 +237,12 @@ def spatial_scales(mode: str) -> Measure:
     return lambda layer: tuple(resize_scales(layer.site)[2:]) if _resize_mode(layer) == mode else None
 
 
-def _resize_mode(layer: Layer) -> str:
+def _resize_mode(layer: DlaLayer) -> str:
     return str(layer.site.attribute("mode", "nearest"))
 
 
-def sampling(layer: Layer) -> str:
-    """The mode, the coordinate transformation and, for nearest, the rounding."""
+def sampling(layer: DlaLayer) -> str:
+    """Return "MODE/COORDINATE_TRANSFORMATION", followed by "/ROUNDING" for nearest mode."""
     site, mode = layer.site, _resize_mode(layer)
     is_old = site.opset < 11
     coordinates = site.attribute("coordinate_transformation_mode", "asymmetric" if is_old else "half_pixel")
@@ -252,20 +252,20 @@ def sampling(layer: Layer) -> str:
     return "/".join((mode, coordinates, rounding) if mode == "nearest" else (mode, coordinates))
 
 
-def steps(layer: Layer) -> Reading:
+def steps(layer: DlaLayer) -> MeasuredValue:
     return tuple(whole_numbers([step for _, _, step in layer.site.slices().values()]))
 
 
-def changed_batch(layer: Layer) -> str | None:
+def changed_batch(layer: DlaLayer) -> str | None:
     before = layer.shape()[0]
     after = next((fact.shape[0] for fact in layer.results() if fact.shape and fact.shape[0] != before), before)
     return None if after == before else f"{before} to {after}"
 
 
-def ranks(layer: Layer) -> Reading:
+def ranks(layer: DlaLayer) -> MeasuredValue:
     return layer.site.rank(), len(layer.result_shape())
 
 
-def moved_batch(layer: Layer) -> Reading:
+def moved_batch(layer: DlaLayer) -> MeasuredValue:
     order = tuple(layer.site.attribute("perm") or reversed(range(layer.site.rank())))
     return order if order[0] != 0 else None

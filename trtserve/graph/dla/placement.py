@@ -1,5 +1,6 @@
-"""Predict, with no device, which nodes TensorRT puts on the DLA."""
+"""Predict which nodes TensorRT places on the DLA, and how they group into loadables, without needing a device."""
 
+from collections import defaultdict
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
@@ -7,22 +8,23 @@ import onnx_ir as ir
 
 from trtserve.core.text import dotted
 from trtserve.graph.dla import rules
-from trtserve.graph.dla.layer import BuildFacts, Layer
+from trtserve.graph.dla.layer import BuildFacts, DlaLayer, batch_size
 from trtserve.graph.dla.limits import GENERATIONS, with_remedy
-from trtserve.graph.dla.segments import Flow
 from trtserve.graph.shape_inference.facts import operator_of
+from trtserve.graph.shape_inference.inference import Inference
+from trtserve.graph.walk import values_read_by
 
 
 @dataclass(frozen=True)
 class Prediction:
-    reasons: dict[str, tuple[str, ...]]  # Why each node leaves the DLA; empty if it stays. Folded nodes are absent.
-    folded: frozenset[str]  # Nodes that compute only on constants or fixed shapes, and so run nowhere.
-    segments: int  # Loadables.
+    reasons: dict[str, tuple[str, ...]]  # By unfolded node: why the DLA cannot run it; empty if it can.
+    folded: frozenset[str]  # Nodes that are constant-folded, and so run on neither device.
+    segments: int  # The number of DLA loadables.
     crossings: int  # Tensors that pass between a node on the DLA and one on the GPU.
 
 
 def generation_of(capability: tuple[int, int]) -> str | None:
-    """The DLA of the chip with this compute capability. A module may still lack it, as Orin Nano does."""
+    """Return the DLA generation for a compute capability. Some modules, such as Orin Nano, still have no DLA."""
     return rules.GENERATION_BY_CAPABILITY.get(capability)
 
 
@@ -32,7 +34,7 @@ def predict(
     generation: str,
     tensorrt: tuple[int, ...] = rules.NEWEST_TENSORRT,
 ) -> Prediction:
-    """`model` must be prepared, with every fixed size pinned. A node that `precisions` lacks is in FP32."""
+    """Predict the placement of a prepared model with pinned shapes. A node missing from `precisions` is in FP32."""
     if generation not in GENERATIONS:
         raise ValueError(f"the DLA generation is {generation!r}, not one of {GENERATIONS}")
     facts = BuildFacts(model)
@@ -41,35 +43,37 @@ def predict(
     for node in model.graph:
         if node not in facts.folded:
             name = node.name or ""
-            layer = Layer(facts.site(node), precisions.get(name, "fp32"), facts, accepted)
-            reasons[name] = _objections(layer, generation, tensorrt)
+            layer = DlaLayer(facts.site(node), precisions.get(name, "fp32"), facts, accepted)
+            reasons[name] = _violations(layer, generation, tensorrt)
             if not reasons[name]:
                 accepted.add(node)
 
     folded = frozenset(node.name or "" for node in facts.folded)
-    flow = Flow(model, folded, facts)
-    segments = flow.segments(_on_dla(reasons))
-    # TensorRT gives the surplus to the GPU. Which loadables it keeps is not documented.
+    dataflow = _DataflowGraph(model, folded, facts)
+    segments = dataflow.segments(_on_dla(reasons))
+    # TensorRT moves loadables over the limit to the GPU. Which ones it keeps is not documented.
     for number, segment in enumerate(segments[rules.LOADABLES_PER_CORE :], rules.LOADABLES_PER_CORE + 1):
-        surplus = (
+        over_limit = (
             f"it would be in loadable {number} of {len(segments)}, and a DLA core holds {rules.LOADABLES_PER_CORE}: "
             "replace the layers that split the model"
         )
-        reasons.update({node.name or "": (surplus,) for node in segment})
-    return Prediction(reasons, folded, min(len(segments), rules.LOADABLES_PER_CORE), flow.crossings(_on_dla(reasons)))
+        reasons.update({node.name or "": (over_limit,) for node in segment})
+    return Prediction(
+        reasons, folded, min(len(segments), rules.LOADABLES_PER_CORE), dataflow.crossings(_on_dla(reasons))
+    )
 
 
 def count_segments(model: ir.Model, on_dla: Collection[str], folded: Collection[str]) -> tuple[int, int]:
-    """The loadables and the crossings of a given placement. The count may pass what a core holds."""
-    flow, names = Flow(model, folded, BuildFacts(model)), set(on_dla)
-    return len(flow.segments(names)), flow.crossings(names)
+    """Count the loadables and the DLA-GPU crossings of a placement. The count may exceed a core's limit."""
+    dataflow, names = _DataflowGraph(model, folded, BuildFacts(model)), set(on_dla)
+    return len(dataflow.segments(names)), dataflow.crossings(names)
 
 
 def _on_dla(reasons: Mapping[str, tuple[str, ...]]) -> set[str]:
-    return {name for name, objections in reasons.items() if not objections}
+    return {name for name, violations in reasons.items() if not violations}
 
 
-def _objections(layer: Layer, generation: str, tensorrt: tuple[int, ...]) -> tuple[str, ...]:
+def _violations(layer: DlaLayer, generation: str, tensorrt: tuple[int, ...]) -> tuple[str, ...]:
     operator = operator_of(layer.site.node)
     support, replacement = rules.OPERATORS.get(operator), rules.REPLACEMENTS.get(operator, "")
     if support is None:
@@ -80,5 +84,77 @@ def _objections(layer: Layer, generation: str, tensorrt: tuple[int, ...]) -> tup
         versions = f"from TensorRT {dotted(support.since)}, and this is {dotted(tensorrt)}"
         return (with_remedy(f"the DLA takes {operator} {versions}", replacement),)
     limits = (*support.limits, *rules.SHAPE_LIMITS, *(() if support.converts else rules.TYPE_LIMITS))
-    found = (limit.objection(layer) for limit in limits if limit.holds_on(generation, tensorrt))
-    return tuple(objection for objection in found if objection)
+    found = (limit.violation(layer) for limit in limits if limit.applies_to(generation, tensorrt))
+    return tuple(violation for violation in found if violation)
+
+
+class _DataflowGraph:
+    """The nodes that are not constant-folded, and the tensors that each reads from the others."""
+
+    def __init__(self, model: ir.Model, folded: Collection[str], facts: Inference) -> None:
+        self._facts = facts
+        self._reads: dict[ir.Node, list[tuple[ir.Value, ir.Node]]] = {}
+        skipped = set(folded)
+        for node in model.graph:
+            if node.name not in skipped:
+                made = ((value, value.producer()) for value in values_read_by(node))
+                self._reads[node] = [
+                    (value, producer) for value, producer in made if producer and producer in self._reads
+                ]
+
+    def crossings(self, on_dla: set[str]) -> int:
+        """Count the tensors that pass between the DLA and the GPU, other than the model's inputs and outputs."""
+        return len(
+            {
+                value
+                for node, reads in self._reads.items()
+                for value, producer in reads
+                if (producer.name in on_dla) != (node.name in on_dla)
+            }
+        )
+
+    def segments(self, on_dla: set[str]) -> list[list[ir.Node]]:
+        """Group the DLA's nodes into loadables: connected nodes with the same batch size, in graph order.
+
+        A loadable runs in one piece, so two nodes cannot share one if a path between them leaves it. A node's stage is
+        the most times that any path to it leaves a loadable, so nodes of one stage have no such path between them.
+        """
+        batches = {node: self._batch(node) for node in self._reads if node.name in on_dla}
+        parents = {node: node for node in self._reads}
+
+        def root_of(node: ir.Node) -> ir.Node:
+            while parents[node] is not node:
+                parents[node] = parents[parents[node]]
+                node = parents[node]
+            return node
+
+        def may_join(producer: ir.Node, node: ir.Node) -> bool:
+            return producer in batches and node in batches and batches[producer] == batches[node]
+
+        stages: dict[ir.Node, int] = {}
+        for node, reads in self._reads.items():
+            entries = (
+                stages[producer] + (producer in batches and not may_join(producer, node)) for _, producer in reads
+            )
+            stages[node] = max(entries, default=0)
+            for _, producer in reads:
+                if may_join(producer, node) and stages[producer] == stages[node]:
+                    parents[root_of(producer)] = root_of(node)
+
+        # A group whose only consumer is one later group can be delayed and merged into it.
+        readers: dict[ir.Node, set[ir.Node]] = defaultdict(set)
+        for node, reads in self._reads.items():
+            for _, producer in reads:
+                if root_of(producer) is not root_of(node):
+                    readers[root_of(producer)].add(root_of(node))
+        for group, (reader, *others) in readers.items():
+            if not others and may_join(group, reader):
+                parents[group] = reader
+
+        groups: dict[ir.Node, list[ir.Node]] = defaultdict(list)
+        for node in batches:
+            groups[root_of(node)].append(node)
+        return list(groups.values())
+
+    def _batch(self, node: ir.Node) -> int:
+        return batch_size([size if isinstance(size, int) else 1 for size in self._facts[node.outputs[0]].shape or ()])

@@ -1,37 +1,50 @@
-"""The DLA's limits. They predict: only a build on the device decides.
+"""The table of the DLA's operators and limits. It is a prediction: only a build on the device is certain.
 
-Left out, because a graph does not show them: INT8 pooling, Concat and elementwise layers need equal ranges.
+One limit is missing, since a graph does not show it: INT8 pooling, Concat and elementwise layers need equal ranges.
 """
 
+from trtserve.core.option_names import option
 from trtserve.graph.dla import measures as m
-from trtserve.graph.dla.limits import Between, Limit, OneOf, Only, Source, Support
+from trtserve.graph.dla.limits import Between, Limit, OneOf, Only, OperatorSupport, Remedy, RuleSource
 
 NEWEST_TENSORRT = (11, 4, 1)
 LOADABLES_PER_CORE = 16
 MAX_BATCH = 4096
-MANY_SEGMENTS = 2  # More than this draws a warning.
+MANY_SEGMENTS = 2  # A build with more loadables than this gets a warning.
 GENERATION_BY_CAPABILITY = {(7, 2): "xavier", (8, 7): "orin"}
 
-_HEADER, _GUIDE, _OPERATORS, _ASSUMED = Source.HEADER, Source.GUIDE, Source.OPERATORS, Source.ASSUMED
+_HEADER, _GUIDE, _OPERATORS, _ASSUMED = RuleSource.HEADER, RuleSource.GUIDE, RuleSource.OPERATORS, RuleSource.ASSUMED
 _ORIN = ("orin",)
 _MORE_OPERATORS = (8, 6, 12)  # Later than the 8.6.2 of JetPack 6.0.
 _STRONGLY_TYPED = (11, 4)
-_PER_TENSOR = "build the float model with --int8, which gives the DLA a range for each tensor"
+
+
+def _per_tensor() -> str:
+    return f"build the float model with {option('int8', True)}, which gives the DLA a range for each tensor"
+
+
+def _fix_shapes() -> str:
+    return f"fix every input with {option('shapes')}"
+
+
+def _lower_precision() -> str:
+    return f"use {option('fp16', True)}, {option('int8', True)} or {option('layer_precision')}"
+
 
 SHAPE_LIMITS = (
-    Limit("a tensor's shape is {}", m.open_shape, Only("fixed shapes"), _GUIDE, "fix every input with --shapes"),
+    Limit("a tensor's shape is {}", m.dynamic_shape, Only("fixed shapes"), _GUIDE, _fix_shapes),
     Limit("its batch is {}", m.batch, Between(1, MAX_BATCH), _GUIDE, "use a smaller batch"),
     Limit("a tensor has a dimension of {}", m.largest_dimension, Between(1, 8192), _GUIDE, "split the layer"),
 )
 TYPE_LIMITS = (
-    Limit("it is planned in {}", m.precision, OneOf("FP16", "INT8"), _GUIDE, "use --fp16, --int8 or --layer-precision"),
+    Limit("it is planned in {}", m.precision, OneOf("FP16", "INT8"), _GUIDE, _lower_precision),
     Limit("it works on {} values", m.other_data_type, Only("FP16 and INT8"), _GUIDE),
     Limit(
         "it reads the DequantizeLinear {}",
         m.dequantized_input,
         Only("graphs without Q/DQ before TensorRT 11.4.1"),
         _OPERATORS,
-        _PER_TENSOR,
+        _per_tensor,
         lifted_in=_STRONGLY_TYPED,
     ),
 )
@@ -41,7 +54,7 @@ _FOUR_AXES = Limit("its input's rank is {}", m.rank, OneOf(4), _HEADER)
 _CONSTANT_WEIGHTS = Limit("its weights are {}", m.computed(1, 2, 3, 4), Only("constant ones"), _OPERATORS)
 _SAME_BATCH = Limit("it changes the batch from {}", m.changed_batch, Only("an unchanged batch"), _HEADER)
 
-# SHAPE_LIMITS holds the channels, and so the groups, to 8192.
+# SHAPE_LIMITS already limits the channels, and so the groups, to 8192.
 _CONVOLUTION = (
     _TWO_SPATIAL_AXES,
     _CONSTANT_WEIGHTS,
@@ -83,9 +96,9 @@ _POOLING = (
     Limit("its padding is {}", m.padding, Between(0, 7), _HEADER),
     Limit("its dilation is {}", m.dilations, OneOf(1), _HEADER),
 )
-_COUNTS_PADDING = Limit(
+_INCLUDES_PADDING = Limit(
     "it leaves its padding of {} out of the average",
-    m.padding_left_out,
+    m.excluded_padding,
     Only("averages that count it"),
     _HEADER,
     "train and export with count_include_pad=1",
@@ -97,17 +110,17 @@ _CLIP = (
 )
 _COMPARISON = (
     Limit("it compares in {}", m.precision, OneOf("INT8"), _GUIDE),
-    Limit("its result goes to {}", m.uncast_reader, Only("a comparison that is cast at once"), _GUIDE),
+    Limit("its result goes to {}", m.non_cast_consumer, Only("a comparison that is cast at once"), _GUIDE),
 )
 _CAST = Limit(
     "it converts {}",
-    m.plain_conversion,
+    m.unsupported_cast,
     Only("the Cast after one of its own comparisons"),
     _GUIDE,
-    "keep both sides in one type, or let the GPU convert with --allow-gpu-fallback",
+    lambda: f"keep both sides in one type, or let the GPU convert with {option('allow_gpu_fallback', True)}",
 )
 _CONCAT = (
-    Limit("it joins along {}", m.joined_axis, OneOf(m.CHANNEL_AXIS), _HEADER, "that is the third from the end"),
+    Limit("it joins along {}", m.concat_axis, OneOf(m.CHANNEL_AXIS), _HEADER, "that is the third from the end"),
     Limit("it has {} input", m.input_count, Only("two or more"), _GUIDE, "remove the node"),
 )
 _SAMPLINGS = OneOf(
@@ -145,38 +158,39 @@ _TRANSPOSE = (
     Limit("it orders the axes as {}", m.moved_batch, Only("orders that keep the batch first"), _ASSUMED),
 )
 
-OPERATORS: dict[str, Support] = {
-    "Conv": Support(_OPERATORS, _CONVOLUTION),
-    **dict.fromkeys(("Gemm", "MatMul"), Support(_OPERATORS, _PRODUCT)),
-    "ConvTranspose": Support(_OPERATORS, _DECONVOLUTION),
-    "MaxPool": Support(_OPERATORS, _POOLING),
-    "AveragePool": Support(_OPERATORS, (*_POOLING, _COUNTS_PADDING)),
-    **dict.fromkeys(("Abs", "Add", "LeakyRelu", "Max", "Mul", "Relu", "Sub", "Sum"), Support(_OPERATORS)),
-    **dict.fromkeys(("Sigmoid", "Tanh"), Support(_GUIDE)),  # In INT8 they stay on the DLA, and compute in FP16.
-    "Min": Support(_HEADER),  # The operator list denies it; the header and the current guide have it.
+OPERATORS: dict[str, OperatorSupport] = {
+    "Conv": OperatorSupport(_OPERATORS, _CONVOLUTION),
+    **dict.fromkeys(("Gemm", "MatMul"), OperatorSupport(_OPERATORS, _PRODUCT)),
+    "ConvTranspose": OperatorSupport(_OPERATORS, _DECONVOLUTION),
+    "MaxPool": OperatorSupport(_OPERATORS, _POOLING),
+    "AveragePool": OperatorSupport(_OPERATORS, (*_POOLING, _INCLUDES_PADDING)),
+    **dict.fromkeys(("Abs", "Add", "LeakyRelu", "Max", "Mul", "Relu", "Sub", "Sum"), OperatorSupport(_OPERATORS)),
+    **dict.fromkeys(("Sigmoid", "Tanh"), OperatorSupport(_GUIDE)),  # In INT8 they stay on the DLA, and compute in FP16.
+    "Min": OperatorSupport(_HEADER),  # NVIDIA's operator list omits it, but the header and the current guide have it.
     **dict.fromkeys(
-        ("Atanh", "Cos", "Div", "GlobalMaxPool", "Pow", "Sin"), Support(_OPERATORS, (), _ORIN, _MORE_OPERATORS)
+        ("Atanh", "Cos", "Div", "GlobalMaxPool", "Pow", "Sin"), OperatorSupport(_OPERATORS, (), _ORIN, _MORE_OPERATORS)
     ),
-    "Clip": Support(_OPERATORS, _CLIP),
-    **dict.fromkeys(("BatchNormalization", "PRelu"), Support(_OPERATORS, (_CONSTANT_WEIGHTS,))),
-    "LRN": Support(_OPERATORS, (Limit("its window is {}", m.attribute("size"), OneOf(3, 5, 7, 9), _HEADER),)),
-    "Equal": Support(_OPERATORS, _COMPARISON),
-    **dict.fromkeys(("Greater", "Less"), Support(_OPERATORS, _COMPARISON, _ORIN, _MORE_OPERATORS)),
-    "Cast": Support(_GUIDE, (_CAST,), converts=True),
+    "Clip": OperatorSupport(_OPERATORS, _CLIP),
+    **dict.fromkeys(("BatchNormalization", "PRelu"), OperatorSupport(_OPERATORS, (_CONSTANT_WEIGHTS,))),
+    "LRN": OperatorSupport(_OPERATORS, (Limit("its window is {}", m.attribute("size"), OneOf(3, 5, 7, 9), _HEADER),)),
+    "Equal": OperatorSupport(_OPERATORS, _COMPARISON),
+    **dict.fromkeys(("Greater", "Less"), OperatorSupport(_OPERATORS, _COMPARISON, _ORIN, _MORE_OPERATORS)),
+    "Cast": OperatorSupport(_GUIDE, (_CAST,), converts=True),
     **dict.fromkeys(
-        ("QuantizeLinear", "DequantizeLinear"), Support(Source.STRONG_TYPING, (), _ORIN, _STRONGLY_TYPED, converts=True)
+        ("QuantizeLinear", "DequantizeLinear"),
+        OperatorSupport(RuleSource.STRONG_TYPING, (), _ORIN, _STRONGLY_TYPED, converts=True),
     ),
-    "Concat": Support(_OPERATORS, _CONCAT),
-    **dict.fromkeys(("Resize", "Upsample"), Support(_OPERATORS, _RESIZE)),
-    "Softmax": Support(_HEADER, _SOFTMAX, _ORIN),
-    "Slice": Support(_OPERATORS, (*_SPLIT, Limit("its steps are {}", m.steps, OneOf(1), _HEADER))),
-    "Split": Support(_OPERATORS, _SPLIT),
-    "Reshape": Support(_OPERATORS, _RESHAPE),
-    "Transpose": Support(_OPERATORS, _TRANSPOSE),
+    "Concat": OperatorSupport(_OPERATORS, _CONCAT),
+    **dict.fromkeys(("Resize", "Upsample"), OperatorSupport(_OPERATORS, _RESIZE)),
+    "Softmax": OperatorSupport(_HEADER, _SOFTMAX, _ORIN),
+    "Slice": OperatorSupport(_OPERATORS, (*_SPLIT, Limit("its steps are {}", m.steps, OneOf(1), _HEADER))),
+    "Split": OperatorSupport(_OPERATORS, _SPLIT),
+    "Reshape": OperatorSupport(_OPERATORS, _RESHAPE),
+    "Transpose": OperatorSupport(_OPERATORS, _TRANSPOSE),
 }
 
-# For an operator that the DLA lacks.
-REPLACEMENTS = {
+# Workarounds for operators that the DLA lacks.
+REPLACEMENTS: dict[str, Remedy] = {
     **dict.fromkeys(("GlobalAveragePool", "ReduceMean"), "use AveragePool, with windows of up to 8"),
     "GlobalMaxPool": "use MaxPool, with windows of up to 8",
     **dict.fromkeys(("Flatten", "Squeeze", "Unsqueeze"), "keep tensors 4-D, with a 1x1 Conv for a dense layer"),
@@ -190,5 +204,5 @@ REPLACEMENTS = {
     "Div": "multiply by the reciprocal, if the divisor is constant",
     "Neg": "multiply by -1",
     "Softmax": "apply it after the model, if it is the last layer",
-    **dict.fromkeys(("QuantizeLinear", "DequantizeLinear"), _PER_TENSOR),
+    **dict.fromkeys(("QuantizeLinear", "DequantizeLinear"), _per_tensor),
 }

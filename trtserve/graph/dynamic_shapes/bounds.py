@@ -1,6 +1,7 @@
-"""TensorRT needs an upper bound on every size. Where the user gave none, ask: never assume one."""
+"""Find the inputs that lack the upper bound that TensorRT needs, and tell the user which options to give."""
 
 from trtserve.core.info import EngineInfo
+from trtserve.core.option_names import option
 from trtserve.core.shapes import OPEN, format_shapes
 from trtserve.core.tensors import TensorSpec
 
@@ -11,7 +12,7 @@ def unbounded_inputs(info: EngineInfo) -> list[TensorSpec]:
 
 
 def how_to_bound(info: EngineInfo) -> str:
-    """The options to give. An input is left out if it takes its sizes from axes of the same name in another."""
+    """Return advice on the shape options. It omits inputs whose dynamic axes share their names with another input's."""
     specs, named = [], set[str]()
     for spec in unbounded_inputs(info):
         labels = {label for label, size in zip(spec.dim_names, spec.shape or (), strict=False) if size == OPEN}
@@ -28,6 +29,7 @@ def how_to_bound(info: EngineInfo) -> str:
         return format_shapes(shapes)
 
     return (
-        f"give --opt-shapes {spelled('opt')} --max-shapes {spelled('max')} with a number for each name, "
-        f"or --shapes {spelled('opt')} for one fixed shape"
+        f"give {option('opt_shapes', spelled('opt'))} {option('max_shapes', spelled('max'))} with a number for each "
+        "name: the typical size in the first option and the largest in the second. "
+        f"For one fixed shape, give {option('shapes', spelled('opt'))} instead"
     )

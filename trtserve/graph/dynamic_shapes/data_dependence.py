@@ -1,4 +1,4 @@
-"""How a run depends on the values of its inputs, and not only on their shapes."""
+"""Find how a run depends on its inputs' values: data-dependent work, and inputs that index tables."""
 
 import onnx_ir as ir
 
@@ -9,27 +9,27 @@ from trtserve.graph.walk import subgraphs_of
 
 
 def is_steady(graph: ir.Graph, facts: Inference) -> bool:
-    """Not with a loop or a branch, with strings, or with any tensor whose size comes from data or is unknown."""
+    """Whether a run's work depends only on the input shapes: no control flow, strings, or data-dependent shapes."""
     for node in graph:
         if subgraphs_of(node):
             return False
         for fact in (facts[value] for value in (*node.inputs, *node.outputs) if value is not None and value.name):
-            if fact.shape is None or fact.dtype == ir.DataType.STRING or any(map(dims.is_unforeseen, fact.shape)):
+            if fact.shape is None or fact.dtype == ir.DataType.STRING or any(map(dims.is_data_dependent, fact.shape)):
                 return False
     return True
 
 
-_WIDE = (ir.DataType.INT32, ir.DataType.INT64)
+_INDEX_TYPES = (ir.DataType.INT32, ir.DataType.INT64)
 _REARRANGING = (*KEEPS_EVERY_ELEMENT, "Gather", "GatherElements", "Slice", "Split")
-_TAKING_ANY = ("Equal", "Greater", "Less", "Shape", "Size")
-_FUSED_TABLES = {0: 2, 1: 4}  # Of an EmbedLayerNormalization: the table's operand, by that of its indices.
+_ACCEPT_ANY_VALUE = ("Equal", "Greater", "Less", "Shape", "Size")
+_FUSED_TABLES = {0: 2, 1: 4}  # EmbedLayerNormalization's inputs: from each index input to its table.
 
 
 def index_limits(graph: ir.Graph, facts: Inference) -> dict[str, int]:
-    """By input, the rows of the smallest table that it indexes. Absent where anything else depends on its values."""
+    """Return, by input, the size of the smallest table that it indexes, unless its values also have other uses."""
     limits = {}
     for value in graph.inputs:
-        if value.dtype in _WIDE:
+        if value.dtype in _INDEX_TYPES:
             sizes = _table_sizes(value, facts, _REARRANGING)
             known = [size for size in sizes if size]
             if known and (len(known) == len(sizes) or min(known) == 1):
@@ -38,8 +38,8 @@ def index_limits(graph: ir.Graph, facts: Inference) -> dict[str, int]:
 
 
 def binding_limits(model: ir.Model) -> dict[str, int]:
-    """By input, the rows of the smallest table that every one of its values indexes. A value past that is an error."""
-    if not (inputs := [value for value in model.graph.inputs if value.dtype in _WIDE]):
+    """Return, by input, the size of the smallest table that all its values index. Larger values are invalid."""
+    if not (inputs := [value for value in model.graph.inputs if value.dtype in _INDEX_TYPES]):
         return {}
     facts = Inference(model)
     sizes = {value.name or "": list(filter(None, _table_sizes(value, facts, KEEPS_EVERY_ELEMENT))) for value in inputs}
@@ -47,21 +47,21 @@ def binding_limits(model: ir.Model) -> dict[str, int]:
 
 
 def _table_sizes(start: ir.Value, facts: Inference, followed: tuple[str, ...]) -> list[int | None]:
-    """Of the tables that it reaches through the `followed` operators. None stands for a use that is not understood."""
+    """Return the sizes of the tables that `start` indexes via the `followed` operators, and None for any other use."""
     sizes: list[int | None] = []
     seen, waiting = {start}, [start]
     while waiting:
         for node, operand in waiting.pop().uses():
             op = node.op_type if node.graph is start.graph else ""
-            is_wide_cast = op == "Cast" and node.attributes["to"].value in _WIDE
-            if op == "Concat" or (operand == 0 and (op in followed or is_wide_cast)):
+            is_index_cast = op == "Cast" and node.attributes["to"].value in _INDEX_TYPES
+            if op == "Concat" or (operand == 0 and (op in followed or is_index_cast)):
                 waiting += set(node.outputs) - seen
                 seen.update(node.outputs)
             elif op in ("Gather", "GatherElements") and operand == 1:
                 sizes.append(_size(node.inputs[0], node.attributes.get_int("axis") or 0, facts))
             elif op == "EmbedLayerNormalization" and operand in _FUSED_TABLES:
                 sizes.append(_size(node.inputs[_FUSED_TABLES[operand]], 0, facts))
-            elif op not in _TAKING_ANY:
+            elif op not in _ACCEPT_ANY_VALUE:
                 sizes.append(None)
     return sizes
 

@@ -1,4 +1,4 @@
-"""Find a batch that an export fixed at 1 inside the graph, although its input's first axis can vary."""
+"""Detect a graph that hard-codes a batch size of 1, although its input declares a dynamic batch."""
 
 import re
 
@@ -13,7 +13,7 @@ from trtserve.graph.shape_inference.inference import Inference
 from trtserve.graph.walk import values_read_by
 
 _IMAGE_RANK = 4
-_FOLDING = ("Flatten", "Reshape", "Unsqueeze")
+_RESHAPING = ("Flatten", "Reshape", "Unsqueeze")
 _NOT_A_BATCH = re.compile("^t$|time|frame|seq|tile|patch|crop|view", re.IGNORECASE)
 
 
@@ -22,26 +22,26 @@ def has_batch_axis(spec: TensorSpec) -> bool:
     return "batch" in name.lower() or (len(spec.dim_names) >= _IMAGE_RANK and not _NOT_A_BATCH.search(name))
 
 
-def folding_node(prepared: PreparedGraph) -> str | None:
-    """One that moves the batch behind a first size of 1, where nothing undoes that before an output."""
+def batch_flattening_node(prepared: PreparedGraph) -> str | None:
+    """Return the source node that reshapes the batch into a first dimension of 1, if that reaches an output."""
     graph = prepared.model.graph
     facts = Inference(prepared.model, batch_shapes(graph))
-    joined: dict[ir.Value, ir.Node] = {}  # The samples share an axis with something else.
-    moved: dict[ir.Value, ir.Node] = {}  # They still have an axis of their own, as in a sequence-first tensor.
+    joined: dict[ir.Value, ir.Node] = {}  # Tensors whose batch is merged with another axis, and the cause.
+    moved: dict[ir.Value, ir.Node] = {}  # Tensors whose batch is a later axis, as in a sequence-first layout.
     for node in (each for each in graph if each.op_type not in READS_ONLY_SIZES):
         read = values_read_by(node)
         for value in node.outputs:
             shape = facts[value].shape or ()
             if any(map(dims.mentions_batch, shape[:1])):
                 continue
-            starts = node.op_type in _FOLDING and shape[:1] == (1,) and any(map(dims.mentions_batch, shape))
+            starts = node.op_type in _RESHAPING and shape[:1] == (1,) and any(map(dims.mentions_batch, shape))
             causes = moved if dims.BATCH in shape else joined
             if (cause := next((causes[each] for each in read if each in causes), node if starts else None)) is not None:
                 causes[value] = cause
     for value, declared in zip(graph.outputs, prepared.source.outputs, strict=True):
-        # An export that meant the batch to be a later axis declares that one as dynamic.
+        # An export that intends the batch to be a later axis declares that axis as dynamic.
         sizes = list(declared.shape or ())
-        is_meant = not sizes or (sizes[0] == 1 and not all(isinstance(size, int) for size in sizes))
-        if (cause := joined.get(value, None if is_meant else moved.get(value))) is not None:
+        is_intended = not sizes or (sizes[0] == 1 and not all(isinstance(size, int) for size in sizes))
+        if (cause := joined.get(value, None if is_intended else moved.get(value))) is not None:
             return prepared.origins()[cause]
     return None

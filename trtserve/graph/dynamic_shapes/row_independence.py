@@ -1,10 +1,10 @@
-"""Prove that a graph treats the rows of a batch independently, or name the node that prevents it.
+"""Prove that a graph computes each row of a batch independently, which dynamic batching needs.
 
 Each tensor is one of three kinds:
 - shared: the same whatever the rows hold and however many there are, like a weight;
 - sizes: a list of sizes that includes the batch size, which may only be used to give a tensor its shape;
 - rows: each row of the batch owns a known part of it, computed from that row alone.
-A node that would make anything else stops the proof. So a refusal may be too careful, but a pass is safe.
+Any other result ends the proof and names its node. The check may reject a safe graph, but never accepts an unsafe one.
 """
 
 from collections.abc import Sequence
@@ -14,7 +14,7 @@ import onnx_ir as ir
 
 from trtserve.core.info import Batching
 from trtserve.graph.dynamic_shapes.row_rules import KNOWN_TO_MIX, ROW_RULES, AxisMap
-from trtserve.graph.operators import RANDOM, RECURRENT
+from trtserve.graph.operators import RANDOM, READS_ONLY_SIZES, RECURRENT
 from trtserve.graph.passes.prepare import PreparedGraph
 from trtserve.graph.shape_inference import dims
 from trtserve.graph.shape_inference.dims import Dim, Dims
@@ -23,26 +23,26 @@ from trtserve.graph.shape_inference.inference import RULE_FAILURES, Inference
 from trtserve.graph.walk import subgraphs_of, values_read_by
 
 _RESHAPES = ("Reshape", "Flatten", "Squeeze", "Unsqueeze")
-# The inputs through which an operator may be told the batch size.
+# The shape inputs through which an operator may receive the batch size.
 _SHAPE_INPUTS = {"Reshape": (1,), "Expand": (1,), "Tile": (1,), "ConstantOfShape": (0,), "Resize": (3,), "Slice": (2,)}
-_MIXES = "combines or reorders values along the batch axis"
-_COUNTS = "makes its result depend on the batch size"
+_MIXES_ROWS = "combines or reorders values along the batch axis"
+_USES_BATCH_SIZE = "makes its result depend on the batch size"
 
 
 @dataclass(frozen=True)
-class _Rows:
-    """Along `axis`, the tensor is laid out as [outer, batch, rest]."""
+class _BatchLayout:
+    """Where a tensor holds the batch: along `axis`, it is laid out as [outer, batch, rest]."""
 
     axis: int
     outer: Dim = 1
 
 
-class _Blocked(Exception):
-    pass
+class _RowsNotIndependent(Exception):
+    """Raised with the reason why a node's rows cannot be proved independent."""
 
 
 def batch_shapes(graph: ir.Graph) -> dict[str, Dims]:
-    """Input shapes in which each open first axis is the batch, and axes that are named alike are equal."""
+    """Return symbolic input shapes: each dynamic first axis is the batch, and axes with the same name are equal."""
     shapes = {value.name or "": list(value.shape) for value in graph.inputs if value.shape is not None}
     symbols: dict[object, Dim] = {}
 
@@ -63,7 +63,7 @@ def batch_shapes(graph: ir.Graph) -> dict[str, Dims]:
 
 
 def check_rows(prepared: PreparedGraph, facts: Inference) -> Batching:
-    """`facts` must come from `batch_shapes`."""
+    """Decide whether requests can be batched. `facts` must have been inferred from `batch_shapes`."""
     graph = prepared.model.graph
     if not graph.inputs:
         return Batching(False, "the model has no input")
@@ -78,16 +78,16 @@ def check_rows(prepared: PreparedGraph, facts: Inference) -> Batching:
         origin = prepared.origins()[node]
         return Batching(False, f"node {origin!r} ({node.op_type}) {reason}", origin)
 
-    proof = _Proof(facts, dict.fromkeys(graph.inputs, _Rows(0)))
+    tracker = _RowTracker(facts, dict.fromkeys(graph.inputs, _BatchLayout(0)))
     for node in graph:
         try:
-            proof.visit(node)
-        except _Blocked as reason:
+            tracker.visit(node)
+        except _RowsNotIndependent as reason:
             return blocked(node, str(reason))
         except RULE_FAILURES:
             return blocked(node, "has shapes or settings that the batch axis cannot be followed through")
     for value in graph.outputs:
-        if proof.rows.get(value) != _Rows(0) or (facts[value].shape or ())[:1] != (dims.BATCH,):
+        if tracker.rows.get(value) != _BatchLayout(0) or (facts[value].shape or ())[:1] != (dims.BATCH,):
             problem = f"output {value.name!r}, whose first axis is not one entry for each row"
             producer = value.producer()
             return blocked(producer, f"produces {problem}") if producer else Batching(False, f"it has {problem}")
@@ -95,14 +95,14 @@ def check_rows(prepared: PreparedGraph, facts: Inference) -> Batching:
 
 
 @dataclass
-class _Proof:
+class _RowTracker:
     facts: Inference
-    rows: dict[ir.Value, _Rows]
+    rows: dict[ir.Value, _BatchLayout]
 
     def visit(self, node: ir.Node) -> None:
         operator, site = operator_of(node), self.facts.site(node)
         if _is_random(site):
-            raise _Blocked("draws random numbers, which merged requests would share or shift")
+            raise _RowsNotIndependent("draws random numbers, which merged requests would share or shift")
         read = values_read_by(node)
         if operator == "CastLike":  # It takes only the type from its second input.
             if read[0] in self.rows:
@@ -112,14 +112,14 @@ class _Proof:
         has_rows, has_sizes = any(value in self.rows for value in read), any(map(self._holds_batch_size, read))
         if not has_rows and not has_sizes:
             return
-        # Arithmetic on sizes: the result's elements tell whether it still holds the batch size.
-        if self.facts[node.outputs[0]].elements is not None and (not has_rows or operator in ("Shape", "Size")):
+        # Shape arithmetic: the tracked elements show whether the result still holds the batch size.
+        if self.facts[node.outputs[0]].elements is not None and (not has_rows or operator in READS_ONLY_SIZES):
             return
         if operator in KNOWN_TO_MIX and has_rows:
-            raise _Blocked(KNOWN_TO_MIX[operator])
-        told = [index for index, value in enumerate(node.inputs) if value and self._holds_batch_size(value)]
-        if has_sizes and not (told and set(told) <= set(_SHAPE_INPUTS.get(operator, ()))):
-            raise _Blocked(_COUNTS)
+            raise _RowsNotIndependent(KNOWN_TO_MIX[operator])
+        size_inputs = [index for index, value in enumerate(node.inputs) if value and self._holds_batch_size(value)]
+        if has_sizes and not (size_inputs and set(size_inputs) <= set(_SHAPE_INPUTS.get(operator, ()))):
+            raise _RowsNotIndependent(_USES_BATCH_SIZE)
         results = self._follow(site, operator) if has_rows else [self._replicated(site, operator)]
         for value, rows in zip(node.outputs, results, strict=False):
             if value.name:
@@ -136,76 +136,76 @@ class _Proof:
             raise Unknown
         return shape
 
-    def _follow(self, site: Site, operator: str) -> list[_Rows]:
+    def _follow(self, site: Site, operator: str) -> list[_BatchLayout]:
         node = site.node
         if operator in _RESHAPES:
             return [self._reshaped(site, operator)]
         if operator in RECURRENT:
             return self._recurrent(site)
         if operator not in ROW_RULES:
-            raise _Blocked("is an operator that trtserve cannot show to keep rows apart")
+            raise _RowsNotIndependent("is an operator for which trtserve cannot prove that rows stay independent")
         result = self._shape(node.outputs[0])
         rows, size = self._aligned(site, ROW_RULES[operator](site, len(result)))
         if result[rows.axis] != size:
-            raise _Blocked(_MIXES)
+            raise _RowsNotIndependent(_MIXES_ROWS)
         return [rows] * len(node.outputs)
 
-    def _aligned(self, site: Site, maps: dict[int, AxisMap]) -> tuple[_Rows, Dim]:
-        """Where the inputs' rows land in the output, which must be the same place for all, and that axis' size."""
-        landed = set()
+    def _aligned(self, site: Site, maps: dict[int, AxisMap]) -> tuple[_BatchLayout, Dim]:
+        """Return the batch's layout in the output, on which all inputs must agree, and the size of its axis."""
+        layouts = set()
         for index, value in enumerate(site.node.inputs):
             if value is not None and (rows := self.rows.get(value)):
                 axis = maps[index][rows.axis] if index in maps else None
                 if axis is None:
-                    raise _Blocked(_MIXES)
-                landed.add((_Rows(axis, rows.outer), site.shape(index)[rows.axis]))
-        if len(landed) != 1:
-            raise _Blocked("pairs each row with other rows")
-        rows, size = landed.pop()
+                    raise _RowsNotIndependent(_MIXES_ROWS)
+                layouts.add((_BatchLayout(axis, rows.outer), site.shape(index)[rows.axis]))
+        if len(layouts) != 1:
+            raise _RowsNotIndependent("pairs each row with other rows")
+        rows, size = layouts.pop()
         for index, axes in maps.items():
             shared = site.has(index) and site.node.inputs[index] not in self.rows
             if shared and rows.axis in axes and site.shape(index)[axes.index(rows.axis)] != 1:
-                raise _Blocked("treats each position in the batch differently")
+                raise _RowsNotIndependent("treats each position in the batch differently")
         return rows, size
 
-    def _reshaped(self, site: Site, operator: str) -> _Rows:
-        """Elements keep their order, so rows stay apart if as many elements come before the batch as did."""
+    def _reshaped(self, site: Site, operator: str) -> _BatchLayout:
+        """Follow a reshape. It keeps the element order, so the count of elements before the batch must not change."""
         source = site.node.inputs[0]
         if source not in self.rows or any(value in self.rows for value in site.node.inputs[1:]):
-            raise _Blocked("takes its shape from the data")
+            raise _RowsNotIndependent("takes its shape from the data")
         if operator == "Squeeze" and not site.axes(1):
-            raise _Blocked("drops the batch axis when there is one row")
+            raise _RowsNotIndependent("drops the batch axis when there is one row")
         rows, result = self.rows[source], self._shape(site.node.outputs[0])
         axis = _batch_axis(result)
         before = dims.multiply(dims.product(site.shape()[: rows.axis]), rows.outer)
         outer = dims.divide_exactly(before, dims.product(result[:axis]))
         if outer is None:
-            raise _Blocked(_MIXES)
-        return _Rows(axis, outer)
+            raise _RowsNotIndependent(_MIXES_ROWS)
+        return _BatchLayout(axis, outer)
 
-    def _recurrent(self, site: Site) -> list[_Rows]:
+    def _recurrent(self, site: Site) -> list[_BatchLayout]:
         batch_first = site.attribute("layout", 0)
         state = [0, None, None] if batch_first else [None, 0, None]
         rows, _ = self._aligned(site, {0: state, 4: [0], 5: state, 6: state})
         axes = (0, 0, 0) if batch_first else (2, 1, 1)
-        return [_Rows(axis, rows.outer) for axis in axes]
+        return [_BatchLayout(axis, rows.outer) for axis in axes]
 
-    def _replicated(self, site: Site, operator: str) -> _Rows:
-        """A shared tensor that is repeated once for each row."""
+    def _replicated(self, site: Site, operator: str) -> _BatchLayout:
+        """Return the layout of a shared tensor that is repeated once for each row."""
         if operator not in ("Expand", "Tile", "ConstantOfShape"):
-            raise _Blocked(_COUNTS)
-        return _Rows(_batch_axis(self._shape(site.node.outputs[0])))
+            raise _RowsNotIndependent(_USES_BATCH_SIZE)
+        return _BatchLayout(_batch_axis(self._shape(site.node.outputs[0])))
 
-    def _check_shape(self, shape: Dims, rows: _Rows) -> None:
+    def _check_shape(self, shape: Dims, rows: _BatchLayout) -> None:
         size = dims.per_row(shape[rows.axis])
         if _batch_axis(shape) != rows.axis or size is None or dims.divide_exactly(size, rows.outer) is None:
-            raise _Blocked(_MIXES)
+            raise _RowsNotIndependent(_MIXES_ROWS)
 
 
 def _batch_axis(shape: Sequence[Dim]) -> int:
     axes = [axis for axis, size in enumerate(shape) if dims.mentions_batch(size)]
     if len(axes) != 1:
-        raise _Blocked(_COUNTS if axes else "gives its result a shape without the batch axis")
+        raise _RowsNotIndependent(_USES_BATCH_SIZE if axes else "gives its result a shape without the batch axis")
     return axes[0]
 
 

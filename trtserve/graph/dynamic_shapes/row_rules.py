@@ -2,13 +2,13 @@
 
 A rule returns one map per input that may carry rows. A map gives, for each input axis, the output axis that it
 becomes, or None if the operator combines or moves positions along it. Inputs without a map must not carry rows.
-An operator that is not listed here is taken to mix rows.
+An operator that is not listed here is assumed to mix rows.
 """
 
 from collections.abc import Callable, Collection, Sequence
 
 from trtserve.graph.shape_inference.facts import Site, Unknown, operator_of, whole_numbers
-from trtserve.graph.shape_inference.quantized_operators import TWINS, operands_of, twin_site
+from trtserve.graph.shape_inference.quantized_operators import FLOAT_EQUIVALENTS, float_site, operands_of
 
 AxisMap = Sequence[int | None]
 Rule = Callable[[Site, int], dict[int, AxisMap]]  # From a node and its output's rank to a map by input index.
@@ -40,7 +40,7 @@ def _first_axis_only(*indices: int, least_rank: int = 2) -> Rule:
 
 
 def _single_output(rule: Rule) -> Rule:
-    """More outputs mean statistics over the batch (BatchNormalization) or positions within it (MaxPool)."""
+    """Reject extra outputs: they are statistics over the batch (BatchNormalization) or indices into it (MaxPool)."""
 
     def checked(site: Site, rank: int) -> dict[int, AxisMap]:
         if site.attribute("training_mode", 0) or any(value.name for value in site.node.outputs[1:]):
@@ -102,7 +102,7 @@ def _one_hot(site: Site, rank: int) -> dict[int, AxisMap]:
 
 
 def _slice(site: Site, rank: int) -> dict[int, AxisMap]:
-    # That a slice from the start also reaches the end is checked against the output's shape.
+    # The caller checks, from the output's shape, that a slice from the start also reaches the end.
     return {0: _keeping(rank, [axis for axis, (start, _, step) in site.slices().items() if (start, step) != (0, 1)])}
 
 
@@ -129,7 +129,7 @@ def _quantize(site: Site, rank: int) -> dict[int, AxisMap]:
 def _matmul(right: int, zero_point: int | None = None) -> Rule:
     def rule(site: Site, rank: int) -> dict[int, AxisMap]:
         if zero_point is not None and site.has(zero_point) and site.shape(zero_point) not in ((), (1,)):
-            raise Unknown  # One for each row.
+            raise Unknown  # There is a zero point for each row.
         if site.rank(0) < 2:
             raise Unknown
         if site.rank(right) == 1:
@@ -177,12 +177,12 @@ def _attention(site: Site, rank: int) -> dict[int, AxisMap]:
     return maps
 
 
-def _like_twin(site: Site, rank: int) -> dict[int, AxisMap]:
-    twin, operands = TWINS[operator_of(site.node)], operands_of(site)
-    maps = {operands[index]: axes for index, axes in ROW_RULES[twin.operator](twin_site(site), rank).items()}
+def _like_float_equivalent(site: Site, rank: int) -> dict[int, AxisMap]:
+    equivalent, operands = FLOAT_EQUIVALENTS[operator_of(site.node)], operands_of(site)
+    maps = {operands[index]: axes for index, axes in ROW_RULES[equivalent.operator](float_site(site), rank).items()}
     for index in range(len(site.inputs)):
         if site.has(index) and index not in operands and site.shape(index) not in ((), (1,)):
-            if index not in twin.per_column or site.rank(index) != 1:
+            if index not in equivalent.per_column or site.rank(index) != 1:
                 raise Unknown  # It may hold a value for each row.
             maps[index] = [rank - 1]
     return maps
@@ -224,7 +224,7 @@ ROW_RULES: dict[str, Rule] = {
     **_each("LpNormalization TopK", _along_axis(-1)),
     **_each("QuantizeLinear DequantizeLinear", _quantize),
     **_each("Resize Upsample", _resize),
-    **dict.fromkeys(TWINS, _like_twin),
+    **dict.fromkeys(FLOAT_EQUIVALENTS, _like_float_equivalent),
     "Attention": _single_output(_attention),
     "Concat": _concat,
     "CumSum": _cumulative,
@@ -245,7 +245,7 @@ ROW_RULES: dict[str, Rule] = {
     "Trilu": lambda site, rank: {0: _keeping(rank, [rank - 2, rank - 1])},
 }
 
-# Why the commonest operators without a rule are known to couple rows.
+# The reasons to report for common operators that mix rows.
 KNOWN_TO_MIX = {
     **dict.fromkeys(
         ("DynamicQuantizeLinear", "com.microsoft.DynamicQuantizeMatMul"), "takes its scale from the whole batch"

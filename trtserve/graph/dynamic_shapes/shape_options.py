@@ -1,57 +1,58 @@
-"""Turn a build's shape options into a range for each axis that they speak of."""
+"""Convert a build's shape options into a min, opt and max size for each input axis."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from trtserve.core.config import BuilderConfig
 from trtserve.core.errors import InputError
-from trtserve.core.shapes import OPEN, Shape, ShapesLike, format_shape, parse_shapes
+from trtserve.core.option_names import option
+from trtserve.core.shapes import OPEN, Shape, format_shape, parse_shapes
 from trtserve.core.tensors import TensorSpec
 from trtserve.core.text import quoted
 
 
 @dataclass(frozen=True)
-class Span:
-    """One axis. `stated` tells for min, opt and max whether the user gave it, and so whether it must be runnable."""
+class AxisRange:
+    """The sizes of one axis. `explicit` says which of min, opt and max the user gave; the graph must run those."""
 
     min: int
     opt: int
     max: int
-    stated: tuple[bool, bool, bool] = (True, True, True)
+    explicit: tuple[bool, bool, bool] = (True, True, True)
 
     @classmethod
-    def fixed(cls, size: int) -> "Span":
+    def fixed(cls, size: int) -> "AxisRange":
         return cls(size, size, size)
 
 
-Spans = dict[str, list[Span | None]]  # By input of known rank; None for an axis that nothing has decided.
+AxisRanges = dict[str, list[AxisRange | None]]  # By input of known rank; None for an axis that is still undecided.
 
 
-def requested_spans(inputs: Sequence[TensorSpec], config: BuilderConfig) -> Spans:
-    opt_flag = "--opt-shapes" if config.shapes is None else "--shapes"
-    low = _checked(inputs, config.min_shapes, "--min-shapes")
-    usual = _checked(inputs, config.opt_shapes if config.shapes is None else config.shapes, opt_flag)
-    high = _checked(inputs, config.max_shapes, "--max-shapes")
-    spans: Spans = {}
-    by_dim_name: dict[str, Span | None] = {}
+def requested_ranges(inputs: Sequence[TensorSpec], config: BuilderConfig) -> AxisRanges:
+    opt_name = "opt_shapes" if config.shapes is None else "shapes"
+    low, opt, high = (_checked(inputs, config, name) for name in ("min_shapes", opt_name, "max_shapes"))
+    by_input: AxisRanges = {}
+    by_dim_name: dict[str, AxisRange | None] = {}
     for spec in inputs:
-        given = low.get(spec.name), usual.get(spec.name), high.get(spec.name)
+        given = low.get(spec.name), opt.get(spec.name), high.get(spec.name)
         if given != (None, None, None):
-            spans[spec.name] = list(_spans(spec, *given))
-            by_dim_name = dict(zip(spec.dim_names, spans[spec.name], strict=False)) | by_dim_name
+            by_input[spec.name] = list(_axis_ranges(spec, *given))
+            by_dim_name = dict(zip(spec.dim_names, by_input[spec.name], strict=False)) | by_dim_name
     by_dim_name.pop("", None)
     for spec in inputs:
-        if spec.name not in spans and spec.shape is not None:
+        if spec.name not in by_input and spec.shape is not None:
             axes = zip(spec.shape, spec.dim_names, strict=True)
-            spans[spec.name] = [by_dim_name.get(name) if size == OPEN else Span.fixed(size) for size, name in axes]
+            by_input[spec.name] = [
+                by_dim_name.get(name) if size == OPEN else AxisRange.fixed(size) for size, name in axes
+            ]
     if config.max_batch is not None:
-        _apply_max_batch(inputs, spans, config.max_batch, stated_ranges={*low, *high})
-    return {spec.name: spans[spec.name] for spec in inputs if spec.name in spans}
+        _apply_max_batch(inputs, by_input, config.max_batch, with_bounds={*low, *high})
+    return {spec.name: by_input[spec.name] for spec in inputs if spec.name in by_input}
 
 
-def _checked(inputs: Sequence[TensorSpec], shapes: ShapesLike | None, flag: str) -> dict[str, Shape]:
-    specs = {spec.name: spec for spec in inputs}
-    parsed = parse_shapes({} if shapes is None else shapes)
+def _checked(inputs: Sequence[TensorSpec], config: BuilderConfig, keyword: str) -> dict[str, Shape]:
+    specs, flag = {spec.name: spec for spec in inputs}, option(keyword)
+    parsed = parse_shapes(getattr(config, keyword) or {})
     for name, shape in parsed.items():
         if name not in specs:
             raise InputError(f"{flag} names {name!r}, which is not an input: the model's inputs are {quoted(specs)}")
@@ -67,44 +68,44 @@ def _checked(inputs: Sequence[TensorSpec], shapes: ShapesLike | None, flag: str)
     return parsed
 
 
-def _spans(spec: TensorSpec, low: Shape | None, usual: Shape | None, high: Shape | None) -> list[Span]:
-    given = [shape for shape in (low, usual, high) if shape is not None]
+def _axis_ranges(spec: TensorSpec, low: Shape | None, opt: Shape | None, high: Shape | None) -> list[AxisRange]:
+    given = [shape for shape in (low, opt, high) if shape is not None]
     if len({len(shape) for shape in given}) > 1 or any(
         list(sizes) != sorted(sizes) for sizes in zip(*given, strict=True)
     ):
         raise InputError(
             f"the shapes of {spec.name!r} ({', '.join(map(format_shape, given))}) are out of order: "
-            "they need one rank, and min <= opt <= max on every axis"
+            "they need the same rank, and min <= opt <= max on every axis"
         )
     if low is None and high is None:  # As in trtexec, opt alone sets all three.
-        return [Span.fixed(size) for size in given[0]]
-    usual = given[0] if usual is None else usual
-    spans = []
-    for axis, size in enumerate(usual):
+        return [AxisRange.fixed(size) for size in given[0]]
+    opt = given[0] if opt is None else opt
+    axes = []
+    for axis, size in enumerate(opt):
         if spec.shape is not None and spec.shape[axis] != OPEN:
-            spans.append(Span.fixed(size))
+            axes.append(AxisRange.fixed(size))
             continue
         upper = high[axis] if high is not None else size if len(given) > 1 else OPEN
-        spans.append(
-            Span(min(size, 1) if low is None else low[axis], size, upper, (low is not None, True, upper != OPEN))
+        axes.append(
+            AxisRange(min(size, 1) if low is None else low[axis], size, upper, (low is not None, True, upper != OPEN))
         )
-    return spans
+    return axes
 
 
-def _apply_max_batch(inputs: Sequence[TensorSpec], spans: Spans, limit: int, stated_ranges: set[str]) -> None:
-    batched = [spec for spec in inputs if spans.get(spec.name) and (spec.shape is None or spec.shape[0] == OPEN)]
+def _apply_max_batch(inputs: Sequence[TensorSpec], by_input: AxisRanges, limit: int, with_bounds: set[str]) -> None:
+    batched = [spec for spec in inputs if by_input.get(spec.name) and (spec.shape is None or spec.shape[0] == OPEN)]
     if not batched and not all(spec.shape and spec.shape[0] == limit for spec in inputs):
         shapes = ", ".join(f"{spec.name!r} is {format_shape(spec.spelled())}" for spec in inputs)
         raise InputError(
-            f"--max-batch {limit} needs an input whose first dimension can vary, but {shapes}: "
+            f"{option('max_batch', limit)} needs an input whose first dimension can vary, but {shapes}: "
             "export the model with a dynamic batch axis, or leave the option out"
         )
     for spec in batched:
-        span = spans[spec.name][0] or Span.fixed(1)
-        ranged = spec.name in stated_ranges or span.min != span.max
-        if span.opt > limit or (ranged and span.max not in (OPEN, limit)):
+        first = by_input[spec.name][0] or AxisRange.fixed(1)
+        ranged = spec.name in with_bounds or first.min != first.max
+        if first.opt > limit or (ranged and first.max not in (OPEN, limit)):
             raise InputError(
-                f"--max-batch {limit} disagrees with the first dimension that the shapes give {spec.name!r}: "
+                f"{option('max_batch', limit)} disagrees with the first dimension that the shapes give {spec.name!r}: "
                 "make them agree, or leave one out"
             )
-        spans[spec.name][0] = Span(span.min if ranged else 1, span.opt, limit)
+        by_input[spec.name][0] = AxisRange(first.min if ranged else 1, first.opt, limit)

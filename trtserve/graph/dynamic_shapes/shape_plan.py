@@ -9,20 +9,21 @@ from trtserve.core import machine
 from trtserve.core.config import BuilderConfig, uses_dla
 from trtserve.core.errors import ModelError
 from trtserve.core.info import Batching
+from trtserve.core.option_names import option
 from trtserve.core.shapes import OPEN, ShapeRange, format_shapes
 from trtserve.core.tensors import TensorSpec
 from trtserve.core.text import quoted
-from trtserve.graph.dynamic_shapes.fixed_batch import folding_node, has_batch_axis
+from trtserve.graph.dynamic_shapes.fixed_batch import batch_flattening_node, has_batch_axis
 from trtserve.graph.dynamic_shapes.row_independence import batch_shapes, check_rows
-from trtserve.graph.dynamic_shapes.shape_options import Span, Spans, requested_spans
+from trtserve.graph.dynamic_shapes.shape_options import AxisRange, AxisRanges, requested_ranges
 from trtserve.graph.passes.prepare import PreparedGraph
 from trtserve.graph.shape_inference import dims
 from trtserve.graph.shape_inference.dims import Dims
 from trtserve.graph.shape_inference.inference import Inference
 from trtserve.graph.shape_inference.specs import input_spec, output_spec
 
-_OPEN_SPAN = Span(0, OPEN, OPEN)
-_PROBE_BATCH = 13  # Not a size that a graph is likely to allow by chance.
+_UNBOUNDED = AxisRange(0, OPEN, OPEN)
+_PROBE_BATCH = 13  # A prime, so that a graph is unlikely to accept it by chance.
 _MAX_CANDIDATES = 8
 
 
@@ -37,7 +38,7 @@ class ShapePlan:
 
 
 @dataclass(frozen=True)
-class _Obstacle:
+class _ShapeConflict:
     node: str
     description: str
     sizes_involved: frozenset[int]
@@ -48,92 +49,94 @@ def default_max_batch() -> int:
 
 
 def plan_shapes(prepared: PreparedGraph, config: BuilderConfig) -> ShapePlan:
-    """Also pins every fixed size in `prepared`."""
+    """Decide the shape ranges and the batching, and make every fixed dimension static in `prepared`."""
     graph = prepared.model.graph
     declared = [input_spec(value) for value in graph.inputs]
-    spans, notes = requested_spans(declared, config), []
+    by_input, notes = requested_ranges(declared, config), []
     fixed_by = None
     if any(spec.shape is None or OPEN in spec.shape for spec in declared):
-        find_obstacle = _obstacle_finder(prepared)
-        if spans != requested_spans(declared, BuilderConfig()):
-            _check_stated(spans, find_obstacle)
-        if fixed_by := _fix_folded_batch(prepared, declared, spans, config):
+        find_conflict = _conflict_finder(prepared)
+        if by_input != requested_ranges(declared, BuilderConfig()):
+            _check_explicit_shapes(by_input, find_conflict)
+        if fixed_by := _fix_flattened_batch(prepared, declared, by_input, config):
             notes.append(fixed_by.reason)
-        for names in _undecided_batches(declared, spans):
-            if found := _only_batch(names, spans, find_obstacle):
-                size, obstacle = found
-                reason = f"the graph fixes the batch at {size}: with {_PROBE_BATCH} rows, {obstacle.description}"
-                fixed_by = Batching(False, reason, obstacle.node)
+        for names in _undecided_batches(declared, by_input):
+            if found := _only_batch(names, by_input, find_conflict):
+                size, conflict = found
+                reason = f"the graph fixes the batch at {size}: with {_PROBE_BATCH} rows, {conflict.description}"
+                fixed_by = Batching(False, reason, conflict.node)
                 notes.append(reason)
                 for name in names:
-                    spans[name][0] = Span.fixed(size)
-        if uses_dla(config) and (open_batches := [axes for axes in spans.values() if axes and axes[0] is None]):
-            notes.append("a DLA takes only fixed shapes, so the first dimension is 1; see --shapes")
+                    by_input[name][0] = AxisRange.fixed(size)
+        if uses_dla(config) and (open_batches := [axes for axes in by_input.values() if axes and axes[0] is None]):
+            notes.append(f"a DLA takes only fixed shapes, so the first dimension is 1; see {option('shapes')}")
             for axes in open_batches:
-                axes[0] = Span.fixed(1)
-        prepared.pin({name: tuple(_pinned(span) for span in axes) for name, axes in spans.items()})
+                axes[0] = AxisRange.fixed(1)
+        prepared.pin({name: tuple(_pinned(limits) for limits in axes) for name, axes in by_input.items()})
 
     facts = Inference(prepared.model, batch_shapes(graph))
     batching = fixed_by or check_rows(prepared, facts)
-    notes += _decide_batch(spans, batching)
+    notes += _decide_batch(by_input, batching)
     inputs = tuple(input_spec(value) for value in graph.inputs)
-    if left_open := [spec.name for spec in inputs if spec.shape is None or None in spans[spec.name][1:]]:
+    if left_open := [spec.name for spec in inputs if spec.shape is None or None in by_input[spec.name][1:]]:
         notes.append(f"the other dynamic dimensions of {quoted(left_open)} are left open")
     static = all(spec.shape is not None and OPEN not in spec.shape for spec in declared)
     outputs = tuple(
         output_spec(source, facts[value], trust_declared_sizes=static)
         for source, value in zip(prepared.source.outputs, graph.outputs, strict=True)
     )
-    ranges = {name: _as_range([span or _OPEN_SPAN for span in axes]) for name, axes in spans.items()}
+    ranges = {name: _as_range([limits or _UNBOUNDED for limits in axes]) for name, axes in by_input.items()}
     return ShapePlan(inputs, outputs, ranges, batching, facts, tuple(notes))
 
 
-def _pinned(span: Span | None) -> int:
-    return span.min if span is not None and span.min == span.max else OPEN
+def _pinned(limits: AxisRange | None) -> int:
+    return limits.min if limits is not None and limits.min == limits.max else OPEN
 
 
-def _as_range(spans: list[Span]) -> ShapeRange:
-    return ShapeRange(*(tuple(getattr(span, bound) for span in spans) for bound in ("min", "opt", "max")))
+def _as_range(axes: list[AxisRange]) -> ShapeRange:
+    return ShapeRange(*(tuple(getattr(limits, bound) for limits in axes) for bound in ("min", "opt", "max")))
 
 
-def _decide_batch(spans: Spans, batching: Batching) -> list[str]:
-    unbounded = [axes for axes in spans.values() if axes and (axes[0] is None or axes[0].max == OPEN)]
+def _decide_batch(by_input: AxisRanges, batching: Batching) -> list[str]:
+    unbounded = [axes for axes in by_input.values() if axes and (axes[0] is None or axes[0].max == OPEN)]
     if not unbounded:
         return []
     if not batching.mergeable:
         return ["the first dimension is left open, because it is not a batch of independent rows"]
     limit = default_max_batch()
     for axes in unbounded:
-        first = axes[0] or Span.fixed(1)
-        axes[0] = span = replace(first, max=max(limit, first.min))
-    return [f"rows are independent, so the first dimension is a batch of {span.min} to {span.max}; see --max-batch"]
+        first = axes[0] or AxisRange.fixed(1)
+        axes[0] = limits = replace(first, max=max(limit, first.min))
+    sizes = f"{limits.min} to {limits.max}"
+    return [f"rows are independent, so the first dimension is a batch of {sizes}; see {option('max_batch')}"]
 
 
-def _at(spans: Spans, bound: str) -> dict[str, Dims]:
-    """The input shapes at one bound, with a symbol for each size that the user did not state."""
+def _shapes_at(by_input: AxisRanges, bound: str) -> dict[str, Dims]:
+    """Return the input shapes at one bound, with a symbol for each size that the user did not give."""
     index = ("min", "opt", "max").index(bound)
     return {
         name: tuple(
-            getattr(span, bound) if span is not None and span.stated[index] else dims.symbol(f"i{number}a{axis}")
-            for axis, span in enumerate(axes)
+            getattr(limits, bound) if limits and limits.explicit[index] else dims.symbol(f"i{number}a{axis}")
+            for axis, limits in enumerate(axes)
         )
-        for number, (name, axes) in enumerate(spans.items())
+        for number, (name, axes) in enumerate(by_input.items())
     }
 
 
-_Finder = Callable[[dict[str, Dims]], _Obstacle | None]
+_ConflictFinder = Callable[[dict[str, Dims]], _ShapeConflict | None]
 
 
-def _obstacle_finder(prepared: PreparedGraph) -> _Finder:
-    # What ONNX objects to whatever the sizes is not the sizes' fault, and a backend often accepts it.
-    regardless = Inference(prepared.model).conflicts
+def _conflict_finder(prepared: PreparedGraph) -> _ConflictFinder:
+    # Ignore conflicts that occur at every size: the sizes are not their cause, and a backend often accepts them.
+    at_any_size = Inference(prepared.model).conflicts
 
-    def find(shapes: dict[str, Dims]) -> _Obstacle | None:
+    def find(shapes: dict[str, Dims]) -> _ShapeConflict | None:
         facts = Inference(prepared.model, shapes)
         for node, reason in facts.conflicts.items():
-            if node not in regardless:
+            if node not in at_any_size:
                 origin = prepared.origins()[node]
-                return _Obstacle(origin, f"node {origin!r} ({node.op_type}) fails: {reason}", _sizes_at(node, facts))
+                description = f"node {origin!r} ({node.op_type}) fails: {reason}"
+                return _ShapeConflict(origin, description, _sizes_at(node, facts))
         return None
 
     return find
@@ -147,60 +150,63 @@ def _sizes_at(node: ir.Node, facts: Inference) -> frozenset[int]:
     return frozenset(size for size in sizes if isinstance(size, int) and size > 0)
 
 
-def _check_stated(spans: Spans, find_obstacle: _Finder) -> None:
+def _check_explicit_shapes(by_input: AxisRanges, find_conflict: _ConflictFinder) -> None:
     checked = []
     for bound in ("max", "min", "opt"):
-        shapes = _at(spans, bound)
-        if shapes not in checked and (obstacle := find_obstacle(shapes)):
+        shapes = _shapes_at(by_input, bound)
+        if shapes not in checked and (conflict := find_conflict(shapes)):
             spelled = {
                 name: [size if isinstance(size, int) else "?" for size in shape] for name, shape in shapes.items()
             }
             raise ModelError(
-                f"the model cannot run the {bound} shapes {format_shapes(spelled)}: {obstacle.description}. "
+                f"the model cannot run the {bound} shapes {format_shapes(spelled)}: {conflict.description}. "
                 "Ask for shapes that the graph allows, or export the model again with these axes dynamic"
             )
         checked.append(shapes)
 
 
-def _undecided_batches(inputs: list[TensorSpec], spans: Spans) -> list[list[str]]:
-    """The inputs whose first axis is still open, grouped by the model's name for it."""
+def _undecided_batches(inputs: list[TensorSpec], by_input: AxisRanges) -> list[list[str]]:
+    """Return the inputs whose first axis is still undecided, grouped by that axis' name."""
     groups: dict[tuple[str, str], list[str]] = {}
     for spec in inputs:
-        if spec.shape and spans[spec.name][0] is None:
+        if spec.shape and by_input[spec.name][0] is None:
             groups.setdefault((spec.dim_names[0], "" if spec.dim_names[0] else spec.name), []).append(spec.name)
     return list(groups.values())
 
 
-def _only_batch(names: list[str], spans: Spans, find_obstacle: _Finder) -> tuple[int, _Obstacle] | None:
-    """The one first dimension that the graph allows these inputs, if there is just one."""
-    usual = _at(spans, "opt")
+def _only_batch(
+    names: list[str], by_input: AxisRanges, find_conflict: _ConflictFinder
+) -> tuple[int, _ShapeConflict] | None:
+    """Return the only batch size that the graph can run for these inputs, and why others fail; or else None."""
+    opt = _shapes_at(by_input, "opt")
 
-    def obstacle_at(size: int) -> _Obstacle | None:
-        return find_obstacle(usual | {name: (size, *usual[name][1:]) for name in names})
+    def conflict_at(size: int) -> _ShapeConflict | None:
+        return find_conflict(opt | {name: (size, *opt[name][1:]) for name in names})
 
-    if (obstacle := obstacle_at(_PROBE_BATCH)) is None:
+    if (conflict := conflict_at(_PROBE_BATCH)) is None:
         return None
-    candidates = sorted(obstacle.sizes_involved - {_PROBE_BATCH} | {1, 2})[:_MAX_CANDIDATES]
-    allowed = [size for size in candidates if obstacle_at(size) is None]
+    candidates = sorted(conflict.sizes_involved - {_PROBE_BATCH} | {1, 2})[:_MAX_CANDIDATES]
+    allowed = [size for size in candidates if conflict_at(size) is None]
     # A graph that needs a multiple of some size fails the probe too.
-    if len(allowed) == 1 and obstacle_at(2 * allowed[0]) is not None:
-        return allowed[0], obstacle
+    if len(allowed) == 1 and conflict_at(2 * allowed[0]) is not None:
+        return allowed[0], conflict
     return None
 
 
-def _fix_folded_batch(
-    prepared: PreparedGraph, inputs: list[TensorSpec], spans: Spans, config: BuilderConfig
+def _fix_flattened_batch(
+    prepared: PreparedGraph, inputs: list[TensorSpec], by_input: AxisRanges, config: BuilderConfig
 ) -> Batching | None:
-    """A batch axis that was renamed after the export runs without an error, and gives one row for many samples."""
+    """Fix the batch at 1 if the graph flattens it. Such a graph would run, but return one row for many samples."""
     open_first = [spec for spec in inputs if spec.shape and spec.shape[0] == OPEN]
-    if not (config.max_batch or any(map(has_batch_axis, open_first))) or not (node := folding_node(prepared)):
+    if not (config.max_batch or any(map(has_batch_axis, open_first))) or not (node := batch_flattening_node(prepared)):
         return None
     reason = f"the graph fixes the batch at 1: node {node!r} would join several samples into one row"
     for spec in open_first:
-        if (span := spans[spec.name][0]) is not None and span.max != 1:
+        if (limits := by_input[spec.name][0]) is not None and limits.max != 1:
             raise ModelError(
                 f"{reason}. Export the model again with a dynamic batch, or ask for a batch of 1. "
-                f"If the first axis of {spec.name!r} is no batch, name it `frames` or `sequence`, and use --max-shapes"
+                f"If the first axis of {spec.name!r} is not a batch, name it `frames` or `sequence`, "
+                f"and use {option('max_shapes')}"
             )
-        spans[spec.name][0] = Span.fixed(1)
+        by_input[spec.name][0] = AxisRange.fixed(1)
     return Batching(False, reason, node)

@@ -1,1 +1,1 @@
-"""Read a model file into ONNX IR: one module for each file format."""
+"""Read a model into ONNX IR. To add a format, write FORMAT_importer.py and give it a row in table.py."""

@@ -1,4 +1,4 @@
-"""Check a model's external data files, and fix each tensor to the file that was checked."""
+"""Validate an ONNX model's external data files, and point each tensor at its file's resolved path."""
 
 import math
 from collections.abc import Iterable, Iterator
@@ -21,7 +21,7 @@ class _Digest(Protocol):
 
 
 def resolve(model: onnx.ModelProto, path: Path | None, digest: _Digest) -> None:
-    """Add every external byte to `digest`. Weights stay on disk until the build; all else is read into the model."""
+    """Resolve all external tensors, and hash them into `digest`. Large weights stay on disk; the rest are inlined."""
     for tensor, is_weight in _tensors(model):
         if tensor.data_location != onnx.TensorProto.EXTERNAL:
             continue
@@ -44,7 +44,7 @@ def resolve(model: onnx.ModelProto, path: Path | None, digest: _Digest) -> None:
 
 
 def _tensors(model: onnx.ModelProto) -> Iterator[tuple[onnx.TensorProto, bool]]:
-    """Each tensor, and whether it is a weight that packing can move out of the graph."""
+    """Yield each tensor, and whether it is a weight that can be stored outside the graph."""
     roots = [(model.graph, True)]
     for function in model.functions:
         yield from _attribute_tensors(function.node, movable=False)

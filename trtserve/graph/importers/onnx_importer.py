@@ -1,8 +1,7 @@
-"""Read an ONNX model as it is found in the wild, and return it tidy."""
+"""Import an ONNX model: validate it, and normalize the quirks of old versions and of exporters."""
 
 import hashlib
 import math
-from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -15,8 +14,10 @@ from trtserve.core import formats
 from trtserve.core.blob import Files
 from trtserve.core.errors import ModelError
 from trtserve.core.files import open_to_read
+from trtserve.core.option_names import option
 from trtserve.core.text import quoted
 from trtserve.graph.importers import external_data
+from trtserve.graph.importers.table import ImportedModel as ImportedModel
 from trtserve.graph.passes.naming import name_nodes
 from trtserve.graph.walk import proto_graphs, values_read_by
 from trtserve.graph.weights import WEIGHTS_FILE, constants, large_weights
@@ -37,13 +38,6 @@ _ATTRIBUTE_TYPES = {
 _EXPORT_AGAIN = "export the model again"
 
 
-@dataclass(frozen=True)
-class ImportedModel:
-    model: ir.Model
-    sha256: str | None  # None for a network that was defined or changed in memory.
-    notes: tuple[str, ...] = ()
-
-
 def from_file(path: Path) -> ImportedModel:
     if path.is_dir() and (kind := formats.identify_folder(path)):
         raise ModelError(f"{path} is {kind}")
@@ -62,12 +56,11 @@ def from_bytes(content: bytes, path: Path | None = None) -> ImportedModel:
     proto = _parse(content, path)
     digest = hashlib.sha256(content)
     external_data.resolve(proto, path, digest)
-    model, notes = _tidy(proto, str(path or "the model"))
-    return ImportedModel(model, digest.hexdigest(), notes)
+    return from_proto(proto, str(path or "the model"), digest.hexdigest())
 
 
 def from_stored_source(source: Files) -> ir.Model:
-    """The model that an engine file carries."""
+    """Return the source model that an engine file stores."""
     model = ir.serde.deserialize_model(onnx.ModelProto.FromString(bytes(source[SOURCE_FILE].read())))
     content = source[WEIGHTS_FILE].read()
     for name, tensor in large_weights(model).items():
@@ -79,7 +72,8 @@ def from_stored_source(source: Files) -> ir.Model:
                 else ir.Tensor(stored.view(tensor.dtype.numpy()).reshape(tensor.shape.numpy()), tensor.dtype, name=name)
             )
     if any(isinstance(tensor, ir.ExternalTensor) for tensor in constants(model)):
-        raise ModelError("the engine's stored model refers to files outside the engine: pass --source model.onnx")
+        remedy = f"pass {option('source', 'model.onnx')}"
+        raise ModelError(f"the engine's stored model refers to files outside the engine: {remedy}")
     return model
 
 
@@ -100,7 +94,8 @@ def _parse(content: bytes, path: Path | None) -> onnx.ModelProto:
     raise ModelError(f"{path or 'the model'} is {kind or 'not an ONNX model. Export one from your framework'}")
 
 
-def _tidy(proto: onnx.ModelProto, origin: str) -> tuple[ir.Model, tuple[str, ...]]:
+def from_proto(proto: onnx.ModelProto, origin: str, sha256: str) -> ImportedModel:
+    """Validate and normalize a parsed model, such as a converter's output. Errors call it `origin`."""
     notes = []
     graphs = list(proto_graphs(proto.graph))
     if renamed := name_nodes(proto.graph.node):  # type: ignore[arg-type]
@@ -126,18 +121,18 @@ def _tidy(proto: onnx.ModelProto, origin: str) -> tuple[ir.Model, tuple[str, ...
     _check_connected(model.graph, origin)
     for value in model.graph.inputs:
         if value.shape is not None:
-            value.shape = ir.Shape([_tidy_dim(size) for size in value.shape])
-    return model, tuple(notes)
+            value.shape = ir.Shape([_normalize_dim(size) for size in value.shape])
+    return ImportedModel(model, sha256, tuple(notes))
 
 
-def _tidy_dim(size: int | ir.SymbolicDim) -> int | str | None:
+def _normalize_dim(size: int | ir.SymbolicDim) -> int | str | None:
     if isinstance(size, int):
         return size if size >= 0 else None
     return None if size.value in _PLACEHOLDER_DIM_NAMES else size.value
 
 
 def _drop_weights_from_inputs(graph: onnx.GraphProto, *, top_level: bool) -> None:
-    """Before IR version 4 every weight had to be an input too. A subgraph's real inputs are positional."""
+    """Before IR version 4, weights were also inputs. A subgraph's inputs are positional, so drop only trailing ones."""
     weights = {tensor.name for tensor in graph.initializer}
     for index in reversed(range(len(graph.input))):
         if graph.input[index].name in weights:
@@ -154,18 +149,18 @@ def _normalize_versions(proto: onnx.ModelProto) -> None:
     if not proto.opset_import:  # What IR version 2 and older imply.
         proto.opset_import.add(domain="", version=1)
     elif all(opset.domain for opset in proto.opset_import) and any(not node.domain for node in proto.graph.node):
-        proto.opset_import.add(domain="", version=_DEFAULT_OPSET)  # Only ai.onnx.ml was needed before ZipMap went.
+        proto.opset_import.add(domain="", version=_DEFAULT_OPSET)  # For the Identity that replaced a ZipMap.
 
 
 def _type_attributes(graph: onnx.GraphProto) -> None:
-    """IR version 1 gave an attribute no type. One with no value either is an empty list."""
+    """Infer the attribute types that IR version 1 omits. An attribute with no value is an empty list."""
     for attribute in (each for node in graph.node for each in node.attribute if not each.type):
         fields = [field.name for field, _ in attribute.ListFields() if field.name in _ATTRIBUTE_TYPES]
         attribute.type = getattr(onnx.AttributeProto, _ATTRIBUTE_TYPES[fields[0] if fields else "ints"])
 
 
 def _drop_zip_maps(graph: onnx.GraphProto) -> list[str]:
-    """Classifiers from scikit-learn, LightGBM and XGBoost end in one. It only pairs each score with its class."""
+    """Replace the ZipMap that ends scikit-learn, LightGBM and XGBoost classifiers with Identity. Return notes."""
     notes = []
     for node in [each for each in graph.node if each.op_type == "ZipMap" and each.attribute]:
         names = set(node.output)

@@ -1,4 +1,4 @@
-"""Turn what is computed from constants alone into initializers, so that weights can be found and converted."""
+"""Constant folding: replace nodes whose inputs are all constant by initializers, so that weights can be converted."""
 
 import numpy as np
 import onnx
@@ -10,7 +10,7 @@ from trtserve.graph.operators import WEIGHTED
 from trtserve.graph.shape_inference.facts import operator_of
 from trtserve.graph.shape_inference.inference import Inference
 
-# Each is exact or correctly rounded, so every machine gets the same bits, and none enlarges its operands much.
+# These are exact or correctly rounded, so every machine gets the same bits, and their outputs stay small.
 _FOLDED = frozenset(
     ("Add", "Cast", "Concat", "Div", "Flatten", "Gather", "Mul", "Neg", "Reshape", "Slice", "Split", "Sqrt")
 ) | {"Squeeze", "Sub", "Transpose", "Unsqueeze"}
@@ -40,7 +40,7 @@ def fold_constants(model: ir.Model) -> None:
 
 
 def known_content(value: ir.Value | None, facts: Inference, depth: int = 12) -> Array | None:
-    """What a small tensor holds, if constants and fixed sizes decide it."""
+    """Return a small tensor's content if it follows from constants and static shapes, or else None."""
     if value is None:
         return None
     if (content := constant_of(value)) is not None:
@@ -62,7 +62,7 @@ def known_content(value: ir.Value | None, facts: Inference, depth: int = 12) -> 
 
 
 def evaluate_node(node: ir.Node, operands: dict[str, Array]) -> list[Array]:
-    """A top-level node's results, by ONNX's reference implementation."""
+    """Compute a top-level node's outputs with ONNX's reference implementation."""
     from onnx.reference import ReferenceEvaluator
 
     assert node.graph is not None
@@ -73,7 +73,7 @@ def evaluate_node(node: ir.Node, operands: dict[str, Array]) -> list[Array]:
 
 
 def _folded(node: ir.Node) -> list[Array]:
-    """Nothing, where the node is better left to the backend."""
+    """Return the node's constant outputs, or an empty list if it is better left to the backend."""
     tensors = {value.name or "": value.const_value for value in node.inputs if value and value.const_value}
     if any(tensor.dtype not in _PLAIN_TYPES for tensor in tensors.values()):
         return []

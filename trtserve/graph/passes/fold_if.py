@@ -9,7 +9,7 @@ from trtserve.graph.walk import tensor_names
 
 
 def fold_ifs(model: ir.Model) -> list[str]:
-    """Return a note for each If that was folded."""
+    """Fold the Ifs in place, and return a note for each."""
     notes: list[str] = []
     # A folded If may reveal the shape that decides the next one.
     while candidates := [node for node in model.graph if operator_of(node) == "If"]:
@@ -23,17 +23,17 @@ def fold_ifs(model: ir.Model) -> list[str]:
             attribute = node.attributes.get(f"{branch}_branch")
             if attribute is not None and len(attribute.as_graph().outputs) == len(node.outputs):
                 notes.append(f"If {node.name!r} always takes its {branch} branch, so it was folded")
-                _splice(model.graph, node, attribute.as_graph())
+                _inline_branch(model.graph, node, attribute.as_graph())
         if len(notes) == before:
             break
     return notes
 
 
-def _splice(graph: ir.Graph, node: ir.Node, branch: ir.Graph) -> None:
+def _inline_branch(graph: ir.Graph, node: ir.Node, branch: ir.Graph) -> None:
     taken = tensor_names(graph)
     results, inner = list(branch.outputs), list(branch)
     branch.outputs.clear()
-    # Sibling branches may use the same names, which one graph may not.
+    # Prefix the names: two branches may use the same ones, which would collide in the outer graph.
     for value in [branch.initializers.pop(name) for name in list(branch.initializers)]:
         value.name = unique_name(f"{node.name}/{value.name}", taken)
         graph.register_initializer(value)

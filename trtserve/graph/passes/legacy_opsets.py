@@ -42,7 +42,7 @@ def upgrade(model: ir.Model) -> None:
 
 
 def _axes_to_append(node: ir.Node, facts: Inference) -> list[int]:
-    """The second operand used to line up from a given axis. Now it lines up with the last one."""
+    """Return the axes to append to the second operand, to turn legacy broadcasting from `axis` into NumPy's."""
     if node.op_type == "PRelu":
         axis = 1
     elif node.op_type in _BROADCASTING and "axis" in node.attributes:

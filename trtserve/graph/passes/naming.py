@@ -1,4 +1,4 @@
-"""Unique, stable node names: the thread from the user's model through every report."""
+"""Give nodes unique, stable names, by which every report refers to them."""
 
 from collections.abc import Sequence
 from typing import Protocol
@@ -14,9 +14,9 @@ class _Named(Protocol):
 
 
 def name_nodes(nodes: Sequence[_Named]) -> int:
-    """Name the unnamed after their operator and position, and number repeats. Return how many were named.
+    """Name unnamed nodes after their operator and position, and rename duplicates. Return how many changed.
 
-    The first holder of a name keeps it, and no new name takes one that a later node already has.
+    The first node with a name keeps it, and a generated name never collides with a later node's.
     """
     taken = {node.name for node in nodes if node.name}
     kept: set[str] = set()

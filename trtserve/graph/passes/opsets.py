@@ -1,4 +1,4 @@
-"""Bring a model's opset into the range that a backend runs, or that a lowering needs."""
+"""Convert a model to an opset that a backend or a lowering supports. Call `lift_constants` on it first."""
 
 import numpy as np
 import onnx
@@ -15,11 +15,11 @@ from trtserve.graph.shape_inference.inference import Inference, nested_facts
 from trtserve.graph.weights import large_weights, without_weights
 
 _CONVERTER_ERRORS = (RuntimeError, version_converter.ConvertError, onnx.shape_inference.InferenceError)
-_CHANGED_IN = {"Resize": 11, "Hardmax": 13}  # The opset that gave each its newer meaning.
+_CHANGED_IN = {"Resize": 11, "Hardmax": 13}  # The opset in which each operator's semantics changed.
 
 
 def convert(model: ir.Model, newest: int) -> tuple[ir.Model, str | None]:
-    """The hoisted model at the nearest opset from 7 to `newest`, and a note if that was not its own."""
+    """Return the model at the nearest opset from 7 to `newest`, and a note if its own is outside that range."""
     current = model.opset_imports.get("", newest)
     if current < legacy_opsets.FIRST_MODERN_OPSET:
         legacy_opsets.upgrade(model)
@@ -33,9 +33,9 @@ def convert(model: ir.Model, newest: int) -> tuple[ir.Model, str | None]:
 
 
 def upgrade(model: ir.Model, opset: int) -> ir.Model:
-    """The hoisted model, from opset 7 or later, at a newer one."""
+    """Upgrade a model from opset 7 or later to `opset`, preserving its results."""
     current, facts = model.opset_imports[""], Inference(model)
-    for node in model.graph:  # Not knowing the rank, the converter would put each of these between two reshapes.
+    for node in model.graph:  # Declare ranks, or the converter wraps each softmax in two reshapes.
         value = node.inputs[0] if node.op_type in ("LogSoftmax", "Softmax") else None
         if value is not None and value.shape is None and (fact := facts[value]).dtype and fact.shape is not None:
             value.type, value.shape = ir.TensorType(ir.DataType(fact.dtype)), ir.Shape([None] * len(fact.shape))
@@ -45,7 +45,7 @@ def upgrade(model: ir.Model, opset: int) -> ir.Model:
         raise ModelError(
             f"cannot upgrade opset {current} to {opset} ({_why(error)}): export the model at opset {opset} or later"
         ) from None
-    _keep_old_meanings(upgraded, current, opset)
+    _preserve_semantics(upgraded, current, opset)
     return upgraded
 
 
@@ -53,8 +53,8 @@ def is_nearest_resize(node: ir.Node) -> bool:
     return operator_of(node) == "Resize" and node.attributes.get_string("mode", "nearest") == "nearest"
 
 
-def _keep_old_meanings(model: ir.Model, old: int, new: int) -> None:
-    """ONNX's converter gives these operators their newer meaning, without an error."""
+def _preserve_semantics(model: ir.Model, old: int, new: int) -> None:
+    """Restore the semantics of Resize and Hardmax, which ONNX's converter changes silently."""
     changed = [operator for operator, opset in _CHANGED_IN.items() if old < opset <= new]
     if not (nodes := [node for node in model.graph.all_nodes() if operator_of(node) in changed]):
         return
@@ -67,7 +67,7 @@ def _keep_old_meanings(model: ir.Model, old: int, new: int) -> None:
 
 
 def _keep_old_coordinates(resize: ir.Node, scales: Array | None, editor: Editor, *, only_enlarges: bool) -> None:
-    """An old nearest Resize rounds up on the axes that it shrinks, and down on the others."""
+    """Before opset 11, a nearest Resize rounds up on the axes that it shrinks, and down on the others."""
     asymmetric = {"coordinate_transformation_mode": "asymmetric"}
     may_shrink = not only_enlarges if scales is None else bool(scales.min() < 1)
     may_enlarge = scales is None or bool(scales.max() > 1)
@@ -89,7 +89,7 @@ def _keep_old_coordinates(resize: ir.Node, scales: Array | None, editor: Editor,
 
 
 def _keep_flattening(hardmax: ir.Node, editor: Editor, facts: Inference) -> None:
-    """An old Hardmax takes all the axes from its own on as one."""
+    """Before opset 13, Hardmax flattens all the axes from `axis` on into one."""
     x, axis = hardmax.inputs[0], hardmax.attributes.get_int("axis", 1)
     assert x is not None
     if axis != -1 and axis != len(facts[x].shape or ()) - 1:

@@ -1,4 +1,4 @@
-"""From the user's graph to the one that will run."""
+"""Prepare a working copy of a model for compilation, and track which source node each of its nodes came from."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -17,35 +17,35 @@ from trtserve.graph.weights import lift_constants
 
 @dataclass(frozen=True)
 class TypeHints:
-    """Precision beside the graph instead of in it, for a weakly typed TensorRT build."""
+    """Precisions for a weakly typed TensorRT build, which takes them as settings and not from the graph's types."""
 
     fp16: bool
     int8: bool
-    pins: dict[str, str]  # By node: the precision that it may not go below.
+    pins: dict[str, str]  # By node: its minimum precision.
     ranges: dict[str, float]  # By tensor: the largest magnitude.
-    unranged: tuple[str, ...] = ()  # Nodes that the plan has in INT8 and that run in FP16, for want of a range.
-    float_results: frozenset[str] = frozenset()  # The pinned nodes whose results are all floats, and so are pinned too.
+    unranged: tuple[str, ...] = ()  # Nodes planned for INT8 that have no range, and so run in FP16.
+    float_results: frozenset[str] = frozenset()  # Pinned nodes with only float outputs, which are pinned too.
 
 
 @dataclass
 class PreparedGraph:
-    """A working copy of a network, with functions inlined, known branches folded and dead nodes gone."""
+    """A working copy of a network, with functions inlined, constant branches folded and dead nodes removed."""
 
     model: ir.Model
     source: ir.Graph
     notes: list[str]
-    # The user's nodes behind each node, by its name, once passes merge nodes or add some that stand for none.
+    # The source nodes of each node, by name. Set once lowering merges nodes or adds ones with no source node.
     stands_for: dict[str, tuple[str, ...]] = field(default_factory=dict)
-    literal_qdq: bool = False  # Its integer kernels are chosen, so a backend must not make more of its Q/DQ nodes.
+    literal_qdq: bool = False  # True if the integer kernels are already chosen, so a backend must not fuse Q/DQ nodes.
     hints: TypeHints | None = None
-    faults: tuple[tuple[str, str], ...] = ()  # Q/DQ nodes that TensorRT would refuse or misread, each with why.
+    faults: tuple[tuple[str, str], ...] = ()  # Q/DQ nodes that TensorRT would reject or misread, with the reason.
 
     def copy(self) -> "PreparedGraph":
-        """The weights are shared."""
+        """Copy the graph. The copy shares the weights."""
         return replace(self, model=self.model.clone(), stands_for=dict(self.stands_for))
 
     def pin(self, shapes: Mapping[str, Shape]) -> None:
-        """Write fixed sizes into the inputs, so that the backend can optimize for them. -1 leaves an axis as it is."""
+        """Make input dimensions static, so that the backend can optimize for them. -1 leaves an axis unchanged."""
         for value in self.model.graph.inputs:
             if (shape := shapes.get(value.name or "")) is not None:
                 declared = [None] * len(shape) if value.shape is None else list(value.shape)
@@ -58,13 +58,13 @@ class PreparedGraph:
         name_nodes(list(self.model.graph))
 
     def running_origins(self) -> set[str]:
-        """The user's nodes that some node stands for, once `stands_for` is set."""
+        """Return the source nodes that remain in the lowered graph. `stands_for` must be set."""
         return {origin for origins in self.stands_for.values() for origin in origins}
 
     def origins(self) -> dict[ir.Node, str]:
-        """The user's node that each node stands for.
+        """Map each node to the source node that it came from.
 
-        Until `stands_for` is set, a pass puts its new nodes just before the one that takes over the user's tensor name.
+        Without `stands_for`, a pass must insert its nodes just before the one that keeps the source tensor's name.
         """
         if self.stands_for:
             return {node: self.stands_for.get(node.name or "", ("",))[0] for node in reversed(self.model.graph)}
@@ -77,7 +77,7 @@ class PreparedGraph:
 
 
 def prepare(source: ir.Model, newest_opset: int) -> PreparedGraph:
-    """`source` must be hoisted. It is left unchanged."""
+    """Return a prepared copy of `source`, on which `lift_constants` must have been called."""
     model = source.clone()
     if model.functions:
         try:
@@ -96,7 +96,7 @@ def prepare(source: ir.Model, newest_opset: int) -> PreparedGraph:
 
 
 def forget_recorded_shapes(model: ir.Model) -> None:
-    """They go stale when someone edits an input's batch size, and a backend would fold them into constants."""
+    """Drop declared shapes: they go stale when an input's batch size is edited, and a backend would trust them."""
     for node in model.graph.all_nodes():
         for value in node.outputs:
             if node.graph is model.graph or not value.is_graph_output():
@@ -104,12 +104,12 @@ def forget_recorded_shapes(model: ir.Model) -> None:
 
 
 def remove_dead_nodes(graph: ir.Graph) -> None:
-    # The library's pass also drops unused outputs, which changes what BatchNormalization computes.
+    # onnx-ir's own pass also drops unused outputs, which changes what BatchNormalization computes.
     needed = set(graph.outputs)
     for node in reversed(graph):
         if needed.isdisjoint(node.outputs):
             for inner in ir.traversal.RecursiveGraphIterator(ir.GraphView([], [], nodes=[node])):
-                inner.resize_inputs(0)  # Or its inputs would still count it among their readers.
+                inner.resize_inputs(0)  # Detach it, or its inputs would still list it as a consumer.
             graph.remove(node)
         else:
             for body in subgraphs_of(node):

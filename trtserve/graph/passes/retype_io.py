@@ -1,4 +1,4 @@
-"""Give a model's inputs and outputs other types, with a Cast beside each."""
+"""Change the types of a model's inputs and outputs by inserting Casts."""
 
 from collections.abc import Mapping
 

@@ -1,4 +1,4 @@
-"""Sizes that are not known until a run: products of symbols, such as 12 * batch * length."""
+"""Arithmetic on symbolic dimensions, which are products of symbols, such as 12 * batch * length."""
 
 import re
 from collections import Counter
@@ -8,7 +8,7 @@ from functools import reduce
 
 
 @dataclass(frozen=True)
-class Term:
+class SymbolicProduct:
     coefficient: int
     symbols: tuple[str, ...]
 
@@ -16,34 +16,34 @@ class Term:
         return "*".join(self.symbols if self.coefficient == 1 else (str(self.coefficient), *self.symbols))
 
 
-Dim = int | Term
+Dim = int | SymbolicProduct
 Dims = tuple[Dim, ...]
 
-# Every other symbol is generated in lower case, so a search for this letter finds the batch in any expression.
+# All other symbols are lowercase, so a search for this letter finds the batch in any expression.
 _BATCH_SYMBOL = "B"
-BATCH = Term(1, (_BATCH_SYMBOL,))
+BATCH = SymbolicProduct(1, (_BATCH_SYMBOL,))
 _LONGEST_EXPRESSION = 200
 
 
-def symbol(name: str) -> Term:
-    return Term(1, (name,))
+def symbol(name: str) -> SymbolicProduct:
+    return SymbolicProduct(1, (name,))
 
 
-def opaque(operation: str, *operands: Dim) -> Term:
-    """A result that is no product. It equals only itself, and remembers whether the batch went into it."""
+def opaque(operation: str, *operands: Dim) -> SymbolicProduct:
+    """Return a symbol for a result that is not a product. It equals only itself, and records if it uses the batch."""
     text = f"{operation.lower()}({','.join(map(str, operands))})"
     if len(text) > _LONGEST_EXPRESSION:  # A deep network would otherwise double the text at each layer.
         text = f"expression({hash(text)},{_BATCH_SYMBOL if _BATCH_SYMBOL in text else ''})"
     return symbol(text)
 
 
-def _term(dim: Dim) -> Term:
-    return dim if isinstance(dim, Term) else Term(dim, ())
+def _term(dim: Dim) -> SymbolicProduct:
+    return dim if isinstance(dim, SymbolicProduct) else SymbolicProduct(dim, ())
 
 
 def _dim(coefficient: int, symbols: Iterable[str]) -> Dim:
     ordered = tuple(sorted(symbols))
-    return Term(coefficient, ordered) if ordered and coefficient else coefficient
+    return SymbolicProduct(coefficient, ordered) if ordered and coefficient else coefficient
 
 
 def multiply(left: Dim, right: Dim) -> Dim:
@@ -64,7 +64,7 @@ def add(left: Dim, right: Dim) -> Dim:
 
 
 def divide_exactly(left: Dim, right: Dim) -> Dim | None:
-    """The quotient, if it is whole for every value of the symbols."""
+    """Return the quotient if it is an integer for every value of the symbols, or else None."""
     a, b = _term(left), _term(right)
     if b.coefficient == 0 or a.coefficient % b.coefficient or Counter(b.symbols) - Counter(a.symbols):
         return None
@@ -81,21 +81,21 @@ def surely_differ(left: Dim, right: Dim) -> bool:
 
 
 def is_size(dim: Dim) -> bool:
-    """Whether this can never be negative. An opaque result, such as a difference, can."""
+    """Whether the dimension is never negative. An opaque result, such as a difference, may be."""
     term = _term(dim)
     return term.coefficient >= 0 and not any("(" in name for name in term.symbols)
 
 
 def mentions_batch(dim: Dim) -> bool:
-    return isinstance(dim, Term) and any(_BATCH_SYMBOL in name for name in dim.symbols)
+    return isinstance(dim, SymbolicProduct) and any(_BATCH_SYMBOL in name for name in dim.symbols)
 
 
-def is_unforeseen(dim: Dim) -> bool:
-    """Whether it involves a size or a value that only a run can tell, such as the count of a NonZero."""
+def is_data_dependent(dim: Dim) -> bool:
+    """Whether the dimension depends on a value known only at run time, such as the count of a NonZero."""
     return re.search(r"\bu\d", str(dim)) is not None
 
 
 def per_row(dim: Dim) -> Dim | None:
-    """`k`, if the size is `k` times the batch and `k` does not depend on the batch."""
+    """Return `k` if the dimension is `k` times the batch and `k` does not depend on the batch, or else None."""
     rest = divide_exactly(dim, BATCH) if mentions_batch(dim) else None
     return None if rest is None or mentions_batch(rest) else rest

@@ -1,4 +1,4 @@
-"""Follow the small integer tensors with which exporters compute shapes: Shape, Gather, Concat and the like."""
+"""Propagate the values of the small integer tensors that compute shapes, through Shape, Gather, Concat and the like."""
 
 import operator
 from collections.abc import Callable

@@ -1,4 +1,4 @@
-"""What is known about a tensor before a run, and a node seen together with those facts."""
+"""What shape inference knows about a tensor (Fact), and about a node's inputs and attributes (Site)."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -17,20 +17,20 @@ MAX_TRACKED_ELEMENTS = 64  # Shapes, axes and pads are shorter than this.
 
 
 class Unknown(Exception):
-    """A rule needs something that is not known."""
+    """Raised when a rule needs a shape or a value that is not known."""
 
 
 class Conflict(Exception):
-    """The node cannot run on these shapes."""
+    """Raised when a node cannot run on its input shapes."""
 
 
 @dataclass(frozen=True)
 class Fact:
     dtype: int = onnx.TensorProto.UNDEFINED
     shape: Dims | None = None
-    elements: Elements | None = None  # Of a small tensor that holds sizes or other whole numbers.
+    elements: Elements | None = None  # The values of a small integer tensor, such as a shape.
     constant: ir.TensorProtocol | None = None
-    other_type: onnx.TypeProto | None = None  # Of a sequence, a map or an optional.
+    other_type: onnx.TypeProto | None = None  # Set for a sequence, a map or an optional.
 
 
 def elements_of(values: Any) -> Elements:
@@ -45,7 +45,7 @@ def whole_numbers(sizes: Sequence[Dim]) -> list[int]:
 
 
 def operator_of(node: ir.Node) -> str:
-    """The operator's name, behind its domain unless that is the standard one."""
+    """Return the operator's name, prefixed with its domain unless that is the default one."""
     return f"{node.domain}.{node.op_type}" if node.domain else node.op_type
 
 
@@ -55,7 +55,7 @@ def describe(node: ir.Node) -> str:
 
 @dataclass(frozen=True)
 class Site:
-    """Accessors raise `Unknown`, so that a rule can be written as if everything were known."""
+    """A node and the facts about its inputs. Accessors raise `Unknown`, so that rules need no checks of their own."""
 
     node: ir.Node
     opset: int
@@ -89,7 +89,7 @@ class Site:
         return axis if axis >= 0 else axis + (self.rank() if rank is None else rank)
 
     def elements(self, index: int) -> Elements:
-        """The elements of an input; new symbols stand in where only their number is known."""
+        """Return an input's values, or new symbols if only their count is known."""
         fact = self.fact(index)
         if fact.elements is not None:
             return fact.elements
@@ -100,7 +100,7 @@ class Site:
         return elements_of([dims.opaque("value", self.new_symbol()) for _ in range(count)]).reshape(shape)
 
     def sizes(self, index: int, attribute: str = "") -> list[Dim] | None:
-        """A list that newer opsets take as an input and older ones as an attribute. None if it is absent."""
+        """Return a list that newer opsets take as an input and older ones as an attribute, or None if it is absent."""
         if attribute in self.node.attributes:
             return list(self.attribute(attribute))
         return list(self.elements(index).flat) if self.has(index) else None
@@ -111,12 +111,12 @@ class Site:
         return None if axes is None else [axis + rank if axis < 0 else axis for axis in whole_numbers(axes)]
 
     def slices(self) -> dict[int, tuple[Dim, Dim, Dim]]:
-        """The start, end and step of a Slice, by axis."""
+        """Return the start, end and step of a Slice, by axis."""
         starts, ends = self.sizes(1, "starts") or [], self.sizes(2, "ends") or []
         axes, steps = self.axes(3) or range(len(starts)), self.sizes(4) or [1] * len(starts)
         return dict(zip(axes, zip(starts, ends, steps, strict=True), strict=True))
 
     def pads(self) -> dict[int, tuple[Dim, Dim]]:
-        """What a Pad adds before and after, by axis."""
+        """Return a Pad's padding before and after, by axis."""
         pads, axes = self.sizes(1, "pads") or [], self.axes(3) or range(self.rank())
         return dict(zip(axes, zip(pads[: len(axes)], pads[len(axes) :], strict=True), strict=True))

@@ -1,7 +1,7 @@
 """Symbolic shape inference, one node at a time.
 
-ONNX's own rules do most of the work. Its whole-graph pass is not used because it forgets the batch at the first
-computed Reshape, and both merging requests and checking a shape range depend on following it.
+ONNX's per-node rules do most of the work. Its whole-graph pass loses the batch symbol at the first computed Reshape,
+and both dynamic batching and the check of a shape range need to follow that symbol.
 """
 
 import itertools
@@ -28,18 +28,18 @@ from trtserve.graph.shape_inference.facts import (
     elements_of,
     operator_of,
 )
-from trtserve.graph.shape_inference.quantized_operators import TWINS, from_twin, twin_site
+from trtserve.graph.shape_inference.quantized_operators import FLOAT_EQUIVALENTS, float_site, quantized_output
 from trtserve.graph.shape_inference.shape_rules import LIKE_FIRST_INPUT, SHAPE_RULES
 from trtserve.graph.walk import values_read_by
 
-# A malformed node trips a rule in one of these ways. The backend reports it better than a rule could.
+# What a rule raises on a malformed node. The backend reports such a node better than a rule could.
 RULE_FAILURES = (Unknown, ValueError, IndexError, TypeError, OverflowError)
 _ONNX_FAILURES = (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, ValueError, RuntimeError)
 _NOTHING_KNOWN = Fact()
 
 
 class Inference:
-    """Facts about every top-level tensor, for the declared input shapes or for those in `input_shapes`.
+    """The inferred type and shape of every top-level tensor, for the declared input shapes or for `input_shapes`.
 
     Attributes:
         conflicts: Why a node cannot run on these shapes, by node.
@@ -72,7 +72,7 @@ class Inference:
         if operator == "Constant" and (tensor := _constant_of(node)) is not None:
             self._facts[node.outputs[0]] = _constant_fact(tensor)
             return
-        results = self._ask_twin(site) if operator in TWINS else self._infer(site)
+        results = self._infer_quantized(site) if operator in FLOAT_EQUIVALENTS else self._infer(site)
         for value, fact in zip(node.outputs, results, strict=True):
             if any(isinstance(size, int) and size < 0 for size in fact.shape or ()):
                 self.conflicts.setdefault(node, "its input is too small for it")
@@ -93,7 +93,7 @@ class Inference:
 
     def _infer(self, site: Site) -> list[Fact]:
         node, operator = site.node, operator_of(site.node)
-        results = self._ask_onnx(site)
+        results = self._infer_with_onnx(site)
         if results and operator in LIKE_FIRST_INPUT and site.has(0):
             results[0] = Fact(site.fact(0).dtype, site.fact(0).shape)
         if results and operator in SHAPE_RULES:
@@ -109,18 +109,20 @@ class Inference:
                 results[0] = replace(results[0], shape=elements.shape, elements=elements)
         return results
 
-    def _ask_twin(self, site: Site) -> list[Fact]:
+    def _infer_quantized(self, site: Site) -> list[Fact]:
         results = [_NOTHING_KNOWN] * len(site.node.outputs)
         with suppress(*RULE_FAILURES):
-            twin = twin_site(site)
-            self._facts.update({value: twin.fact(index) for index, value in enumerate(twin.node.inputs) if value})
-            (result,) = self._infer(twin)
-            if reason := self.conflicts.pop(twin.node, None):
+            equivalent = float_site(site)
+            self._facts.update(
+                {value: equivalent.fact(index) for index, value in enumerate(equivalent.node.inputs) if value}
+            )
+            (result,) = self._infer(equivalent)
+            if reason := self.conflicts.pop(equivalent.node, None):
                 self.conflicts[site.node] = reason
-            results[0] = from_twin(site, result)
+            results[0] = quantized_output(site, result)
         return results
 
-    def _ask_onnx(self, site: Site) -> list[Fact]:
+    def _infer_with_onnx(self, site: Site) -> list[Fact]:
         node = site.node
         unknown = [_NOTHING_KNOWN] * len(node.outputs)
         read = {value.name or "": self[value] for value in values_read_by(node)}
@@ -168,7 +170,7 @@ class Inference:
 
 
 def nested_facts(model: ir.Model) -> Inference:
-    """Also about the tensors inside If and Loop bodies."""
+    """Run shape inference on the bodies of If and Loop as well."""
     facts = Inference(model)
     for node in model.graph.all_nodes():
         if node.graph is not model.graph:

@@ -1,4 +1,4 @@
-"""ONNX Runtime's integer operators, each seen as the standard operator that has the same shapes."""
+"""Map ONNX Runtime's quantized operators to the float operators that have the same shapes."""
 
 from dataclasses import dataclass
 
@@ -10,40 +10,40 @@ _OPSET = 13
 
 
 @dataclass(frozen=True)
-class Twin:
-    """The numbers are indices of the integer operator's inputs."""
+class FloatEquivalent:
+    """The float operator with a quantized operator's shapes. The numbers index the quantized operator's inputs."""
 
     operator: str
-    operands: tuple[int, ...]  # The twin's inputs. The others are scales and zero points.
-    typed_like: int  # The result has this one's type.
-    per_column: tuple[int, ...] = ()  # They may hold a value for each column of the result.
+    operands: tuple[int, ...]  # The float operator's inputs. The others are scales and zero points.
+    typed_like: int  # The input whose type the output has.
+    per_column: tuple[int, ...] = ()  # Inputs that may hold a value for each column of the output.
 
 
-_OF_ONNX_RUNTIME = {
-    **{f"QLinear{name}": Twin(name, (0, 3), 0) for name in ("Add", "Mul")},
+_CONTRIB_OPERATORS = {
+    **{f"QLinear{name}": FloatEquivalent(name, (0, 3), 0) for name in ("Add", "Mul")},
     **{
-        f"QLinear{name}": Twin(name, (0,), 0)
+        f"QLinear{name}": FloatEquivalent(name, (0,), 0)
         for name in ("AveragePool", "GlobalAveragePool", "LeakyRelu", "Sigmoid", "Softmax")
     },
-    "DequantizeLinear": Twin("Identity", (0,), 1),
-    "MatMulIntegerToFloat": Twin("MatMul", (0, 1), 2, per_column=(3, 5, 6)),
-    "QGemm": Twin("Gemm", (0, 3, 6), 8, per_column=(4, 5)),
-    "QLinearConcat": Twin("Concat", (), 1),
-    "QLinearWhere": Twin("Where", (0, 1, 4), 1),
-    "QuantizeLinear": Twin("Identity", (0,), 2),
+    "DequantizeLinear": FloatEquivalent("Identity", (0,), 1),
+    "MatMulIntegerToFloat": FloatEquivalent("MatMul", (0, 1), 2, per_column=(3, 5, 6)),
+    "QGemm": FloatEquivalent("Gemm", (0, 3, 6), 8, per_column=(4, 5)),
+    "QLinearConcat": FloatEquivalent("Concat", (), 1),
+    "QLinearWhere": FloatEquivalent("Where", (0, 1, 4), 1),
+    "QuantizeLinear": FloatEquivalent("Identity", (0,), 2),
 }
-TWINS = {f"com.microsoft.{name}": twin for name, twin in _OF_ONNX_RUNTIME.items()}
+FLOAT_EQUIVALENTS = {f"com.microsoft.{name}": equivalent for name, equivalent in _CONTRIB_OPERATORS.items()}
 
 
 def operands_of(site: Site) -> list[int]:
-    twin = TWINS[operator_of(site.node)]
-    indices = range(2, len(site.inputs), 3) if twin.operator == "Concat" else twin.operands
+    equivalent = FLOAT_EQUIVALENTS[operator_of(site.node)]
+    indices = range(2, len(site.inputs), 3) if equivalent.operator == "Concat" else equivalent.operands
     return [index for index in indices if site.has(index)]
 
 
-def twin_site(site: Site) -> Site:
-    """Its node is in no graph, and its channels come first."""
-    operator, inputs = TWINS[operator_of(site.node)].operator, []
+def float_site(site: Site) -> Site:
+    """Return the equivalent float node, channels first and outside any graph."""
+    operator, inputs = FLOAT_EQUIVALENTS[operator_of(site.node)].operator, []
     for fact in map(site.fact, operands_of(site)):
         shape = fact.shape
         if shape and site.attribute("channels_last", 0):
@@ -56,9 +56,9 @@ def twin_site(site: Site) -> Site:
     return Site(node, min(site.attribute("opset", _OPSET), _OPSET), inputs, site.new_symbol)
 
 
-def from_twin(site: Site, result: Fact) -> Fact:
-    """The integer operator's result, given its twin's."""
-    shape, typed_like = result.shape, TWINS[operator_of(site.node)].typed_like
+def quantized_output(site: Site, result: Fact) -> Fact:
+    """Return the quantized operator's output, given that of its float equivalent."""
+    shape, typed_like = result.shape, FLOAT_EQUIVALENTS[operator_of(site.node)].typed_like
     if shape and site.attribute("channels_last", 0):
         shape = shape[0], *shape[2:], shape[1]
     if site.node.op_type == "QGemm" and not site.has(typed_like):

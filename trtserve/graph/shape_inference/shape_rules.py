@@ -97,14 +97,14 @@ def _resize(site: Site) -> Dims:
             raise Unknown
         scales = constant.numpy().tolist()
     for axis, scale in zip(axes, scales, strict=True):
-        # A fraction is left open: the runtime rounds it in single precision.
+        # A fractional scale stays symbolic, since the runtime rounds it in single precision.
         whole = math.isfinite(scale) and scale == int(scale)
         shape[axis] = dims.multiply(shape[axis], int(scale)) if whole else dims.opaque(f"scale{scale}", shape[axis])
     return tuple(shape)
 
 
 def _pool(site: Site) -> Dims:
-    """Before opset 22, ONNX counts a last window that starts in the padding. No runtime computes that one."""
+    """Handle ceil_mode. Before opset 22, ONNX counts a last window that starts in the padding, but no runtime does."""
     if not site.attribute("ceil_mode", 0) or site.attribute("auto_pad", "NOTSET") != "NOTSET":
         raise Unknown
     shape, kernel = list(site.shape()), site.attribute("kernel_shape")
@@ -121,7 +121,7 @@ def _pool(site: Site) -> Dims:
 
 
 def _convolution(site: Site) -> Dims:
-    """ONNX gets the result's shape right, but does not check that the weights fit the input."""
+    """Check that the weights fit the input, which ONNX does not. The output shape is left to ONNX."""
     given, weights, groups = site.shape(), site.shape(CONVOLUTIONS[site.node.op_type]), site.attribute("group", 1)
     is_transposed = site.node.op_type == "ConvTranspose"
     channels = weights[0] if is_transposed else dims.multiply(weights[1], groups)
@@ -162,5 +162,5 @@ SHAPE_RULES: dict[str, Callable[[Site], Dims]] = {
     "Upsample": _resize,
 }
 
-# Operators of ONNX Runtime's own, unknown to ONNX, whose output is like their first input.
+# ONNX Runtime's contrib operators whose output has the type and shape of their first input.
 LIKE_FIRST_INPUT = frozenset(f"com.microsoft.{name}" for name in ("BiasGelu", "FastGelu", "Gelu", "QuickGelu"))

@@ -1,4 +1,4 @@
-"""Describe a graph's inputs and outputs."""
+"""Describe a graph's inputs and outputs as TensorSpecs."""
 
 import onnx_ir as ir
 
@@ -20,7 +20,7 @@ def input_spec(value: ir.Value) -> TensorSpec:
 
 
 def output_spec(declared: ir.Value, fact: Fact, *, trust_declared_sizes: bool) -> TensorSpec:
-    """What was inferred comes first: a recorded output shape is often left over from the exporter's example."""
+    """Describe an output. Inferred sizes win, since declared ones are often left over from the exporter's example."""
     dtype = _dtype_name("output", declared, fact)
     recorded = None if declared.shape is None else list(declared.shape)
     if fact.shape is None and recorded is None:
@@ -29,7 +29,7 @@ def output_spec(declared: ir.Value, fact: Fact, *, trust_declared_sizes: bool) -
     hints = recorded if recorded is not None and len(recorded) == len(inferred) else [OPEN] * len(inferred)
     shape, names = [], []
     for axis, (size, hint) in enumerate(zip(inferred, hints, strict=True)):
-        trusted = (trust_declared_sizes and not (size and dims.is_unforeseen(size))) or (
+        trusted = (trust_declared_sizes and not (size and dims.is_data_dependent(size))) or (
             fact.shape is None and axis > 0
         )
         shape.append(size if isinstance(size, int) else max(hint, OPEN) if isinstance(hint, int) and trusted else OPEN)

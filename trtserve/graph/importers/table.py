@@ -1,0 +1,69 @@
+"""The table of importers, which `Network.load` chooses from. Each model format has one module and one row here."""
+
+import importlib
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import onnx_ir as ir
+
+from trtserve.core import formats
+from trtserve.core.errors import ModelError
+from trtserve.core.files import open_to_read
+
+
+@dataclass(frozen=True)
+class ImportedModel:
+    """An importer's result. `onnx_importer.from_proto` makes one from a ModelProto, with the checks that builds need.
+
+    Attributes:
+        model: The graph, topologically sorted and with unique node names.
+        sha256: A hash of every file that the model was read from. None if it was defined or edited in memory.
+        notes: What the import changed or assumed. The build reports these to the user.
+    """
+
+    model: ir.Model
+    sha256: str | None
+    notes: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Importer:
+    """One model format.
+
+    Attributes:
+        name: The format's name.
+        module: The module whose `from_file(path)` returns an ImportedModel. It is imported on first use.
+        suffixes: Lowercase suffixes of files or folders. They count only if no importer recognizes the content.
+        recognizes: Takes the path and the file's first bytes, which are empty for a folder.
+    """
+
+    name: str
+    module: str
+    suffixes: tuple[str, ...]
+    recognizes: Callable[[Path, bytes], bool]
+
+    def load(self, path: Path) -> ImportedModel:
+        imported: ImportedModel = importlib.import_module(self.module).from_file(path)
+        return imported
+
+
+ONNX = Importer("ONNX", "trtserve.graph.importers.onnx_importer", (".onnx",), lambda _, head: formats.is_onnx(head))
+IMPORTERS = [ONNX]
+
+
+def importer_for(path: Path) -> Importer:
+    """Choose the importer of a file or a folder by its content, and then by its suffix.
+
+    The default is ONNX, which has no reliable signature, and whose importer explains every file that it cannot read.
+    """
+    head = b""
+    if not path.is_dir():
+        with open_to_read(path, ModelError) as file:
+            head = file.read(formats.HEAD_BYTES)
+    for importer in IMPORTERS:
+        if importer.recognizes(path, head):
+            return importer
+    if not path.is_dir() and (kind := formats.identify_non_model(head)):
+        raise ModelError(f"{path} is {kind}")
+    return next((importer for importer in IMPORTERS if path.suffix.lower() in importer.suffixes), ONNX)

@@ -108,7 +108,7 @@ def test_no_server():
 
 
 @pytest.mark.parametrize("address", ["", "host:port", "host:70000", "grpc://host:1/model"])
-def test_a_faulty_address(address):
+def test_a_malformed_address_is_refused(address):
     with pytest.raises(InputError, match="host:port"):
         Client(address)
 

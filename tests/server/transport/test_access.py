@@ -1,4 +1,4 @@
-"""Who may do what. No test listens beyond loopback: they only make the server believe that it does."""
+"""Tokens, TLS, and host and origin checks. Tests of a public address fake it, and listen on loopback."""
 
 import logging
 import ssl

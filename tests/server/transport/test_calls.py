@@ -87,7 +87,7 @@ def test_metadata_arrives_in_order(channel):
     ]
 
 
-def test_a_handler_hears_of_a_cancellation_and_of_no_other_end(channel, probe):
+def test_on_close_runs_at_every_end_and_only_a_cancellation_sets_cancelled(channel, probe):
     for is_cancelled in (True, False):
         pending = unary(channel, "Hold")
         call = probe.held.get(timeout=PATIENCE)

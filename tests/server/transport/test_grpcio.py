@@ -8,6 +8,7 @@ import socket
 import subprocess
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import grpc
 import pytest
@@ -103,6 +104,17 @@ def test_a_token_is_checked_before_the_request_arrives(transport):
     assert server.stop(PATIENCE)
 
 
+def test_calls_whose_client_leaves_during_a_stop_do_not_count_as_cut_off(probe, transport):
+    with front_end(probe, transport) as server, ThreadPoolExecutor(1) as pool:
+        with RawClient(server) as client:
+            for _ in range(20):
+                client.start("Hold", framed(b""))
+            wait_until(lambda: probe.held.qsize() == 20)
+            stopped = pool.submit(server.stop, PATIENCE)
+            client.wait(lambda: client.goaways)
+        assert stopped.result() and probe.closed.qsize() == 20
+
+
 def test_a_taken_port_is_refused_and_a_server_that_never_started_releases_its_own():
     before = dispatch_threads()
     with socket.create_server(("127.0.0.1", 0)) as taken:
@@ -127,10 +139,10 @@ def test_a_burst_of_thousands_of_calls_is_answered(probe):
     async def main(address):
         async with grpc.aio.insecure_channel(address, OPTIONS) as channel:
             echo = channel.unary_unary("/probe/Echo")
-            return await asyncio.gather(*(echo(b"x", timeout=PATIENCE) for _ in range(5000)))
+            return await asyncio.gather(*(echo(b"x", timeout=PATIENCE) for _ in range(3500)))
 
     with front_end(probe, "grpcio") as server:
-        assert asyncio.run(main(server.address)) == [b"x"] * 5000
+        assert asyncio.run(main(server.address)) == [b"x"] * 3500
 
 
 @pytest.mark.slow

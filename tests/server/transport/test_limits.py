@@ -1,4 +1,4 @@
-"""What the nghttp2 front end holds for slow and careless clients. Each server checks that it ends empty."""
+"""The nghttp2 front end's limits on slow and misbehaving clients. Each server checks that nothing leaked."""
 
 import gzip
 import random
@@ -23,7 +23,7 @@ GZIP = {"grpc-encoding": "gzip"}
 
 @pytest.fixture
 def skip_time(monkeypatch):
-    """The front end's clock stands still, but for this."""
+    """Freeze the front end's clock, and return a function that advances it."""
     now = [1000.0]
     for module in (call, connection, loop):
         monkeypatch.setattr(module, "monotonic", lambda: now[0])

@@ -5,6 +5,7 @@ import logging
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
+from threading import get_ident
 from typing import Protocol
 
 log = logging.getLogger("trtserve")
@@ -36,8 +37,10 @@ class Dispatcher:
         self.ready.append(work)
         if not self.is_due:
             self.is_due = True
+            # The thread-safe call wakes the loop through a socket, which its own thread can do without.
+            schedule = self.loop.call_soon if get_ident() == self.thread else self.loop.call_soon_threadsafe
             with suppress(RuntimeError):  # The loop is closed: an inference finished after the shutdown.
-                self.loop.call_soon_threadsafe(self.pump)
+                schedule(self.pump)
 
     def pump(self) -> None:
         ready, deferred, unflushed = self.ready, self.deferred, self.unflushed

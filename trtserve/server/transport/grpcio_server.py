@@ -45,6 +45,7 @@ class GrpcServer(grpc.GenericRpcHandler):
         tls: Tls | None,
     ) -> None:
         self._routes, self._policy = routes, policy
+        self._handlers = {path: self._method_handler(path) for path in routes}
         self._open_calls, self._stop_by, self._answered_all = 0, 0.0, False
         self._loop = asyncio.SelectorEventLoop()  # Windows' default loop would take over the signal wake-up socket.
         self._dispatcher = Dispatcher(self._loop)
@@ -74,9 +75,13 @@ class GrpcServer(grpc.GenericRpcHandler):
         return self._answered_all
 
     def service(self, handler_call_details: Any) -> Any:
+        """Called by grpcio, to find the handler of a new call."""
+        return self._handlers.get(path := handler_call_details.method) or self._method_handler(path)
+
+    def _method_handler(self, path: str) -> Any:
         # Every method is declared as streaming both ways, which is the same on the wire. grpcio then leaves the
         # request unread until the token has been checked.
-        return grpc.stream_stream_rpc_method_handler(partial(self._handle_call, handler_call_details.method))
+        return grpc.stream_stream_rpc_method_handler(partial(self._handle_call, path))
 
     def _run_loop(self) -> None:
         self._dispatcher.thread = threading.get_ident()
@@ -87,7 +92,7 @@ class GrpcServer(grpc.GenericRpcHandler):
         self._loop.close()
 
     def _should_log(self, record: logging.LogRecord) -> bool:
-        """Drop the traceback that grpcio logs when a call is canceled while its status is being sent."""
+        """Drop the traceback that grpcio logs when a call is cancelled while its status is being sent."""
         error = record.exc_info[1] if record.exc_info else None
         return not (record.thread == self._dispatcher.thread and isinstance(error, grpc.aio.InternalError))
 
@@ -114,7 +119,7 @@ class GrpcServer(grpc.GenericRpcHandler):
         await self._server.start()  # grpcio does not release the port of a server that never started.
         stopping = asyncio.create_task(self._server.stop(grace_seconds))
         await asyncio.wait([stopping], timeout=grace_seconds)
-        self._answered_all = not self._open_calls
+        self._answered_all = stopping.done() or not self._open_calls
         await stopping
         # All asyncio loops share grpcio's event queue, so an event for a closed loop would raise in another one.
         if tasks := asyncio.all_tasks() - {asyncio.current_task()}:

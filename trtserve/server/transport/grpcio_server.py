@@ -124,6 +124,7 @@ class GrpcServer(grpc.GenericRpcHandler):
         # All asyncio loops share grpcio's event queue, so an event for a closed loop would raise in another one.
         if tasks := asyncio.all_tasks() - {asyncio.current_task()}:
             await asyncio.wait(tasks, timeout=_CANCEL_SECONDS)
+        await asyncio.sleep(0.02)  # A cancelled task's last read or write completes after the task.
         del self._server
 
     async def _handle_call(self, path: str, requests: object, context: Any) -> None:

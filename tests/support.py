@@ -20,7 +20,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 import trtserve
 from trtserve.server.options import ServerOptions
-from trtserve.server.server import Server
+from trtserve.server.server import LocalServer
 from trtserve.server.transport.ports import GRPC, HTTP, METRICS, Address
 
 SHARED = Path(__file__).resolve().parents[2] / "shared"
@@ -141,12 +141,12 @@ def wait_until(condition, seconds=60):
 
 
 def unloaded_server(*paths, **options):
-    return Server(paths, ServerOptions(**options), dict.fromkeys((GRPC, HTTP, METRICS), Address("127.0.0.1", 0)))
+    return LocalServer(paths, ServerOptions(**options), dict.fromkeys((GRPC, HTTP, METRICS), Address("127.0.0.1", 0)))
 
 
 def served(server, name, version=""):
     """The model object behind a name, in a server of this process."""
-    return server._processes.model_host.registry.get(name, version)
+    return server.registry.get(name, version)
 
 
 @contextmanager

@@ -111,9 +111,9 @@ def test_a_default_port_that_another_server_has_on_localhost_is_refused(cli, mod
 
 
 def test_without_strict_readiness_it_still_waits_for_every_first_load(tmp_path, monkeypatch):
-    def load(version, *others):
+    def load(host, version, *others):
         seen.append((version.name, client.is_ready()))
-        return real(version, *others)
+        return real(host, version, *others)
 
     seen, real = [], model_host.ModelHost._load
     monkeypatch.setattr(model_host.ModelHost, "_load", load)

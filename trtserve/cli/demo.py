@@ -23,9 +23,7 @@ def _demonstrate(path: Path, digit: int) -> None:
     from trtserve import Builder, Client, Network
     from trtserve.report import terminal
     from trtserve.report.profile import layer_table
-    from trtserve.server.options import ServerOptions
-    from trtserve.server.server import Server
-    from trtserve.server.transport.ports import GRPC, Address
+    from trtserve.server.public import Server
 
     engine = Builder().build(Network.load(ASSETS / "digits.onnx"))
     engine.save(path)
@@ -34,11 +32,11 @@ def _demonstrate(path: Path, digit: int) -> None:
     )
     pixels = np.load(ASSETS / "digits.npy")[digit]
     inputs = {"image": pixels[np.newaxis, np.newaxis].astype(np.float32) / 255}
-    with Server([path], ServerOptions(), {GRPC: Address("127.0.0.1", 0)}) as server:
-        server.load()
-        terminal.show(f"2. Serving it over gRPC on {server.address}", "3. Sending a handwritten digit from MNIST")
+    with Server([path], grpc_port=0) as server:
+        address = f"127.0.0.1:{server.grpc_port}"
+        terminal.show(f"2. Serving it over gRPC on {address}", "3. Sending a handwritten digit from MNIST")
         terminal.show("", _drawn(pixels, blocks=terminal.can_draw_blocks()), "")
-        with Client(server.address) as client:
+        with Client(address) as client:
             result = client.infer("digits", inputs, layer_times=True)
     chances = result["probabilities"][0]
     terminal.show(

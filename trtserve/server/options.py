@@ -2,9 +2,12 @@
 
 import sys
 from dataclasses import dataclass, field
+from numbers import Integral, Real
 from pathlib import Path
 
-from trtserve.core.sizes import MAX_PIXELS
+from trtserve.core.errors import InputError
+from trtserve.core.option_names import option
+from trtserve.core.sizes import MAX_PIXELS, format_size, parse_size
 
 DEFAULT_MAX_REQUEST_BYTES = 256 << 20
 LARGEST_REQUEST_BYTES = 2047 << 20  # gRPC and protobuf both stop just under 2 GiB.
@@ -14,6 +17,10 @@ LOG_FORMATS, LOG_LEVELS = ("text", "json"), ("debug", "info", "warning", "error"
 
 @dataclass(frozen=True, kw_only=True)
 class ServerOptions:
+    """The keywords of `Server`, parsed and checked."""
+
+    host: str = "127.0.0.1"
+    metrics_host: str | None = None  # None to use `host`.
     transport: str = "grpcio" if sys.platform == "win32" else "nghttp2"  # uvloop does not run on Windows.
     workers: int = 1
     exit_timeout: float = 30
@@ -25,13 +32,12 @@ class ServerOptions:
     tls_key: Path | None = None
     tls_client_ca: Path | None = None
     token: bytes | None = field(default=None, repr=False)
-    model_control: bool | None = None  # None: on loopback, or where clients must prove who they are.
+    model_control: bool | None = None  # None allows it on loopback, or if clients must authenticate.
     shared_memory: bool = False
-    allowed_hosts: tuple[str, ...] = ()  # In a Host header, beside loopback's names. "*" for any.
+    allowed_hosts: tuple[str, ...] = ()  # The Host headers to accept besides loopback's names. "*" accepts any.
     allowed_origins: tuple[str, ...] = ()
-    metrics_host: str | None = None  # None where it is that of the other ports.
 
-    start_with: tuple[str, ...] | None = None  # The models to load at the start. None for all.
+    start_with: tuple[str, ...] | None = None  # The models to load at startup. None for all.
     strict_readiness: bool = True
     watch: bool = False
     cache: bool = True
@@ -46,9 +52,43 @@ class ServerOptions:
     sample_layers: float = 0
 
     batching: bool = True
-    max_batch: int | None = None  # The most rows that requests are merged into.
-    rows_are_independent: bool = False  # The user's word, for bare plans.
+    max_batch: int | None = None  # The most rows in a dynamic batch.
+    rows_are_independent: bool = False  # The user says so of bare plans, which cannot be analyzed.
     max_request_bytes: int = DEFAULT_MAX_REQUEST_BYTES
     max_pixels: int = MAX_PIXELS
     max_queue_requests: int = 4096
     max_queue_bytes: int = 1 << 30
+
+    def __post_init__(self) -> None:
+        for name, count, most in (
+            ("workers", self.workers, 256),
+            ("contexts", self.contexts, 256),
+            ("threads", self.threads, 1024),
+            ("max_batch", self.max_batch, 2**31 - 1),
+            ("max_pixels", self.max_pixels, MAX_PIXELS),
+            ("max_queue", self.max_queue_requests, sys.maxsize),
+        ):
+            if count is not None and not (isinstance(count, Integral) and 1 <= count <= most):
+                raise InputError(f"{option(name)} must be a whole number from 1 to {most:,}, not {count!r}")
+        if not (isinstance(self.exit_timeout, Real) and 0 <= self.exit_timeout <= 86400):
+            raise InputError(f"{option('exit_timeout')} must be 0 to 86,400 seconds, not {self.exit_timeout!r}")
+        if not (isinstance(self.sample_layers, Real) and 0 <= self.sample_layers <= 1):
+            raise InputError(f"{option('sample_layers')} is a share from 0 to 1, not {self.sample_layers}: 1% is 0.01")
+        for name, known in (("log_format", LOG_FORMATS), ("log_level", LOG_LEVELS)):
+            if getattr(self, name) not in known:
+                raise InputError(f"{option(name)} is {getattr(self, name)!r}, expected one of {', '.join(known)}")
+        if self.transport not in TRANSPORTS:
+            raise InputError(f"there is no transport {self.transport!r}: choose {' or '.join(TRANSPORTS)}")
+        if self.workers > 1 and (self.transport == "grpcio" or sys.platform != "linux"):
+            raise InputError(
+                f"{option('workers')} needs Linux and the nghttp2 transport: leave it out, and run several servers"
+            )
+
+
+def checked_size(name: str, given: int | str, least: int = 0, most: int = sys.maxsize) -> int:
+    """The bytes of a size option, which is a number or text such as "256MiB"."""
+    size = parse_size(given) if isinstance(given, str) else given
+    if not (isinstance(size, Integral) and least <= size <= most):
+        upper = "" if most == sys.maxsize else f" to {format_size(most)}, which is gRPC's limit"
+        raise InputError(f"{option(name)} must be from {least} byte{'s' * (least != 1)}{upper}, not {given!r}")
+    return int(size)

@@ -1,4 +1,4 @@
-"""One serving process: its models behind its front ends."""
+"""One server process: a model host, the request handlers for it, and the front ends that feed them."""
 
 import time
 from collections.abc import Callable
@@ -48,7 +48,7 @@ class ServerProcess:
         self.front_ends.start()
 
     def stop(self, grace_seconds: float) -> bool:
-        """Answer the accepted requests. False if some had to be cut off."""
+        """Shut down gracefully. Returns False if some requests had to be cut off."""
         deadline = time.monotonic() + grace_seconds
         self._plane.drain()
         self.model_host.drain()

@@ -1,22 +1,22 @@
-"""A server from start to stop."""
+"""One run of a server on this machine, from binding its ports to shutdown."""
 
 import logging
-import sys
 import time
-from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import TYPE_CHECKING
 
-from trtserve.core.errors import DeviceLostError, InputError, ModelError
+from trtserve.core.errors import DeviceLostError, ModelError
+from trtserve.core.option_names import option
 from trtserve.core.text import listed
 from trtserve.server.allocator import tune_for_serving
 from trtserve.server.control.model_manager import SLOW_METHODS, ModelManager
 from trtserve.server.control.proxy import DirectProxy, ThreadedProxy
 from trtserve.server.control.watcher import Watcher
-from trtserve.server.options import TRANSPORTS, ServerOptions
+from trtserve.server.models.registry import ModelRegistry
+from trtserve.server.options import ServerOptions
 from trtserve.server.process import ServerProcess
 from trtserve.server.repository.build_worker import BuildWorker
+from trtserve.server.repository.layout import ModelSources
 from trtserve.server.transport.ports import (
     GRPC,
     HTTP,
@@ -37,19 +37,17 @@ log = logging.getLogger("trtserve")
 _LAST_LOAD_SECONDS = 0.5
 
 
-class Server:
-    """Entering it listens, so the server is live while `load` works. Leaving it finishes the accepted requests."""
+class LocalServer:
+    """A `ServerInstance` whose models run in this process, or in its workers."""
 
     def __init__(
         self,
-        paths: Sequence[Path],
+        paths: ModelSources,
         options: ServerOptions,
         addresses: dict[str, Address],
         build_worker: BuildWorker | None = None,
     ) -> None:
-        check_options(options)
-        host = addresses[GRPC].host
-        is_private = is_loopback(host) or bool(options.token or options.tls_client_ca)
+        is_private = not addresses or is_loopback(options.host) or bool(options.token or options.tls_client_ca)
         self._options = options = replace(
             options, model_control=is_private if options.model_control is None else options.model_control
         )
@@ -58,15 +56,20 @@ class Server:
         self._watcher = Watcher(paths, self.manager) if options.watch else None
         sockets = bind_all(addresses)
         self.addresses = bound_addresses(addresses, sockets)
-        self.address, self.cut_off_calls = self.addresses[GRPC], False
+        self.address, self.cut_off_calls = self.addresses.get(GRPC), False
         try:
-            self._processes = self._make_processes(host, sockets, build_worker)
+            self._processes = self._make_processes(sockets, build_worker)
         except BaseException:
             close_all(sockets)
             raise
         warn_of_exposure(options, addresses)
 
-    def __enter__(self) -> "Server":
+    @property
+    def registry(self) -> ModelRegistry | None:
+        """The loaded models, or None if they are in the workers' processes."""
+        return self._processes.model_host.registry if isinstance(self._processes, ServerProcess) else None
+
+    def __enter__(self) -> "LocalServer":
         self._proxy.start()
         if isinstance(self._processes, ServerProcess):
             self.manager.admit(DirectProxy(self._processes.model_host))
@@ -83,7 +86,7 @@ class Server:
         self._proxy.close()
 
     def load(self) -> None:
-        """Raise only if there are models and none can be loaded."""
+        """A model that fails to load is logged. It raises only if every model fails."""
         self.manager.load_first_models()
         failures = dict(self.manager.failures)
         if failures and not self.manager.plans:
@@ -94,40 +97,28 @@ class Server:
         if self._watcher is not None:
             self._watcher.start()
         announce(self.addresses, self._options)
+        serving = "serving" if self.address is None else f"serving gRPC on {self.address}"
         if not (failures and self._options.strict_readiness):
-            log.info("ready: serving gRPC on %s", self.address)
+            log.info("ready: %s", serving)
         else:
-            log.warning(
-                "serving gRPC on %s, but not ready while a model has failed; --no-strict-readiness relaxes that",
-                self.address,
-            )
+            relax = option("strict_readiness", False)
+            log.warning("%s, but not ready while a model has failed; %s relaxes that", serving, relax)
 
-    def settle(self) -> None:
-        """After `load`, where the server is all that its processes do."""
+    def tune_process(self) -> None:
         tune_for_serving() if isinstance(self._processes, ServerProcess) else self._processes.settle()
 
     def check_live(self) -> None:
-        """A worker that has lost its GPU is replaced instead."""
-        fault = self._processes.model_host.registry.device_fault if isinstance(self._processes, ServerProcess) else None
+        fault = None if self.registry is None else self.registry.device_fault  # The supervisor replaces a worker.
         if fault is not None and self._options.exit_on_gpu_fault:
             raise DeviceLostError(fault)
 
-    def _make_processes(
-        self, host: str, sockets: Sockets, build_worker: BuildWorker | None
-    ) -> "ServerProcess | Supervisor":
+    def _make_processes(self, sockets: Sockets, build_worker: BuildWorker | None) -> "ServerProcess | Supervisor":
         if self._options.workers == 1:
-            return ServerProcess(self._options, self._proxy, host, sockets, build_worker)
+            return ServerProcess(self._options, self._proxy, self._options.host, sockets, build_worker)
         from trtserve.server.workers.supervisor import Supervisor
 
-        load_tls(self._options)  # So that a faulty file is refused once, and not by each worker.
-        return Supervisor(self._options, self.manager, self._proxy, host, sockets)
-
-
-def check_options(options: ServerOptions) -> None:
-    if options.transport not in TRANSPORTS:
-        raise InputError(f"there is no transport {options.transport!r}: choose {' or '.join(TRANSPORTS)}")
-    if options.workers > 1 and (options.transport == "grpcio" or sys.platform != "linux"):
-        raise InputError("--workers needs Linux and the nghttp2 transport: leave it out, and run several servers")
+        load_tls(self._options)  # A bad file is then reported once, and not by each worker.
+        return Supervisor(self._options, self.manager, self._proxy, self._options.host, sockets)
 
 
 def announce(addresses: dict[str, str], options: ServerOptions) -> None:
@@ -138,16 +129,16 @@ def announce(addresses: dict[str, str], options: ServerOptions) -> None:
 
 
 def warn_of_exposure(options: ServerOptions, addresses: dict[str, Address]) -> None:
-    if not is_loopback(host := addresses[GRPC].host):
-        if not (options.token or options.tls_client_ca):
+    is_authenticated = options.token or options.tls_client_ca
+    if addresses.keys() - {METRICS} and not is_loopback(options.host):
+        if not is_authenticated:
             powers = ["run the models"] + ["load and unload them"] * bool(options.model_control)
             powers += ["read and write this user's shared memory"] * options.shared_memory
-            log.warning(
-                "anyone who can reach %s can %s: give --token-file or --tls-client-ca, or keep it behind a proxy",
-                host,
-                " and ".join(powers),
-            )
+            remedy = f"give {option('token_file')} or {option('tls_client_ca')}, or keep it behind a proxy"
+            log.warning("anyone who can reach %s can %s: %s", options.host, " and ".join(powers), remedy)
         elif not options.tls_cert:
-            log.warning("the token and the tensors cross the network as they are: give --tls-cert and --tls-key")
-    if METRICS in addresses and not is_loopback(addresses[METRICS].host) and (options.token or options.tls_client_ca):
-        log.warning("the metrics, with the names of the models, are open to all: --metrics-host 127.0.0.1 hides them")
+            remedy = f"give {option('tls_cert')} and {option('tls_key')}"
+            log.warning("the token and the tensors cross the network unencrypted: %s", remedy)
+    if METRICS in addresses and not is_loopback(addresses[METRICS].host) and is_authenticated:
+        remedy = option("metrics_host", "127.0.0.1")
+        log.warning("the metrics, with the names of the models, are open to all: %s hides them", remedy)

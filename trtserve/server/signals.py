@@ -1,4 +1,4 @@
-"""A server as a whole process: its signals and its limits."""
+"""Run a server as the whole job of a process, until a signal stops it."""
 
 import logging
 import os
@@ -10,21 +10,28 @@ from contextlib import suppress
 from typing import NoReturn, Protocol
 
 from trtserve.core.errors import DeviceLostError
+from trtserve.core.option_names import option
 from trtserve.server.logs import logging_to_stderr
 from trtserve.server.options import ServerOptions
 
 log = logging.getLogger("trtserve")
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
-_SIGNAL_POLL_SECONDS = 0.1  # A signal may reach another thread, and Python then handles it when this one next wakes.
+_SIGNAL_POLL_SECONDS = 0.1  # Python handles a signal that reached another thread only when this thread wakes.
 _OPEN_FILES = 16384
 
 
 class _Stop(BaseException):
-    """Not an Exception, so that it also interrupts the loading of a model."""
+    """Raised by the signal handler. It is not an Exception, so that it also interrupts the loading of a model."""
 
 
-class _Server(Protocol):
-    cut_off_calls: bool
+class ServerInstance(Protocol):
+    """One run of a server: `LocalServer`, or Ray's `ClusterServer`.
+
+    Entering it starts listening, so health probes work while the models load. Leaving it is a graceful shutdown.
+    """
+
+    addresses: dict[str, str]  # The "host:port" of each open port, by its name.
+    cut_off_calls: bool  # Set at shutdown if some requests outlasted the exit timeout.
 
     def __enter__(self) -> object: ...
 
@@ -32,13 +39,14 @@ class _Server(Protocol):
 
     def load(self) -> None: ...
 
-    def settle(self) -> None: ...
+    def tune_process(self) -> None:
+        """Tune the garbage collector and the allocator. Only for a process that does nothing but serve."""
 
     def check_live(self) -> None:
-        """Raise if the process should end, so that it is started again."""
+        """Raise if the process should exit in order to be restarted."""
 
 
-def serve_until_signal(make_server: Callable[[], _Server], options: ServerOptions) -> None:
+def serve_until_signal(make_server: Callable[[], ServerInstance], options: ServerOptions) -> None:
     earlier = {number: signal.getsignal(number) for number in _STOP_SIGNALS}
     try:
         _allow_many_connections()
@@ -50,7 +58,7 @@ def serve_until_signal(make_server: Callable[[], _Server], options: ServerOption
 
 
 def _allow_many_connections() -> None:
-    """The usual soft limit of 1,024 files is there only for programs that call `select`."""
+    """Raise the soft limit on open files. The usual 1,024 protects only programs that call `select`."""
     if sys.platform != "win32":
         import resource
 
@@ -59,24 +67,24 @@ def _allow_many_connections() -> None:
             resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, _OPEN_FILES)), hard))
 
 
-def _serve(server: _Server) -> None:
+def _serve(server: ServerInstance) -> None:
     is_lost = False
     with server:
         try:
             for number in _STOP_SIGNALS:
                 signal.signal(number, _stop)
             server.load()
-            server.settle()
+            server.tune_process()
             while True:
                 time.sleep(_SIGNAL_POLL_SECONDS)
                 server.check_live()
         except _Stop:
             log.info("stopping: finishing the accepted requests; a second signal ends the process at once")
         except DeviceLostError as error:
-            log.error("stopping, as --exit-on-gpu-fault asks: %s", str(error))
+            log.error("stopping, as %s asks: %s", option("exit_on_gpu_fault", True), str(error))
             is_lost = True
     if server.cut_off_calls:
-        log.error("stopped, cutting off the calls that outlasted --exit-timeout")
+        log.error("stopped, cutting off the calls that outlasted %s", option("exit_timeout"))
         os._exit(1)  # A run may still be going on, and tearing the interpreter down under it would crash.
     log.info("stopped")
     if is_lost:

@@ -6,9 +6,7 @@ Each change goes to every process. A load is prepared everywhere before it is se
 import logging
 import threading
 import time
-from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 from trtserve.core.errors import InputError, ModelError, ServerError, TrtserveError
 from trtserve.core.text import quoted
@@ -18,7 +16,7 @@ from trtserve.server.control.worker_group import ModelHosts, WorkerGroup, broadc
 from trtserve.server.metrics.statistics import Reports
 from trtserve.server.models.registry import FAILED, LOADING
 from trtserve.server.options import ServerOptions
-from trtserve.server.repository.layout import find_models
+from trtserve.server.repository.layout import ModelSources, find_models
 from trtserve.server.repository.load_spec import LoadSpec, make_load_spec
 from trtserve.server.shared_memory import Registration
 
@@ -37,7 +35,7 @@ class IndexEntry:
 class ModelManager:
     """Any thread may use it. Loads and unloads happen one at a time, and hold up nothing else."""
 
-    def __init__(self, paths: Sequence[Path], options: ServerOptions) -> None:
+    def __init__(self, paths: ModelSources, options: ServerOptions) -> None:
         """Refuse at once what cannot be a list of models."""
         self.workers = WorkerGroup()
         self.plans: dict[str, LoadSpec] = {}  # Of what is served.
@@ -267,7 +265,7 @@ class ModelManager:
         broadcast(self.workers.hosts, ModelHost.unregister, name)
 
 
-def first_models(paths: Sequence[Path], options: ServerOptions) -> list[str]:
+def first_models(paths: ModelSources, options: ServerOptions) -> list[str]:
     found, wanted = find_models(paths), options.start_with
     for remark in found.passed_over:
         log.warning("%s", remark)

@@ -5,7 +5,7 @@ import os
 import signal
 import sys
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import suppress
 from itertools import islice
 from pathlib import Path
@@ -13,7 +13,7 @@ from pathlib import Path
 from trtserve.core.errors import InputError, TrtserveError
 from trtserve.core.fingerprints import Fingerprints, fingerprint, model_fingerprints
 from trtserve.server.control.model_manager import ModelManager
-from trtserve.server.repository.layout import Source, find_models
+from trtserve.server.repository.layout import ModelSources, Source, find_models
 
 log = logging.getLogger("trtserve")
 POLL_SECONDS = 1.0
@@ -23,10 +23,10 @@ _MAX_FILES = 10_000  # Of one model.
 class Watcher:
     """It acts on a change once two polls in a row agree, and no process has one of the files open to write."""
 
-    def __init__(self, paths: Sequence[Path], manager: ModelManager) -> None:
+    def __init__(self, paths: ModelSources, manager: ModelManager) -> None:
         """Make it before the first load, so that it also notices what changes during that."""
         self._paths, self._manager = paths, manager
-        self._folders = [path for path in paths if path.is_dir()]
+        self._folders = [path for path in paths if isinstance(path, Path) and path.is_dir()]
         self._sources: dict[str, Source] = {}  # Also of a model that seems to be gone.
         self._held_up_by: dict[str, Path] = {}
         self._last_seen = self._look()
@@ -81,7 +81,7 @@ class Watcher:
             raise InputError(f"{gone[0]} is gone")
         sources = find_models(self._paths).sources
         self._sources |= sources
-        return {name: _fingerprints(source) for name, source in sources.items()}
+        return {name: _fingerprints(source) for name, source in sources.items() if source.engine is None}
 
 
 def _fingerprints(source: Source) -> Fingerprints:

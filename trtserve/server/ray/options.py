@@ -2,8 +2,10 @@
 
 import re
 from dataclasses import dataclass
+from typing import Any
 
 from trtserve.core.errors import InputError
+from trtserve.core.option_names import option
 from trtserve.server.options import ServerOptions
 
 LOCAL = "local"
@@ -41,7 +43,31 @@ class ClusterOptions:
             raise InputError("--target-load must be a number over 0, and --scale-down-after 0 or more seconds")
 
 
-def parse_replicas(text: str) -> tuple[int, int]:
+def cluster_options(
+    ray: str | None,
+    replicas: int | str | None,
+    gpus_per_replica: float | None,
+    target_load: float | None,
+    scale_down_after: float | None,
+) -> ClusterOptions | None:
+    """Check the Ray keywords of `Server`. Returns None without `ray`."""
+    scaling: dict[str, Any] = {"target_load": target_load, "scale_down_after": scale_down_after}
+    scaling = {name: value for name, value in scaling.items() if value is not None}
+    if ray is None:
+        given = {"replicas": replicas, "gpus_per_replica": gpus_per_replica} | scaling
+        if unused := [name for name, value in given.items() if value is not None]:
+            raise InputError(f"{option(unused[0])} would have no effect without {option('ray')}: add it")
+        return None
+    fewest, most = _parse_replicas("1" if replicas is None else str(replicas))
+    if fewest == most and scaling:
+        raise InputError(
+            f"{option('target_load')} and {option('scale_down_after')} are for autoscaling: "
+            f"give a range, as in {option('replicas', '1..8')}"
+        )
+    return ClusterOptions(address=ray, fewest=fewest, most=most, gpus_per_replica=gpus_per_replica, **scaling)
+
+
+def _parse_replicas(text: str) -> tuple[int, int]:
     found = re.fullmatch(r"\s*(\d{1,9})(?:\.\.(\d{1,9}))?\s*", text, re.ASCII)
     if not found or not 1 <= (fewest := int(found[1])) <= (most := int(found[2] or fewest)) <= _MAX_REPLICAS:
         raise InputError(

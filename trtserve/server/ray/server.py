@@ -6,10 +6,9 @@ import secrets
 import socket
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from trtserve.core.errors import InputError, ModelError, UnavailableError
@@ -29,9 +28,9 @@ from trtserve.server.ray.connection import connect, signals_held
 from trtserve.server.ray.gateway import Answered, Gateway
 from trtserve.server.ray.model_transfer import pack
 from trtserve.server.ray.options import LOCAL, ClusterOptions, check_serving_options
-from trtserve.server.repository.layout import find_models
+from trtserve.server.repository.layout import ModelSources, find_models
 from trtserve.server.repository.load_spec import LoadSpec, make_load_spec
-from trtserve.server.server import announce, check_options, warn_of_exposure
+from trtserve.server.server import announce, warn_of_exposure
 from trtserve.server.transport.front_ends import FrontEnds
 from trtserve.server.transport.ports import GRPC, HTTP, METRICS, Address, bind_all, bound_addresses, close_all
 from trtserve.server.transport.tls import load_tls
@@ -47,9 +46,8 @@ class ClusterServer:
     """As `Server`: entering it listens, `load` starts the replicas, and leaving it answers what was accepted."""
 
     def __init__(
-        self, paths: Sequence[Path], options: ServerOptions, addresses: dict[str, Address], cluster: ClusterOptions
+        self, paths: ModelSources, options: ServerOptions, addresses: dict[str, Address], cluster: ClusterOptions
     ) -> None:
-        check_options(options)
         check_serving_options(options)
         load_tls(options)  # So that a faulty file is refused before Ray starts.
         names, sources = first_models(paths, options), find_models(paths).sources
@@ -101,7 +99,7 @@ class ClusterServer:
         announce(self.addresses, self._options)
         log.info("ready: serving gRPC on %s", self.addresses[GRPC])
 
-    def settle(self) -> None:
+    def tune_process(self) -> None:
         tune_for_serving()
 
     def check_live(self) -> None:

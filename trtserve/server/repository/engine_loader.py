@@ -33,6 +33,8 @@ def load_engine_model(
     version: Version, statistics: Statistics, server_context: ServerContext, build_worker: BuildWorker | None
 ) -> tuple[EngineModel, list[LogLine]]:
     options = server_context.options
+    if version.engine is not None:
+        options = _with_engine_options(options, version.engine.options)
     placement = place(version.config, options)
     version.check_unchanged()
     engine, cached = _open(version, placement, options, build_worker)
@@ -47,6 +49,18 @@ def load_engine_model(
     return EngineModel(version.name, version.number, contexts, signature, settings, statistics, server_context), remarks
 
 
+def _with_engine_options(options: ServerOptions, own: LoadOptions) -> ServerOptions:
+    """An Engine keeps the options that it was loaded with, where the server gives none."""
+    return replace(
+        options,
+        threads=options.threads or own.threads,
+        devices=options.devices or own.devices,
+        plugins=options.plugins or own.plugins,
+        allow_host_code=options.allow_host_code or own.allow_host_code,
+        cuda_graphs=options.cuda_graphs and own.cuda_graphs,
+    )
+
+
 def _open(
     version: Version, placement: Placement, options: ServerOptions, build_worker: BuildWorker | None
 ) -> tuple[LoadedEngine, Path | None]:
@@ -58,6 +72,8 @@ def _open(
         options.allow_host_code,
         options.cuda_graphs,
     )
+    if version.engine is not None:
+        return LoadedEngine(version.engine.file, load, str(version.file)), None
     if not holds_engine(version.file):
         return built(version, placement, options, load, build_worker)
     try:
@@ -119,7 +135,7 @@ def _remarks(version: Version, engine: LoadedEngine, placement: Placement, setti
         warnings.append(f"these parts of its config.pbtxt have no effect: {'; '.join(settings.ignored)}")
     if settings.config.HasField("dynamic_batching") and settings.unbatched_because:
         warnings.append(f"its config.pbtxt has dynamic_batching, but {settings.batching_summary}")
-    if info.backend == "cpu" and holds_engine(version.file) and placement.needs_gpu is None:
+    if info.backend == "cpu" and version.engine is None and holds_engine(version.file) and placement.needs_gpu is None:
         backend, found = working_gpu_backend()
         if backend is not None:
             warnings.append(

@@ -4,13 +4,26 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from trtserve.core import formats
 from trtserve.core.errors import InputError
 
+if TYPE_CHECKING:
+    from trtserve.backends.base import LoadOptions
+    from trtserve.enginefile.container import EngineFile
+
 CONFIG = "config.pbtxt"
 MODEL_FILES = ("model.engine", "model.plan", "model.onnx")
 _VERSION = re.compile(r"0|[1-9][0-9]{0,17}")
+
+
+@dataclass(frozen=True, eq=False)
+class InMemoryEngine:
+    """An `Engine` that was passed to `Server`. The server loads its own copy, so the user may close theirs."""
+
+    file: "EngineFile"
+    options: "LoadOptions"
 
 
 @dataclass(frozen=True)
@@ -18,6 +31,18 @@ class Source:
     path: Path
     has_versions: bool  # A model's folder as Triton lays it out, and not a single file.
     siblings: tuple[Path, ...] = field(default=(), compare=False)  # What else has the model's name.
+    name: str | None = None  # None to name the model after its path.
+    engine: InMemoryEngine | None = None  # If set, `path` only names the model in messages.
+
+
+ModelSources = Sequence[Path | Source]  # What a server was given: paths to search, and models that are already named.
+
+
+def named_source(name: str, path: Path, engine: InMemoryEngine | None = None) -> Source:
+    if not (isinstance(name, str) and name.isprintable() and name and "/" not in name):
+        raise InputError(f"a model cannot be served as {name!r}: name it with printable text that has no slash")
+    is_folder = engine is None and path.is_dir() and not formats.identify_folder(path)
+    return Source(path, is_folder, name=name, engine=engine)
 
 
 @dataclass
@@ -28,25 +53,30 @@ class Found:
     passed_over: list[str] = field(default_factory=list)
 
 
-def find_models(paths: Sequence[Path]) -> Found:
+def find_models(paths: ModelSources) -> Found:
     """A file is served under its stem, and a model's folder under its name."""
     found = Found()
     for path in paths:
-        try:
-            is_folder = path.is_dir() and not formats.identify_folder(path)
-            sources = _within(path, found) if is_folder else [Source(path, False)]
-        except OSError as error:
-            raise InputError(f"cannot list {error.filename}: {error.strerror}. Check the path") from None
-        if not sources:
-            found.empty.append(path)
+        sources = [path] if isinstance(path, Source) else _sources_at(path, found)
         for source in sources:
-            name = _name(source)
+            name = source.name or _name(source)
             if (other := found.sources.setdefault(name, source)) != source:
                 found.sources[name] = replace(other, siblings=(*other.siblings, source.path))
                 found.clashes[name] = (
                     f"{other.path} and {source.path} would both be served as {name!r}: rename one, or name only one"
                 )
     return found
+
+
+def _sources_at(path: Path, found: Found) -> list[Source]:
+    try:
+        is_folder = path.is_dir() and not formats.identify_folder(path)
+        sources = _within(path, found) if is_folder else [Source(path, False)]
+    except OSError as error:
+        raise InputError(f"cannot list {error.filename}: {error.strerror}. Check the path") from None
+    if not sources:
+        found.empty.append(path)
+    return sources
 
 
 def version_folders(folder: Path) -> tuple[list[int], list[Path]]:

@@ -31,6 +31,10 @@ class LoadSpec:
 
 def make_load_spec(name: str, source: Source) -> LoadSpec:
     folder = source.path
+    if source.engine is not None:
+        return LoadSpec(
+            name, (Version(name=name, number="1", file=source.path, fingerprints=(), engine=source.engine),)
+        )
     if not source.has_versions:
         check_siblings(source.path, source.siblings, "serve one by its own path")
         return LoadSpec(

@@ -1,9 +1,10 @@
-"""A process's front ends, as one. Only those in use are imported."""
+"""Start and stop all of a process's front ends together. Only those in use are imported."""
 
 from collections.abc import Mapping
 from typing import Protocol
 
 from trtserve.core.errors import UnavailableError
+from trtserve.core.option_names import option
 from trtserve.protocol.calls import Route
 from trtserve.protocol.payloads import HEADER_ALLOWANCE
 from trtserve.server.api.rest.exchange import Router
@@ -35,14 +36,14 @@ class FrontEnds:
         options: ServerOptions,
         limits: Limits | None = None,
     ) -> None:
-        """`routes` are gRPC's, and `routers` those of the other ports."""
+        """`routes` serve the gRPC port, and `routers` the HTTP and metrics ports. Any of the ports may be absent."""
         limits = limits or Limits(message_bytes=options.max_request_bytes + HEADER_ALLOWANCE)
-        tls, is_on_the_loop = load_tls(options), options.transport != "grpcio"
+        tls, is_on_the_loop = load_tls(options), options.transport != "grpcio" or GRPC not in sockets
         for_grpc, for_http = (tls.for_grpc, tls.for_http) if tls else (None, None)
         policy = OriginPolicy(host, options, is_loopback=is_loopback(host), has_tls=tls is not None)
         try:
             self.loop = loop = Loop(limits)
-            if is_on_the_loop:
+            if is_on_the_loop and GRPC in sockets:
                 from trtserve.server.transport.http2.service import Http2Service
 
                 loop.add(GRPC, Http2Service(routes, policy, limits, loop.dispatcher), sockets[GRPC], for_grpc)
@@ -50,7 +51,7 @@ class FrontEnds:
                 from trtserve.server.transport.http1.service import Http1Service
         except ImportError as error:
             raise UnavailableError(
-                f"a front end does not import ({error}): install trtserve again, or give --transport grpcio"
+                f"a front end does not import ({error}): reinstall trtserve, or give {option('transport', 'grpcio')}"
             ) from None
         if HTTP in sockets:
             service = Http1Service(routers[HTTP], policy, limits, loop.dispatcher, may_run_models=is_on_the_loop)
@@ -74,7 +75,7 @@ class FrontEnds:
             front_end.start()
 
     def stop(self, grace_seconds: float) -> bool:
-        """Accept nothing more, and wait for the calls in progress. False if some had to be cut off."""
+        """Stop accepting, and wait for the calls in progress. Returns False if some had to be cut off."""
         for front_end in self._all:
             front_end.ask_to_stop(grace_seconds)
         cut_short = [front_end for front_end in self._all if not front_end.join()]

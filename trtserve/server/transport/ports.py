@@ -1,4 +1,4 @@
-"""Bind the ports, or say why one cannot be had."""
+"""Bind the server's ports, and explain a failure."""
 
 import errno
 import ipaddress
@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from trtserve.core.errors import InputError, UnavailableError
+from trtserve.core.option_names import as_keyword, current_spelling, option
 
 GRPC, HTTP, METRICS = "grpc", "http", "metrics"
 Sockets = dict[str, list[socket.socket]]  # By what they serve.
@@ -17,7 +18,13 @@ _OTHER_LOCALHOST = {"127.0.0.1": (socket.AF_INET6, "::1"), "::1": (socket.AF_INE
 @dataclass(frozen=True)
 class Address:
     host: str
-    port: int  # 0 takes a free one.
+    port: int  # 0 picks a free port.
+
+    @classmethod
+    def checked(cls, name: str, host: str, port: int) -> "Address":
+        if type(port) is not int or not 0 <= port <= 65535:
+            raise InputError(f"{option(name + '_port')} must be a number from 0 to 65535, not {port!r}")
+        return cls(host, port)
 
 
 def bind_all(addresses: dict[str, Address]) -> Sockets:
@@ -50,7 +57,7 @@ def spelled(host: str, port: int) -> str:
 
 
 def _resolved(host: str, port: int) -> list[tuple[socket.AddressFamily, Any]]:
-    """As in gRPC, either wildcard means both families."""
+    """Resolve a host. As in gRPC, either wildcard address means both IPv4 and IPv6."""
     host = host.strip("[]")
     try:
         found = socket.getaddrinfo(
@@ -58,7 +65,7 @@ def _resolved(host: str, port: int) -> list[tuple[socket.AddressFamily, Any]]:
         )
     except (OSError, UnicodeError) as error:
         raise InputError(
-            f"cannot resolve the host {host!r} ({error}): give --host an address of this machine"
+            f"cannot resolve the host {host!r} ({error}): give {option('host')} an address of this machine"
         ) from None
     return list(dict.fromkeys((family, address) for family, _, _, _, address in found))
 
@@ -79,12 +86,13 @@ def bind(host: str, port: int, name: str) -> list[socket.socket]:
                 raise _in_use(host, port, name) from None
             failures.append(error.strerror)
     if not bound:
-        raise UnavailableError(f"cannot listen on {host}:{port} ({failures[0]}): change --host or --{name}-port")
+        remedy = f"change {option('host')} or {option(name + '_port')}"
+        raise UnavailableError(f"cannot listen on {host}:{port} ({failures[0]}): {remedy}")
     return bound
 
 
 def _check_other_localhost(address: str, port: int, name: str) -> None:
-    """`localhost` stands for two addresses, so clients would reach a server that holds the port on the other one."""
+    """Refuse a port that is taken on localhost's other address, since clients might reach that server instead."""
     if address in _OTHER_LOCALHOST:
         family, other = _OTHER_LOCALHOST[address]
         try:
@@ -95,21 +103,21 @@ def _check_other_localhost(address: str, port: int, name: str) -> None:
 
 
 def _in_use(host: str, port: int, name: str) -> UnavailableError:
-    without = "" if name == GRPC else f", or give --no-{name}"
-    return UnavailableError(
-        f"port {port} on {host} is already in use: stop what holds it, or choose another with --{name}-port{without}"
-    )
+    remedy = f"stop what holds it, or choose another with {option(name + '_port')}"
+    if name != GRPC and current_spelling() is not as_keyword:  # Only the command opens these ports by default.
+        remedy += f", or give {option(name, False)}"
+    return UnavailableError(f"port {port} on {host} is already in use: {remedy}")
 
 
 def _bound(family: socket.AddressFamily, address: tuple[object, ...]) -> socket.socket:
     listener = socket.socket(family, socket.SOCK_STREAM)
     try:
-        if sys.platform != "win32":  # There it would let two servers share a port.
+        if sys.platform != "win32":  # On Windows this option would let two servers share a port.
             listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         if family == socket.AF_INET6:
             listener.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 1)
         listener.bind(address)
-        listener.listen()  # Until then, another process could bind the same port.
+        listener.listen()  # Another process can bind the same port until this call.
     except OSError:
         listener.close()
         raise

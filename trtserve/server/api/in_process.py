@@ -1,0 +1,105 @@
+"""The front end of an embedded server: Python callers submit arrays directly, with no socket and no serialization."""
+
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future, InvalidStateError
+from contextlib import suppress
+from time import perf_counter_ns
+from typing import Any
+
+import numpy as np
+
+from trtserve.client.messages import InferResult
+from trtserve.core.errors import InputError
+from trtserve.core.option_names import option
+from trtserve.core.tensors import Array, Arrays
+from trtserve.core.text import quoted
+from trtserve.processing.pipeline import encoded_items
+from trtserve.protocol import details
+from trtserve.protocol.calls import Outcome
+from trtserve.server.api.responders import RequestSpec, UnaryResponder
+from trtserve.server.metrics.statistics import OTHER
+from trtserve.server.models.base import Model, RequestParameters
+from trtserve.server.models.registry import ModelRegistry, retry_if_replaced
+from trtserve.server.models.signature import ModelSignature
+
+
+class InProcessCall:
+    """A `Caller` whose reply goes to a future. Cancelling the future cancels the request."""
+
+    cancelled = False
+    may_run_models = False  # Only the dispatch thread runs models inline, so these requests are always queued.
+
+    def __init__(self) -> None:
+        self.future = Future[InferResult]()
+
+    def watch(self, on_close: Callable[[], None] | None = None) -> None:
+        pass
+
+    def defer(self, work: Callable[[], None]) -> None:
+        work()
+
+    def cancel(self) -> None:
+        self.cancelled = self.future.cancel()
+
+    def finish(self, outcome: Outcome) -> None:
+        with suppress(InvalidStateError):  # The caller has stopped waiting.
+            if isinstance(outcome, Exception):
+                self.future.set_exception(outcome)
+            else:
+                self.future.set_result(outcome)
+
+
+class _ArrayWriter:
+    def __init__(self, version: str, names: Sequence[str]) -> None:
+        self._version, self._names = version, names
+
+    def write(self, outputs: Arrays, request_id: bytes, queue_us: int, compute_us: int, layers: str | None) -> Outcome:
+        # A view is part of a batch's output. Copying it keeps the other requests' rows out of the caller's reach.
+        result = InferResult({name: _owned(outputs[name]) for name in self._names})
+        result.model_version, result.queue_us, result.compute_us = self._version, queue_us, compute_us
+        result.layer_times = None if layers is None else details.layers_from_json(layers)
+        return result
+
+
+@retry_if_replaced
+def submit(
+    registry: ModelRegistry,
+    call: InProcessCall,
+    name: str,
+    version: str,
+    inputs: Mapping[str, Any],
+    outputs: Sequence[str] | None,
+    parameters: RequestParameters,
+) -> None:
+    received, model = perf_counter_ns(), registry.get(name, version)
+    try:
+        arrays = _checked_inputs(model.signature, inputs)
+        if type(parameters.priority) is not int or parameters.priority < 0:
+            raise InputError(f"{option('priority')} must be a whole number from 0, not {parameters.priority!r}")
+        writer = _ArrayWriter(model.version, _output_names(model, outputs))
+        spec = RequestSpec(model, model.request_traits(arrays, parameters), (), writer)
+    except Exception as error:
+        model.record_failure(error, OTHER, received)
+        raise
+    UnaryResponder(spec, b"", received, call, call.finish).submit(arrays)
+
+
+def _checked_inputs(signature: ModelSignature, inputs: Mapping[str, Any]) -> Arrays:
+    if (items := encoded_items(signature.preprocessor, inputs, signature.max_batch)) is not None:
+        signature.validator.check_names(inputs)
+        return dict.fromkeys(inputs, items)
+    arrays = signature.validator.checked(inputs)
+    signature.check_same_batch(arrays)
+    return arrays
+
+
+def _output_names(model: Model, requested: Sequence[str] | None) -> Sequence[str]:
+    known = model.signature.output_datatypes
+    names = [requested] if isinstance(requested, str) else list(requested or known)
+    if unknown := [name for name in names if name not in known]:
+        raise InputError(f"there is no output {quoted(unknown)}, expected one of {quoted(known)}")
+    return names
+
+
+def _owned(array: Array) -> Array:
+    return array.copy() if isinstance(array.base, np.ndarray) else array

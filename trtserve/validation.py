@@ -9,6 +9,7 @@ from trtserve.core.config import BuilderConfig, Data, check_budget
 from trtserve.core.errors import InputError
 from trtserve.core.evidence import LOWERINGS, ON_DEVICE, Validation
 from trtserve.core.files import StrPath
+from trtserve.core.option_names import option
 from trtserve.core.progress import BuildLog, Progress
 from trtserve.core.tensors import Arrays
 from trtserve.data.dataset import Dataset, Request
@@ -41,6 +42,10 @@ def validate(
     progress: Progress | None = None,
 ) -> Validation:
     """Run `data` through an engine and through its source. The result's `failures` is empty if it passed.
+
+    Example:
+        result = trtserve.validate(trtserve.Engine.load("int8.engine"), "photos/", labels="labels.csv")
+        print(result.relative_error, result.accuracy, result.failures)
 
     Args:
         labels: A CSV file with the columns `file` and `label`.
@@ -77,11 +82,11 @@ def validate(
         expected = replace(expected, outputs=postprocess(dict(expected.outputs), contexts))
         comparison.add(expected, outputs, table.of if table else None)
         if table is not None and not comparison.is_classifier:
-            raise InputError("--labels needs a model that gives one class for each sample: leave it out")
-    return _judged(comparison, lowering, Budget(max_error, min_agreement), prepared_model, table, build_log)
+            raise InputError(f"{option('labels')} needs a model that gives one class for each sample: leave it out")
+    return _result(comparison, lowering, Budget(max_error, min_agreement), prepared_model, table, build_log)
 
 
-def _judged(
+def _result(
     comparison: Comparison,
     lowering: str,
     budget: Budget,
@@ -123,7 +128,7 @@ def _judged(
 
 
 def node_errors(stored: EngineFile, network: Network, data: Data) -> dict[str, float]:
-    """The relative error of each node's result, on a few samples. A TensorRT engine's plan is run on the CPU."""
+    """The relative error of each node's output, on a few samples. A TensorRT engine is simulated on the CPU."""
     prepared_model = _prepared_model_of(stored, network)
     assert prepared_model.planned is not None
     samples, lowering = Dataset(data, stored.info, BuildLog()), "cpu" if stored.info.backend == "cpu" else "tensorrt"

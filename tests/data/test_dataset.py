@@ -93,7 +93,7 @@ def test_minus_infinity_is_a_mask_where_it_is_common_and_a_fault_where_it_is_rar
 def test_a_stack_that_is_cut_short(tmp_path):
     np.save(tmp_path / "a.npy", floats(9, 4))
     (tmp_path / "a.npy").write_bytes((tmp_path / "a.npy").read_bytes()[:-5])
-    with pytest.raises(InputError, match="cut short"):
+    with pytest.raises(InputError, match="truncated"):
         requests(tmp_path)
 
 

@@ -1,1 +1,1 @@
-"""Inputs for a model: files, images and generated tensors."""
+"""Sample data for a model: array and image files, labels, and generated tensors."""

@@ -51,15 +51,15 @@ class StoredArray:
         if self._file.tell() != (position := self._start + skipped * self._dtype.itemsize):
             self._file.seek(position)
         content, size = bytearray(), math.prod(shape) * self._dtype.itemsize
-        while len(content) < size:  # In steps, so that a false header reserves nothing.
+        while len(content) < size:  # Read in chunks, so that a false header cannot reserve memory.
             if not (chunk := self._file.read(min(size - len(content), _CHUNK))):
-                raise ValueError("it is cut short")
+                raise ValueError("it is truncated")
             content += chunk
         return np.ndarray(shape, self._dtype, content)
 
 
 def stored_arrays(file: IO[bytes], path: Path, *, archive: bool) -> dict[str, StoredArray]:
-    """The arrays by name; the one array of an .npy file is named "". They last as long as `file` is open."""
+    """The arrays by name; the one array of an .npy file is named "". They can be read while `file` is open."""
     with _reading(path):
         if not archive:
             return {"": StoredArray(file, path)}

@@ -1,4 +1,4 @@
-"""DATA as a stream of requests, for calibration and validation. Only one request is in memory at a time."""
+"""A dataset as a stream of requests, for calibration and validation. Only one request is in memory at a time."""
 
 import copy
 import hashlib
@@ -27,7 +27,7 @@ _LISTED = 5
 
 @dataclass(frozen=True)
 class Origin:
-    """Where a sample came from. `file` is relative to DATA, and `index` is its place in a stack."""
+    """Where a sample came from. `file` is relative to the dataset, and `index` is its row in a stacked array."""
 
     file: str
     index: int | None = None
@@ -51,7 +51,7 @@ class Request:
 
 
 class Dataset:
-    """Read once when it is made, so that a faulty file is refused before any slow work, and again on each pass."""
+    """The constructor reads all the data, to refuse a bad file before any slow work. Each iteration reads it again."""
 
     def __init__(
         self, data: Data, info: EngineInfo, build_log: BuildLog, check_origin: Callable[[Origin], object] = str
@@ -59,27 +59,27 @@ class Dataset:
         if isinstance(data, Iterator):
             data = list(data)
         self._data, self._info, self._build_log = data, info, build_log
-        self._signature = InputValidator(info)
+        self._validator = InputValidator(info)
         self._batch = _rows_per_request(info)
-        self._left_out: dict[Origin, str] = {}
+        self._skipped: dict[Origin, str] = {}
         self._masks: set[str] = set()
         self._total = self._check_all(check_origin)
         # An input that holds -inf in many samples is an additive mask, not an accident.
-        faults = Counter(self._left_out.values())
+        faults = Counter(self._skipped.values())
         self._masks = {
-            name for name in self._signature.dtypes if faults[_fault("-inf", name)] > max(1, self._total / 4)
+            name for name in self._validator.dtypes if faults[_fault("-inf", name)] > max(1, self._total / 4)
         }
         if self._masks:
             build_log.note(f"input {quoted(sorted(self._masks))} often holds -inf, so it is taken for a mask")
-            self._left_out.clear()
+            self._skipped.clear()
             self._total = self._check_all(check_origin)
-        examples = "; ".join(f"{origin} ({why})" for origin, why in islice(self._left_out.items(), _LISTED))
+        examples = "; ".join(f"{origin} ({why})" for origin, why in islice(self._skipped.items(), _LISTED))
         if not self._total:
             why = f"each one holds NaN or infinity, such as {examples}" if examples else "it is empty"
             raise InputError(f"the data has no usable sample: {why}. Give real inputs of the model")
         self._chosen: Sequence[int] = range(self._total)
         if examples:
-            build_log.warn(f"{len(self._left_out)} sample(s) with NaN or infinity were left out: {examples}")
+            build_log.warn(f"{len(self._skipped)} sample(s) with NaN or infinity were left out: {examples}")
 
     def _check_all(self, check_origin: Callable[[Origin], object]) -> int:
         total = 0
@@ -87,7 +87,7 @@ class Dataset:
             total += 1
             for origin in request.origins:
                 check_origin(origin)
-        for origin in self._left_out:
+        for origin in self._skipped:
             check_origin(origin)
         return total
 
@@ -110,12 +110,12 @@ class Dataset:
         return self._view(self._chosen[part])
 
     def one_in(self, count: int, turn: int) -> "Dataset":
-        """One of each `count` requests in a row, and another on each turn. A fixed stride could meet just one class."""
+        """One of every `count` requests, and a different one for each `turn`. A fixed stride could pick one class."""
         places = np.random.default_rng(0).integers(count, size=len(self) // count) + turn
         return self._view([self._chosen[run * count + place % count] for run, place in enumerate(places.tolist())])
 
     def without(self, other: "Dataset") -> "Dataset":
-        """`other` is a part of this one."""
+        """The requests that are not in `other`, which is a subset of this dataset."""
         return self._view(sorted({*self._chosen}.difference(other._chosen)))
 
     def _view(self, chosen: Sequence[int]) -> "Dataset":
@@ -124,14 +124,14 @@ class Dataset:
         return view
 
     def spread(self, count: int) -> "Dataset":
-        """Up to `count` requests from all over the data, since folders tend to be sorted by class."""
+        """Up to `count` evenly spaced requests, since folders tend to be sorted by class."""
         return self[:: max(1, len(self) // count)][:count]
 
     def _requests(self) -> Iterator[Request]:
         waiting: list[tuple[Origin, Arrays]] = []
         for origin, arrays, is_row in self._samples():
             if problem := _non_finite(arrays, self._masks):
-                self._left_out[origin] = problem
+                self._skipped[origin] = problem
             elif not is_row or self._batch == 1:
                 yield Request(self._checked(arrays, origin), (origin,))
             else:
@@ -155,7 +155,7 @@ class Dataset:
 
     def _checked(self, arrays: Arrays, origin: Origin) -> Arrays:
         try:
-            return self._signature.checked(arrays)
+            return self._validator.checked(arrays)
         except InputError as error:
             raise InputError(f"{origin}: {error}{self._layout_hint(arrays)}") from None
 
@@ -168,7 +168,7 @@ class Dataset:
         return ". Save the data in a shape that the model takes"
 
     def _samples(self) -> Iterator[tuple[Origin, Arrays, bool]]:
-        """Each sample, and whether it is one row of a request or a whole one."""
+        """Yield each sample, and whether it is one row of a request (True) or a whole request."""
         data = self._data
         if isinstance(data, str | os.PathLike):
             root = Path(data)
@@ -217,7 +217,7 @@ class Dataset:
 
 
 def _rows_per_request(info: EngineInfo) -> int:
-    """0 where the first axis does not hold samples, as in a sequence-first model."""
+    """The batch size to read the data in. 0 if the first axis is not a batch, as in a sequence-first model."""
     sizes = set()
     for spec in info.inputs:
         if not spec.shape:

@@ -1,4 +1,4 @@
-"""Refuse, before any slow work, a file that a command cannot or must not write."""
+"""Check an output path before any slow work: it must be writable, and must not overwrite an input."""
 
 from contextlib import suppress
 from pathlib import Path
@@ -10,7 +10,7 @@ from trtserve.data.samples import data_files, is_sample
 
 
 def check_destination(output: Path, *read: StrPath | None) -> None:
-    """`read` is what the command reads. An ONNX model stands for its weights too, and a folder for its samples."""
+    """`read` lists the inputs. An ONNX model's external weights count too, as do the samples in a folder."""
     check_writable(output)
     for each in map(Path, filter(None, read)):
         if _is_same(output, each):
@@ -23,7 +23,7 @@ def check_destination(output: Path, *read: StrPath | None) -> None:
 
 def _check_no_sample(output: Path, data: Path) -> None:
     samples = []
-    with suppress(InputError):  # The command explains a faulty folder when it reads it.
+    with suppress(InputError):  # A bad folder is reported later, when it is read.
         samples = data_files(data)
     if output.exists():
         if any(_is_same(output, sample) for sample in samples):
@@ -41,7 +41,7 @@ def _is_visible_in(file: Path, folders: set[Path]) -> bool:
 
 
 def _is_same(first: Path, second: Path) -> bool:
-    """Neither need exist: a cache that a build has yet to write would be lost too."""
+    """Whether two paths name one file. It need not exist yet, like a cache that the build is going to write."""
     try:
         return first.samefile(second) if first.exists() else real_path(first) == real_path(second)
     except (OSError, ValueError):  # A name from a model may be too long, or hold a NUL.

@@ -1,4 +1,4 @@
-"""Made-up inputs, for timing."""
+"""Generate random inputs, for timing."""
 
 import math
 from collections.abc import Mapping
@@ -19,20 +19,20 @@ MAX_GENERATED_BYTES = 4 << 30
 def generate_inputs(
     info: EngineInfo, shapes: ShapesLike | None, max_bytes: int = MAX_GENERATED_BYTES
 ) -> dict[str, Array]:
-    """Seeded floats from 0 to 1, and indices over their table. Other integers are 1, as suits a mask or a divisor."""
-    signature = InputValidator(info)
+    """Floats are seeded, from 0 to 1. Indices cover their table, and other integers are 1, as a mask would be."""
+    validator = InputValidator(info)
     chosen = _complete(info, {} if shapes is None else parse_shapes(shapes))
-    signature.check_names(chosen)
+    validator.check_names(chosen)
     for name, shape in chosen.items():
-        signature.check_shape(name, shape)
-    size = sum(math.prod(chosen[name]) * dtype.numpy.itemsize for name, dtype in signature.dtypes.items())
+        validator.check_shape(name, shape)
+    size = sum(math.prod(chosen[name]) * dtype.numpy.itemsize for name, dtype in validator.dtypes.items())
     if size > max_bytes:
         raise InputError(
             f"inputs of shapes {format_shapes(chosen)} take {format_size(size)}, "
             f"over the limit of {format_size(max_bytes)}: use smaller shapes"
         )
     random = np.random.default_rng(0)
-    arrays = {name: _fill(chosen[name], dtype, random) for name, dtype in signature.dtypes.items()}
+    arrays = {name: _fill(chosen[name], dtype, random) for name, dtype in validator.dtypes.items()}
     for name, limit in info.index_limits.items():
         arrays[name][...] = random.integers(min(limit, np.iinfo(arrays[name].dtype).max + 1), size=chosen[name])
     for name, values in info.shape_values.items():
@@ -47,7 +47,7 @@ def _fill(shape: Shape, dtype: dtypes.DType, random: np.random.Generator) -> Arr
 
 
 def _complete(info: EngineInfo, given: Mapping[str, Shape]) -> dict[str, Shape]:
-    """Fill in the other inputs from axes of the same name, then from the engine's usual shapes. Never assume 1."""
+    """Infer the shapes that were not given: from axes of the same name, then from the opt shapes. Never assume 1."""
     by_dim_name = {
         label: size
         for spec in info.inputs
@@ -63,8 +63,8 @@ def _complete(info: EngineInfo, given: Mapping[str, Shape]) -> dict[str, Shape]:
         if spec.name not in info.shape_ranges:
             wanted[spec.name] = spec.spelled()
             continue
-        usual = info.shape_ranges[spec.name].opt
-        shapes[spec.name] = tuple(by_dim_name.get(*axis) for axis in zip(spec.dim_names, usual, strict=True))
+        opt = info.shape_ranges[spec.name].opt
+        shapes[spec.name] = tuple(by_dim_name.get(*axis) for axis in zip(spec.dim_names, opt, strict=True))
         if OPEN in shapes[spec.name]:
             pairs = zip(shapes[spec.name], spec.spelled(), strict=True)
             wanted[spec.name] = tuple(label if size == OPEN else size for size, label in pairs)

@@ -1,4 +1,4 @@
-"""A table of labels, with the columns `file` and `label`, as spreadsheets save it."""
+"""Read a CSV file of class labels, with the columns `file` and `label`, in any form that spreadsheets save."""
 
 import csv
 import io
@@ -8,23 +8,22 @@ from collections import defaultdict
 from pathlib import Path, PurePosixPath
 
 from trtserve.core.errors import InputError
-from trtserve.core.files import open_to_read
-from trtserve.core.sizes import format_size
+from trtserve.core.files import read_limited
 from trtserve.core.text import decoded
 from trtserve.data.dataset import Origin
 
 MAX_BYTES = 256 << 20
 _COLUMNS = ("file", "label")
-# Not 1.000, which may be a thousand. numpy.savetxt writes exponents.
+# A whole number. 1.000 is refused, since it may mean a thousand. Exponents are accepted for numpy.savetxt.
 _NUMBER = re.compile(r"\d{1,9}(?:[.,]0{1,2})?|\d(?:[.,]\d+)?[eE]\+?0?\d", re.ASCII)
 
 
 class Labels:
-    """`file` is a path that ends as the sample's does. A stack has a row for each sample, in order."""
+    """A row matches a sample if their paths end alike. A file of stacked samples has one row for each, in order."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self._stacks: dict[str, tuple[int, int]] = {}  # By file: the samples that were asked for, and its rows.
+        self._stacks: dict[str, tuple[int, int]] = {}  # For each file, the samples seen and the rows in the table.
         self._by_name: dict[str, dict[tuple[str, ...], list[int]]] = defaultdict(lambda: defaultdict(list))
         for line, file, label in _rows(path):
             number, parts = float(label.replace(",", ".")) if _NUMBER.fullmatch(label) else None, _parts(file)
@@ -57,7 +56,7 @@ class Labels:
         return labels[origin.index]
 
     def check_stacks(self) -> None:
-        """Once every sample was asked for. Rows left over mean that the labels are of some other stack."""
+        """Call this after `of` for every sample. Unused rows mean that the labels belong to different data."""
         for file, (samples, rows) in self._stacks.items():
             if rows != samples:
                 raise InputError(
@@ -84,7 +83,7 @@ def _rows(path: Path) -> list[tuple[int, str, str]]:
             for row in reader:
                 cells = [cell.strip() for cell in row]
                 headings = [cell.lower() for cell in cells]
-                if all(column in headings for column in _COLUMNS):  # Titles may stand above it.
+                if all(column in headings for column in _COLUMNS):  # Title rows may come before the header.
                     places = [headings.index(column) for column in _COLUMNS]
                 elif places is not None:
                     file, label = (cells[place] if place < len(cells) else "" for place in places)
@@ -98,11 +97,7 @@ def _rows(path: Path) -> list[tuple[int, str, str]]:
 
 
 def _text(path: Path) -> str:
-    with open_to_read(path, InputError) as file:
-        if path.stat().st_size > MAX_BYTES:
-            raise InputError(f"{path} is over {format_size(MAX_BYTES)}: keep only the columns `file` and `label`")
-        content = file.read()
+    content = read_limited(path, MAX_BYTES, InputError)
     if content.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
         raise InputError(f"{path} is a workbook: save it as CSV")
-    # A name in another encoding then matches no file, and is reported as missing.
     return decoded(content)

@@ -1,4 +1,4 @@
-"""Read DATA: an .npy file, an .npz file keyed by input name, an image, or a folder of these."""
+"""Read sample files: an .npy file, an .npz file keyed by input name, an image, or a folder of these."""
 
 import os
 import zipfile
@@ -12,6 +12,7 @@ from trtserve.core import dtypes, formats
 from trtserve.core.errors import InputError
 from trtserve.core.files import atomic_write, open_to_read
 from trtserve.core.info import EngineInfo
+from trtserve.core.option_names import option
 from trtserve.core.tensors import Array, Arrays, TensorSpec
 from trtserve.core.text import quoted
 from trtserve.data.array_files import StoredArray, stored_arrays
@@ -40,7 +41,7 @@ def read_batch(path: Path, info: EngineInfo, note: Note) -> dict[str, Array]:
 
 
 def data_files(path: Path) -> list[Path]:
-    """The files in and under a folder, in the order of their paths. Those hidden or of other kinds are left out."""
+    """The files in and under a folder, in the order of their paths. Hidden files and other file types are skipped."""
     if not path.is_dir():
         return [path]
     files, visited = [], set()
@@ -84,8 +85,8 @@ def open_inputs(path: Path, info: EngineInfo) -> Iterator[tuple[Mapping[str, Row
             raise InputError(f"{path} is not an .npy file, an .npz file or an image: save it with numpy.save")
         elif info.preprocess is None:
             raise InputError(
-                f"{path} is an image, and the engine has no recipe for images: "
-                "give one, as in `--preprocess imagenet`, to build, run, profile or bench"
+                f"{path} is an image, and the engine has no preprocessing for images: "
+                f"give {option('preprocess', 'imagenet')} or other settings to build, run, profile or bench"
             )
         else:
             sample, contexts = ImagePreprocessor(info).preprocess_file(file.read(), str(path))
@@ -107,14 +108,14 @@ def named_inputs(arrays: Mapping[str, Rows], info: EngineInfo, origin: str) -> M
 
 
 def fitted(array: Array, spec: TensorSpec, origin: str, note: Note) -> Array:
-    """With a batch axis, and in the input's type."""
+    """Add a missing batch axis, and convert to the input's type if no value changes."""
     if spec.shape is not None and array.ndim == len(spec.shape) - 1:
         array = array[np.newaxis]
     dtype = dtypes.BY_NAME[spec.dtype]
     if array.dtype == dtype.numpy or (dtype is dtypes.STRING and array.dtype.kind in "USO"):
         return array
     if array.dtype.kind == "V" and not dtype.native and array.itemsize == dtype.numpy.itemsize:
-        return array.view(dtype.numpy)  # How NumPy saves a type that it does not know.
+        return array.view(dtype.numpy)  # NumPy saves a type that it does not know, such as bfloat16, as raw bytes.
     if array.dtype.newbyteorder() == dtype.numpy:
         return array.astype(dtype.numpy)
     problem = f"input {spec.name!r} is {array.dtype} in {origin}, expected {dtype.name}"

@@ -10,7 +10,7 @@ from datetime import datetime, timezone
 from trtserve.core.text import printable
 from trtserve.server.options import ServerOptions
 
-_FIELDS = ("model", "version", "reason")  # Given to a record by `extra`.
+_FIELDS = ("model", "version", "reason")  # Callers set these through logging's `extra`.
 
 
 class _Text(logging.Formatter):
@@ -44,7 +44,7 @@ def logging_to_stderr(options: ServerOptions, worker: int | None = None) -> Iter
     handler, log = logging.StreamHandler(), logging.getLogger("trtserve")
     handler.setFormatter((_Json if options.log_format == "json" else _Text)(worker))
     log.setLevel(options.log_level.upper())
-    warnings.filterwarnings("ignore", module=r"PIL\.")  # Or a client could fill the log with odd EXIF data.
+    warnings.filterwarnings("ignore", module=r"PIL\.")  # Otherwise a client could fill the log with odd EXIF data.
     loggers = log, logging.getLogger("asyncio")
     for each in loggers:
         each.addHandler(handler)

@@ -1,6 +1,6 @@
-"""System shared memory: regions that clients register, and places within them.
+"""System shared memory: the regions that clients register, and tensors' places in them.
 
-A region is read and written through its descriptor. With a mapping, a client could kill the server by shrinking it.
+A region is read and written through its descriptor. If it were mapped, shrinking it would crash the server.
 """
 
 import os
@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from trtserve.core.errors import InputError, ServerError
+from trtserve.core.option_names import option
 from trtserve.core.text import quoted
 
 MAX_REGIONS = 2048
@@ -27,7 +28,7 @@ class Registration:
 
 
 class Region:
-    """It stays open for the requests that use it, even once it is unregistered."""
+    """An open region. After it is unregistered, it stays open for the requests that still use it."""
 
     def __init__(self, registration: Registration) -> None:
         self.registration = registration
@@ -56,7 +57,7 @@ class Region:
 
 @dataclass(frozen=True, slots=True)
 class Place:
-    """Bytes that were checked to lie within their region."""
+    """A range of bytes that is known to lie within its region."""
 
     region: Region
     offset: int  # Within the region.
@@ -70,7 +71,7 @@ class Place:
         return content
 
     def write(self, content: bytes | memoryview) -> None:
-        """It must fit."""
+        """The caller has checked that `content` fits."""
         registration = self.region.registration
         start, rest = registration.offset + self.offset, memoryview(content)
         try:
@@ -84,7 +85,7 @@ class Place:
 
 
 class Regions:
-    """One thread at a time changes it, and any may read it."""
+    """The registered regions. One thread at a time may change it, and any may read it."""
 
     def __init__(self, *, is_allowed: bool) -> None:
         self._is_allowed = is_allowed
@@ -93,7 +94,8 @@ class Regions:
     def check_allowed(self, asker: str) -> None:
         if not self._is_allowed:
             raise ServerError(
-                "UNIMPLEMENTED", f"{asker} asks for shared memory, which is off: serve with --allow-shared-memory"
+                "UNIMPLEMENTED",
+                f"{asker} asks for shared memory, which is off: serve with {option('allow_shared_memory', True)}",
             )
 
     def register(self, registration: Registration) -> Region:
@@ -108,7 +110,7 @@ class Regions:
         return region
 
     def unregister(self, name: str) -> None:
-        """All, where the name is empty."""
+        """An empty name unregisters all."""
         self.by_name = {other: region for other, region in self.by_name.items() if name and other != name}
 
     def get(self, name: str) -> Region:

@@ -9,12 +9,13 @@ from pathlib import Path
 from typing import Any
 
 from trtserve.core.errors import InputError
-from trtserve.core.files import StrPath, open_to_read
+from trtserve.core.files import StrPath, read_limited
+from trtserve.core.option_names import option
 from trtserve.core.sizes import format_size
 from trtserve.core.tensors import TensorSpec
 from trtserve.core.text import decoded
 
-MAX_BYTES = 2 << 20  # Of the names. They travel with an engine's details, in one gRPC message.
+MAX_BYTES = 2 << 20  # For all the names, which must fit in one gRPC message with the engine's other details.
 _MAX_FILE_BYTES = 16 << 20
 _MAX_YAML_BYTES = 1 << 20  # The parser takes seconds for each MiB.
 _FORMS = "one name on each line, a list in JSON or YAML, or a mapping from each index to its name"
@@ -38,35 +39,32 @@ def read_class_names(given: StrPath | Sequence[str]) -> tuple[str, ...]:
 
 
 def classes_of(shape: Sequence[int] | None) -> int:
-    """How many scores an output of this shape has for each sample, as in [N, 1000] or [1, 1000, 1, 1]. Else 0."""
+    """The number of classes in an output of scores, such as [N, 1000] or [1, 1000, 1, 1]. 0 for any other shape."""
     sizes = [size for size in (shape[1:] or shape) if size != 1] if shape else []
     return sizes[0] if len(sizes) == 1 and sizes[0] > 1 else 0
 
 
 def named_outputs(outputs: Sequence[TensorSpec], names: Sequence[str]) -> list[str]:
+    """The outputs that have one score for each class name."""
     scores = [spec for spec in outputs if spec.dtype not in ("string", "bool")]
     return [spec.name for spec in scores if names and classes_of(spec.shape) == len(names)]
 
 
 def check_class_names(outputs: Sequence[TensorSpec], names: Sequence[str]) -> list[str]:
-    """Return any note. A list that is one off would name every class wrongly."""
+    """Refuse names that do not match a classifier's outputs, since every class could be misnamed. Returns notes."""
     if not names or named_outputs(outputs, names):
         return []
     if all(counts := [classes_of(spec.shape) for spec in outputs]):
         hint = ". One list may have a background class or a heading" * (min(abs(len(names) - n) for n in counts) == 1)
         raise InputError(
             f"there are {len(names):,} class names, and output {outputs[0].name!r} has {counts[0]:,} classes: "
-            f"give --class-names one name for each{hint}"
+            f"give {option('class_names')} one name for each{hint}"
         )
     return [f"no output is one score for each of the {len(names):,} class names, so only exports will use them"]
 
 
 def _from_file(path: Path) -> Any:
-    with open_to_read(path, InputError) as file:
-        content = file.read(_MAX_FILE_BYTES + 1)
-    if len(content) > _MAX_FILE_BYTES:
-        raise InputError(f"{path} is over {format_size(_MAX_FILE_BYTES)}, expected {_FORMS}")
-    text = decoded(content).removesuffix("\x1a")
+    text = decoded(read_limited(path, _MAX_FILE_BYTES, InputError)).removesuffix("\x1a")  # DOS's end-of-file mark.
     if "\0" in text or "\ufffd" in text:
         raise InputError(f"{path} is not text in a known encoding: save it as UTF-8, with {_FORMS}")
     text, suffix = text.replace("\r\n", "\n").replace("\r", "\n"), path.suffix.lower()
@@ -89,7 +87,9 @@ def _parse_yaml(text: str, path: Path) -> Any:
     if len(text) > _MAX_YAML_BYTES:
         raise InputError(f"{path} is over {format_size(_MAX_YAML_BYTES)} of YAML: give one name on each line")
     try:
-        return yaml.load(text, yaml.BaseLoader)  # It makes only strings, so a class may be called `no` or `007`.
+        return yaml.load(
+            text, yaml.BaseLoader
+        )  # This loader makes only strings, so a class may be called `no` or `007`.
     except (yaml.YAMLError, RecursionError) as error:
         raise InputError(f"{path} is not YAML ({' '.join(str(error).split())[:200]}), expected {_FORMS}") from None
 
@@ -106,14 +106,14 @@ def _from_document(document: Any, path: Path) -> Any:
 
 
 def _from_lines(lines: list[str], path: Path) -> list[str]:
-    if len(set(lines)) == 1 and ";" in lines[0]:  # DeepStream's form has one such line for each output.
+    if len(set(lines)) == 1 and ";" in lines[0]:  # DeepStream's format: "a;b;c", on one line per output.
         return lines[0].removesuffix(";").split(";")
     filled = [line for line in lines if line.strip()]
     if rows := _indexed_rows(_name_column(filled), _INDEX_FIRST):
         indices = {index for index, _ in rows}
         if 0 not in indices or len(indices) < len(rows) or max(indices) > max(_LARGEST_INDEX, len(rows)):
             raise InputError(
-                f"each line of {path} starts with a number, but those repeat, leap or do not start at 0: "
+                f"each line of {path} starts with a number, but those repeat, skip far ahead or do not start at 0: "
                 "number the classes from 0, or give a JSON list if the numbers belong to the names"
             )
     else:
@@ -125,7 +125,7 @@ def _from_lines(lines: list[str], path: Path) -> list[str]:
 
 
 def _name_column(lines: list[str]) -> list[str]:
-    """Of a CSV table with an index and several other columns, such as AudioSet's, only the index and the name."""
+    """Reduce a CSV table with several columns, such as AudioSet's, to its index and name columns."""
     headings = lines[0].lower().split(",") if lines else []
     named = [place for place, heading in enumerate(headings) if "name" in heading]
     if len(headings) < 3 or len(named) != 1 or not all(map(_INDEX_FIRST.fullmatch, lines[1:])):
@@ -134,11 +134,11 @@ def _name_column(lines: list[str]) -> list[str]:
 
 
 def _indexed_rows(lines: list[str], form: re.Pattern[str]) -> list[tuple[int, str]]:
-    """Nothing, unless every line under a heading has that form."""
+    """The index and name of each line, or nothing unless all lines but a heading match `form`."""
     matches = [form.fullmatch(line) for line in lines]
     rows = [(int(each["index"]), _unquoted(each["name"].strip())) for each in matches if each is not None]
     may_have_heading = len(rows) > 1 and any(index == 0 for index, _ in rows)
-    # Where the rest does not tell the classes apart, the numbers belong to the names, as in "30 km/h" and "50 km/h".
+    # If the names repeat without their numbers, as in "30 km/h" and "50 km/h", the numbers are not indices.
     is_distinct = len({name for _, name in rows}) >= 0.8 * len(rows)
     return rows if is_distinct and None not in matches[may_have_heading:] else []
 

@@ -1,4 +1,4 @@
-"""From an image file's bytes to upright pixels."""
+"""Recognize and decode image files, with their EXIF rotation and transparency."""
 
 import io
 import re
@@ -15,18 +15,18 @@ from trtserve.core.sizes import MAX_PIXELS
 from trtserve.core.tensors import Array
 from trtserve.processing.preprocessors import jpeg
 
-# Pillow only recognizes these, or hands them to another program.
+# Pillow cannot decode these formats itself, or runs another program for them.
 _NOT_DECODED = ("BUFR", "EPS", "GRIB", "HDF5", "MPEG", "WMF")
-# Cameras and phones write these. Pillow would find no more than a preview in some.
+# Camera raw files are refused, because in some of them Pillow would silently decode only the preview.
 _CAMERA_SUFFIXES = (".arw", ".cr2", ".cr3", ".dng", ".nef", ".nrw", ".orf", ".pef", ".raf", ".rw2", ".srw", ".x3f")
 _OTHER_SUFFIXES = (".avif", ".dcm", ".exr", ".heic", ".heif", ".hif", ".jxl", ".jxr", ".mpo", *_CAMERA_SUFFIXES)
 _HEIF_START = re.compile(rb"....ftyp(?:hei[cmsx]|hev[cx]|m[is]f1|avi[fs])", re.DOTALL)
 _JPEG_START, _PNG_START = b"\xff\xd8\xff", b"\x89PNG\r\n\x1a\n"
-_DEEP_LAYOUT = re.compile(r";16[BLN]")  # How Pillow names a file's layout of 16 bits for each channel.
-DEEP_WHITE = 65535
-_PHOTOMETRIC, _WHITE_IS_ZERO = 262, 0  # Of a TIFF file. Pillow heeds it only up to 8 bits.
+_LAYOUT_16_BITS = re.compile(r";16[BLN]")  # How Pillow names a file's layout of 16 bits for each channel.
+WHITE_16_BITS = 65535
+_PHOTOMETRIC, _WHITE_IS_ZERO = 262, 0  # A TIFF tag and its value. Pillow applies it only to 8-bit images.
 _ORIENTATION = 0x0112
-_TURNS = {
+_ROTATIONS = {
     2: "FLIP_LEFT_RIGHT",
     3: "ROTATE_180",
     4: "FLIP_TOP_BOTTOM",
@@ -43,7 +43,7 @@ def is_jpeg_or_png(item: object) -> bool:
 
 
 def as_files(value: object) -> Array | None:
-    """An input's value as an array of files, if it is a JPEG or PNG file, or a list of files with one among them."""
+    """An input's value as an array of files, if it is bytes or a list of bytes that includes a JPEG or PNG file."""
     if isinstance(value, np.ndarray) and value.dtype.kind == "O":
         items, shape = value.ravel().tolist(), value.shape or (1,)
     elif isinstance(value, bytes | list | tuple):
@@ -57,7 +57,7 @@ def as_files(value: object) -> Array | None:
 
 
 def import_readers() -> None:
-    """They would be imported at the first image, which takes a tenth of a second."""
+    """Import the image decoders now. Otherwise the first image takes a tenth of a second longer."""
     import simplejpeg  # noqa: F401
     from PIL import Image
 
@@ -73,8 +73,8 @@ def _formats() -> tuple[str, ...]:
 
 
 def is_image(path: Path) -> bool:
-    """By its suffix or its content. Common kinds count even where Pillow cannot read them, so that they are named."""
-    if (suffix := path.suffix.lower()) in (".npy", ".npz"):  # Arrays are spared the import of Pillow's readers.
+    """Judge by suffix or content. Common formats count even if Pillow cannot read them, so that they get an error."""
+    if (suffix := path.suffix.lower()) in (".npy", ".npz"):  # This avoids importing Pillow for array files.
         return False
     from PIL import Image
 
@@ -82,7 +82,7 @@ def is_image(path: Path) -> bool:
         return True
     if not path.is_file():
         return False
-    # A format with no signature would claim files of other kinds.
+    # Only formats with a magic number are tried, since the others would match unrelated files.
     signed = [name for name in _formats() if Image.OPEN[name][1] is not None]
     try:
         with path.open("rb") as file, _opening, warnings.catch_warnings():
@@ -91,7 +91,7 @@ def is_image(path: Path) -> bool:
                 Image.open(file, formats=signed)
     except Image.DecompressionBombError:
         return True
-    except Exception:  # Pillow's readers raise many kinds.
+    except Exception:  # Pillow's readers raise many types of exception.
         return False
     return True
 
@@ -99,7 +99,7 @@ def is_image(path: Path) -> bool:
 def open_image(
     content: bytes, origin: str, max_pixels: int = MAX_PIXELS, formats: tuple[str, ...] | None = None
 ) -> Any:
-    """Only the header is read, so the size is known before any memory is spent on it."""
+    """Read only the header, and refuse an image that is too large before its pixels take any memory."""
     from PIL import Image
 
     too_large = InputError(f"{origin} has over {max_pixels:,} pixels: shrink it first")
@@ -122,15 +122,15 @@ def open_image(
 
 
 def has_16_bits(image: Any) -> bool:
-    """Of an image that was only opened. Pillow gives a color image an 8-bit mode, and drops its low bytes."""
+    """Whether the file has 16 bits per channel. Ask before decoding: Pillow reduces color images to 8 bits."""
     if image.format == "PPM":
         return image.mode == "I" or white_level(image) in _ppm_arguments(image)
-    return bool(image.mode.startswith("I;16")) or any(_DEEP_LAYOUT.search(str(tile[3])) for tile in image.tile)
+    return bool(image.mode.startswith("I;16")) or any(_LAYOUT_16_BITS.search(str(tile[3])) for tile in image.tile)
 
 
 def white_level(image: Any) -> int:
     """The stored value that Pillow reads as 65,535. A PGM file states its own, such as 4,095."""
-    return next((each for each in _ppm_arguments(image) if isinstance(each, int) and each > 255), DEEP_WHITE)
+    return next((each for each in _ppm_arguments(image) if isinstance(each, int) and each > 255), WHITE_16_BITS)
 
 
 def _ppm_arguments(image: Any) -> tuple[object, ...]:
@@ -138,25 +138,25 @@ def _ppm_arguments(image: Any) -> tuple[object, ...]:
 
 
 def decoded(image: Any, content: bytes, mode: str, background: tuple[int, ...] | None, origin: str) -> Any:
-    """In "RGB" or "L", and turned as its EXIF data says. 16-bit gray is in "F", from 0 to 65,535.
+    """Decode to `mode`, "RGB" or "L", and apply the EXIF rotation. 16-bit gray gives mode "F", from 0 to 65,535.
 
     Transparent parts show `background`. With None they show whatever color is stored there.
     """
     from PIL import Image
 
-    is_deep_gray = image.mode.startswith("I") and has_16_bits(image)
+    is_16_bit_gray = image.mode.startswith("I") and has_16_bits(image)
     try:
         pixels = jpeg.load(image, content) if content.startswith(_JPEG_START) else image
         pixels.load()
     except MemoryError:
         raise
-    except Exception:  # Pillow's readers raise many kinds.
+    except Exception:  # Pillow's readers raise many types of exception.
         raise _damaged(origin) from None
-    turn = _turn(image)
-    if is_deep_gray:
+    rotation = _rotation(image)
+    if is_16_bit_gray:
         values = np.asarray(pixels).astype(np.float32)
         if image.format == "TIFF" and image.tag_v2.get(_PHOTOMETRIC) == _WHITE_IS_ZERO:
-            values = DEEP_WHITE - values
+            values = WHITE_16_BITS - values
         if background is not None and "transparency" in pixels.info:
             values[values == pixels.info["transparency"]] = 257 * sum(background) / len(background)
         pixels = Image.fromarray(values)
@@ -165,7 +165,7 @@ def decoded(image: Any, content: bytes, mode: str, background: tuple[int, ...] |
     else:
         pixels = pixels.convert("RGB") if pixels.mode == "LAB" else _opaque(pixels, background)
         pixels = pixels if pixels.mode == mode else pixels.convert(mode)
-    return pixels if turn is None else pixels.transpose(Image.Transpose[turn])
+    return pixels if rotation is None else pixels.transpose(Image.Transpose[rotation])
 
 
 def _opaque(image: Any, background: tuple[int, ...] | None) -> Any:
@@ -179,12 +179,12 @@ def _opaque(image: Any, background: tuple[int, ...] | None) -> Any:
     return canvas
 
 
-def _turn(image: Any) -> str | None:
+def _rotation(image: Any) -> str | None:
     try:
-        return _TURNS.get(image.getexif().get(_ORIENTATION))
-    except Exception:  # Editors leave such blocks in sound files, which viewers show as they are stored.
+        return _ROTATIONS.get(image.getexif().get(_ORIENTATION))
+    except Exception:  # Editors leave broken EXIF blocks in valid files, which viewers then show unrotated.
         return None
 
 
 def _damaged(origin: str) -> InputError:
-    return InputError(f"{origin} is damaged, or is no image that can be read here: save it again as JPEG or PNG")
+    return InputError(f"{origin} is damaged, or its format is not supported: save it again as JPEG or PNG")

@@ -1,4 +1,4 @@
-"""Recipes that turn an image file into a model's input."""
+"""The `preprocess` option: how an image is resized and normalized to become a model's input."""
 
 import math
 from collections.abc import Sequence
@@ -10,11 +10,12 @@ import numpy as np
 
 from trtserve.core import dtypes
 from trtserve.core.errors import InputError
+from trtserve.core.option_names import option
 from trtserve.core.shapes import OPEN, format_shape
 from trtserve.core.sizes import MAX_PIXELS
 from trtserve.core.tensors import Array, TensorSpec
 from trtserve.core.text import quoted
-from trtserve.processing.preprocessors.image_files import DEEP_WHITE, decoded, has_16_bits, open_image, white_level
+from trtserve.processing.preprocessors.image_files import WHITE_16_BITS, decoded, has_16_bits, open_image, white_level
 
 _USAGE = (
     "use `imagenet`, settings such as `resize=stretch,scale=255,mean=0.5,std=0.5,order=bgr,size=224x224`, "
@@ -50,22 +51,22 @@ class ImageTransform:
     @classmethod
     def parse(cls, text: str) -> "ImageTransform":
         words = [word.strip().lower() for word in text.split(",")]
-        recipe = cls()
+        transform = cls()
         if words[0] == "imagenet":
-            recipe, words = cls("crop", 224 / 256, mean=(0.485, 0.456, 0.406), std=(0.229, 0.224, 0.225)), words[1:]
+            transform, words = cls("crop", 224 / 256, mean=(0.485, 0.456, 0.406), std=(0.229, 0.224, 0.225)), words[1:]
         for word in words:
             key, _, value = (part.strip() for part in word.partition("="))
             try:
-                recipe = replace(recipe, **{key: _setting(key, value)})
+                transform = replace(transform, **{key: _setting(key, value)})
             except ValueError:
-                raise InputError(f"cannot read {word!r} in the recipe {text!r}: {_USAGE}") from None
-        return recipe
+                raise InputError(f"cannot read {word!r} in the preprocessing {text!r}: {_USAGE}") from None
+        return transform
 
     def check(self, inputs: Sequence[TensorSpec]) -> None:
-        """Refuse a model whose input the recipe cannot make."""
+        """Refuse a model whose input is not one image that this transform can produce."""
         if len(inputs) != 1:
             names = quoted([spec.name for spec in inputs])
-            raise InputError(f"--preprocess needs a model with one input, and this one has {names}: leave it out")
+            raise InputError(f"{option('preprocess')} needs a model with one input, but this has {names}: leave it out")
         self.geometry(inputs[0])
 
     def geometry(self, spec: TensorSpec) -> tuple[int, int, int, bool]:
@@ -73,22 +74,24 @@ class ImageTransform:
         shape = spec.shape or ()
         subject = f"input {spec.name!r} is {format_shape(spec.spelled())}"
         if len(shape) not in (3, 4) or not {shape[-3], shape[-1]} & {1, 3}:
-            raise InputError(f"{subject}, which is not an image of 1 or 3 channels: leave out --preprocess")
+            raise InputError(f"{subject}, which is not an image of 1 or 3 channels: leave out {option('preprocess')}")
         first = shape[-3] in (1, 3)
         channels, declared = (shape[-3], shape[-2:]) if first else (shape[-1], shape[-3:-1])
         height, width = self.size or declared
         if any(
             size == OPEN or fixed not in (OPEN, size) for size, fixed in zip((height, width), declared, strict=True)
         ):
-            raise InputError(f"{subject}: give the recipe a size that fits it, as in `imagenet,size=224x224`")
+            raise InputError(f"{subject}: give the preprocessing a size that fits it, as in `imagenet,size=224x224`")
         if {len(self.mean), len(self.std)} - {1, channels}:
-            raise InputError(f"{subject}, with {channels} channel(s): give the recipe that many values of mean and std")
+            raise InputError(
+                f"{subject}, with {channels} channel(s): give the preprocessing that many values of mean and std"
+            )
         if "float" not in spec.dtype and (spec.dtype, self.scale, self.mean, self.std) != ("uint8", 1, (0,), (1,)):
             raise InputError(f"input {spec.name!r} is {spec.dtype}: images need a float type, or uint8 with `scale=1`")
         return height, width, channels, first
 
     def apply(self, content: bytes, spec: TensorSpec, origin: str) -> Array:
-        """One sample, without a batch axis."""
+        """Turn an image file into one sample, without a batch axis."""
         return self.apply_to(open_image(content, origin), content, spec, origin)[0]
 
     def apply_to(
@@ -102,7 +105,7 @@ class ImageTransform:
         if keeps_16_bits and image.mode != "F":
             raise InputError(f"{origin} has 16-bit color or alpha, of which only 8 bits can be read: save it as .npy")
         if image.mode == "F":
-            image = image.point(lambda value: value * (white / DEEP_WHITE))
+            image = image.point(lambda value: value * (white / WHITE_16_BITS))
         size, scaled = image.size, self._scaled_size(image.size, width, height)
         if math.prod(scaled) > max(max_pixels, 16 * width * height):
             raise InputError(f"{origin} is too long and thin to scale and crop: cut it, or use `resize=stretch`")
@@ -115,23 +118,23 @@ class ImageTransform:
             tables = _tables(self, channels, spec.dtype)
             sample = np.empty((channels, height, width), tables.dtype)
             for table, plane, out in zip(tables, planes, sample, strict=True):
-                table.take(plane, out=out, mode="wrap")  # Any other mode checks or buffers.
+                table.take(plane, out=out, mode="wrap")  # "wrap" is the fastest mode, and no index is out of range.
         return (sample if first else np.ascontiguousarray(sample.transpose(1, 2, 0))), geometry
 
     def _takes_16_bits(self, spec: TensorSpec, channels: int, origin: str) -> bool:
         if spec.dtype == "uint8" or self.bits is not None:
             return spec.dtype != "uint8" and self.bits == 16
         if max(self.scale, *(map(abs, (*self.mean, *self.std)) if self.scale == 1 else (0,))) > 256:
-            return True  # It cannot be meant for 8 bits.
+            return True  # Such a scale or mean makes sense only for 16-bit values.
         if channels == 1 and (self.scale, self.mean, self.std) == (1, (0,), (1,)):
             raise InputError(
-                f"{origin} has 16 bits, and the recipe does not show which range the model takes: "
+                f"{origin} has 16 bits, and the preprocessing does not show which range the model takes: "
                 "add `bits=16` to keep its values, as for a depth map, or `bits=8` for 0 to 255"
             )
         return False
 
     def peak_pixels(self, size: tuple[int, int], spec: TensorSpec) -> int:
-        """The most that an image of this size has on its way, whichever way up it is."""
+        """The most pixels that an image of this size has during resizing, in either EXIF orientation."""
         height, width = self.geometry(spec)[:2]
         scaled = [self._scaled_size(each, width, height) for each in (size, size[::-1]) if self.resize == "crop"]
         return max(map(math.prod, (size, *scaled)))
@@ -163,15 +166,15 @@ class ImageTransform:
 
 
 @lru_cache(64)
-def _tables(recipe: ImageTransform, channels: int, dtype: str) -> Array:
-    """For each channel, what the 256 values of a pixel become. Looking them up is quicker than the arithmetic."""
-    return _normalized(recipe, np.arange(256, dtype=np.float32), channels, dtype)
+def _tables(transform: ImageTransform, channels: int, dtype: str) -> Array:
+    """A lookup table for each channel, from the 256 pixel values. A lookup is faster than the arithmetic."""
+    return _normalized(transform, np.arange(256, dtype=np.float32), channels, dtype)
 
 
-def _normalized(recipe: ImageTransform, values: Array, channels: int, dtype: str) -> Array:
-    """What the values become in each channel, along a new first axis."""
-    scaled = values[..., None].repeat(channels, -1) / np.float32(recipe.scale)
-    scaled = (scaled - np.array(recipe.mean, np.float32)) / np.array(recipe.std, np.float32)
+def _normalized(transform: ImageTransform, values: Array, channels: int, dtype: str) -> Array:
+    """Normalize `values` for each channel, along a new first axis."""
+    scaled = values[..., None].repeat(channels, -1) / np.float32(transform.scale)
+    scaled = (scaled - np.array(transform.mean, np.float32)) / np.array(transform.std, np.float32)
     scaled = scaled.round() if dtype == "uint8" else scaled
     return np.ascontiguousarray(np.moveaxis(scaled, -1, 0), dtypes.BY_NAME[dtype].numpy)
 

@@ -1,6 +1,6 @@
 """Decode a JPEG file, and tell damage from harmless quirks.
 
-libjpeg fills in what a file lacks and only warns. Pillow drops those warnings, and simplejpeg raises the first.
+libjpeg fills in the missing part of a file and only warns. Pillow hides those warnings; simplejpeg raises the first.
 """
 
 import io
@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from itertools import pairwise
 from typing import Any
 
-_MARKER = re.compile(rb"\xff([^\x00\x01\xd0-\xd8\xff])")  # Those that end a scan's data.
+_MARKER = re.compile(rb"\xff([^\x00\x01\xd0-\xd8\xff])")  # The markers that end a scan's data.
 _RESTART = re.compile(rb"\xff([\xd0-\xd7])")
 _START_OF_SCAN, _END_OF_IMAGE = 0xDA, 0xD9
 _DAMAGE = re.compile("premature end|bad Huffman|bad arithmetic|instead of RST|Inconsistent progression", re.IGNORECASE)
@@ -47,7 +47,7 @@ def load(image: Any, content: bytes) -> Any:
 
 
 def _segments(content: bytes) -> Iterator[tuple[int, int, int]]:
-    """The marker, start and end of each. A thumbnail lies inside a segment, so its markers are passed over."""
+    """Yield each segment's marker, start and end. A thumbnail lies inside a segment, so its markers are skipped."""
     position = 2
     for _ in range(_MAX_SEGMENTS):
         if (found := _MARKER.search(content, position)) is None:
@@ -60,7 +60,7 @@ def _segments(content: bytes) -> Iterator[tuple[int, int, int]]:
 
 
 def _has_every_coefficient(scans: list[bytes], components: int) -> bool:
-    """libjpeg has no warning for a progressive file that was cut between two scans."""
+    """Whether a progressive file is complete. libjpeg gives no warning for one that was cut between two scans."""
     finished: set[tuple[int, int]] = set()
     for header in scans:
         first, last, approximation = header[-3:]
@@ -70,7 +70,7 @@ def _has_every_coefficient(scans: list[bytes], components: int) -> bool:
 
 
 def _is_filled_with_zeros(content: bytes, warning: str) -> bool:
-    """As a download that never finished. Zeros that are only padding lie wholly past the scan's last code."""
+    """Whether the scan ends in zeros, as in an unfinished download. Harmless padding lies after the last code."""
     if (unread := _UNREAD_AT_THE_END.search(warning)) is None:
         return False
     return content[: _end_of_image(content) - int(unread[1])].endswith(bytes(_ZEROS_IN_A_SCAN))
@@ -81,7 +81,7 @@ def _end_of_image(content: bytes) -> int:
 
 
 def _skips_a_restart(content: bytes) -> bool:
-    """The restart markers within a scan count from 0 to 7, over and over."""
+    """Whether a restart marker is missing. Within a scan they count from 0 to 7 repeatedly."""
     for (_, _, start), (_, end, _) in pairwise(_segments(content)):
         if any(marker[0] % 8 != count % 8 for count, marker in enumerate(_RESTART.findall(content, start, end))):
             return True
@@ -89,7 +89,7 @@ def _skips_a_restart(content: bytes) -> bool:
 
 
 def _last_scan_is_short(image: Any, content: bytes) -> bool:
-    """For a file whose first warning hides any later one. Bytes after a whole scan cannot change the picture."""
+    """Detect a truncated scan when a harmless warning came first: extra bytes change only a truncated picture."""
     from PIL import Image
 
     end = _end_of_image(content)

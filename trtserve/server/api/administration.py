@@ -1,4 +1,4 @@
-"""The handlers that concern the whole server, and so go through `ModelManager`."""
+"""The gRPC handlers that span all workers, through `ModelManager`: loading, statistics and shared memory."""
 
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 from trtserve.core.errors import InputError, ServerError
+from trtserve.core.option_names import option
 from trtserve.core.text import quoted
 from trtserve.protocol import details
 from trtserve.protocol.calls import Call, Handler, Outcome, at_once
@@ -22,6 +23,8 @@ MAX_SAMPLING_SECONDS = 3600
 
 
 def finish_with(call: Call, future: Future[Any], reply: Callable[[Any], Outcome]) -> None:
+    """Finish `call` when `future` is done: with its error, or with `reply` applied to its result."""
+
     def finish(done: Future[Any]) -> None:
         try:
             call.finish(reply(done.result()))
@@ -32,7 +35,7 @@ def finish_with(call: Call, future: Future[Any], reply: Callable[[Any], Outcome]
 
 
 def statistics_reply(name: str, version: str, reports: Reports) -> Message:
-    """An empty name or version stands for all."""
+    """An empty name or version selects all."""
     wanted = [key for key in reports if name in ("", key[0]) and version in ("", key[1])]
     return inference.ModelStatisticsResponse(
         model_stats=[metadata.model_statistics(*key, reports[key].counts) for key in wanted]
@@ -63,7 +66,7 @@ class Administration:
         if name:
             try:
                 model = self._registry.get(name, request.version)
-            except ServerError as error:  # Triton's status for this one call.
+            except ServerError as error:  # Triton answers this one call with INVALID_ARGUMENT, not NOT_FOUND.
                 raise ServerError("INVALID_ARGUMENT", str(error)) from None
             version = request.version and model.version
         finish_with(call, self._manager.submit(ModelManager.reports), partial(statistics_reply, name, version))
@@ -85,7 +88,7 @@ class Administration:
         _check_no_repository(request)
 
         def reply(entries: list[IndexEntry]) -> Message:
-            if not self._allows_model_control:  # A reason names the server's files.
+            if not self._allows_model_control:  # A failure's reason would reveal the server's paths.
                 entries = [
                     each if each.reason in ("", "unloaded") else replace(each, reason="see the server's log")
                     for each in entries
@@ -105,7 +108,7 @@ class Administration:
         finish_with(call, future, lambda _: inference.RepositoryModelLoadResponse())
 
     def _unload(self, request: Message, call: Call) -> None:
-        self._check_change(request, known=("unload_dependents",))  # Without ensembles, no model has any.
+        self._check_change(request, known=("unload_dependents",))  # No model has dependents.
         future = self._manager.submit(ModelManager.unload, request.model_name)
         finish_with(call, future, lambda _: inference.RepositoryModelUnloadResponse())
 
@@ -113,7 +116,8 @@ class Administration:
         if not self._allows_model_control:
             raise ServerError(
                 "PERMISSION_DENIED",
-                "this server lets no client load or unload: serve with --token-file, or with --model-control",
+                "this server lets no client load or unload: "
+                f"serve with {option('token_file')}, or with {option('model_control', True)}",
             )
         _check_no_repository(request)
         if unknown := sorted(name for name in request.parameters if name not in known):
@@ -157,7 +161,7 @@ def _check_no_repository(request: Message) -> None:
 
 
 def _check_name(name: str) -> str:
-    """Before it waits in a queue."""
+    """Bound a name's size, since the call may wait in a queue."""
     if (size := len(name.encode())) > MAX_NAME_BYTES:
         raise InputError(f"a name or key has {size:,} bytes, expected at most {MAX_NAME_BYTES}")
     return name

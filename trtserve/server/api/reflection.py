@@ -7,7 +7,7 @@ from trtserve.protocol.calls import Call, Route
 from trtserve.protocol.messages import POOL, Message
 from trtserve.server.api.streams import OpenStreams, ReplySlot
 
-_VERSIONS = ("v1", "v1alpha")  # The same on the wire.
+_VERSIONS = ("v1", "v1alpha")  # Both versions have the same messages.
 
 
 def with_reflection(routes: dict[str, Route], streams: OpenStreams, token: bytes | None) -> dict[str, Route]:

@@ -1,4 +1,4 @@
-"""The load of the machine's processors and GPUs, under Triton's names. What cannot be read is left out."""
+"""The machine's CPU, memory and GPU metrics, under Triton's names. A metric that cannot be read is left out."""
 
 import importlib
 import re
@@ -15,7 +15,7 @@ _PROC = Path("/proc")
 
 class Gauges:
     def __init__(self) -> None:
-        self._ticks = 0, 0  # Busy, and all.
+        self._ticks = 0, 0  # The busy and the total CPU ticks at the last scrape.
         self._utilization = 0.0
 
     def samples(self) -> Iterator[Sample]:
@@ -33,7 +33,7 @@ class Gauges:
         if (passed := busy + idle + waiting - self._ticks[1]) > 0:
             self._utilization, self._ticks = min(1, (busy - self._ticks[0]) / passed), (busy, busy + idle + waiting)
         yield (
-            ("nv_cpu_utilization", "gauge", "Of all cores since the last scrape, from 0 to 1"),
+            ("nv_cpu_utilization", "gauge", "CPU utilization since the last scrape, from 0 to 1"),
             "",
             {},
             self._utilization,
@@ -43,12 +43,12 @@ class Gauges:
         }
         total = memory["MemTotal"]
         yield ("nv_cpu_memory_total_bytes", "gauge", "The machine's memory"), "", {}, total
-        yield ("nv_cpu_memory_used_bytes", "gauge", "Its memory in use"), "", {}, total - memory["MemAvailable"]
+        yield ("nv_cpu_memory_used_bytes", "gauge", "Memory in use"), "", {}, total - memory["MemAvailable"]
 
 
 @cache
 def _nvml() -> Any:
-    """NVIDIA's nvidia-ml-py, which the extras `tensorrt` and `rtx` install."""
+    """The initialized NVML module, or None. The extras `tensorrt` and `rtx` install it, as nvidia-ml-py."""
     with suppress(ImportError):
         nvml = importlib.import_module("pynvml")
         with suppress(nvml.NVMLError):
@@ -60,9 +60,9 @@ def _nvml() -> Any:
 def _gpu(nvml: Any, device: Any) -> Iterator[Sample]:
     labels = {"gpu_uuid": str(nvml.nvmlDeviceGetUUID(device))}
     for name, kind, text, query, field, unit in (
-        ("nv_gpu_utilization", "gauge", "From 0 to 1", nvml.nvmlDeviceGetUtilizationRates, "gpu", 100),
+        ("nv_gpu_utilization", "gauge", "GPU utilization, 0 to 1", nvml.nvmlDeviceGetUtilizationRates, "gpu", 100),
         ("nv_gpu_memory_total_bytes", "gauge", "The GPU's memory", nvml.nvmlDeviceGetMemoryInfo, "total", 1),
-        ("nv_gpu_memory_used_bytes", "gauge", "Its memory in use", nvml.nvmlDeviceGetMemoryInfo, "used", 1),
+        ("nv_gpu_memory_used_bytes", "gauge", "Memory in use", nvml.nvmlDeviceGetMemoryInfo, "used", 1),
         ("nv_gpu_power_usage", "gauge", "In watts", nvml.nvmlDeviceGetPowerUsage, "", 1000),
         ("nv_gpu_power_limit", "gauge", "In watts", nvml.nvmlDeviceGetPowerManagementLimit, "", 1000),
         ("nv_energy_consumption", "counter", "In joules", nvml.nvmlDeviceGetTotalEnergyConsumption, "", 1000),

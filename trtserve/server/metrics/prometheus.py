@@ -1,4 +1,4 @@
-"""Prometheus' text format, under Triton's names.
+"""The metrics that the server exports, under Triton's names, and Prometheus' text format. Add a model's metric here.
 
 prometheus-client cannot write it: that would add `_total` to each counter, and dashboards would not find them.
 """
@@ -10,11 +10,11 @@ from itertools import accumulate
 from trtserve.server.metrics.statistics import BOUNDS_US, FAILURE_REASONS, Report, Reports
 
 CONTENT_TYPE = b"text/plain; version=0.0.4; charset=utf-8"
-_MAX_LAYERS = 100  # Of one model: the slowest. Each is a series of its own.
+_MAX_LAYERS = 100  # Only a model's slowest layers are exported, since each is a separate series.
 _ROW_BOUNDS = tuple(2**power for power in range(11))
 Labels = Mapping[str, str]
-Family = tuple[str, str, str]  # Its name, its type and its description.
-Sample = tuple[Family, str, Labels, float]  # The second is what is added to the name.
+Family = tuple[str, str, str]  # A metric's name, type and description.
+Sample = tuple[Family, str, Labels, float]  # The string is a suffix for the name, such as "_sum".
 
 
 def exposition(samples: Iterable[Sample]) -> bytes:
@@ -40,31 +40,31 @@ def model_samples(reports: Reports) -> Iterator[Sample]:
 def _totals(report: Report, labels: Labels) -> Iterator[Sample]:
     counts = report.counts
     for name, text, value in (
-        ("request_success", "Requests that were answered", counts.successes),
-        ("count", "Rows that were run", counts.rows),
-        ("exec_count", "Runs, each of one request or of several", counts.runs_by_rows.total()),
-        ("request_duration_us", "From the whole request to its reply", counts.success_ns // 1000),
-        ("queue_duration_us", "Waiting for a context", counts.queue_ns // 1000),
-        ("compute_input_duration_us", "Checking and decoding", counts.input_ns // 1000),
-        ("compute_infer_duration_us", "Running, counted for each request of a batch", counts.infer_ns // 1000),
-        ("compute_output_duration_us", "Writing the reply", counts.output_ns // 1000),
+        ("request_success", "Successful requests", counts.successes),
+        ("count", "Inferences, counting each row of a batch", counts.rows),
+        ("exec_count", "Executions, counting a batch once", counts.runs_by_rows.total()),
+        ("request_duration_us", "Time from receiving a request to its reply", counts.success_ns // 1000),
+        ("queue_duration_us", "Time in the queue", counts.queue_ns // 1000),
+        ("compute_input_duration_us", "Time to validate and preprocess inputs", counts.input_ns // 1000),
+        ("compute_infer_duration_us", "Compute time, counted for each request of a batch", counts.infer_ns // 1000),
+        ("compute_output_duration_us", "Time to write replies", counts.output_ns // 1000),
     ):
         yield (f"nv_inference_{name}", "counter", text), "", labels, value
     for reason in FAILURE_REASONS:
         family = "nv_inference_request_failure", "counter", "Requests that failed"
         yield family, "", {**labels, "reason": reason}, counts.failures[reason]
-    yield ("nv_inference_pending_request_count", "gauge", "Requests that wait"), "", labels, report.waiting
-    yield ("trtserve_queue_bytes", "gauge", "The inputs of the requests that wait"), "", labels, report.waiting_bytes
-    yield ("nv_model_load_duration_secs", "gauge", "The last load"), "", labels, report.load_seconds
+    yield ("nv_inference_pending_request_count", "gauge", "Queued requests"), "", labels, report.waiting
+    yield ("trtserve_queue_bytes", "gauge", "Bytes of queued inputs"), "", labels, report.waiting_bytes
+    yield ("nv_model_load_duration_secs", "gauge", "Duration of the last load"), "", labels, report.load_seconds
 
 
 def _histograms(report: Report, labels: Labels) -> Iterator[Sample]:
-    counts, whole = report.counts, "From the whole request to its reply"
+    counts, whole = report.counts, "Time from receiving a request to its reply"
     for name, text, unit_us, buckets, ns in (
         ("nv_inference_first_response_histogram_ms", whole, 1e3, counts.success_buckets, counts.success_ns),
         ("trtserve_request_seconds", whole, 1e6, counts.success_buckets, counts.success_ns),
-        ("trtserve_queue_seconds", "Waiting for a context", 1e6, counts.queue_buckets, counts.queue_ns),
-        ("trtserve_compute_seconds", "The run of a request", 1e6, counts.infer_buckets, counts.infer_ns),
+        ("trtserve_queue_seconds", "Time in the queue", 1e6, counts.queue_buckets, counts.queue_ns),
+        ("trtserve_compute_seconds", "Compute time of a request", 1e6, counts.infer_buckets, counts.infer_ns),
     ):
         yield from _histogram(
             name, text, labels, [bound / unit_us for bound in BOUNDS_US], buckets, ns / 1000 / unit_us
@@ -72,7 +72,9 @@ def _histograms(report: Report, labels: Labels) -> Iterator[Sample]:
     by_rows = [0] * (len(_ROW_BOUNDS) + 1)
     for rows, runs in counts.runs_by_rows.items():
         by_rows[min((rows - 1).bit_length(), len(_ROW_BOUNDS))] += runs
-    yield from _histogram("trtserve_batch_rows", "The rows of a run", labels, _ROW_BOUNDS, by_rows, counts.rows)
+    yield from _histogram(
+        "trtserve_batch_rows", "Batch size of an execution", labels, _ROW_BOUNDS, by_rows, counts.rows
+    )
 
 
 def _histogram(
@@ -93,7 +95,7 @@ def _layers(report: Report, labels: Labels) -> Iterator[Sample]:
     for (name, _), ms in report.samples.layer_ms.items():
         by_name[name] = by_name.get(name, 0) + ms
     for name in sorted(by_name, key=lambda name: -by_name[name])[:_MAX_LAYERS]:
-        family = "trtserve_layer_seconds_total", "counter", "A layer's time, over those runs"
+        family = "trtserve_layer_seconds_total", "counter", "A layer's total time in the sampled runs"
         yield family, "", {**labels, "layer": name}, by_name[name] / 1000
 
 

@@ -1,4 +1,4 @@
-"""What a model has done so far. Counts from several processes add up."""
+"""A model's request counts and times. Those of several worker processes can be added together."""
 
 import threading
 import time
@@ -14,7 +14,7 @@ from trtserve.core.timing import LayerTime
 # Triton's own bounds of 100, 500, 2,000 and 5,000 ms are among these.
 BOUNDS_US = (50, *(step * 10**power for power in range(2, 8) for step in (1, 2, 5)))
 _BOUNDS_NS = [1000 * bound for bound in BOUNDS_US]
-REJECTED, CANCELED, BACKEND, OTHER = FAILURE_REASONS = ("REJECTED", "CANCELED", "BACKEND", "OTHER")  # Triton's words.
+REJECTED, CANCELED, BACKEND, OTHER = FAILURE_REASONS = ("REJECTED", "CANCELED", "BACKEND", "OTHER")  # Triton's labels.
 Layer = tuple[str, tuple[str, ...]]  # Its name and its nodes.
 
 
@@ -56,12 +56,12 @@ class Counts:
 
 @dataclass(frozen=True)
 class Samples:
-    """Real runs that were repeated under the profiler."""
+    """The totals of the real runs that were sampled, and run again under the profiler."""
 
     count: int = 0
     run_ms: float = 0  # The sum over the real runs.
-    layer_ms: dict[Layer, float] = field(default_factory=dict)  # Sums too, in the order of execution.
-    shapes: dict[str, Shape] = field(default_factory=dict)  # Of the last.
+    layer_ms: dict[Layer, float] = field(default_factory=dict)  # Each layer's sum, in execution order.
+    shapes: dict[str, Shape] = field(default_factory=dict)  # The inputs of the last sample.
 
     def __add__(self, other: "Samples") -> "Samples":
         layer_ms = self.layer_ms | {layer: ms + self.layer_ms.get(layer, 0) for layer, ms in other.layer_ms.items()}
@@ -73,7 +73,7 @@ class Samples:
 
 @dataclass(frozen=True, kw_only=True)
 class Report:
-    """One version of one model, at one moment."""
+    """A snapshot of one version of one model."""
 
     counts: Counts
     samples: Samples
@@ -97,7 +97,7 @@ Reports = dict[tuple[str, str], Report]  # By name and version.
 
 
 class Statistics:
-    """Any thread may use it. It outlasts a reload, so that no counter steps back."""
+    """The live counters of one model version. They are thread-safe, and kept across a reload so that none decreases."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()

@@ -1,4 +1,4 @@
-"""Between JSON and messages, spelled as Triton spells them."""
+"""Convert between JSON and protobuf messages, in the JSON form that Triton uses."""
 
 import json
 from typing import Any
@@ -11,8 +11,8 @@ from trtserve.protocol.messages import Message
 from trtserve.server.api.rest.exchange import HttpError
 
 MAX_JSON_BYTES = 64 << 20  # As in Triton.
-QUICK_JSON_BYTES = 16 << 10  # Parsed in a fraction of a millisecond.
-_MAX_CONTAINERS = 1 << 21  # Each takes twenty times its bytes in memory.
+QUICK_JSON_BYTES = 16 << 10  # JSON up to this size is parsed on the dispatch thread, in under a millisecond.
+_MAX_CONTAINERS = 1 << 21  # A parsed array or object takes twenty times its size in JSON.
 _MAX_PARAMETERS = 256
 _KINDS = {bool: "bool_param", int: "int64_param", float: "double_param", str: "string_param"}
 _WORDS = {dict: "an object", list: "an array", str: "a string", int: "a whole number", bool: "true or false"}
@@ -33,7 +33,7 @@ def parse_object(text: bytes, alternative: str = "") -> dict[str, Any]:
             raise HttpError(
                 413, f"the JSON has over {_MAX_CONTAINERS:,} arrays: send each tensor's data as one flat array"
             )
-        # The parser gives other threads a turn only when it calls Python code.
+        # The parser releases the GIL only when it calls Python code, so give it some to call.
         hooks = {"parse_float": lambda digits: float(digits), "parse_int": lambda digits: int(digits)}
     try:
         document: dict[str, Any] = expect(json.loads(text, **hooks), dict, "the request")
@@ -64,7 +64,7 @@ def set_parameters(holder: dict[str, Any], message: Message) -> None:
 
 
 def as_document(message: Message) -> dict[str, Any]:
-    """Unlike protobuf's own JSON, with defaults, and with every number as a number."""
+    """A message as JSON. Unlike protobuf's own form, it includes defaults, and 64-bit numbers are not strings."""
     document: dict[str, Any] = {}
     for field in message.DESCRIPTOR.fields:
         if field.has_presence and not message.HasField(field.name):

@@ -10,8 +10,8 @@ from trtserve.protocol.calls import Call, Content
 from trtserve.protocol.status import refusal
 
 Headers = Mapping[bytes, bytes]  # With names in lower case.
-Endpoint = Callable[[Headers, bytes, Call], None]  # It gets the body, decompressed.
-Router = Callable[[bytes, bytes, Headers], Endpoint]  # From the method and the path. It may refuse, before the body.
+Endpoint = Callable[[Headers, bytes, Call], None]  # It gets the decompressed body.
+Router = Callable[[bytes, bytes, Headers], Endpoint]  # By method and path. It may raise before the body is read.
 
 JSON = b"content-type: application/json\r\n"
 _STATUSES = {
@@ -30,7 +30,7 @@ _STATUSES = {
 
 
 class HttpError(ServerError):
-    """One that has no equal in gRPC."""
+    """An error with an HTTP status that no gRPC status maps to."""
 
     def __init__(self, code: int, message: str) -> None:
         super().__init__("INVALID_ARGUMENT", message)
@@ -40,7 +40,7 @@ class HttpError(ServerError):
 @dataclass(frozen=True, slots=True)
 class Reply:
     parts: Sequence[Content] = ()
-    headers: bytes = JSON  # Whole lines.
+    headers: bytes = JSON  # Complete header lines, each ending in CRLF.
     code: int = 200
 
 

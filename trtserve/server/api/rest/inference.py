@@ -16,7 +16,7 @@ from trtserve.server.api.responders import RequestSpec, UnaryResponder
 from trtserve.server.api.rest.documents import QUICK_JSON_BYTES, check_json_size
 from trtserve.server.api.rest.exchange import Headers
 from trtserve.server.api.rest.replies import JsonWriter, id_member
-from trtserve.server.api.rest.requests import Request, image_request, raw_request, read_request
+from trtserve.server.api.rest.requests import HttpInferRequest, image_request, raw_request, read_request
 from trtserve.server.metrics.statistics import OTHER
 from trtserve.server.models.base import Model, ServerContext
 from trtserve.server.models.registry import ModelRegistry, retry_if_replaced
@@ -93,7 +93,7 @@ class InferEndpoint:
         aligned = {name: array if array.flags.aligned else array.copy() for name, array in inputs.items()}
         return spec, aligned, id_member(request.message.id)
 
-    def _decode(self, model: Model, request: Request) -> tuple[RequestSpec, dict[str, Array]]:
+    def _decode(self, model: Model, request: HttpInferRequest) -> tuple[RequestSpec, dict[str, Array]]:
         spec, inputs = decode_request(model, request.message, request.raws, self._server)
         forms = [(each, request.binary_by_output.get(each.name, request.binary_by_default)) for each in spec.outputs]
         writer = JsonWriter(model.name, model.version, forms)

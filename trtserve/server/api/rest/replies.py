@@ -1,4 +1,4 @@
-"""Write an inference's reply as JSON, with binary tensors behind it."""
+"""Write an HTTP inference reply: JSON, followed by any binary tensors."""
 
 from collections.abc import Iterator, Sequence
 
@@ -10,8 +10,8 @@ from trtserve.protocol.calls import Content
 from trtserve.server.api.outputs import RequestedOutput, raw_view
 from trtserve.server.api.rest.exchange import Reply, dumped
 
-MAX_JSON_ELEMENTS = 1 << 24  # Of one output. Each takes some twenty bytes.
-_CHUNK = 4096  # Other threads get a turn between chunks.
+MAX_JSON_ELEMENTS = 1 << 24  # For one output. Each element takes about twenty bytes.
+_CHUNK = 4096  # Other threads can take the GIL between chunks.
 _BINARY = b"content-type: application/octet-stream\r\ninference-header-content-length: %d\r\n"
 
 
@@ -21,7 +21,7 @@ def id_member(request_id: str) -> bytes:
 
 class JsonWriter:
     def __init__(self, model: str, version: str, outputs: Sequence[tuple[RequestedOutput, bool]]) -> None:
-        """With each output goes whether it is wanted as binary data."""
+        """`outputs` pairs each output with whether it was requested as binary data."""
         self._model = dumped({"model_name": model, "model_version": version})[1:-1]
         self._outputs = [
             (each.name, dumped({"name": each.name, "datatype": each.datatype})[:-1], each.place is None, is_binary)

@@ -1,4 +1,4 @@
-"""Read an inference request from an HTTP body. The checks are then those of gRPC."""
+"""Turn an HTTP body into a ModelInferRequest, so that it is validated by the same code as a gRPC request."""
 
 import math
 from collections.abc import Mapping
@@ -29,17 +29,17 @@ _JSON_VALUES: dict[str, tuple[set[type], str]] = {
 
 
 @dataclass
-class Request:
-    message: Message  # With no values in it.
+class HttpInferRequest:
+    message: Message  # The tensors' values are not in it, but in `raws`.
     raws: list[Content] = field(default_factory=list)
     is_all_binary: bool = True  # Every input's values follow the JSON, in order.
     binary_by_default: bool = False
     binary_by_output: Mapping[str, bool] = field(default_factory=dict)
 
 
-def read_request(header: bytes, tail: memoryview) -> Request:
-    """`tail` is what follows the JSON."""
-    document, request = parse_object(header, _OR_A_FILE), Request(inference.ModelInferRequest())
+def read_request(header: bytes, tail: memoryview) -> HttpInferRequest:
+    """Read a JSON request. `tail` holds the binary tensors that follow the JSON."""
+    document, request = parse_object(header, _OR_A_FILE), HttpInferRequest(inference.ModelInferRequest())
     message = request.message
     try:
         message.id = expect(document.get("id", ""), str, "'id'")
@@ -62,8 +62,8 @@ def read_request(header: bytes, tail: memoryview) -> Request:
     return request
 
 
-def raw_request(signature: ModelSignature, body: memoryview) -> Request:
-    """A body that is only the bytes of a model's one input, for one row."""
+def raw_request(signature: ModelSignature, body: memoryview) -> HttpInferRequest:
+    """Read Triton's raw binary request: the bytes of one row of the model's only input."""
     specs = signature.inputs
     shape = None if len(specs) != 1 or specs[0].shape is None else list(specs[0].shape)
     if shape and signature.max_batch:
@@ -79,14 +79,14 @@ def raw_request(signature: ModelSignature, body: memoryview) -> Request:
         elements = len(body) // dtype.numpy.itemsize
     shape = [elements // max(1, -math.prod(shape)) if size == OPEN else size for size in shape]
     message = inference.ModelInferRequest(inputs=[{"name": specs[0].name, "datatype": dtype.wire, "shape": shape}])
-    return Request(message, [raw], is_all_binary=False, binary_by_default=True)
+    return HttpInferRequest(message, [raw], is_all_binary=False, binary_by_default=True)
 
 
-def image_request(signature: ModelSignature, body: bytes) -> Request:
-    """A body that is one image file. The reply is JSON."""
+def image_request(signature: ModelSignature, body: bytes) -> HttpInferRequest:
+    """Read a body that is one JPEG or PNG file. The reply will be JSON."""
     tensors = [{"name": spec.name, "datatype": "BYTES", "shape": [1]} for spec in signature.inputs[:1]]
     raws: list[Content] = [len(body).to_bytes(4, "little") + body]
-    return Request(inference.ModelInferRequest(inputs=tensors), raws, is_all_binary=False)
+    return HttpInferRequest(inference.ModelInferRequest(inputs=tensors), raws, is_all_binary=False)
 
 
 def _tensors(given: Any, subject: str) -> list[dict[str, Any]]:
@@ -103,8 +103,8 @@ def _parameter(holder: dict[str, Any], name: str, kind: type) -> Any:
     return None if value is None else expect(value, kind, f"the parameter {name!r}")
 
 
-def _add_input(request: Request, given: dict[str, Any], tail: memoryview) -> memoryview:
-    """Return what is left of `tail`."""
+def _add_input(request: HttpInferRequest, given: dict[str, Any], tail: memoryview) -> memoryview:
+    """Add one input to `request`, and return the rest of `tail`."""
     name = given["name"]
     datatype = expect(given.get("datatype"), str, f"the 'datatype' of input {name!r}")
     shape = expect(given.get("shape"), list, f"the 'shape' of input {name!r}")
@@ -128,9 +128,9 @@ def _add_input(request: Request, given: dict[str, Any], tail: memoryview) -> mem
 
 
 def _from_json(name: str, datatype: str, shape: list[int], data: Any) -> bytes:
-    """Nothing is converted that would change its meaning, as 1.5 or "1" would for an integer."""
+    """Convert JSON values to raw bytes. A value that would change, such as 1.5 for an integer, is refused."""
     if (dtype := dtypes.BY_WIRE.get(datatype)) is None:
-        return b""  # The model's check says which is expected.
+        return b""  # Validation against the model reports the expected type.
     values = data if type(data) is list else [data]
     while (kinds := set(map(type, values))) == {list} and len(set(map(len, values))) == 1:
         values = list(chain.from_iterable(values))

@@ -1,4 +1,4 @@
-"""From a method and a path to an endpoint. All but inference are the gRPC handlers, with JSON around them."""
+"""The HTTP routes. All but inference call a gRPC handler, and convert its messages to and from JSON."""
 
 import re
 from collections.abc import Callable, Mapping
@@ -7,6 +7,7 @@ from typing import Any, cast
 from urllib.parse import unquote
 
 from trtserve.core.errors import InputError, ServerError
+from trtserve.core.option_names import option
 from trtserve.protocol.auth import check_authorization
 from trtserve.protocol.calls import Call, Outcome, Route
 from trtserve.protocol.messages import INFERENCE_SERVICE, Message
@@ -17,7 +18,7 @@ Infer = Callable[[str, str, Headers, bytes, Call], None]  # It gets the model's 
 _MODEL = r"/v2/models/(?P<name>[^/]+)(?:/versions/(?P<version>[^/]+))?"
 _REPOSITORY = r"/v2/repository(?:/(?P<repository_name>[^/]+))?"
 _REGION = r"(?:/region/(?P<name>[^/]+))?"
-# Each group fills the request's field of its name.
+# Each named group of a path fills the request's field of the same name.
 _PATHS = (
     (b"POST", f"{_MODEL}/infer", "ModelInfer"),
     (b"GET", "/v2", "ServerMetadata"),
@@ -37,7 +38,9 @@ _PATHS = (
     (b"GET", f"/v2/cudasharedmemory{_REGION}/status", "CudaSharedMemoryStatus"),
     (b"POST", f"/v2/cudasharedmemory{_REGION}/unregister", "CudaSharedMemoryUnregister"),
 )
-_LACKING = f"{_MODEL}/(?:generate|generate_stream|trace/setting)|/v2/trace/setting|/v2/logging|/v2/cudasharedmemory/.*"
+_UNSUPPORTED = (
+    f"{_MODEL}/(?:generate|generate_stream|trace/setting)|/v2/trace/setting|/v2/logging|/v2/cudasharedmemory/.*"
+)
 _IN_THE_BODY = {"ready": bool, "key": str, "offset": int, "byte_size": int}
 _MAX_BODY_BYTES, _MAX_PATH_BYTES, _REMEMBERED_PATHS = 64 << 10, 2048, 1024
 
@@ -55,7 +58,8 @@ class Routes:
         if token is not None:
             check_authorization(token, headers.get(b"authorization"))
         elif changes_the_server and b"origin" in headers:  # Any page that a user opens can post to their loopback.
-            raise ServerError("PERMISSION_DENIED", "a web page may do this only with a token: serve with --token-file")
+            remedy = f"serve with {option('token_file')}"
+            raise ServerError("PERMISSION_DENIED", f"a web page may do this only with a token: {remedy}")
         return endpoint
 
     def _match(self, method: bytes, path: bytes) -> tuple[Endpoint, bytes | None, bool]:
@@ -69,13 +73,13 @@ class Routes:
             if name == "ModelInfer":
                 return partial(self._infer, fields["name"], fields["version"]), route.token, False
             return partial(_through_grpc, name, route, fields), route.token, method == b"POST"
-        if re.fullmatch(_LACKING, text):
+        if re.fullmatch(_UNSUPPORTED, text):
             raise ServerError("UNIMPLEMENTED", f"{text!r} is an extension of Triton that this server lacks")
         raise ServerError("NOT_FOUND", f"there is nothing at {text!r}: try /v2, or /v2/models/NAME/infer")
 
 
-class _Converting:
-    """As much of a `Call` as these handlers use."""
+class _JsonCall:
+    """The part of `Call` that the gRPC handlers use. It converts their reply to JSON."""
 
     def __init__(self, call: Call, convert: Callable[[Message], Outcome]) -> None:
         self._call, self._convert, self.watch = call, convert, call.watch
@@ -95,14 +99,14 @@ def _through_grpc(name: str, route: Route, fields: dict[str, str], headers: Head
             setattr(request, key, expect(document[key], _IN_THE_BODY[key], repr(key)))
         except ValueError:
             raise InputError(f"{key!r} is out of range, expected text or a number from 0") from None
-    route.handler(request, cast(Call, _Converting(call, partial(_reply, name))))
+    route.handler(request, cast(Call, _JsonCall(call, partial(_reply, name))))
 
 
 def _reply(name: str, message: Message) -> Outcome:
     document: Any = as_document(message)
     if name == "ServerLive" and not message.live:
         return HttpError(400, "the server is not live, because it has lost its GPU: start it again")
-    if name in ("ServerReady", "ModelReady") and not message.ready:  # With Triton's status.
+    if name in ("ServerReady", "ModelReady") and not message.ready:  # Triton answers 400 too.
         return HttpError(400, f"the {name.removesuffix('Ready').lower()} is not ready")
     if name == "ModelConfig":
         document = document["config"]

@@ -1,4 +1,4 @@
-"""The metrics port."""
+"""The router of the metrics port, which serves only /metrics."""
 
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future

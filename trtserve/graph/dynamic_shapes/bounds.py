@@ -20,16 +20,14 @@ def how_to_bound(info: EngineInfo) -> str:
             specs.append(spec)
             named |= labels
 
-    def spelled(bound: str) -> str:
+    def spelled(bound: str, prefix: str = "") -> str:
         shapes: dict[str, list[int | str]] = {}
         for spec in specs:
             known = getattr(info.shape_ranges[spec.name], bound) if spec.name in info.shape_ranges else (OPEN,)
             pairs = zip(known, spec.spelled(), strict=True)
-            shapes[spec.name] = [str(label).upper() if size == OPEN else size for size, label in pairs]
+            shapes[spec.name] = [f"{prefix}{label}".upper() if size == OPEN else size for size, label in pairs]
         return format_shapes(shapes)
 
-    return (
-        f"give {option('opt_shapes', spelled('opt'))} {option('max_shapes', spelled('max'))} with a number for each "
-        "name: the typical size in the first option and the largest in the second. "
-        f"For one fixed shape, give {option('shapes', spelled('opt'))} instead"
-    )
+    opt, largest = option("opt_shapes", spelled("opt", "typical_")), option("max_shapes", spelled("max", "largest_"))
+    fixed = option("shapes", spelled("opt"))
+    return f"give {opt} {largest} with a number for each name, or {fixed} for one fixed shape"

@@ -17,7 +17,10 @@ if TYPE_CHECKING:
     from trtserve.analysis.targets import list_targets
     from trtserve.bench.results import BaselineCheck, Benchmark, BenchmarkRun, EngineComparison, TuningChoice
     from trtserve.builder import Builder
-    from trtserve.client.client import AsyncClient, Client, InferResult
+    from trtserve.client.client import AsyncClient, Client
+    from trtserve.core.infer_result import InferResult
+    from trtserve.exporters.formats import ExportResult, export
+    from trtserve.server.public import Server
     from trtserve.commands.analyze import analyze
     from trtserve.commands.benchmark import benchmark
     from trtserve.core.config import BuilderConfig
@@ -63,7 +66,10 @@ __all__ = [
     "ModelError",
     "Network",
     "Profile",
+    "Server",
     "ServerError",
+    "ExportResult",
+    "export",
     "Tensor",
     "TensorSpec",
     "TrtserveError",
@@ -83,17 +89,20 @@ _HOMES = {
     "analysis.targets": ("list_targets",),
     "bench.results": ("BaselineCheck", "Benchmark", "BenchmarkRun", "EngineComparison", "TuningChoice"),
     "builder": ("Builder",),
+    "client.client": ("AsyncClient", "Client"),
     "commands.analyze": ("analyze",),
     "commands.benchmark": ("benchmark",),
     "core.config": ("BuilderConfig",),
     "core.errors": tuple(name for name in __all__ if name.endswith("Error")),
     "core.evidence": ("Evidence", "Validation"),
+    "core.infer_result": ("InferResult",),
     "core.info": ("EngineInfo",),
     "core.tensors": ("TensorSpec",),
     "core.timing": ("LayerTime", "Profile"),
+    "exporters.formats": ("ExportResult", "export"),
     "graph.network": ("Network", "Tensor"),
     "runtime.engine": ("Engine", "ExecutionContext"),
-    "client.client": ("AsyncClient", "Client", "InferResult"),
+    "server.server": ("Server",),
     "validation": ("validate",),
 }
 

@@ -26,6 +26,7 @@ from trtserve.graph import weights
 from trtserve.graph.dynamic_shapes.data_dependence import index_limits, is_steady
 from trtserve.graph.dynamic_shapes.shape_plan import plan_shapes
 from trtserve.graph.importers import onnx_importer
+from trtserve.graph.importers.table import ImportedModel
 from trtserve.graph.network import Network, model_of, network_from
 from trtserve.graph.passes.prepare import PreparedGraph, prepare
 from trtserve.graph.precisions import node_precisions
@@ -142,7 +143,7 @@ def stored_network(stored: EngineFile, origin: str, source: StrPath | None) -> N
         remedy = f"pass its model as {option('source', info.source_name)}"
         raise ModelError(f"{origin} was built with {option('keep_source', False)}: {remedy}")
     model = onnx_importer.from_stored_source(stored.source)
-    return network_from(info.source_name, onnx_importer.ImportedModel(model, info.source_sha256))
+    return network_from(info.source_name, ImportedModel(model, info.source_sha256))
 
 
 def with_stored_options(config: BuilderConfig, stored: EngineFile) -> BuilderConfig:

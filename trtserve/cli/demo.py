@@ -20,10 +20,9 @@ def demo(digit: Annotated[int, typer.Option(min=0, max=9, help="Which of the bun
 def _demonstrate(path: Path, digit: int) -> None:
     import numpy as np
 
-    from trtserve import Builder, Client, Network
+    from trtserve import Builder, Client, Network, Server
     from trtserve.report import terminal
     from trtserve.report.profile import layer_table
-    from trtserve.server.public import Server
 
     engine = Builder().build(Network.load(ASSETS / "digits.onnx"))
     engine.save(path)

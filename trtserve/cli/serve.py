@@ -150,7 +150,7 @@ def serve(
 ) -> None:
     """Serve models over gRPC and HTTP (KServe v2), each named after its file or its folder."""
     keywords = dict(locals())
-    from trtserve.server.public import Server
+    from trtserve import Server
 
     for name in ("paths", "http", "metrics", "device", "independent_rows"):
         del keywords[name]

@@ -14,6 +14,7 @@ from trtserve.core.info import EngineInfo
 from trtserve.core.input_validation import as_array, as_text
 from trtserve.core.option_names import option
 from trtserve.core.shapes import ShapesLike, format_shape, parse_shapes
+from trtserve.core.infer_result import InferResult
 from trtserve.core.tensors import Array
 from trtserve.core.timing import LayerTime, Profile
 from trtserve.processing.preprocessors.image_files import as_files
@@ -21,29 +22,6 @@ from trtserve.protocol import codec, details
 from trtserve.protocol.messages import Message, inference, v1
 
 T = TypeVar("T")
-
-
-class InferResult(dict[str, Array]):
-    """A dict of output arrays by name, with details of the request as attributes.
-
-    Attributes:
-        model_version: The version of the model that answered, such as "1", or None if the server does not say.
-        request_id: The `request_id` that the server returned, or None.
-        queue_us: The microseconds that the request waited in the queue. None if the server is not trtserve.
-        compute_us: The microseconds that the inference took. None if the server is not trtserve.
-        layer_times: The time of each layer, if the request had `layer_times=True`.
-
-    Example:
-        with trtserve.Client("localhost:8001") as client:
-            result = client.infer("model", {"input": x}, request_id="frame-7")
-        print(result["output"].shape, result.request_id, result.model_version, result.compute_us)
-    """
-
-    model_version: str | None = None
-    request_id: str | None = None
-    queue_us: int | None = None
-    compute_us: int | None = None
-    layer_times: tuple[LayerTime, ...] | None = None
 
 
 def _raise(error: ServerError) -> NoReturn:

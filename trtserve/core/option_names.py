@@ -13,7 +13,7 @@ _FLAGS = {"plugins": "plugin", "devices": "device", "keep_source": "source"}
 def as_keyword(name: str, value: object) -> str:
     if value is None:
         return f"`{name}`"
-    is_placeholder = isinstance(value, str) and value.isupper()
+    is_placeholder = isinstance(value, str) and value.isalpha() and value.isupper()
     return f"{name}={value if is_placeholder else repr(value)}"
 
 

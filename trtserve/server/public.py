@@ -22,7 +22,7 @@ from trtserve.server.transport.origins import checked_host, checked_origin
 from trtserve.server.transport.ports import GRPC, HTTP, METRICS, Address
 
 if TYPE_CHECKING:
-    from trtserve.client.messages import InferResult
+    from trtserve.core.infer_result import InferResult
     from trtserve.runtime.engine import Engine
     from trtserve.server.api.in_process import InProcessCall
     from trtserve.server.server import LocalServer

@@ -17,7 +17,7 @@ from trtserve.core.files import open_to_read
 from trtserve.core.option_names import option
 from trtserve.core.text import quoted
 from trtserve.graph.importers import external_data
-from trtserve.graph.importers.table import ImportedModel as ImportedModel
+from trtserve.graph.importers.table import ImportedModel
 from trtserve.graph.passes.naming import name_nodes
 from trtserve.graph.walk import proto_graphs, values_read_by
 from trtserve.graph.weights import WEIGHTS_FILE, constants, large_weights

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from trtserve.client.messages import InferResult
+from trtserve.core.infer_result import InferResult
 from trtserve.core.errors import InputError
 from trtserve.core.option_names import option
 from trtserve.core.tensors import Array, Arrays

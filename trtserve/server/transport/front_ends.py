@@ -50,9 +50,7 @@ class FrontEnds:
             if sockets.keys() - {GRPC}:
                 from trtserve.server.transport.http1.service import Http1Service
         except ImportError as error:
-            raise UnavailableError(
-                f"a front end does not import ({error}): reinstall trtserve, or give {option('transport', 'grpcio')}"
-            ) from None
+            raise UnavailableError(f"a network library does not import ({error}): reinstall trtserve") from None
         if HTTP in sockets:
             service = Http1Service(routers[HTTP], policy, limits, loop.dispatcher, may_run_models=is_on_the_loop)
             loop.add(HTTP, service, sockets[HTTP], for_http)

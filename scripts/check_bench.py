@@ -13,7 +13,7 @@ import sys
 from pathlib import Path
 
 from trtserve.bench.local import LocalLoop
-from trtserve.bench.results import Span
+from trtserve.bench.results import RoundLength
 from trtserve.bench.server_process import trial_server
 
 CASES = (("mobilenetv2-7", 1), ("mobilenetv2-7", 4), ("image", 4), ("tiny", 1), ("tiny", 16), ("tiny", 128))
@@ -21,7 +21,7 @@ CASES = (("mobilenetv2-7", 1), ("mobilenetv2-7", 4), ("image", 4), ("tiny", 1), 
 
 def loop_microseconds() -> float:
     """Return the loop's overhead: the time of a query that does nothing."""
-    recording = LocalLoop([{}], Span(warm_up_seconds=0.2, seconds=1)).record([lambda inputs: None])
+    recording = LocalLoop([{}], RoundLength(warm_up_seconds=0.2, seconds=1)).record([lambda inputs: None])
     return 1e6 * (recording.window[1] - recording.window[0]) / recording.queries_between(*recording.window)
 
 

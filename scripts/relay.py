@@ -17,10 +17,10 @@ from pathlib import Path
 import psutil
 
 import trtserve
-from trtserve.bench.grpc_load import open_wire
+from trtserve.bench.grpc_load import open_connections
 from trtserve.bench.remote import RemoteLoop
-from trtserve.bench.results import Span
-from trtserve.client.channels import Destination
+from trtserve.bench.results import RoundLength
+from trtserve.client.channels import ChannelConfig
 from trtserve.data.generate import generate_inputs
 from trtserve.data.samples import data_files
 
@@ -42,9 +42,9 @@ def server(log: Path, *arguments: object) -> Iterator[tuple[psutil.Process, str]
 def measure(target: tuple[psutil.Process, str], model: str, requests: list, load: int, seconds: float) -> list[float]:
     """Requests a second, the median milliseconds, and the microseconds of CPU for each in the process that listens."""
     process, address = target
-    with open_wire(Destination(address, None, None, None, None), model, requests, 1) as wire:
+    with open_connections(ChannelConfig(address, None, None, None, None), model, requests, 1) as wire:
         before = sum(process.cpu_times()[:2])
-        recording = RemoteLoop(wire, Span(warm_up_seconds=0, seconds=seconds)).closed(load)
+        recording = RemoteLoop(wire, RoundLength(warm_up_seconds=0, seconds=seconds)).closed(load)
         spent = sum(process.cpu_times()[:2]) - before
     if recording.failures:
         sys.exit(str(recording.failures))

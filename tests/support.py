@@ -19,8 +19,8 @@ from onnx import numpy_helper
 from prometheus_client.parser import text_string_to_metric_families
 
 import trtserve
+from trtserve.server.local_server import LocalServer
 from trtserve.server.options import ServerOptions
-from trtserve.server.server import LocalServer
 from trtserve.server.transport.ports import GRPC, HTTP, METRICS, Address
 
 SHARED = Path(__file__).resolve().parents[2] / "shared"

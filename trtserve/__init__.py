@@ -18,9 +18,6 @@ if TYPE_CHECKING:
     from trtserve.bench.results import BaselineCheck, Benchmark, BenchmarkRun, EngineComparison, TuningChoice
     from trtserve.builder import Builder
     from trtserve.client.client import AsyncClient, Client
-    from trtserve.core.infer_result import InferResult
-    from trtserve.exporters.formats import ExportResult, export
-    from trtserve.server.public import Server
     from trtserve.commands.analyze import analyze
     from trtserve.commands.benchmark import benchmark
     from trtserve.core.config import BuilderConfig
@@ -35,11 +32,14 @@ if TYPE_CHECKING:
         UnavailableError,
     )
     from trtserve.core.evidence import Evidence, Validation
+    from trtserve.core.infer_result import InferResult
     from trtserve.core.info import EngineInfo
     from trtserve.core.tensors import TensorSpec
     from trtserve.core.timing import LayerTime, Profile
+    from trtserve.exporters.formats import ExportResult, export
     from trtserve.graph.network import Network, Tensor
     from trtserve.runtime.engine import Engine, ExecutionContext
+    from trtserve.server.server import Server
     from trtserve.validation import validate
 
 __all__ = [
@@ -59,6 +59,7 @@ __all__ = [
     "Evidence",
     "ExecutionContext",
     "ExecutionError",
+    "ExportResult",
     "InferResult",
     "InputError",
     "LayerCost",
@@ -68,8 +69,6 @@ __all__ = [
     "Profile",
     "Server",
     "ServerError",
-    "ExportResult",
-    "export",
     "Tensor",
     "TensorSpec",
     "TrtserveError",
@@ -79,6 +78,7 @@ __all__ = [
     "__version__",
     "analyze",
     "benchmark",
+    "export",
     "list_targets",
     "validate",
 ]

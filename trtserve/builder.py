@@ -11,20 +11,20 @@ from typing import Any
 import onnx_ir as ir
 
 from trtserve.backends.base import Backend, CompileJob, LoadOptions
-from trtserve.backends.selection import CPU, choose
+from trtserve.backends.selection import CPU, choose_backend
 from trtserve.core.blob import Files, MemoryBlob
 from trtserve.core.config import (
     GPU_OPTIONS,
     PRECISION_OPTIONS,
     BuilderConfig,
     check_dla_options,
-    given_flags,
+    given_options,
+    needs_precision_plan,
     storable_options,
     uses_dla,
-    wants_plan,
     with_dla_precision,
 )
-from trtserve.core.errors import BlockedError, ModelError
+from trtserve.core.errors import ModelError, UnsupportedModelError
 from trtserve.core.files import StrPath
 from trtserve.core.option_names import option
 from trtserve.core.progress import BuildLog, Progress
@@ -40,7 +40,7 @@ from trtserve.precision.accuracy.device_check import check_on_data, check_on_gen
 from trtserve.precision.lowering.lower import lower, lower_unplanned, planned_weight_bytes
 from trtserve.precision.lowering.qdq_check import check_qdq
 from trtserve.precision.plan import FP16
-from trtserve.precision.planner import Planned, budget_of
+from trtserve.precision.planner import PlannedGraph, budget_of
 from trtserve.precision.store import LOWERED_WEIGHTS, plan_files, plan_tensors
 from trtserve.prepared_model import PreparedModel, stored_network, with_stored_options
 from trtserve.runtime.engine import Engine
@@ -93,12 +93,12 @@ def build_engine(
     `plan_from` is an engine whose precision plan is reused. `lazy` defers the loading of a CPU engine.
     """
     check_dla_options(config)
-    backend, why_chosen = choose(config)
+    backend, why_chosen = choose_backend(config)
     try:
         build_log = BuildLog(progress, [why_chosen] if why_chosen else [])
         file, model = _build_file(network, config, backend, plan_from, build_log)
-    except BlockedError as blocked:  # The backend "auto" falls back to the CPU, with a warning.
-        if config.backend != "auto" or given_flags(config, *GPU_OPTIONS):
+    except UnsupportedModelError as blocked:  # The backend "auto" falls back to the CPU, with a warning.
+        if config.backend != "auto" or given_options(config, *GPU_OPTIONS):
             raise
         why = str(blocked).replace(":\n  - ", ": ").replace("\n  - ", "; ")
         warning = f"the CPU backend was chosen, because {why}. {option('backend', backend.name)} makes this an error"
@@ -116,9 +116,9 @@ def build_engine(
     try:
         engine = LoadedEngine(file, options, network.name, lazy=not can_run)
     except ModelError as error:
-        if not model.prepared.notes:
+        if not model.graph.notes:
             raise
-        raise ModelError(f"{error}. During the build:{listed(model.prepared.notes)}") from None
+        raise ModelError(f"{error}. During the build:{listed(model.graph.notes)}") from None
     if can_run and backend is not CPU and config.verify and not engine.info.timing_only:
         return _verify(engine, model, config, BuildLog(progress))
     return engine
@@ -133,7 +133,7 @@ def rebuild_engine(
 ) -> LoadedEngine:
     stored = container.read(path)
     network, config = stored_network(stored, str(path), source), with_stored_options(config, stored)
-    plan_from = stored if stored.plan and not wants_plan(config) else None
+    plan_from = stored if stored.plan and not needs_precision_plan(config) else None
     engine = build_engine(network, config, options or LoadOptions(), progress, plan_from=plan_from)
     if stored.plan and plan_from is None:
         note = f"the precision options made a new precision plan, in place of the engine's {stored.info.precision} one"
@@ -154,7 +154,7 @@ def _build_file(
     for note in model.info.notes:
         build_log.note(note)
 
-    graph, needs_plan = lower_unplanned(model.prepared, lowering), plan_from is not None or wants_plan(config)
+    graph, needs_plan = lower_unplanned(model.graph, lowering), plan_from is not None or needs_precision_plan(config)
     if backend is CPU or needs_plan:  # Fail before a slow calibration. TensorRT's compiler makes these checks itself.
         backend.check(CompileJob(graph, config, model.info, build_log))
     if needs_plan:
@@ -217,9 +217,9 @@ def _verify(engine: LoadedEngine, model: PreparedModel, config: BuilderConfig, b
 
     context, info, planned = cache(engine.create_context), engine.info, model.planned
     if planned is not None and planned.evaluation is not None:
-        info = replace(info, device_evidence=check_on_data(run, model.prepared, planned, budget_of(config), build_log))
+        info = replace(info, device_evidence=check_on_data(run, model.graph, planned, budget_of(config), build_log))
     else:
-        check_on_generated(run, model.prepared, planned, info, build_log)
+        check_on_generated(run, model.graph, planned, info, build_log)
     info = replace(info, notes=(*info.notes, *build_log.notes), warnings=(*info.warnings, *build_log.warnings))
     return engine.with_info(info)
 
@@ -227,10 +227,10 @@ def _verify(engine: LoadedEngine, model: PreparedModel, config: BuilderConfig, b
 def _weight_bytes(model: PreparedModel, graph: PreparedGraph, backend: Backend) -> int:
     if backend is not CPU and model.planned is not None:
         return planned_weight_bytes(model.planned.graph, model.planned.plan)
-    return weight_bytes(graph.model if backend is CPU else model.prepared.model)
+    return weight_bytes(graph.model if backend is CPU else model.graph.model)
 
 
-def _cpu_notes(planned: Planned) -> list[str]:
+def _cpu_notes(planned: PlannedGraph) -> list[str]:
     notes = [_FP16_ON_CPU] if planned.plan.nodes_in(FP16) else []
     if planned.plan.prequantized and (faults := check_qdq(lower(planned.graph, planned.plan, "tensorrt").model)):
         notes.append(f"TensorRT would refuse this model, in {len(faults)} place(s): {'; '.join(faults[:5])}")

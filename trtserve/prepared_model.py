@@ -23,7 +23,7 @@ from trtserve.core.progress import BuildLog
 from trtserve.core.version import VERSION
 from trtserve.enginefile.container import EngineFile
 from trtserve.graph import weights
-from trtserve.graph.dynamic_shapes.data_dependence import index_limits, is_steady
+from trtserve.graph.dynamic_shapes.data_dependence import has_static_cost, index_limits
 from trtserve.graph.dynamic_shapes.shape_plan import plan_shapes
 from trtserve.graph.importers import onnx_importer
 from trtserve.graph.importers.table import ImportedModel
@@ -34,7 +34,7 @@ from trtserve.precision.accuracy.budget import accepts_error, refuse_wrong_answe
 from trtserve.precision.calibration.cache import discarding_on_failure
 from trtserve.precision.calibration.rounding import ALL_8_BITS
 from trtserve.precision.lowering.lower import graph_for, user_precisions
-from trtserve.precision.planner import Planned, make_plan, with_fp16_for_dla, without_unsafe_fp16
+from trtserve.precision.planner import PlannedGraph, make_plan, with_fp16_for_dla, without_unsafe_fp16
 from trtserve.precision.store import read_plan
 from trtserve.processing.postprocessors.class_names import check_class_names, read_class_names
 from trtserve.processing.preprocessors.image_transform import ImageTransform
@@ -45,9 +45,9 @@ _DLA_OPTIONS = ("allow_gpu_fallback", "dla_pools")
 @dataclass(frozen=True)
 class PreparedModel:
     source: ir.Model  # The user's model, as an engine stores it.
-    prepared: PreparedGraph  # The simplified copy that is lowered and compiled.
+    graph: PreparedGraph  # The simplified copy that is lowered and compiled.
     info: EngineInfo  # The backend's compiler fills in the rest.
-    planned: Planned | None = None  # None if every node keeps the source's precision.
+    planned: PlannedGraph | None = None  # None if every node keeps the source's precision.
 
     @classmethod
     def of(cls, network: Network, config: BuilderConfig, backend: Backend) -> "PreparedModel":
@@ -76,7 +76,7 @@ class PreparedModel:
             outputs=shapes.outputs,
             shape_ranges=shapes.ranges,
             batching=shapes.batching,
-            steady=is_steady(prepared.model.graph, shapes.facts),
+            steady=has_static_cost(prepared.model.graph, shapes.facts),
             index_limits=index_limits(prepared.model.graph, shapes.facts),
             precisions=node_precisions(prepared, shapes.facts),
             preprocess=config.preprocess,
@@ -89,7 +89,7 @@ class PreparedModel:
         self, config: BuilderConfig, build_log: BuildLog, weight_limit: int = ALL_8_BITS, *, lowering: str = "tensorrt"
     ) -> "PreparedModel":
         with discarding_on_failure(config.calib_cache):
-            planned = make_plan(self.prepared, config, self.info, weight_limit, build_log)
+            planned = make_plan(self.graph, config, self.info, weight_limit, build_log)
             replace(self, planned=planned).check_accuracy(lowering)
         notes, warnings = tuple(build_log.notes), tuple(build_log.warnings)
         plan = replace(planned.plan, notes=notes, warnings=warnings, error_accepted=planned.error_is_accepted)
@@ -100,7 +100,7 @@ class PreparedModel:
         if not stored.plan:
             return self
         plan, info = read_plan(stored), stored.info
-        planned = Planned(graph_for(plan, self.prepared), plan, info.evidence, None, accepts_error(stored))
+        planned = PlannedGraph(graph_for(plan, self.graph), plan, info.evidence, None, accepts_error(stored))
         if config is not None:
             if uses_dla(config) and not stored.options.get("fp16"):
                 planned = with_fp16_for_dla(planned, config)
@@ -112,7 +112,7 @@ class PreparedModel:
         if self.planned is not None and not self.planned.error_is_accepted:
             refuse_wrong_answers(self.planned.evidence, lowering)
 
-    def _with_plan(self, planned: Planned, *, timing_only: bool) -> "PreparedModel":
+    def _with_plan(self, planned: PlannedGraph, *, timing_only: bool) -> "PreparedModel":
         graph, plan = planned.graph, planned.plan
         info = replace(
             self.info,

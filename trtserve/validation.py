@@ -16,10 +16,10 @@ from trtserve.data.dataset import Dataset, Request
 from trtserve.data.labels import Labels
 from trtserve.enginefile.container import EngineFile
 from trtserve.graph.network import Network
-from trtserve.precision.accuracy.budget import RUINOUS, Budget, large_errors
-from trtserve.precision.accuracy.comparison import Comparison, Reference
+from trtserve.precision.accuracy.budget import DEFAULT_BUDGET, ErrorBudget, large_errors
+from trtserve.precision.accuracy.comparison import Comparison, ReferenceModel
 from trtserve.precision.accuracy.divergence import first_jump, tensor_errors
-from trtserve.precision.accuracy.top1 import Tally
+from trtserve.precision.accuracy.top1 import Top1Counts
 from trtserve.precision.lowering.lower import probe_lowering
 from trtserve.prepared_model import PreparedModel, stored_network, with_stored_options
 from trtserve.runtime.engine import Engine, loaded_engine
@@ -70,42 +70,42 @@ def validate(
     prepared_model = _prepared_model_of(loaded.file, network)
     if lowering != own and prepared_model.planned is None:
         prepared_model = prepared_model.with_new_plan(BuilderConfig(), BuildLog())
-    reference = Reference(prepared_model.prepared.model, only_outputs=lowering == ON_DEVICE)
+    reference = ReferenceModel(prepared_model.graph.model, only_outputs=lowering == ON_DEVICE)
     run, comparison = (
         _runner(loaded, prepared_model, None if lowering == own else lowering, reference),
         Comparison(reference),
     )
     postprocess = loaded.postprocessor.postprocess
-    for expected in build_log.track("Validating", reference.answers(samples), len(samples)):
+    for expected in build_log.track("Validating", reference.run_all(samples), len(samples)):
         contexts = expected.request.contexts
         outputs = postprocess(dict(run(expected.request)), contexts)
         expected = replace(expected, outputs=postprocess(dict(expected.outputs), contexts))
         comparison.add(expected, outputs, table.of if table else None)
         if table is not None and not comparison.is_classifier:
             raise InputError(f"{option('labels')} needs a model that gives one class for each sample: leave it out")
-    return _result(comparison, lowering, Budget(max_error, min_agreement), prepared_model, table, build_log)
+    return _result(comparison, lowering, ErrorBudget(max_error, min_agreement), prepared_model, table, build_log)
 
 
 def _result(
     comparison: Comparison,
     lowering: str,
-    budget: Budget,
+    budget: ErrorBudget,
     prepared_model: PreparedModel,
     table: Labels | None,
     build_log: BuildLog,
 ) -> Validation:
     evidence = comparison.evidence(lowering, held_out=True)
-    failures = (budget or RUINOUS).breaches(evidence)
+    failures = (budget or DEFAULT_BUDGET).violations(evidence)
     if not budget and not failures and (problems := large_errors(evidence, is_classifier=comparison.is_classifier)):
         build_log.warn(f"the engine is far from its source: {', and '.join(problems)}")
     worst = next(output for output in comparison.outputs if output.name == evidence.worst_output)
     class_output, accuracy, reference_accuracy = evidence.agreement_output, None, None
     if table is not None:
-        class_output = max(comparison.tallies, key=lambda name: comparison.tallies[name].correct()[0])
+        class_output = max(comparison.top1_counts, key=lambda name: comparison.top1_counts[name].correct()[0])
         reference_accuracy, accuracy = (
-            count / comparison.samples for count in comparison.tallies[class_output].correct()
+            count / comparison.samples for count in comparison.top1_counts[class_output].correct()
         )
-        _check_label_range(comparison.tallies[class_output], table)
+        _check_label_range(comparison.top1_counts[class_output], table)
     jump = None
     if (planned := prepared_model.planned) is not None:
         simulated = "tensorrt" if lowering == ON_DEVICE else lowering
@@ -119,7 +119,7 @@ def _result(
         accuracy=accuracy,
         reference_accuracy=reference_accuracy,
         class_output=class_output,
-        confusion=None if class_output is None else _confusion(comparison.tallies[class_output]),
+        confusion=None if class_output is None else _confusion(comparison.top1_counts[class_output]),
         first_jump=jump,
         failures=tuple(failures),
         notes=tuple(build_log.notes),
@@ -148,7 +148,7 @@ def _prepared_model_of(stored: EngineFile, network: Network) -> PreparedModel:
 
 
 def _runner(
-    engine: LoadedEngine, prepared_model: PreparedModel, lowering: str | None, reference: Reference
+    engine: LoadedEngine, prepared_model: PreparedModel, lowering: str | None, reference: ReferenceModel
 ) -> Callable[[Request], Arrays]:
     if lowering is None or prepared_model.planned is None:
         context = engine.create_context()
@@ -156,7 +156,7 @@ def _runner(
     return probe_lowering(prepared_model.planned.graph, prepared_model.planned.plan, lowering, reference.parts).run
 
 
-def _check_label_range(tally: Tally, table: Labels) -> None:
+def _check_label_range(tally: Top1Counts, table: Labels) -> None:
     largest = max((label or 0 for label, _, _ in tally.counts), default=0)
     if tally.has_scores and largest >= tally.classes:
         raise InputError(
@@ -165,7 +165,7 @@ def _check_label_range(tally: Tally, table: Labels) -> None:
         )
 
 
-def _confusion(tally: Tally) -> tuple[tuple[int, ...], ...] | None:
+def _confusion(tally: Top1Counts) -> tuple[tuple[int, ...], ...] | None:
     classes = range(tally.classes)
     if not 1 < len(classes) <= MAX_CONFUSION_CLASSES:
         return None

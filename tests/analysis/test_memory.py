@@ -10,8 +10,8 @@ import pytest
 from tests.analysis.analyzed import analyzed
 from tests.support import floats, model
 from trtserve import Network
-from trtserve.analysis.cost.sizes import Sizes
-from trtserve.analysis.cost.tally import Tally, imagined
+from trtserve.analysis.cost.graph_cost import GraphCost, imagined
+from trtserve.analysis.cost.sizes import TensorShapes
 from trtserve.analysis.memory import arena, lifetimes
 from trtserve.graph.network import model_of
 from trtserve.graph.passes.prepare import prepare
@@ -54,8 +54,8 @@ def random_model(rng):
 
 def tally_of(source, int8=False):
     prepared = prepare(model_of(Network.from_onnx(source)).model, onnx.defs.onnx_opset_version())
-    graph, sizes = prepared.model.graph, Sizes(prepared.model, {}, {}, at_most=True)
-    return Tally(graph, sizes, imagined(graph, sizes, dict.fromkeys(graph, "fp32"), fp16=False, int8=int8), {})
+    graph, sizes = prepared.model.graph, TensorShapes(prepared.model, {}, {}, at_most=True)
+    return GraphCost(graph, sizes, imagined(graph, sizes, dict.fromkeys(graph, "fp32"), fp16=False, int8=int8), {})
 
 
 def rows_read(node, given, made, image, row):
@@ -125,8 +125,8 @@ def test_the_replay_notices_an_overlap_offset_that_is_too_short(monkeypatch):
     monkeypatch.setattr(
         lifetimes, "overlap_offset", lambda *given: (found := real(*given)) and max(0, found - arena.ALIGNMENT)
     )
-    tallies = [tally_of(random_model(random.Random(seed))) for seed in range(20)]
-    assert sum(not replay(each, each.lifetimes.arenas()[1]) for each in tallies) > 5
+    top1_counts = [tally_of(random_model(random.Random(seed))) for seed in range(20)]
+    assert sum(not replay(each, each.lifetimes.arenas()[1]) for each in top1_counts) > 5
 
 
 def test_a_chain_takes_two_buffers_or_one_and_its_inputs_and_outputs_count_apart():

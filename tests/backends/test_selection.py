@@ -5,7 +5,7 @@ from trtserve.backends import nvidia
 
 
 def test_field_case_16_a_demand_for_tensorrt_is_refused(cli, tmp_path, monkeypatch):
-    monkeypatch.setattr(nvidia, "find_gpus", lambda: nvidia.Gpus((), "no NVIDIA driver is installed"))
+    monkeypatch.setattr(nvidia, "find_gpus", lambda: nvidia.DetectedGpus((), "no NVIDIA driver is installed"))
     message = cli("build", save(tmp_path / "m.onnx", RELU), "-o", "m.engine", "--backend", "tensorrt").refusal
     assert "no NVIDIA driver" in message
     assert "--backend cpu" in message

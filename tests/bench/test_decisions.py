@@ -13,10 +13,10 @@ from trtserve import InputError
 from trtserve.bench import tuning
 from trtserve.bench.baseline import Baseline
 from trtserve.bench.compare import compare, measure
-from trtserve.bench.results import Load, Recording, Span
+from trtserve.bench.results import Load, Recording, RoundLength
 from trtserve.bench.tuning import Tuner
 
-SPAN = Span(warm_up_seconds=0, seconds=20)
+SPAN = RoundLength(warm_up_seconds=0, seconds=20)
 
 
 class FakeEngine:
@@ -104,7 +104,7 @@ def test_the_search_finds_the_best_throughput_within_the_budget(monkeypatch, bud
         return nullcontext(FakeEngine(milliseconds, is_served=True, engine=f"{contexts} {max_batch}"))
 
     monkeypatch.setattr(tuning, "usable_cores", lambda: 8)
-    tuner = Tuner(budget, Span(warm_up_seconds=0, seconds=1), lambda *_: None)
+    tuner = Tuner(budget, RoundLength(warm_up_seconds=0, seconds=1), lambda *_: None)
     choice = tuner.tune_engine(FakeEngine(lambda load: engine_ms(load.batch, load.concurrency)), serve, None, None)
     run = choice and tuner.runs[choice.run]
     assert (choice and (choice.contexts, run.concurrency, round(run.latency_ms.p99))) == expected

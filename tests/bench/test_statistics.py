@@ -11,7 +11,7 @@ from trtserve import ExecutionError, ServerError
 from trtserve.bench import local, remote
 from trtserve.bench.local import LocalLoop
 from trtserve.bench.remote import RemoteLoop
-from trtserve.bench.results import Span, latency_parts, summarize
+from trtserve.bench.results import RoundLength, latency_parts, summarize
 from trtserve.bench.statistics import histogram, paired_ratio, percentile, unpaired_ratio
 from trtserve.core.timing import Phases
 
@@ -20,7 +20,7 @@ approx = pytest.approx
 
 def timed_locally(milliseconds, seconds, warm_up=0.0, phases=None, idle_seconds=0, min_queries=3, **changes):
     clock, times = Clock(), iter(milliseconds)
-    span = Span(warm_up_seconds=warm_up, seconds=seconds, min_queries=min_queries)
+    span = RoundLength(warm_up_seconds=warm_up, seconds=seconds, min_queries=min_queries)
     loop = LocalLoop([{}], span, idle_seconds=idle_seconds, clock=clock, sleep=clock.sleep)
     return summarize(workload(**changes), [loop.record([lambda _: clock.sleep(next(times) / 1000) or phases])])
 
@@ -28,7 +28,7 @@ def timed_locally(milliseconds, seconds, warm_up=0.0, phases=None, idle_seconds=
 def served(seconds, span=10, warm_up=1.0, concurrency=None, rate=None, poisson=False, cpu=0.1, **options):
     clock = Clock()
     server = Server(clock, seconds if callable(seconds) else lambda _: seconds, **options)
-    loop = RemoteLoop(server, Span(warm_up_seconds=warm_up, seconds=span), clock, lambda: cpu * clock.now)
+    loop = RemoteLoop(server, RoundLength(warm_up_seconds=warm_up, seconds=span), clock, lambda: cpu * clock.now)
     recording = loop.open(rate, poisson=poisson) if rate else loop.closed(concurrency)
     return summarize(workload(concurrency=concurrency, rate=rate, is_served=True), [recording]), server
 
@@ -70,7 +70,7 @@ def test_a_failure_stops_every_stream():
         raise ExecutionError("broken")
 
     with pytest.raises(ExecutionError, match="broken"):
-        LocalLoop([{}], Span(warm_up_seconds=1000, seconds=1000)).record([lambda _: None, failing])
+        LocalLoop([{}], RoundLength(warm_up_seconds=1000, seconds=1000)).record([lambda _: None, failing])
 
 
 @pytest.mark.parametrize(
@@ -176,7 +176,7 @@ def test_confidence_intervals_hold_the_truth_95_times_in_100(is_paired):
 def test_short_poisson_rounds_differ_and_give_the_rate_together():
     def one_round(seed):
         clock = Clock()
-        loop = RemoteLoop(Server(clock, lambda _: 1e-6), Span(warm_up_seconds=0.2, seconds=0.3), clock, clock)
+        loop = RemoteLoop(Server(clock, lambda _: 1e-6), RoundLength(warm_up_seconds=0.2, seconds=0.3), clock, clock)
         return loop.open(5, poisson=True, seed=seed)
 
     rounds = list(map(one_round, range(400)))

@@ -4,7 +4,7 @@ import pytest
 
 from tests.support import RELU, build
 from trtserve import BuilderConfig, InputError
-from trtserve.core.config import given_flags
+from trtserve.core.config import given_options
 from trtserve.core.option_names import as_flag, as_keyword, using_spelling
 
 
@@ -43,4 +43,6 @@ def test_errors_name_python_keywords(options, words):
 def test_given_flags_lists_only_options_that_ask_for_something(spelling, expected):
     config = BuilderConfig(fp16=True, tf32=False, opt_level=0, keep_source=False, dla_core=-1, int8=None)
     with using_spelling(spelling):
-        assert given_flags(config, "fp16", "int8", "tf32", "opt_level", "dla_core", "device", "keep_source") == expected
+        assert (
+            given_options(config, "fp16", "int8", "tf32", "opt_level", "dla_core", "device", "keep_source") == expected
+        )

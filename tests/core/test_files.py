@@ -10,7 +10,7 @@ import pytest
 from trtserve import InputError
 from trtserve.core import files
 from trtserve.core.files import atomic_write, real_path
-from trtserve.exporters.folder import check_empty, filling
+from trtserve.exporters.folder import atomic_folder, check_empty
 
 ACL = "system.posix_acl_access"
 INTERRUPTED = """
@@ -126,7 +126,7 @@ def test_a_signal_during_an_export_leaves_nothing(tmp_path, name, number):
 def test_an_export_removes_what_a_killed_one_left_and_spares_a_running_one(tmp_path):
     interrupt("folder", tmp_path, signal.SIGKILL)
     check_empty(tmp_path)
-    with filling(tmp_path) as first, filling(tmp_path) as second:
+    with atomic_folder(tmp_path) as first, atomic_folder(tmp_path) as second:
         (first / "a").touch()
         (second / "b").touch()
     assert sorted(each.name for each in tmp_path.iterdir()) == ["a", "b"]

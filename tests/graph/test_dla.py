@@ -6,7 +6,7 @@ from tests.support import f32, model, real_model
 from trtserve.graph.dla.placement import count_segments, generation_of, predict
 from trtserve.graph.importers import onnx_importer
 from trtserve.graph.passes.prepare import prepare, remove_dead_nodes
-from trtserve.graph.shape_inference.inference import Inference
+from trtserve.graph.shape_inference.inference import ShapeInference
 from trtserve.precision.lowering.fp16 import lower_fp16
 
 JETPACK_6_0, JETPACK_6_2 = (8, 6, 2), (10, 3, 0)
@@ -53,7 +53,7 @@ def test_field_case_17_has_nothing_on_the_dla_with_a_batch_range():
 
 def test_a_typed_graph_converts_on_the_gpu_at_its_ends():
     made = graph("a = Conv(x, w)  y = Clip(a, low, high)", w=zeros(4, 4, 1, 1), low=f32(0), high=f32(6))
-    lower_fp16(made, {"a", "y"}, Inference(made), emulate=False)
+    lower_fp16(made, {"a", "y"}, ShapeInference(made), emulate=False)
     remove_dead_nodes(made.graph)
     prediction = predict(made, {"a": "fp16", "y": "fp16"}, "orin")
     assert (on_dla(prediction), prediction.segments, prediction.crossings) == (["a", "y"], 1, 2)

@@ -17,9 +17,8 @@ from PIL import Image
 from tests.server.local import occupied
 from tests.standin.cuda import T4
 from tests.support import RELU, adding, ask_http, build, floats, metric, put_model, save, scrape, served, wait_until
-from trtserve import Client, Engine, InputError, ModelError, Network, ServerError, UnavailableError
+from trtserve import Client, Engine, InputError, ModelError, Network, Server, ServerError, UnavailableError
 from trtserve.core.option_names import as_keyword, using_spelling
-from trtserve.server.public import Server
 
 X = np.zeros((1, 4), np.float32)
 

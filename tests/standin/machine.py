@@ -23,7 +23,7 @@ class Machine:
         self._monkeypatch.setitem(sys.modules, "tensorrt_rtx", None)
         self._monkeypatch.setitem(sys.modules, self.trt.__name__, self.trt)
         self._monkeypatch.setattr(loader, "load_driver", lambda: cuda)
-        self._monkeypatch.setattr(nvidia, "find_gpus", lambda: nvidia.Gpus(tuple(gpu.name for gpu in gpus)))
+        self._monkeypatch.setattr(nvidia, "find_gpus", lambda: nvidia.DetectedGpus(tuple(gpu.name for gpu in gpus)))
         return self
 
     def check_clean(self):

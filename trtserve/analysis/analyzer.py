@@ -8,24 +8,24 @@ import onnx_ir as ir
 
 from trtserve.analysis import fit, roofline
 from trtserve.analysis.cost import operators
-from trtserve.analysis.cost.fusion import Fused, is_absorbed, work_of_layer
-from trtserve.analysis.cost.sizes import Sizes
-from trtserve.analysis.cost.tally import Lowering, Tally, imagined
-from trtserve.analysis.cost.weights import Weigher, Weights
+from trtserve.analysis.cost.fusion import FusedLayer, is_fused_dequantize, layer_operations
+from trtserve.analysis.cost.graph_cost import AssumedPrecisions, GraphCost, assumed_precisions
+from trtserve.analysis.cost.sizes import TensorShapes
+from trtserve.analysis.cost.weights import WeightCount, WeightCounter
 from trtserve.analysis.fit import MemoryBudget
 from trtserve.analysis.results import Analysis, LayerCost, MemoryRequirement, Totals, Verdict
 from trtserve.core import dtypes
 from trtserve.core.errors import ModelError
 from trtserve.core.info import EngineInfo
 from trtserve.core.option_names import option
-from trtserve.core.shapes import OPEN, Shape, format_shapes
+from trtserve.core.shapes import DYNAMIC, Shape, format_shapes
 from trtserve.core.tensors import TensorSpec
 from trtserve.core.text import quoted, unique_name
 from trtserve.graph.dla.placement import count_segments, predict
 from trtserve.graph.dla.rules import MANY_SEGMENTS, MAX_BATCH, NEWEST_TENSORRT
 from trtserve.graph.passes.prepare import PreparedGraph
 from trtserve.graph.precisions import node_precisions
-from trtserve.graph.shape_inference.facts import Fact, describe, operator_of
+from trtserve.graph.shape_inference.facts import TensorInfo, describe, operator_of
 from trtserve.graph.shape_inference.shape_rules import CONVOLUTIONS
 from trtserve.graph.walk import values_read_by
 
@@ -50,8 +50,8 @@ class Analyzer:
         self._prepared, self._shapes, self._options = prepared, shapes, options
         self._graph, self._origins, self._target = prepared.model.graph, prepared.origins(), options.memory.target
         self._recorded = _recorded_facts(prepared.source)
-        self._sizes = sizes = Sizes(prepared.model, shapes, self._recorded, at_most=True)
-        self._open = Sizes(prepared.model, shapes, self._recorded, at_most=False) if sizes.bounded else sizes
+        self._sizes = sizes = TensorShapes(prepared.model, shapes, self._recorded, at_most=True)
+        self._open = TensorShapes(prepared.model, shapes, self._recorded, at_most=False) if sizes.bounded else sizes
         for node, reason in self._open.conflicts.items():
             if node.graph is self._graph and operator_of(node) in _SURELY_FAILING:
                 raise ModelError(
@@ -65,15 +65,15 @@ class Analyzer:
         self._reasons: dict[ir.Node, tuple[str, ...]] = {}
         self._segments: tuple[int, int] | tuple[None, None] = None, None
         self._batch_notes: tuple[str, ...] = ()
-        self._tally = Tally(self._graph, sizes, self._lowering, self._place())
+        self._tally = GraphCost(self._graph, sizes, self._lowering, self._place())
 
     def analysis(self, name: str, sha256: str, notes: tuple[str, ...]) -> Analysis:
-        tally, options, weigher = self._tally, self._options, Weigher(self._sizes, self._options.compression)
+        tally, options, counter = self._tally, self._options, WeightCounter(self._sizes, self._options.compression)
         weights = [
-            weigher.weigh(each, self._lowering.by_node.get(each.head), self._lowering.rest) for each in tally.layers
+            counter.count(each, self._lowering.by_node.get(each.head), self._lowering.rest) for each in tally.layers
         ]
         if weights:
-            weigher.add_returned(weights[-1], self._graph)
+            counter.add_constant_outputs(weights[-1], self._graph)
         layers = tuple(self._layers(weights))
         known = [each.estimated_ms for each in layers if each.estimated_ms is not None]
         totals = Totals(
@@ -84,7 +84,7 @@ class Analyzer:
             weight_bytes=sum(each.weight_bytes for each in layers),
             activation_bytes=tally.arena_bytes[0],
             overlapped_activation_bytes=tally.arena_bytes[1],
-            input_output_bytes=tally.edge_bytes,
+            input_output_bytes=tally.input_output_bytes,
             ram_bytes=tally.ram_bytes(overlapped=options.memory.is_microcontroller),
             is_memory_complete=not tally.unsized,
             estimated_ms=sum(known) if known else None,
@@ -107,18 +107,18 @@ class Analyzer:
             warnings=tuple(self._warnings(layers)),
         )
 
-    def _lowered(self, own: Mapping[ir.Node, str]) -> Lowering:
+    def _lowered(self, own: Mapping[ir.Node, str]) -> AssumedPrecisions:
         options, built = self._options, self._options.built
         if built is None or options.fp16 or options.int8:
             fp16 = options.fp16 or options.dla_core is not None
-            return imagined(self._graph, self._sizes, own, fp16=fp16, int8=options.int8)
+            return assumed_precisions(self._graph, self._sizes, own, fp16=fp16, int8=options.int8)
         planned = {node: built.precisions.get(self._origins[node], own[node]) for node in self._graph}
         if options.dla_core is not None:
             planned = {
                 node: "fp16" if each == "fp32" and built.dla_core is None else each for node, each in planned.items()
             }
         by_node = {node: each for node, each in planned.items() if each != own[node] and each in ("fp16", "int8")}
-        return Lowering(by_node, "fp16" if "fp16" in by_node.values() else None)
+        return AssumedPrecisions(by_node, "fp16" if "fp16" in by_node.values() else None)
 
     def _place(self) -> dict[ir.Node, str]:
         options, target, built, model = self._options, self._target, self._options.built, self._prepared.model
@@ -142,12 +142,12 @@ class Analyzer:
         self._segments = prediction.segments, prediction.crossings
         return {node: "gpu" if reasons else "dla" for node, reasons in self._reasons.items()}
 
-    def _layers(self, weights: list[Weights]) -> Iterator[LayerCost]:
+    def _layers(self, weights: list[WeightCount]) -> Iterator[LayerCost]:
         tally, sizes, built = self._tally, self._sizes, self._options.built
         live, names = tally.lifetimes.live_bytes(), self._names()
         layer_of = {node: layer for layer in tally.layers for node in (layer.head, *layer.tail)}
         for layer, weighed in zip(tally.layers, weights, strict=True):
-            head, work = layer.head, work_of_layer(layer, sizes)
+            head, work = layer.head, layer_operations(layer, sizes)
             read = [_before_dequantization(value) for value in values_read_by(head) if not sizes.is_constant(value)]
             results = [value for value in layer.last.outputs if value.uses() or value.is_graph_output()]
             moved = (
@@ -183,14 +183,14 @@ class Analyzer:
                 bound_by=bound_by,
             )
 
-    def _names(self) -> dict[Fused, str]:
+    def _names(self) -> dict[FusedLayer, str]:
         """Name each layer uniquely: an inlined function or If branch makes several layers from one source node."""
         taken = {value.name or "" for value in self._graph.inputs}
         return {
             each: unique_name(self._origins[each.head] or each.head.name or "", taken) for each in self._tally.layers
         }
 
-    def _data_dependence(self, layer: Fused, results: list[ir.Value]) -> Iterator[str]:
+    def _data_dependence(self, layer: FusedLayer, results: list[ir.Value]) -> Iterator[str]:
         for value in (value for value in results if self._open.shape(value) is None):
             if (most := self._sizes.shape(value)) is not None:
                 yield f"its size is data-dependent, and is counted at its largest, {list(most)}"
@@ -199,7 +199,7 @@ class Analyzer:
 
     def _shape(self, value: ir.Value) -> Shape | None:
         shape = self._open[value].shape
-        return None if shape is None else tuple(size if isinstance(size, int) else OPEN for size in shape)
+        return None if shape is None else tuple(size if isinstance(size, int) else DYNAMIC for size in shape)
 
     def _spec(self, value: ir.Value) -> TensorSpec:
         dtype = dtypes.BY_ONNX.get(self._sizes[value].dtype)
@@ -257,13 +257,13 @@ class Analyzer:
 
     def _margin(self, batch: int, spare: int) -> int | None:
         shapes = {**self._shapes, **{name: (batch, *self._shapes[name][1:]) for name in self._batched}}
-        sizes = Sizes(self._prepared.model, shapes, {}, at_most=True)
+        sizes = TensorShapes(self._prepared.model, shapes, {}, at_most=True)
         tally = replace(self._tally, sizes=sizes)
         if sizes.conflicts.keys() - self._sizes.conflicts.keys() or tally.unsized:
             return None
         return spare - tally.ram_bytes(overlapped=self._options.memory.is_microcontroller)
 
-    def _notes(self, weights: list[Weights]) -> Iterator[str]:
+    def _notes(self, weights: list[WeightCount]) -> Iterator[str]:
         options, memory = self._options, self._options.memory
         if asked := " and ".join(option(name, True) for name in ("fp16", "int8") if getattr(options, name)):
             yield _ESTIMATE_NOTE.format(asked)
@@ -298,16 +298,16 @@ def _sum(counts: list[int | None]) -> int | None:
 def _before_dequantization(value: ir.Value) -> ir.Value:
     """Return the quantized tensor behind `value`, if its dequantization is fused into the reader."""
     node = value.producer()
-    return (node.inputs[0] or value) if node is not None and is_absorbed(node) else value
+    return (node.inputs[0] or value) if node is not None and is_fused_dequantize(node) else value
 
 
-def _recorded_facts(source: ir.Graph) -> dict[str, Fact]:
+def _recorded_facts(source: ir.Graph) -> dict[str, TensorInfo]:
     """Return the shapes that the exporter recorded. They are valid only if every input shape is static."""
     if not all(value.shape is not None and value.shape.is_static() for value in source.inputs):
         return {}
     values = (value for node in source for value in node.outputs if isinstance(value.type, ir.TensorType))
     return {
-        value.name or "": Fact(int(value.dtype or 0), tuple(value.shape.numpy()))
+        value.name or "": TensorInfo(int(value.dtype or 0), tuple(value.shape.numpy()))
         for value in values
         if value.shape is not None and value.shape.is_static()
     }

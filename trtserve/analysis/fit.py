@@ -37,8 +37,8 @@ class MemoryBudget:
         """On a microcontroller, outputs may overwrite inputs, and the weights stay in flash."""
         return self.target.is_microcontroller if self.target else (self.ram, self.flash) != (None, None)
 
-    def needs(self, weight_bytes: int, activation_bytes: int, edge_bytes: int) -> tuple[MemoryRequirement, ...]:
-        target, parts = self.target, {"activations": activation_bytes, "inputs and outputs": edge_bytes}
+    def needs(self, weight_bytes: int, activation_bytes: int, input_output_bytes: int) -> tuple[MemoryRequirement, ...]:
+        target, parts = self.target, {"activations": activation_bytes, "inputs and outputs": input_output_bytes}
         ram = target.ram if self.ram is None and target else self.ram
         flash = target.flash if self.flash is None and target else self.flash
         if not self.is_microcontroller:

@@ -14,9 +14,9 @@ from trtserve.core.errors import InputError
 from trtserve.core.files import StrPath
 from trtserve.core.info import EngineInfo
 from trtserve.core.option_names import option
-from trtserve.core.shapes import OPEN, Shape, shapes_needed
+from trtserve.core.shapes import DYNAMIC, Shape, shapes_needed
 from trtserve.enginefile.bare import read_any
-from trtserve.enginefile.container import EngineFile, holds_engine
+from trtserve.enginefile.container import EngineFile, is_engine_file
 from trtserve.graph import weights
 from trtserve.graph.dynamic_shapes.shape_plan import ShapePlan, plan_shapes
 from trtserve.graph.network import Network, model_of
@@ -37,7 +37,7 @@ class InputModel:
 
     @classmethod
     def from_file(cls, path: Path, config: BuilderConfig, source: StrPath | None = None) -> "InputModel":
-        if holds_engine(path):
+        if is_engine_file(path):
             return cls.from_engine(read_any(path), str(path), config, source)
         return cls(path.name, Network.load(path), config)
 
@@ -87,15 +87,15 @@ def _shapes(plan: ShapePlan, *, is_ranged: bool) -> tuple[dict[str, Shape], list
     shapes, wanted, notes = {}, {}, []
     for spec in plan.inputs:
         limits = plan.ranges.get(spec.name)
-        sizes = list((limits.max if is_ranged else limits.opt) if limits else (OPEN, OPEN))
-        if limits and sizes and sizes[0] == OPEN:
+        sizes = list((limits.max if is_ranged else limits.opt) if limits else (DYNAMIC, DYNAMIC))
+        if limits and sizes and sizes[0] == DYNAMIC:
             sizes[0] = 1
         if limits and sizes and limits.min[0] != limits.max[0] and not is_ranged:
             notes = [f"the first dimension is dynamic, and is taken as {sizes[0]}; set it with {option('shapes')}"]
         shapes[spec.name] = tuple(sizes)
-        if OPEN in sizes:
+        if DYNAMIC in sizes:
             pairs = zip(sizes, spec.spelled(), strict=False)
-            wanted[spec.name] = tuple(label if size == OPEN else size for size, label in pairs)
+            wanted[spec.name] = tuple(label if size == DYNAMIC else size for size, label in pairs)
     if wanted:
         raise shapes_needed(wanted)
     if is_ranged and any(each.min != each.max for each in plan.ranges.values()):

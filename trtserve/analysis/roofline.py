@@ -1,6 +1,6 @@
 """Roofline estimates: a layer's time at the device's peak compute rate or peak bandwidth, whichever is longer."""
 
-from trtserve.analysis.cost.arithmetic import Work
+from trtserve.analysis.cost.arithmetic import OperationCount
 from trtserve.analysis.targets import Target
 
 # If a device has no peak rate for a precision, the next one is used.
@@ -8,7 +8,7 @@ _FALLBACKS = {"int8": ("int8", "fp16", "fp32"), "fp16": ("fp16", "fp32"), "bf16"
 
 
 def estimate(
-    work: Work, moved_bytes: int | None, precision: str, device: str, target: Target | None
+    work: OperationCount, moved_bytes: int | None, precision: str, device: str, target: Target | None
 ) -> tuple[float | None, str | None]:
     """Return the milliseconds, and "compute" or "memory". Only MACs run on a GPU's tensor cores."""
     if target is None or work.macs is None or work.others is None or moved_bytes is None:

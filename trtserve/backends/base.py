@@ -61,7 +61,7 @@ class Runner(Protocol):
         """Run `runs` times, and return the outputs with the time of each layer."""
 
     @property
-    def stopwatch(self) -> GpuTimer | None:
+    def gpu_timer(self) -> GpuTimer | None:
         """The GPU timer, or None on the CPU."""
 
     @property

@@ -19,26 +19,26 @@ _DEVICES = Path("/dev")
 
 
 @dataclass(frozen=True)
-class Gpus:
+class DetectedGpus:
     names: tuple[str, ...]
     problem: str | None = None  # Why no GPU was found.
 
 
-def find_gpus() -> Gpus:
+def find_gpus() -> DetectedGpus:
     try:
         driver = ctypes.CDLL(DRIVER_FILE)
     except OSError:
-        return Gpus((), "no NVIDIA driver is installed")
+        return DetectedGpus((), "no NVIDIA driver is installed")
     count = ctypes.c_int()
     if status := driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count)):
-        return Gpus((), f"the NVIDIA driver finds no usable GPU (CUDA error {status})")
+        return DetectedGpus((), f"the NVIDIA driver finds no usable GPU (CUDA error {status})")
     names = []
     for index in range(count.value):
         device, name = ctypes.c_int(), ctypes.create_string_buffer(256)
         driver.cuDeviceGet(ctypes.byref(device), index)
         driver.cuDeviceGetName(name, len(name), device)
         names.append(name.value.decode(errors="replace"))
-    return Gpus(tuple(names), None if names else "the NVIDIA driver finds no GPU")
+    return DetectedGpus(tuple(names), None if names else "the NVIDIA driver finds no GPU")
 
 
 def driver_cuda_version() -> tuple[int, int] | None:

@@ -4,14 +4,14 @@ from trtserve.backends.base import Availability, Backend
 from trtserve.backends.cpu.backend import CpuBackend
 from trtserve.backends.tensorrt.backend import TensorRtBackend
 from trtserve.backends.tensorrt.release import RTX, TENSORRT
-from trtserve.core.config import GPU_OPTIONS, BuilderConfig, given_flags, uses_dla
+from trtserve.core.config import GPU_OPTIONS, BuilderConfig, given_options, uses_dla
 from trtserve.core.errors import EngineError, UnavailableError
 from trtserve.core.info import EngineInfo
 from trtserve.core.option_names import option
 
 CPU = CpuBackend()
-ON_GPU = {name: TensorRtBackend(name) for name in (TENSORRT, RTX)}
-_BACKENDS: dict[str, Backend] = {**ON_GPU, "cpu": CPU}
+GPU_BACKENDS = {name: TensorRtBackend(name) for name in (TENSORRT, RTX)}
+_BACKENDS: dict[str, Backend] = {**GPU_BACKENDS, "cpu": CPU}
 
 
 def availability(name: str) -> Availability:
@@ -21,7 +21,7 @@ def availability(name: str) -> Availability:
 def working_gpu_backend() -> tuple[Backend | None, str]:
     """Return the first usable GPU backend and its description, or None and the reason."""
     reasons: list[str] = []
-    for backend in ON_GPU.values():
+    for backend in GPU_BACKENDS.values():
         if (state := backend.probe()).usable:
             return backend, state.detail
         if backend.name == TENSORRT or (state.can_build and state.detail not in reasons[0]):
@@ -29,9 +29,9 @@ def working_gpu_backend() -> tuple[Backend | None, str]:
     return None, "; ".join(reasons)
 
 
-def choose(config: BuilderConfig) -> tuple[Backend, str | None]:
+def choose_backend(config: BuilderConfig) -> tuple[Backend, str | None]:
     """Return the backend to build with, and a note if the choice was automatic or the engine cannot run here."""
-    gpu_options = given_flags(config, *GPU_OPTIONS)
+    gpu_options = given_options(config, *GPU_OPTIONS)
     in_a_rebuild = f"; in a rebuild, {option('dla_core', -1)} drops the DLA" if uses_dla(config) else ""
     if config.backend == "auto":
         backend, detail = working_gpu_backend()

@@ -4,13 +4,13 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from trtserve.bench.drivers import EngineUnderTest
-from trtserve.bench.results import BenchmarkRun, EngineComparison, Load, Recording, Span, summarize
+from trtserve.bench.results import BenchmarkRun, EngineComparison, Load, Recording, RoundLength, summarize
 from trtserve.bench.statistics import paired_ratio
 from trtserve.core.progress import Progress
 
 
 def measure(
-    engines: Sequence[EngineUnderTest], loads: Sequence[Load], span: Span, rounds: int, progress: Progress
+    engines: Sequence[EngineUnderTest], loads: Sequence[Load], span: RoundLength, rounds: int, progress: Progress
 ) -> list[BenchmarkRun]:
     """Return the runs, ordered by load and then by engine. The span's time is divided among the rounds."""
     workloads = [[engine.workload(load) for engine in engines] for load in loads]  # Reject a bad load before any runs.

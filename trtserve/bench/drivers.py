@@ -8,7 +8,7 @@ from typing import Protocol
 from trtserve.bench.inputs import BenchmarkInputs
 from trtserve.bench.local import LocalLoop
 from trtserve.bench.remote import ModelConnection, RemoteLoop
-from trtserve.bench.results import Load, Recording, Span, Workload
+from trtserve.bench.results import Load, Recording, RoundLength, Workload
 from trtserve.core.errors import InputError
 from trtserve.core.info import EngineInfo
 from trtserve.core.option_names import option
@@ -22,7 +22,7 @@ _DEFAULT_CONNECTIONS = 4
 class Driver(Protocol):
     is_served: bool
 
-    def record(self, requests: Sequence[Arrays], load: Load, span: Span) -> Recording: ...
+    def record(self, requests: Sequence[Arrays], load: Load, span: RoundLength) -> Recording: ...
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,7 +52,7 @@ class EngineUnderTest:
             is_served=self.driver.is_served,
         )
 
-    def record(self, load: Load, span: Span) -> Recording:
+    def record(self, load: Load, span: RoundLength) -> Recording:
         return self.driver.record(self.inputs.at(load.batch).arrays, load, span)
 
 
@@ -75,13 +75,13 @@ class LocalDriver:
             self._contexts = [engine.create_context() for _ in range(count)]
         return self._contexts
 
-    def record(self, requests: Sequence[Arrays], load: Load, span: Span) -> Recording:
+    def record(self, requests: Sequence[Arrays], load: Load, span: RoundLength) -> Recording:
         contexts = self.contexts(load.concurrency or 1)
         for context in contexts:  # A first run of a shape may take longer than the whole warm-up.
             context.run(requests[0])
         runners = [context.runner for context in contexts]
         return LocalLoop(requests, span).record(
-            [each.stopwatch.timed_run if each.stopwatch else each.run for each in runners]
+            [each.gpu_timer.timed_run if each.gpu_timer else each.run for each in runners]
         )
 
 
@@ -93,7 +93,7 @@ class RemoteDriver:
     rounds: int = 0  # Seeds the Poisson arrivals: they differ between rounds, but not between compared engines.
     is_served = True
 
-    def record(self, requests: Sequence[Arrays], load: Load, span: Span) -> Recording:
+    def record(self, requests: Sequence[Arrays], load: Load, span: RoundLength) -> Recording:
         limit, before = self.connections or _DEFAULT_CONNECTIONS, self.totals()
         with self.connect(requests, min(limit, load.concurrency or limit)) as connection:
             loop = RemoteLoop(connection, span)

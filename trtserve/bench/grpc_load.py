@@ -12,13 +12,13 @@ import ngh2
 from google.protobuf.message import DecodeError
 
 from trtserve.bench.remote import TimedResponse
-from trtserve.client.channels import Destination
+from trtserve.client.channels import ChannelConfig
 from trtserve.client.messages import infer_request
 from trtserve.core.errors import ServerError
 from trtserve.core.tensors import Arrays
 from trtserve.protocol.calls import Content
 from trtserve.protocol.messages import INFERENCE_SERVICE, inference
-from trtserve.server.transport.http2.client import Caller, request_headers
+from trtserve.server.transport.http2.client import GrpcClientConnection, request_headers
 
 _READ_BYTES = 1 << 20
 _MAX_UNSENT_BYTES = 256 << 20
@@ -27,7 +27,7 @@ _SELECTABLE = 1024  # `select` is preferred for its microsecond timeouts: `epoll
 _WOULD_BLOCK = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
 
 
-class _Connection(Caller[int]):
+class _Connection(GrpcClientConnection[int]):
     """One HTTP/2 connection. Each call is identified by its request's number."""
 
     def __init__(self, opened: socket.socket) -> None:
@@ -66,7 +66,7 @@ def _times(content: Content) -> tuple[float, float] | ServerError | None:
 
 
 class GrpcConnections:
-    def __init__(self, destination: Destination, messages: list[bytes], connections: list[_Connection]) -> None:
+    def __init__(self, destination: ChannelConfig, messages: list[bytes], connections: list[_Connection]) -> None:
         self._address, self._messages, self._connections = destination.address, messages, connections
         scheme, path = "https" if destination.is_secure else "http", f"/{INFERENCE_SERVICE}/ModelInfer"
         self._headers = request_headers(scheme, destination.address, path, destination.metadata or ())
@@ -118,8 +118,8 @@ class GrpcConnections:
 
 
 @contextmanager
-def open_wire(
-    destination: Destination, model: str, requests: Sequence[Arrays], count: int
+def open_connections(
+    destination: ChannelConfig, model: str, requests: Sequence[Arrays], count: int
 ) -> Iterator[GrpcConnections]:
     messages = [infer_request(model, each, None, False).SerializeToString() for each in requests]
     with ExitStack() as stack:
@@ -134,7 +134,7 @@ def open_wire(
             yield opened
 
 
-def _connect(destination: Destination) -> socket.socket:
+def _connect(destination: ChannelConfig) -> socket.socket:
     host, _, port = destination.address.rpartition(":")
     opened: Any = socket.create_connection((host := host.strip("[]"), int(port)), _CONNECT_SECONDS)
     opened.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)

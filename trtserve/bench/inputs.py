@@ -13,7 +13,7 @@ from trtserve.core.info import EngineInfo
 from trtserve.core.input_validation import InputValidator
 from trtserve.core.option_names import option
 from trtserve.core.progress import BuildLog
-from trtserve.core.shapes import OPEN, ShapesLike
+from trtserve.core.shapes import DYNAMIC, ShapesLike
 from trtserve.core.sizes import format_size
 from trtserve.core.tensors import Array, Arrays
 from trtserve.data.dataset import Dataset
@@ -134,7 +134,7 @@ def _values_by_name(generated: dict[str, Array], info: EngineInfo) -> dict[str, 
         generated[spec.name].shape[axis]
         for spec in info.inputs
         for axis, size in enumerate(spec.shape or ())
-        if axis and size == OPEN
+        if axis and size == DYNAMIC
     ]
     length = max(sequences or [each.shape[-1] for each in generated.values() if each.ndim > 1], default=1)
     found = {}
@@ -158,9 +158,9 @@ def _batched_inputs(info: EngineInfo, inputs: Arrays, outputs: Arrays) -> list[s
     """Return the inputs whose first axis is the batch. If the build did not prove that, infer it from equal sizes."""
     if info.batching.mergeable:
         return list(inputs)
-    if not any(OPEN in (spec.shape or ())[1:] for spec in info.inputs):
+    if not any(DYNAMIC in (spec.shape or ())[1:] for spec in info.inputs):
         # Only the first axis can be the batch, so ignore variable-length outputs, such as a detector's boxes.
-        lists = {spec.name for spec in info.outputs if (spec.shape or ())[:1] == (OPEN,)}
+        lists = {spec.name for spec in info.outputs if (spec.shape or ())[:1] == (DYNAMIC,)}
         outputs = {name: each for name, each in outputs.items() if name not in lists}
     sizes = {len(each) for each in (*inputs.values(), *outputs.values()) if each.ndim > 1}
     if len(sizes) != 1 or sizes == {0} or not any(each.ndim > 1 for each in inputs.values()):

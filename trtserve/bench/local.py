@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from trtserve.bench.results import MAX_QUERIES, Recording, Span
+from trtserve.bench.results import MAX_QUERIES, Recording, RoundLength
 from trtserve.core.tensors import Arrays
 from trtserve.core.timing import Phases
 
@@ -33,7 +33,7 @@ class LocalLoop:
     def __init__(
         self,
         requests: Sequence[Arrays],
-        span: Span,
+        span: RoundLength,
         *,
         idle_seconds: float = 0,
         clock: Clock = time.perf_counter,

@@ -10,7 +10,7 @@ from typing import Protocol
 
 import numpy as np
 
-from trtserve.bench.results import MAX_QUERIES, Recording, Span
+from trtserve.bench.results import MAX_QUERIES, Recording, RoundLength
 from trtserve.core.errors import ServerError
 
 TIMEOUT_SECONDS = 120  # The longest time without any response.
@@ -39,7 +39,7 @@ class RemoteLoop:
     def __init__(
         self,
         connection: ModelConnection,
-        span: Span,
+        span: RoundLength,
         clock: Callable[[], float] = time.perf_counter,
         cpu_clock: Callable[[], float] = time.thread_time,
     ) -> None:

@@ -27,7 +27,7 @@ _GIL_BOUND_MS = 0.05  # Streams whose runs are shorter than this mostly wait for
 
 
 @dataclass(frozen=True, kw_only=True)
-class Span:
+class RoundLength:
     """The length of a round: after the warm-up, at least `seconds`, and at least `min_queries` for each stream."""
 
     warm_up_seconds: float

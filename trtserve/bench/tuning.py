@@ -9,7 +9,7 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 
 from trtserve.bench.drivers import EngineUnderTest
-from trtserve.bench.results import BenchmarkRun, Load, Span, TuningChoice, summarize
+from trtserve.bench.results import BenchmarkRun, Load, RoundLength, TuningChoice, summarize
 from trtserve.core.machine import usable_cores
 from trtserve.core.progress import Progress
 
@@ -22,7 +22,7 @@ Serve = Callable[[int, int | None], AbstractContextManager[EngineUnderTest]]  # 
 @dataclass
 class Tuner:
     budget_ms: float
-    span: Span
+    span: RoundLength
     progress: Progress
     runs: list[BenchmarkRun] = field(default_factory=list)
 
@@ -88,7 +88,7 @@ class Tuner:
             passing = [each for each in passing if each is not best]
         return None
 
-    def _measure(self, engine: EngineUnderTest, load: Load, span: Span) -> BenchmarkRun:
+    def _measure(self, engine: EngineUnderTest, load: Load, span: RoundLength) -> BenchmarkRun:
         self.progress("Searching", len(self.runs), 0)
         return summarize(engine.workload(load), [engine.record(load, span)])
 

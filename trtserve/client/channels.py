@@ -13,7 +13,7 @@ _DEFAULT_PORT = 8001
 _PLAIN, _SECURE = ("grpc", "http"), ("grpcs", "https")
 
 
-class Destination:
+class ChannelConfig:
     """A server's address, with the token and the TLS files to reach it."""
 
     def __init__(

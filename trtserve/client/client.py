@@ -8,16 +8,15 @@ from typing import Any, TypeVar
 import grpc
 
 from trtserve.client import messages
-from trtserve.client.channels import Destination
-from trtserve.client.messages import InferResult, Rpc
+from trtserve.client.channels import ChannelConfig
+from trtserve.client.messages import Rpc
 from trtserve.core.errors import InputError, ServerError
 from trtserve.core.files import StrPath
+from trtserve.core.infer_result import InferResult
 from trtserve.core.info import EngineInfo
 from trtserve.core.shapes import ShapesLike
 from trtserve.core.timing import Profile
 from trtserve.protocol.messages import ENGINE_SERVICE, INFERENCE_SERVICE, Message, message_types
-
-__all__ = ["AsyncClient", "Client", "InferResult", "call_method", "destination_of"]
 
 T = TypeVar("T")
 _METHODS = {
@@ -45,7 +44,7 @@ class _BaseClient:
             tls_cert: This client's certificate, for mutual TLS.
             tls_key: The private key of `tls_cert`.
         """
-        self._destination = Destination(address, token, tls_ca, tls_cert, tls_key)
+        self._destination = ChannelConfig(address, token, tls_ca, tls_cert, tls_key)
         self.address = self._destination.address
         self._channel: Any = None
         self._stubs: dict[str, Any] = {}
@@ -252,7 +251,7 @@ class AsyncClient(_BaseClient):
         return rpc.on_error(failure)
 
 
-def destination_of(client: Client) -> Destination:
+def channel_config(client: Client) -> ChannelConfig:
     """Internal: return a client's address and credentials, for code that opens connections of its own."""
     return client._destination
 

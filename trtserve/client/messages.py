@@ -10,13 +10,12 @@ import numpy as np
 
 from trtserve.core import dtypes
 from trtserve.core.errors import InputError, ServerError
+from trtserve.core.infer_result import InferResult
 from trtserve.core.info import EngineInfo
 from trtserve.core.input_validation import as_array, as_text
 from trtserve.core.option_names import option
 from trtserve.core.shapes import ShapesLike, format_shape, parse_shapes
-from trtserve.core.infer_result import InferResult
-from trtserve.core.tensors import Array
-from trtserve.core.timing import LayerTime, Profile
+from trtserve.core.timing import Profile
 from trtserve.processing.preprocessors.image_files import as_files
 from trtserve.protocol import codec, details
 from trtserve.protocol.messages import Message, inference, v1

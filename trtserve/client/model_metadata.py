@@ -4,7 +4,7 @@ from trtserve.client.client import Client, call_method
 from trtserve.core import dtypes
 from trtserve.core.errors import InputError, ServerError
 from trtserve.core.info import Batching, EngineInfo
-from trtserve.core.shapes import OPEN, ShapeRange
+from trtserve.core.shapes import DYNAMIC, ShapeRange
 from trtserve.core.tensors import TensorSpec
 from trtserve.protocol.messages import Message, inference
 
@@ -43,7 +43,7 @@ def describe(client: Client, model: str) -> EngineInfo:
     )
 
 
-def totals(client: Client, model: str) -> tuple[int, int, int] | None:
+def request_totals(client: Client, model: str) -> tuple[int, int, int] | None:
     """Return the count of successful requests and their queue and compute nanoseconds, or None without statistics."""
     reply = _call_or_none(client, "ModelStatistics", inference.ModelStatisticsRequest(name=model))
     if reply is None:
@@ -68,7 +68,7 @@ def _spec(tensor: Message) -> TensorSpec:
 
 def _range(shape: tuple[int, ...], max_batch: int) -> ShapeRange:
     """Return the range of a shape. A dynamic first dimension is taken to be the batch, with an optimal size of 1."""
-    axes = [(0, OPEN, OPEN) if size == OPEN else (size,) * 3 for size in shape]
-    if shape[:1] == (OPEN,):
-        axes[0] = 1, 1, max_batch or OPEN
+    axes = [(0, DYNAMIC, DYNAMIC) if size == DYNAMIC else (size,) * 3 for size in shape]
+    if shape[:1] == (DYNAMIC,):
+        axes[0] = 1, 1, max_batch or DYNAMIC
     return ShapeRange(*(tuple(axis[bound] for axis in axes) for bound in range(3)))

@@ -20,7 +20,7 @@ from trtserve.bench.results import (
     BenchmarkRun,
     EngineComparison,
     Load,
-    Span,
+    RoundLength,
     TuningChoice,
     merged_warnings,
 )
@@ -44,7 +44,7 @@ from trtserve.core.option_names import option
 from trtserve.core.progress import BuildLog, Progress
 from trtserve.core.shapes import Shape, ShapesLike, format_shapes
 from trtserve.data.destination import check_destination
-from trtserve.enginefile.container import holds_engine
+from trtserve.enginefile.container import is_engine_file
 from trtserve.runtime.engine import Engine, loaded_engine
 from trtserve.runtime.loaded import LoadedEngine
 
@@ -136,7 +136,7 @@ def benchmark(
             preprocess=preprocess,
             batches=batches,
             connections=connections,
-            span=Span(warm_up_seconds=float(warm_up or 0), seconds=float(seconds)),
+            span=RoundLength(warm_up_seconds=float(warm_up or 0), seconds=float(seconds)),
             budget_ms=None if latency_budget is None else float(latency_budget),
             options=options,
             log=BuildLog(progress),
@@ -191,7 +191,7 @@ class _Session:
     preprocess: str | None
     batches: list[int] | None
     connections: int | None
-    span: Span
+    span: RoundLength
     budget_ms: float | None
     options: LoadOptions
     log: BuildLog
@@ -271,7 +271,7 @@ class _Session:
         max_batch = max(self.batches) if self.batches else _SEARCHED_BATCH if self.budget_ms and shapes else None
         if max_batch and shapes:  # Batches are cut from inputs of these shapes, so the engine must accept them too.
             max_batch = max(max_batch, min((shape[0] for shape in shapes.values() if shape), default=max_batch))
-        if not holds_engine(path):
+        if not is_engine_file(path):
             self._build_flags = ["--shapes", format_shapes(shapes)] if shapes else []
             try:
                 engine = open_engine(path, BuilderConfig(shapes=shapes, max_batch=max_batch), self.options, self.log)
@@ -285,12 +285,13 @@ class _Session:
 
     @contextmanager
     def _served(self, name: str, url: str) -> Iterator[EngineUnderTest]:
-        from trtserve.bench.grpc_load import open_wire
-        from trtserve.client.model_metadata import totals
+        from trtserve.bench.grpc_load import open_connections
+        from trtserve.client.client import channel_config
+        from trtserve.client.model_metadata import request_totals
 
         with connect(url, LoadOptions(), self.log) as (client, model, info):
-            open_connections = partial(open_wire, client._destination, model)
-            driver = RemoteDriver(open_connections, partial(totals, client, model), self.connections)
+            connect_all = partial(open_connections, channel_config(client), model)
+            driver = RemoteDriver(connect_all, partial(request_totals, client, model), self.connections)
             yield self._under_test(name, info, partial(client.infer, model), driver)
 
     def _under_test(self, name: str, info: EngineInfo, run: Run, driver: Driver) -> EngineUnderTest:
@@ -299,7 +300,7 @@ class _Session:
 
     def _engine_file(self, given: Engine | StrPath, engine: LoadedEngine) -> Path:
         """Return the file for trial servers to load. An engine that is only in memory is saved to a temporary one."""
-        if not isinstance(given, Engine) and holds_engine(Path(given)):
+        if not isinstance(given, Engine) and is_engine_file(Path(given)):
             return Path(given).absolute()
         path = Path(self.resources.enter_context(tempfile.TemporaryDirectory(prefix="trtserve-"))) / "model.engine"
         engine.save(path)

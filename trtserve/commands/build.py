@@ -10,7 +10,7 @@ from trtserve.core.errors import InputError
 from trtserve.core.gpu_options import plugin_paths
 from trtserve.core.progress import Progress
 from trtserve.data.destination import check_destination
-from trtserve.enginefile.container import holds_engine
+from trtserve.enginefile.container import is_engine_file
 from trtserve.graph.network import Network
 
 _FILE_OPTIONS = ("class_names", "calib", "calib_cache", "eval", "timing_cache")
@@ -21,7 +21,7 @@ def build_file(model: Path, output: Path, config: BuilderConfig, source: Path | 
     if output.suffix.lower() == ".onnx":
         raise InputError(f"{output} is the name of a model, which the engine would replace: use the suffix .engine")
     files, others = {name: path_if_any(getattr(config, name)) for name in _FILE_OPTIONS}, plugin_paths(config.plugins)
-    is_rebuild = holds_engine(model)  # An engine may be rebuilt in place.
+    is_rebuild = is_engine_file(model)  # An engine may be rebuilt in place.
     check_destination(output, None if is_rebuild else model, source, *files.values(), *others)
     # The caches are written too, except that a calibration cache is only read if there is no calibration data.
     for name in ("timing_cache",) if config.calib is None else ("timing_cache", "calib_cache"):

@@ -19,7 +19,7 @@ from trtserve.core.progress import BuildLog
 from trtserve.core.tensors import Arrays
 from trtserve.core.timing import Profile
 from trtserve.enginefile.bare import read_any
-from trtserve.enginefile.container import EngineFile, holds_engine
+from trtserve.enginefile.container import EngineFile, is_engine_file
 from trtserve.processing.preprocessors.image_transform import ImageTransform
 from trtserve.runtime.engine import Engine, loaded_engine
 from trtserve.runtime.loaded import LoadedEngine, load_options
@@ -66,7 +66,7 @@ def open_model(
 
 def open_engine(path: Path, config: BuilderConfig, options: LoadOptions, log: BuildLog) -> LoadedEngine:
     """Load an engine file, or build a model file in memory."""
-    if holds_engine(path):
+    if is_engine_file(path):
         engine = LoadedEngine(read_any(path), options, str(path))
     else:
         from trtserve.builder import build_engine
@@ -123,7 +123,7 @@ def check_exists(name: str) -> None:
 
 
 def check_source(model: Path, source: Path | None) -> None:
-    if source is not None and not holds_engine(model):
+    if source is not None and not is_engine_file(model):
         raise InputError(
             f"{option('source')} is for an engine that lacks its model, and {model} is not an engine: leave it out"
         )

@@ -148,7 +148,7 @@ def pins_of(config: BuilderConfig) -> dict[str, str]:
     return _parse_pins(config.layer_precision or {})
 
 
-def wants_plan(config: BuilderConfig) -> bool:
+def needs_precision_plan(config: BuilderConfig) -> bool:
     return bool(config.fp16 or config.int8 or config.layer_precision)
 
 
@@ -167,7 +167,7 @@ def with_dla_precision(config: BuilderConfig) -> BuilderConfig:
 
 def check_dla_options(config: BuilderConfig) -> None:
     """Check the options that need a DLA core. BuilderConfig cannot, as a rebuild may inherit the core later."""
-    if not uses_dla(config) and (unused := given_flags(config, "allow_gpu_fallback", "dla_pools")):
+    if not uses_dla(config) and (unused := given_options(config, "allow_gpu_fallback", "dla_pools")):
         raise InputError(f"{unused} would have no effect without {option('dla_core')}: add it")
 
 
@@ -177,7 +177,7 @@ def changed_options(config: BuilderConfig) -> list[str]:
     return [name for name, (value, usual) in values.items() if type(value) is not type(usual) or value != usual]
 
 
-def given_flags(config: BuilderConfig, *names: str) -> str:
+def given_options(config: BuilderConfig, *names: str) -> str:
     """Spell those of `names` that the user set, for a message: "--fp16 and --no-tf32". Empty if there are none."""
     changed = changed_options(config)
     values = {name: getattr(config, name) for name in names if name in changed}
@@ -237,15 +237,17 @@ def _check_precision_options(config: BuilderConfig) -> None:
         )
     has_int8 = config.int8 or "int8" in pins_of(config).values()
     int8, calib = option("int8", True), option("calib", "DATA")
-    if not has_int8 and (unused := given_flags(config, "calib_method", "calib_cache", "timing_only")):
+    if not has_int8 and (unused := given_options(config, "calib_method", "calib_cache", "timing_only")):
         raise InputError(f"{unused} would have no effect without {int8}: add it")
-    if not wants_plan(config) and (unused := given_flags(config, "calib", "eval", "max_error", "min_agreement")):
+    if not needs_precision_plan(config) and (
+        unused := given_options(config, "calib", "eval", "max_error", "min_agreement")
+    ):
         raise InputError(f"{unused} would have no effect without {int8} or {option('fp16', True)}: add one")
-    if config.timing_only and (real := given_flags(config, *_DATA_OPTIONS, "max_error", "min_agreement")):
+    if config.timing_only and (real := given_options(config, *_DATA_OPTIONS, "max_error", "min_agreement")):
         raise InputError(f"{option('timing_only', True)} skips calibration, so it cannot go with {real}: leave it out")
     if config.calib_method and config.calib is None:
         raise InputError(f"{option('calib_method')} needs data to calibrate on: give {calib}")
-    if config.calib is None and config.eval is None and (budget := given_flags(config, "max_error", "min_agreement")):
+    if config.calib is None and config.eval is None and (budget := given_options(config, "max_error", "min_agreement")):
         raise InputError(f"{budget} needs data to measure on: give {calib} or {option('eval', 'DATA')}")
     if config.calib_cache is not None and config.calib is not None:
         check_writable(Path(config.calib_cache))

@@ -87,7 +87,7 @@ class DeviceLostError(ExecutionError):
     """A fatal CUDA error left the GPU unusable until the process restarts."""
 
 
-class BlockedError(ModelError):
+class UnsupportedModelError(ModelError):
     """The model uses something that TensorRT does not support."""
 
 

@@ -34,7 +34,7 @@ class Evidence(Measurement):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Deviation:
+class OutputError:
     """The error of one output, or of one part of a concatenated output."""
 
     name: str
@@ -47,7 +47,7 @@ class Deviation:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Jump:
+class ErrorJump:
     """The first node at which the relative error rises steeply."""
 
     node: str
@@ -68,12 +68,12 @@ class Validation(Measurement):
     rmse: float
     mae: float
     cosine: float
-    outputs: tuple[Deviation, ...]
+    outputs: tuple[OutputError, ...]
     accuracy: float | None  # This and `reference_accuracy` are None without labels.
     reference_accuracy: float | None
     class_output: str | None  # The output that `accuracy` and `confusion` describe: the best match for the labels.
     confusion: tuple[tuple[int, ...], ...] | None  # A row per label, or without labels per source model's class.
-    first_jump: Jump | None
+    first_jump: ErrorJump | None
     failures: tuple[str, ...]  # Empty if the validation passed.
     notes: tuple[str, ...]
     warnings: tuple[str, ...]

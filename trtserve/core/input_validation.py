@@ -9,7 +9,7 @@ from trtserve.core import dtypes
 from trtserve.core.errors import InputError
 from trtserve.core.info import EngineInfo
 from trtserve.core.option_names import option
-from trtserve.core.shapes import OPEN, Shape
+from trtserve.core.shapes import DYNAMIC, Shape
 from trtserve.core.tensors import Array, Arrays
 from trtserve.core.text import quoted
 
@@ -44,7 +44,13 @@ class InputValidator:
 
     def _remedy(self, name: str, shape: Sequence[int]) -> str:
         limits, declared = self._ranges[name], self._specs[name].shape
-        if shape and declared and declared[0] == OPEN and limits.admits([limits.max[0], *shape[1:]]) and shape[0] > 0:
+        if (
+            shape
+            and declared
+            and declared[0] == DYNAMIC
+            and limits.admits([limits.max[0], *shape[1:]])
+            and shape[0] > 0
+        ):
             larger = option("max_batch", max(shape[0], limits.max[0]))
             return f": send a batch in that range, or build an engine with {larger}"
         return ""

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
-class Step:
+class CompiledNode:
     name: str
     op: str
     origin: str  # The source node that this one came from; empty for a conversion that lowering added.
@@ -21,5 +21,5 @@ class Step:
 @dataclass(frozen=True)
 class Lineage:
     nodes: tuple[str, ...]  # The source model's top-level nodes, in order.
-    steps: tuple[Step, ...]
+    steps: tuple[CompiledNode, ...]
     same_as: dict[str, str]  # Maps a tensor to the first tensor with the same values.

@@ -11,7 +11,7 @@ from trtserve.core.text import quoted
 
 Shape = tuple[int, ...]
 ShapesLike = str | Mapping[str, Sequence[int]]
-OPEN = -1  # The size of a dynamic dimension.
+DYNAMIC = -1  # The size of a dynamic dimension.
 
 # A name may hold colons and commas, so an entry ends where a shape is followed by a comma or by the end.
 _ENTRY = re.compile(
@@ -40,7 +40,7 @@ class ShapeRange:
 
     def __str__(self) -> str:
         def axis(low: int, high: int) -> str:
-            if high == OPEN:
+            if high == DYNAMIC:
                 return f"{low}.." if low else "any"
             return str(low) if low == high else f"{low}..{high}"
 

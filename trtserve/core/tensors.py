@@ -6,7 +6,7 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from trtserve.core.shapes import OPEN, Shape
+from trtserve.core.shapes import DYNAMIC, Shape
 
 Array = NDArray[Any]
 Arrays = Mapping[str, Array]
@@ -31,4 +31,4 @@ class TensorSpec:
         if self.shape is None:
             return ("SHAPE",)
         names = self.dim_names or ("",) * len(self.shape)
-        return tuple(size if size != OPEN else name or "N" for size, name in zip(self.shape, names, strict=True))
+        return tuple(size if size != DYNAMIC else name or "N" for size, name in zip(self.shape, names, strict=True))

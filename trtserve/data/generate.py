@@ -9,7 +9,7 @@ from trtserve.core import dtypes
 from trtserve.core.errors import InputError
 from trtserve.core.info import EngineInfo
 from trtserve.core.input_validation import InputValidator
-from trtserve.core.shapes import OPEN, Shape, ShapesLike, format_shapes, parse_shapes, shapes_needed
+from trtserve.core.shapes import DYNAMIC, Shape, ShapesLike, format_shapes, parse_shapes, shapes_needed
 from trtserve.core.sizes import format_size
 from trtserve.core.tensors import Array
 
@@ -65,9 +65,9 @@ def _complete(info: EngineInfo, given: Mapping[str, Shape]) -> dict[str, Shape]:
             continue
         opt = info.shape_ranges[spec.name].opt
         shapes[spec.name] = tuple(by_dim_name.get(*axis) for axis in zip(spec.dim_names, opt, strict=True))
-        if OPEN in shapes[spec.name]:
+        if DYNAMIC in shapes[spec.name]:
             pairs = zip(shapes[spec.name], spec.spelled(), strict=True)
-            wanted[spec.name] = tuple(label if size == OPEN else size for size, label in pairs)
+            wanted[spec.name] = tuple(label if size == DYNAMIC else size for size, label in pairs)
     if wanted:
         raise shapes_needed(wanted)
     return shapes

@@ -109,8 +109,8 @@ def usable_dla_cores(index: int) -> int:
 
 
 def _automatic_choice() -> dict[str, Any]:
-    from trtserve.backends.selection import choose
+    from trtserve.backends.selection import choose_backend
     from trtserve.core.config import BuilderConfig
 
-    backend, note = choose(BuilderConfig())
+    backend, note = choose_backend(BuilderConfig())
     return {"backend": backend.name, "reason": str(note).partition(", because ")[2] or str(note)}

@@ -95,7 +95,7 @@ def read(path: Path) -> EngineFile:
     return EngineFile(manifest.engine, manifest.options, payload, source, plan, manifest.format_version)
 
 
-def holds_engine(path: Path) -> bool:
+def is_engine_file(path: Path) -> bool:
     """Whether to treat a file as an engine. The suffix counts too, so that a damaged engine is reported as one."""
     if path.suffix.lower() in (".engine", ".plan", ".trt"):
         return True

@@ -4,14 +4,14 @@ from dataclasses import replace
 from pathlib import Path
 
 from trtserve.backends.tensorrt.compatibility import built_for
-from trtserve.backends.tensorrt.payload import PLAN, Settings, read_settings
+from trtserve.backends.tensorrt.payload import PLAN, PlanMetadata, read_metadata
 from trtserve.core.errors import InputError
 from trtserve.core.files import atomic_write
 from trtserve.core.info import EngineInfo
 from trtserve.core.option_names import option
 from trtserve.core.tensors import TensorSpec
 from trtserve.exporters.exportable import Exportable, engine_of, label_of
-from trtserve.precision.accuracy.budget import check_stored
+from trtserve.precision.accuracy.budget import check_recorded_error
 
 
 def export_plan(model: Exportable, output: Path) -> EngineInfo:
@@ -21,25 +21,25 @@ def export_plan(model: Exportable, output: Path) -> EngineInfo:
             f"{label_of(model)} holds no TensorRT plan, since it is {'a model' if stored is None else 'for the CPU'}: "
             f"first build it with {option('backend', 'tensorrt')} or {option('backend', 'tensorrt-rtx')}"
         )
-    check_stored(stored)
-    settings = read_settings(stored.payload, label_of(model))
+    check_recorded_error(stored)
+    settings = read_metadata(stored.payload, label_of(model))
     with atomic_write(output) as file:
         file.write(stored.payload[PLAN].read())
     return replace(stored.info, notes=tuple(plan_notes(stored.info, settings)))
 
 
-def plan_notes(info: EngineInfo, settings: Settings) -> list[str]:
+def plan_notes(info: EngineInfo, settings: PlanMetadata) -> list[str]:
     notes = [f"the plan loads only on {built_for(info)}"] if not settings.version_compatible else []
     return notes + plan_differences(settings)
 
 
-def plan_differences(settings: Settings) -> list[str]:
+def plan_differences(settings: PlanMetadata) -> list[str]:
     """Return a note for each tensor whose name or type in the plan differs from the model's."""
     notes = [f"in the plan, {name!r} is named {new!r}" for name, new in (settings.inputs | settings.outputs).items()]
     return notes + [f"in the plan, {name!r} is {dtype}" for name, dtype in settings.narrowed.items()]
 
 
-def plan_signature(info: EngineInfo, settings: Settings) -> EngineInfo:
+def plan_signature(info: EngineInfo, settings: PlanMetadata) -> EngineInfo:
     """Return `info` with the tensor names and types that the plan itself uses."""
 
     def specs(given: tuple[TensorSpec, ...], names: dict[str, str]) -> tuple[TensorSpec, ...]:

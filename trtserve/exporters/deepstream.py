@@ -9,9 +9,9 @@ from pathlib import Path
 
 import numpy as np
 
-from trtserve.backends.tensorrt.payload import PLAN, Settings, read_settings
+from trtserve.backends.tensorrt.payload import PLAN, PlanMetadata, read_metadata
 from trtserve.backends.tensorrt.release import RTX
-from trtserve.core.config import BuilderConfig, changed_options, check_dla_options, given_flags, uses_dla
+from trtserve.core.config import BuilderConfig, changed_options, check_dla_options, given_options, uses_dla
 from trtserve.core.errors import InputError, ModelError
 from trtserve.core.info import EngineInfo
 from trtserve.core.option_names import option
@@ -22,16 +22,16 @@ from trtserve.data.generate import generate_inputs
 from trtserve.enginefile.container import EngineFile
 from trtserve.exporters.bare_plan import plan_notes, plan_signature
 from trtserve.exporters.exportable import Exportable, engine_with_signature, label_of, prepare_for_export
-from trtserve.exporters.folder import comment_header, filling, write_text
+from trtserve.exporters.folder import atomic_folder, comment_header, write_text
 from trtserve.exporters.nvinfer_config import CONFIG, LABELS, MODES, NvinferConfig
 from trtserve.exporters.nvinfer_input import NvinferInput
 from trtserve.exporters.typed_onnx import write_for_tensorrt
 from trtserve.exporters.weakly_typed_onnx import CACHE, MODEL, float_graph, range_notes, write_ranges
 from trtserve.graph.operators import WEIGHTED
 from trtserve.graph.passes.prepare import PreparedGraph, TypeHints
-from trtserve.precision.accuracy.budget import check_stored
+from trtserve.precision.accuracy.budget import check_recorded_error
 from trtserve.precision.plan import FP16, FP32, INT8
-from trtserve.precision.probe import Probe
+from trtserve.precision.probe import TensorProbe
 from trtserve.prepared_model import PreparedModel
 from trtserve.processing.postprocessors.class_names import check_class_names, read_class_names
 
@@ -45,11 +45,11 @@ def export_deepstream(
 ) -> EngineInfo:
     stored, nvinfer = engine_with_signature(model), NvinferConfig()
     if stored is not None and PLAN in stored.payload:
-        settings = read_settings(stored.payload, label_of(model))
+        settings = read_metadata(stored.payload, label_of(model))
         if (reason := _plan_unusable_reason(stored.info, settings, config)) is None:
             if source is not None and not _needs_frame_check(stored.info):
                 raise InputError(f"{option('source')} would have no effect on an exported plan: leave it out")
-            check_stored(stored)
+            check_recorded_error(stored)
             _check_independence(stored.info, lambda: prepare_for_export(model, BuilderConfig(), source, progress)[0])
             return _export_plan(stored, settings, folder, config)
         if not stored.source and source is None:
@@ -73,16 +73,16 @@ def export_deepstream(
     _set_build(nvinfer, graph, hints, config, batch)
     if hints.int8 and planned.plan.nodes_in(FP16):
         nvinfer.notes.append("nvinfer's INT8 mode has no FP16, so the FP16 nodes run in FP32, on the GPU")
-    with filling(folder) as partial:
+    with atomic_folder(folder) as partial:
         write_for_tensorrt(graph, prepared_model, partial / MODEL)
         if hints.int8:
             write_ranges(partial, hints)
         return _write_config(partial, nvinfer, frames, replace(info, notes=planned.plan.notes))
 
 
-def _plan_unusable_reason(info: EngineInfo, settings: Settings, config: BuilderConfig) -> str | None:
+def _plan_unusable_reason(info: EngineInfo, settings: PlanMetadata, config: BuilderConfig) -> str | None:
     """Return why nvinfer cannot use the engine's plan as it is, or None."""
-    if asked := given_flags(config, *(name for name in changed_options(config) if name not in _NEED_NO_REBUILD)):
+    if asked := given_options(config, *(name for name in changed_options(config) if name not in _NEED_NO_REBUILD)):
         return f"it was not built for {asked}"
     if not uses_dla(config) and config.dla_core is not None and info.dla_core is not None:
         return "it was built for a DLA"
@@ -100,7 +100,7 @@ def _plan_unusable_reason(info: EngineInfo, settings: Settings, config: BuilderC
     return None
 
 
-def _export_plan(stored: EngineFile, settings: Settings, folder: Path, config: BuilderConfig) -> EngineInfo:
+def _export_plan(stored: EngineFile, settings: PlanMetadata, folder: Path, config: BuilderConfig) -> EngineInfo:
     info, nvinfer = plan_signature(stored.info, settings), NvinferConfig()
     if config.class_names is not None:
         info = replace(info, class_names=read_class_names(config.class_names))
@@ -113,13 +113,13 @@ def _export_plan(stored: EngineFile, settings: Settings, folder: Path, config: B
     if info.dla_core is not None:
         nvinfer.set_dla(info.dla_core)
     _note_plugins(nvinfer, settings)
-    with filling(folder) as partial:
+    with atomic_folder(folder) as partial:
         (partial / _PLAN_FILE).write_bytes(stored.payload[PLAN].read())
         notes = tuple(plan_notes(stored.info, settings))
         return _write_config(partial, nvinfer, frames, replace(info, notes=notes))
 
 
-def _note_plugins(nvinfer: NvinferConfig, settings: Settings) -> None:
+def _note_plugins(nvinfer: NvinferConfig, settings: PlanMetadata) -> None:
     if settings.plugins:
         nvinfer.notes.append(f"its plugins are not copied: load {quoted(settings.plugins)} with LD_PRELOAD")
 
@@ -134,7 +134,7 @@ def _check_independence(info: EngineInfo, prepared_model: Callable[[], PreparedM
     if not _needs_frame_check(info):
         return
     (name, limits), *_ = info.shape_ranges.items()
-    probe = Probe(prepared_model().prepared.model, [spec.name for spec in info.outputs])
+    probe = TensorProbe(prepared_model().graph.model, [spec.name for spec in info.outputs])
     frames = generate_inputs(info, {name: (limits.min[0], *limits.opt[1:])})[name]
     usual = probe.run(Request({name: frames}, (Origin("generated frames"),)))
     for row in {0, len(frames) - 1}:
@@ -188,7 +188,7 @@ def _set_build(
         nvinfer.set_dla(config.dla_core or 0)
         if not config.allow_gpu_fallback:
             nvinfer.notes.append("nvinfer always allows GPU fallback for layers that the DLA cannot run")
-    if lost := given_flags(config, *_BUILD_OPTIONS):
+    if lost := given_options(config, *_BUILD_OPTIONS):
         nvinfer.notes.append(f"nvinfer builds without the engine's {lost}")
 
 

@@ -4,13 +4,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from trtserve.backends.selection import CPU
-from trtserve.core.config import BuilderConfig, wants_plan, with_dla_precision
+from trtserve.core.config import BuilderConfig, needs_precision_plan, with_dla_precision
 from trtserve.core.errors import InputError
 from trtserve.core.progress import BuildLog, Progress
 from trtserve.enginefile.bare import read_any
-from trtserve.enginefile.container import EngineFile, holds_engine
+from trtserve.enginefile.container import EngineFile, is_engine_file
 from trtserve.graph.network import Network
-from trtserve.precision.planner import Planned
+from trtserve.precision.planner import PlannedGraph
 from trtserve.prepared_model import PreparedModel, stored_network, with_stored_options
 
 
@@ -40,7 +40,7 @@ def engine_of(model: Exportable) -> EngineFile | None:
     """Return the engine's contents, or None if `model` is not an engine."""
     if isinstance(model, OpenEngine):
         return model.file
-    return read_any(model) if isinstance(model, Path) and holds_engine(model) else None
+    return read_any(model) if isinstance(model, Path) and is_engine_file(model) else None
 
 
 def engine_with_signature(model: Exportable) -> EngineFile | None:
@@ -62,7 +62,7 @@ def network_of(model: Exportable) -> Network:
 
 def prepare_for_export(
     model: Exportable, config: BuilderConfig, source: Path | None, progress: Progress | None
-) -> tuple[PreparedModel, Planned, BuilderConfig]:
+) -> tuple[PreparedModel, PlannedGraph, BuilderConfig]:
     """Return the prepared model, its precision plan, and `config` with the options that it inherits from an engine.
 
     An engine keeps its own precision plan, unless `config` has precision options.
@@ -71,7 +71,7 @@ def prepare_for_export(
     network = network_of(model) if stored is None else stored_network(stored, label_of(model), source)
     config = config if stored is None else with_stored_options(config, stored)
     prepared_model = PreparedModel.of(network, config, CPU)
-    if stored is not None and stored.plan and not wants_plan(config):
+    if stored is not None and stored.plan and not needs_precision_plan(config):
         prepared_model = prepared_model.with_stored_plan(stored, config)
         prepared_model.check_accuracy("tensorrt")
     else:

@@ -27,7 +27,7 @@ def check_empty(folder: Path) -> None:
 
 
 @contextmanager
-def filling(folder: Path) -> Iterator[Path]:
+def atomic_folder(folder: Path) -> Iterator[Path]:
     """Yield a temporary folder, and move its entries into `folder` if the block succeeds.
 
     An existing `folder` is kept, because it may be a mount point or a process's working directory.

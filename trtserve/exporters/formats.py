@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal, Protocol, TypedDict
 
-from trtserve.core.config import BuilderConfig, Data, changed_options, given_flags
+from trtserve.core.config import BuilderConfig, Data, changed_options, given_options
 from trtserve.core.errors import InputError, ModelError
 from trtserve.core.files import StrPath, open_to_read
 from trtserve.core.fingerprints import fingerprint
@@ -17,7 +17,7 @@ from trtserve.core.option_names import option
 from trtserve.core.progress import Progress
 from trtserve.core.shapes import ShapesLike
 from trtserve.data.destination import check_destination
-from trtserve.enginefile.container import holds_engine
+from trtserve.enginefile.container import is_engine_file
 from trtserve.exporters.bare_plan import export_plan
 from trtserve.exporters.deepstream import export_deepstream
 from trtserve.exporters.exportable import Exportable, OpenEngine, default_name, engine_of, label_of
@@ -142,7 +142,7 @@ def export(
     config, path, source = BuilderConfig(**options), Path(path), None if source is None else Path(source)
     chosen = _checked_format(format, config, name, source)
     _check_destinations(model, chosen, path, config, source)
-    if source is not None and (isinstance(model, Network) or (isinstance(model, Path) and not holds_engine(model))):
+    if source is not None and (isinstance(model, Network) or (isinstance(model, Path) and not is_engine_file(model))):
         raise InputError(
             f"{option('source')} is for an engine that does not store its model, "
             f"and {label_of(model)} is not an engine: leave it out"
@@ -164,7 +164,7 @@ def _checked_format(format: str, config: BuilderConfig, name: str | None, source
     if format not in FORMATS:
         raise InputError(f"there is no format {format!r}: choose one of {', '.join(FORMATS)}")
     chosen = FORMATS[format]
-    unused = given_flags(config, *chosen.unused_options(config))
+    unused = given_options(config, *chosen.unused_options(config))
     if name is not None and chosen.destination != "repository":
         unused = option("name")
     elif source is not None and not chosen.takes_source:

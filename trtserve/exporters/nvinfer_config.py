@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from trtserve.core.errors import ModelError
 from trtserve.core.info import EngineInfo
 from trtserve.core.option_names import option
-from trtserve.core.shapes import OPEN, format_shape
+from trtserve.core.shapes import DYNAMIC, format_shape
 from trtserve.core.tensors import TensorSpec
 from trtserve.core.text import quoted
 from trtserve.exporters.folder import single_line_labels
@@ -67,11 +67,11 @@ class NvinferConfig:
 
     def _check_outputs(self, info: EngineInfo, batch: int) -> None:
         """nvinfer allocates its output buffers once, and splits them into frames along the first axis."""
-        varying = (info.inputs[0].shape or ())[1:].count(OPEN)
+        varying = (info.inputs[0].shape or ())[1:].count(DYNAMIC)
         for spec in info.outputs:
             if spec.dtype not in _OUTPUT_TYPES:
                 raise ModelError(f"output {spec.name!r} is {spec.dtype}, which nvinfer lacks: cast it in the model")
-            if spec.shape is not None and spec.shape[:1] not in ((batch,), (OPEN,)):
+            if spec.shape is not None and spec.shape[:1] not in ((batch,), (DYNAMIC,)):
                 raise ModelError(
                     f"nvinfer needs each output's first axis to be the batch of {batch}, and {spec.name!r} is "
                     f"{format_shape(spec.spelled())}: give it that axis in the model"
@@ -80,8 +80,8 @@ class NvinferConfig:
             spec.name
             for spec in info.outputs
             if spec.shape is None
-            or (OPEN in spec.shape[1:] and not varying)
-            or (spec.shape[0] == OPEN and not info.batching.mergeable)
+            or (DYNAMIC in spec.shape[1:] and not varying)
+            or (spec.shape[0] == DYNAMIC and not info.batching.mergeable)
         ]
         if unknown:
             self.warnings.append(

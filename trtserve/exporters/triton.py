@@ -8,22 +8,22 @@ from typing import Any
 from google.protobuf import text_format
 
 from trtserve.backends.cpu.library import load_onnxruntime
-from trtserve.backends.tensorrt.payload import PLAN, Settings, read_settings
+from trtserve.backends.tensorrt.payload import PLAN, PlanMetadata, read_metadata
 from trtserve.backends.tensorrt.release import RTX
 from trtserve.core import dtypes
-from trtserve.core.config import BuilderConfig, changed_options, given_flags
+from trtserve.core.config import BuilderConfig, changed_options, given_options
 from trtserve.core.errors import InputError, ModelError
 from trtserve.core.info import EngineInfo
 from trtserve.core.option_names import option
 from trtserve.core.progress import Progress
-from trtserve.core.shapes import OPEN
+from trtserve.core.shapes import DYNAMIC
 from trtserve.core.tensors import TensorSpec
 from trtserve.core.text import quoted
 from trtserve.exporters.bare_plan import plan_notes, plan_signature
 from trtserve.exporters.exportable import Exportable, engine_with_signature, label_of, network_of
-from trtserve.exporters.folder import comment_header, filling, single_line_labels, write_text
+from trtserve.exporters.folder import atomic_folder, comment_header, single_line_labels, write_text
 from trtserve.graph import onnx_file
-from trtserve.precision.accuracy.budget import check_stored
+from trtserve.precision.accuracy.budget import check_recorded_error
 from trtserve.processing.postprocessors.class_names import named_outputs
 from trtserve.protocol.messages import POOL, inference
 
@@ -47,16 +47,16 @@ def export_triton(
     model: Exportable, folder: Path, config: BuilderConfig, *, source: Path | None, progress: Progress | None
 ) -> EngineInfo:
     stored, repository, name = engine_with_signature(model), folder.parent, folder.name
-    if stored is not None and (unused := given_flags(config, *changed_options(config))):
+    if stored is not None and (unused := given_options(config, *changed_options(config))):
         raise InputError(
             f"{unused} would have no effect, because an engine is exported to Triton unchanged: "
             "give that when you build the engine"
         )
     _check_repository(repository, name)
     if stored is not None:
-        check_stored(stored)
+        check_recorded_error(stored)
     if stored is not None and PLAN in stored.payload:
-        graph, settings = None, read_settings(stored.payload, label_of(model))
+        graph, settings = None, read_metadata(stored.payload, label_of(model))
         info = original = plan_signature(stored.info, settings)
         _check_tensors(info, is_plan=True)
         notes, warnings = _plan_notes_and_warnings(stored.info, settings)
@@ -73,7 +73,7 @@ def export_triton(
         notes, warnings = _onnxruntime_notes(original), []
     info = replace(info, notes=(*_interface_notes(original, info), *notes), warnings=(*info.warnings, *warnings))
 
-    with filling(repository) as partial:
+    with atomic_folder(repository) as partial:
         (version := partial / name / "1").mkdir(parents=True)
         if graph is not None:
             onnx_file.write(graph, version / "model.onnx")
@@ -111,7 +111,7 @@ def _interface_notes(original: EngineInfo, info: EngineInfo) -> list[str]:
     return notes
 
 
-def _plan_notes_and_warnings(info: EngineInfo, settings: Settings) -> tuple[list[str], list[str]]:
+def _plan_notes_and_warnings(info: EngineInfo, settings: PlanMetadata) -> tuple[list[str], list[str]]:
     notes, warnings = plan_notes(info, settings), []
     if info.backend == RTX:
         warnings.append(
@@ -145,7 +145,7 @@ def _unbatched_reason(info: EngineInfo) -> str | None:
         return f"the values of {quoted(info.shape_values)} decide shapes"
     if (least := max(limits.min[0] for limits in info.shape_ranges.values())) > 1:
         return f"the engine's minimum batch size is {least}"
-    if fixed := [spec.name for spec in (*info.inputs, *info.outputs) if not spec.shape or spec.shape[0] != OPEN]:
+    if fixed := [spec.name for spec in (*info.inputs, *info.outputs) if not spec.shape or spec.shape[0] != DYNAMIC]:
         return f"the first dimension of {quoted(fixed)} cannot vary"
     return None
 

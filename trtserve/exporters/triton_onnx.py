@@ -16,11 +16,11 @@ from trtserve.backends.cpu.unsigned import make_operands_unsigned
 from trtserve.backends.selection import CPU
 from trtserve.core import dtypes
 from trtserve.core.blob import MemoryBlob
-from trtserve.core.config import BuilderConfig, wants_plan
+from trtserve.core.config import BuilderConfig, needs_precision_plan
 from trtserve.core.errors import ModelError
 from trtserve.core.info import EngineInfo
 from trtserve.core.progress import BuildLog, Progress
-from trtserve.core.shapes import OPEN
+from trtserve.core.shapes import DYNAMIC
 from trtserve.core.tensors import TensorSpec
 from trtserve.enginefile.container import EngineFile
 from trtserve.graph.edit import Editor
@@ -43,8 +43,8 @@ def stored_graph(stored: EngineFile) -> ir.Model:
 def new_graph(network: Network, config: BuilderConfig, progress: Progress | None) -> tuple[ir.Model, EngineInfo]:
     """Return the graph that a CPU build of `network` would run, and its description."""
     prepared_model = PreparedModel.of(network, config, CPU)
-    refuse_unknown_operators(graph := prepared_model.prepared)
-    if wants_plan(config):
+    refuse_unknown_operators(graph := prepared_model.graph)
+    if needs_precision_plan(config):
         prepared_model = prepared_model.with_new_plan(config, BuildLog(progress), CPU.weight_limit(), lowering="cpu")
         assert prepared_model.planned is not None
         graph = lower(prepared_model.planned.graph, prepared_model.planned.plan, "cpu")
@@ -60,7 +60,7 @@ def make_portable(model: ir.Model, info: EngineInfo) -> EngineInfo:
     for value, spec in distinct.values():
         if not value.is_graph_input():
             value.type = ir.TensorType(ir.DataType(dtypes.BY_NAME[spec.dtype].onnx))
-            value.shape = ir.Shape([None if size == OPEN else size for size in spec.shape or ()])
+            value.shape = ir.Shape([None if size == DYNAMIC else size for size in spec.shape or ()])
     _unwrap_scalars(model)
     make_operands_unsigned(model, {})  # Signed INT8 sums saturate on some CPUs, and Triton's is unknown.
     opsets = [helper.make_opsetid(domain, version) for domain, version in model.opset_imports.items()]
@@ -73,7 +73,7 @@ def make_portable(model: ir.Model, info: EngineInfo) -> EngineInfo:
     def reported(specs: tuple[TensorSpec, ...], found: list[Any]) -> tuple[TensorSpec, ...]:
         shapes = {each.name: each.shape for each in found}
         return tuple(
-            TensorSpec(spec.name, spec.dtype, tuple(n if isinstance(n, int) else OPEN for n in shapes[spec.name]))
+            TensorSpec(spec.name, spec.dtype, tuple(n if isinstance(n, int) else DYNAMIC for n in shapes[spec.name]))
             for spec in specs
         )
 

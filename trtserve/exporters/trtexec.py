@@ -15,7 +15,7 @@ from trtserve.core.progress import Progress
 from trtserve.core.shapes import format_shape
 from trtserve.core.text import quoted
 from trtserve.exporters.exportable import Exportable, prepare_for_export
-from trtserve.exporters.folder import filling
+from trtserve.exporters.folder import atomic_folder
 from trtserve.exporters.typed_onnx import write_for_tensorrt
 from trtserve.exporters.weakly_typed_onnx import (
     CACHE,
@@ -57,7 +57,7 @@ def export_trtexec(
     plan = planned.plan
     graph, hints = float_graph(planned, config, fp16_with_int8=bool(plan.nodes_in(FP16)) or uses_dla(config))
     notes, text = _notes(graph, hints), _build_script(graph.model, hints, prepared_model.info, config)
-    with filling(folder) as partial:
+    with atomic_folder(folder) as partial:
         write_for_tensorrt(graph, prepared_model, partial / MODEL)
         if hints.ranges:
             write_ranges(partial, hints)

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from pathlib import Path
 
-from trtserve.backends.tensorrt.edges import drop_loose_names
+from trtserve.backends.tensorrt.graph_io import drop_ambiguous_dim_names
 from trtserve.core.config import BuilderConfig
 from trtserve.core.errors import ModelError
 from trtserve.core.info import EngineInfo
@@ -41,5 +41,5 @@ def write_for_tensorrt(graph: PreparedGraph, prepared_model: PreparedModel, outp
         )
     for value, declared in zip(graph.model.graph.outputs, prepared_model.source.graph.outputs, strict=True):
         value.type, value.shape = declared.type, declared.shape
-    drop_loose_names(graph.model.graph, prepared_model.info)
+    drop_ambiguous_dim_names(graph.model.graph, prepared_model.info)
     onnx_file.write(graph.model, output)

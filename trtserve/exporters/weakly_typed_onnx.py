@@ -13,18 +13,20 @@ from trtserve.graph.edit import Editor, input_of
 from trtserve.graph.operators import WEIGHTED
 from trtserve.graph.passes.prepare import PreparedGraph, TypeHints, remove_dead_nodes
 from trtserve.graph.shape_inference.facts import operator_of
-from trtserve.graph.shape_inference.inference import nested_facts
+from trtserve.graph.shape_inference.inference import infer_with_subgraphs
 from trtserve.precision.calibration.cache import write_cache
 from trtserve.precision.lowering.lower import lower
 from trtserve.precision.plan import FP32, INT8, PrecisionPlan
-from trtserve.precision.planner import Planned
+from trtserve.precision.planner import PlannedGraph
 
 MODEL, CACHE = "model.onnx", "calibration.cache"
 NEWEST_OPSET = 17  # The newest that TensorRT 8.4 to 8.6 parse.
 _AXES_AS_INPUT_FROM = 13  # The opset in which ReduceSum's axes became an input.
 
 
-def float_graph(planned: Planned, config: BuilderConfig, *, fp16_with_int8: bool) -> tuple[PreparedGraph, TypeHints]:
+def float_graph(
+    planned: PlannedGraph, config: BuilderConfig, *, fp16_with_int8: bool
+) -> tuple[PreparedGraph, TypeHints]:
     """Return the floating-point graph, and the layer precisions and INT8 ranges to build it with."""
     plan, has_int8 = planned.plan, bool(planned.plan.nodes_in(INT8))
     graph = lower(planned.graph, plan, "tensorrt-ranges" if has_int8 or uses_dla(config) else "tensorrt-pins")
@@ -73,7 +75,7 @@ def _expand_operators(graph: PreparedGraph, hints: TypeHints) -> TypeHints:
     The new nodes square values, which may overflow FP16, so the returned hints pin them to FP32.
     """
     model = graph.model
-    opset, facts, editor = model.opset_imports.get("", 0), nested_facts(model), Editor(model)
+    opset, facts, editor = model.opset_imports.get("", 0), infer_with_subgraphs(model), Editor(model)
     before = {node.name for node in model.graph.all_nodes()}
     for node in list(model.graph.all_nodes()) if opset <= NEWEST_OPSET else ():
         operator, x = operator_of(node), input_of(node, 0)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from trtserve.core.lineage import Lineage, Step
+from trtserve.core.lineage import CompiledNode, Lineage
 from trtserve.graph.passes.prepare import PreparedGraph
 from trtserve.graph.shape_inference.facts import MAX_TRACKED_ELEMENTS, operator_of
 from trtserve.graph.walk import values_read_by
@@ -24,7 +24,7 @@ def record(prepared: PreparedGraph) -> Lineage:
         if foldable:
             constant.update(outputs)
         absorbed = prepared.stands_for.get(node.name or "", ())[1:]
-        step = Step(node.name or "", node.op_type, origins[node], inputs, outputs, foldable, absorbed)
+        step = CompiledNode(node.name or "", node.op_type, origins[node], inputs, outputs, foldable, absorbed)
         steps.append(step)
         if step.passes_through:
             duplicates.same_as[outputs[0]] = duplicates.first(inputs[0])

@@ -12,12 +12,12 @@ from numpy.typing import ArrayLike, DTypeLike
 from trtserve.core import dtypes
 from trtserve.core.errors import ModelError
 from trtserve.core.files import StrPath
-from trtserve.core.shapes import OPEN
+from trtserve.core.shapes import DYNAMIC
 from trtserve.core.text import quoted, unique_name
 from trtserve.graph.importers import onnx_importer
 from trtserve.graph.importers.table import ImportedModel, importer_for
-from trtserve.graph.shape_inference.facts import Fact
-from trtserve.graph.shape_inference.inference import Inference
+from trtserve.graph.shape_inference.facts import TensorInfo
+from trtserve.graph.shape_inference.inference import ShapeInference
 from trtserve.graph.walk import tensor_names
 
 _ACTIVATIONS = {
@@ -64,10 +64,10 @@ class Tensor:
     def shape(self) -> tuple[int, ...] | None:
         """The shape, with -1 for a dynamic dimension, or None if the rank cannot be inferred."""
         shape = self._fact.shape
-        return None if shape is None else tuple(size if isinstance(size, int) else OPEN for size in shape)
+        return None if shape is None else tuple(size if isinstance(size, int) else DYNAMIC for size in shape)
 
     @property
-    def _fact(self) -> Fact:
+    def _fact(self) -> TensorInfo:
         return self._network._facts()[self._value]
 
     def __repr__(self) -> str:
@@ -123,7 +123,7 @@ class Network:
         self._model = model
         self._sha256 = sha256  # The source's hash. Every edit resets it to None.
         self._notes = notes
-        self._inference: Inference | None = None
+        self._inference: ShapeInference | None = None
         self._tensor_names = tensor_names(model.graph)
         self._node_names = {node.name or "" for node in model.graph}
         return self
@@ -269,9 +269,9 @@ class Network:
             self._model.graph.outputs.append(value)
             self._sha256 = None
 
-    def _facts(self) -> Inference:
+    def _facts(self) -> ShapeInference:
         if self._inference is None:
-            self._inference = Inference(self._model)
+            self._inference = ShapeInference(self._model)
         return self._inference
 
     def _claim(self, name: str) -> str:

@@ -7,7 +7,7 @@ import onnx_ir as ir
 from trtserve.core import dtypes
 from trtserve.graph.operators import READS_ONLY_SIZES, WEIGHTED
 from trtserve.graph.passes.prepare import PreparedGraph
-from trtserve.graph.shape_inference.inference import Inference
+from trtserve.graph.shape_inference.inference import ShapeInference
 
 _INTEGER_OPERATORS = ("ConvInteger", "DynamicQuantizeMatMul", "MatMulInteger", "MatMulIntegerToFloat", "QGemm")
 _BYTES = (ir.DataType.INT8, ir.DataType.UINT8)
@@ -38,7 +38,7 @@ def quantized_nodes(graph: ir.Graph) -> list[ir.Node]:
     ]
 
 
-def node_precisions(prepared: PreparedGraph, facts: Inference) -> dict[str, str]:
+def node_precisions(prepared: PreparedGraph, facts: ShapeInference) -> dict[str, str]:
     origins = prepared.origins()
     found = {origins[node]: "int8" for node in quantized_nodes(prepared.model.graph)}
     for node, origin in origins.items():  # From the last node to the first.

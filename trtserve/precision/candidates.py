@@ -15,7 +15,7 @@ from trtserve.graph.operators import WEIGHTED
 from trtserve.graph.passes.prepare import PreparedGraph
 from trtserve.graph.precisions import quantized_nodes
 from trtserve.graph.shape_inference.facts import operator_of
-from trtserve.graph.shape_inference.inference import Inference, nested_facts
+from trtserve.graph.shape_inference.inference import ShapeInference, infer_with_subgraphs
 from trtserve.graph.walk import every_tensor
 from trtserve.precision import fp16_rules
 from trtserve.precision.calibration.calibrator import Calibrator
@@ -62,7 +62,7 @@ def find_candidates(
     wants_int8 = config.int8 or INT8 in pins.by_user_node.values()
     _check_calibration_options(config, wants_int8=wants_int8, prequantized=prequantized)
     graph, unmerged = _pinned_float_graph(prepared, pins, for_int8=wants_int8 or prequantized)
-    nodes, facts = graph.model.graph, nested_facts(graph.model)
+    nodes, facts = graph.model.graph, infer_with_subgraphs(graph.model)
     unrunnable = {node.name or "" for node in unrunnable_nodes(nodes)}
     quantized = {node.name or "": INT8 for node in quantized_nodes(nodes)}
     supported = _supported_nodes(nodes, facts, unrunnable, quantized)
@@ -94,7 +94,9 @@ def find_candidates(
         return candidates
     hazards = fp16_rules.unsafe_by_range(measured.model.graph, histograms)
     if measured is not graph:  # Equalization changes constants. A rebuild checks the unequalized graph, so check both.
-        hazards |= fp16_rules.unsafe_by_pattern(measured.model, nested_facts(measured.model), has_fp32=has_fp32(config))
+        hazards |= fp16_rules.unsafe_by_pattern(
+            measured.model, infer_with_subgraphs(measured.model), has_fp32=has_fp32(config)
+        )
     hazards |= fp16_rules.unsafe_by_pattern(graph.model, facts, has_fp32=has_fp32(config))
     return _with_fp16(candidates, [name for name in supported[FP16] if name not in pinned], hazards)
 
@@ -115,7 +117,7 @@ def _pinned_float_graph(
 
 
 def _supported_nodes(
-    nodes: ir.Graph, facts: Inference, unrunnable: set[str], quantized: Collection[str]
+    nodes: ir.Graph, facts: ShapeInference, unrunnable: set[str], quantized: Collection[str]
 ) -> dict[str, list[str]]:
     """List the nodes that have an FP16 form and an INT8 form. A prequantized model gains no INT8 nodes."""
     excluded = {*unrunnable, *quantized}
@@ -127,7 +129,7 @@ def _supported_nodes(
 
 def _with_int8(
     candidates: PrecisionCandidates,
-    facts: Inference,
+    facts: ShapeInference,
     config: BuilderConfig,
     calibrator: Calibrator | None,
     weight_limit: int,
@@ -180,7 +182,7 @@ def _check_prequantized_pins(graph: PreparedGraph, pins: Pins, quantized: Collec
         )
 
 
-def _unquantizable_layers(graph: PreparedGraph, facts: Inference, chosen: Collection[str]) -> dict[str, str]:
+def _unquantizable_layers(graph: PreparedGraph, facts: ShapeInference, chosen: Collection[str]) -> dict[str, str]:
     left = {}
     for node in graph.model.graph.all_nodes():
         if operator_of(node) in WEIGHTED and node.name not in chosen and float_operands(node, facts):

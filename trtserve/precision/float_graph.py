@@ -7,7 +7,7 @@ import onnx_ir as ir
 
 from trtserve.core.tensors import Array
 from trtserve.core.text import unique_name
-from trtserve.graph.edit import Editor, constant_of, only_reader
+from trtserve.graph.edit import Editor, constant_of, only_consumer
 from trtserve.graph.passes import opsets
 from trtserve.graph.passes.fold_constants import fold_constants
 from trtserve.graph.passes.naming import name_nodes
@@ -63,7 +63,7 @@ def _fold_gemm_factors(layer: WeightedLayer, editor: Editor) -> None:
 
 def _merge_next(layer: WeightedLayer, graph: PreparedGraph, editor: Editor, may_merge: MayMerge) -> bool:
     result, bias, stands_for = layer.node.outputs[0], layer.bias, graph.stands_for
-    follower = only_reader(result)
+    follower = only_consumer(result)
     if follower is None or bias is None or (affine := _affine(follower, result, layer)) is None:
         return False
     own, other = stands_for[layer.name], stands_for[follower.name or ""]

@@ -12,7 +12,7 @@ import onnx_ir as ir
 from trtserve.graph.edit import constant_of, input_of
 from trtserve.graph.operators import COMPARISONS, HEAVY, MOVEMENT, READS_ONLY_SIZES
 from trtserve.graph.precisions import is_integer_operator
-from trtserve.graph.shape_inference.inference import Inference
+from trtserve.graph.shape_inference.inference import ShapeInference
 from trtserve.graph.walk import subgraphs_of, values_read_by
 
 _ACTIVATIONS = (
@@ -46,7 +46,7 @@ _OUTSIDE = "it is arithmetic before the first or after the last heavy layer, whe
 _PASSES_ON = "it passes on values that FP16 would round"
 
 
-def unsafe_coordinates(graph: ir.Graph, facts: Inference) -> dict[str, str]:
+def unsafe_coordinates(graph: ir.Graph, facts: ShapeInference) -> dict[str, str]:
     """Return a reason for each node that computes a coordinate or an integer, back to the nearest heavy layer."""
     heavy, sources = _heavy_layers(graph, facts), _sources_across_bodies(graph)
     kept: dict[str, str] = {}
@@ -72,7 +72,7 @@ def unsafe_coordinates(graph: ir.Graph, facts: Inference) -> dict[str, str]:
     return kept
 
 
-def unsafe_by_position(graph: ir.Graph, facts: Inference) -> dict[str, str]:
+def unsafe_by_position(graph: ir.Graph, facts: ShapeInference) -> dict[str, str]:
     """Return a reason for arithmetic outside the heavy layers, and for nodes that pass unrounded values onward."""
     heavy = _heavy_layers(graph, facts)
     before, after = _outside(graph, heavy, starts=True, ends=True)
@@ -100,7 +100,7 @@ def unsafe_by_position(graph: ir.Graph, facts: Inference) -> dict[str, str]:
     return kept
 
 
-def _heavy_layers(graph: ir.Graph, facts: Inference) -> set[ir.Node]:
+def _heavy_layers(graph: ir.Graph, facts: ShapeInference) -> set[ir.Node]:
     layers = {node for node in graph.all_nodes() if node.op_type in HEAVY or is_integer_operator(node)}
     small = {node for node in layers if _transforms_points(node, facts)}
     # Layers 4 wide count if the model has no others. Matrices 2 or 3 wide are always geometry.
@@ -111,7 +111,7 @@ def _heavy_layers(graph: ir.Graph, facts: Inference) -> set[ir.Node]:
     return layers | (embeddings - _outside(graph, layers, starts=True, ends=True)[1])
 
 
-def _transforms_points(node: ir.Node, facts: Inference) -> bool:
+def _transforms_points(node: ir.Node, facts: ShapeInference) -> bool:
     """Whether the node is geometry: it multiplies by a matrix of at most 4x4, or multiplies points by points."""
 
     def is_short(size: object) -> bool:
@@ -177,7 +177,7 @@ def _data_of(node: ir.Node) -> Iterable[ir.Value]:
     return values_read_by(node)[: 1 if node.op_type in ("Clip", "PRelu", "Resize", "Upsample") else None]
 
 
-def _reads_exact(node: ir.Node, exact: set[ir.Value], facts: Inference, *, is_outside: bool) -> bool:
+def _reads_exact(node: ir.Node, exact: set[ir.Value], facts: ShapeInference, *, is_outside: bool) -> bool:
     """Whether an operand may need more precision than FP16 has. Between heavy layers, small constants do not."""
     if node.op_type == "Cast" and facts.site(node).fact(0).dtype in (*_WIDE_INTEGERS, ir.DataType.DOUBLE):
         return True
@@ -188,7 +188,7 @@ def _reads_exact(node: ir.Node, exact: set[ir.Value], facts: Inference, *, is_ou
     return not exact.isdisjoint(floats) or any(np.abs(each).max(initial=0) > _LARGEST_BIAS for each in constants)
 
 
-def _is_float(value: ir.Value | None, facts: Inference) -> bool:
+def _is_float(value: ir.Value | None, facts: ShapeInference) -> bool:
     return value is not None and facts[value].dtype in (0, ir.DataType.FLOAT)
 
 

@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from trtserve.graph.edit import constant_of, input_of
 from trtserve.graph.operators import COMPARISONS, MOVEMENT, READS_ONLY_SIZES, WEIGHTED
-from trtserve.graph.shape_inference.inference import Inference
+from trtserve.graph.shape_inference.inference import ShapeInference
 from trtserve.graph.walk import subgraphs_of
 from trtserve.precision.calibration.ranges import Histogram
 from trtserve.precision.fp16_regions import unsafe_by_position, unsafe_coordinates
@@ -39,7 +39,7 @@ class _Hazard:
     small: bool = False  # Underflow, not overflow.
 
 
-def unsafe_by_pattern(model: ir.Model, facts: Inference, *, has_fp32: bool) -> dict[str, str]:
+def unsafe_by_pattern(model: ir.Model, facts: ShapeInference, *, has_fp32: bool) -> dict[str, str]:
     """Return a reason for each node that must stay in FP32, judged from the graph alone.
 
     `has_fp32` is False for a DLA without GPU fallback. A node's position in the graph is then not a reason.
@@ -85,7 +85,9 @@ def unsafe_by_range(graph: ir.Graph, histograms: Mapping[str, Histogram]) -> dic
     return kept
 
 
-def _trace_hazards(graph: ir.Graph, facts: Inference, hazards: dict[ir.Value, _Hazard], kept: dict[str, str]) -> None:
+def _trace_hazards(
+    graph: ir.Graph, facts: ShapeInference, hazards: dict[ir.Value, _Hazard], kept: dict[str, str]
+) -> None:
     for node in graph:
         read = [hazards[value] for value in node.inputs if value in hazards]
         incoming = max(read, key=lambda hazard: hazard.certain, default=None)
@@ -109,7 +111,7 @@ def _trace_hazards(graph: ir.Graph, facts: Inference, hazards: dict[ir.Value, _H
             hazards.update({value: outgoing for value in node.outputs if facts[value].dtype in (0, ir.DataType.FLOAT)})
 
 
-def _hazard_of(node: ir.Node, facts: Inference) -> _Hazard | None:
+def _hazard_of(node: ir.Node, facts: ShapeInference) -> _Hazard | None:
     operator = node.op_type
     magnitudes = [_magnitude(value) for value in node.inputs]
     if operator == "ConstantOfShape" and "value" in node.attributes:
@@ -242,7 +244,7 @@ def _has_tiny_variance(node: ir.Node) -> bool:
     return variance is not None and variance.min(initial=1) + node.attributes.get_float("epsilon", 1e-5) < SMALLEST
 
 
-def _is_large_size(value: ir.Value, sizes: set[ir.Value], facts: Inference) -> bool:
+def _is_large_size(value: ir.Value, sizes: set[ir.Value], facts: ShapeInference) -> bool:
     cast = value.producer()
     if value not in sizes or cast is None or cast.op_type != "Cast" or cast.inputs[0] is None:
         return False
@@ -250,7 +252,7 @@ def _is_large_size(value: ir.Value, sizes: set[ir.Value], facts: Inference) -> b
     return known is None or not all(isinstance(size, int) and abs(size) <= 2048 for size in known.flat)
 
 
-def _terms(node: ir.Node, facts: Inference) -> float:
+def _terms(node: ir.Node, facts: ShapeInference) -> float:
     """Return how many values are summed into each output element, or infinity if that is unknown."""
     before, after = (facts[value].shape for value in (node.inputs[0], node.outputs[0]) if value is not None)
     if before is None or after is None or node.op_type == "CumSum":

@@ -4,10 +4,10 @@ from collections.abc import Collection
 
 import onnx_ir as ir
 
-from trtserve.graph.edit import constant_of, input_of, only_reader
+from trtserve.graph.edit import constant_of, input_of, only_consumer
 from trtserve.graph.operators import WEIGHTED
 from trtserve.graph.shape_inference.facts import operator_of
-from trtserve.graph.shape_inference.inference import Inference
+from trtserve.graph.shape_inference.inference import ShapeInference
 from trtserve.precision.layers import WeightedLayer
 
 _NEVER_NEGATIVE = ("Abs", "Exp", "HardSigmoid", "Relu", "Sigmoid", "Softmax", "Softplus")
@@ -27,7 +27,7 @@ def rectifier_limit(node: ir.Node) -> float | None:
 
 def rectifier_after(node: ir.Node) -> ir.Node | None:
     """Return the Relu or Clip that fuses into this Conv or Add, if there is one."""
-    reader = only_reader(node.outputs[0]) if operator_of(node) in ("Conv", "Add") else None
+    reader = only_consumer(node.outputs[0]) if operator_of(node) in ("Conv", "Add") else None
     return reader if reader is not None and rectifier_limit(reader) is not None else None
 
 
@@ -83,7 +83,7 @@ def with_followers(graph: ir.Graph, chosen: Collection[str], fixed: Collection[s
     return result
 
 
-def float_operands(node: ir.Node, facts: Inference) -> list[int]:
+def float_operands(node: ir.Node, facts: ShapeInference) -> list[int]:
     """Return the indices of the inputs that are quantized per tensor when the node is INT8."""
     if WeightedLayer.of(node) is not None:
         return [0]
@@ -95,7 +95,7 @@ def float_operands(node: ir.Node, facts: Inference) -> list[int]:
     ]
 
 
-def tensors_needing_ranges(graph: ir.Graph, int8: Collection[str], facts: Inference) -> list[ir.Value]:
+def tensors_needing_ranges(graph: ir.Graph, int8: Collection[str], facts: ShapeInference) -> list[ir.Value]:
     """Return every tensor that either lowering may quantize when all or some of the `int8` nodes are INT8."""
     tensors: dict[ir.Value | None, None] = {}
     for node in graph:

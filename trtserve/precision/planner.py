@@ -12,9 +12,9 @@ from trtserve.core.progress import BuildLog
 from trtserve.core.text import quoted
 from trtserve.data.dataset import Dataset
 from trtserve.graph.passes.prepare import PreparedGraph
-from trtserve.graph.shape_inference.inference import nested_facts
+from trtserve.graph.shape_inference.inference import infer_with_subgraphs
 from trtserve.precision import fp16_rules
-from trtserve.precision.accuracy.budget import LOWERING_NAMES, RUINOUS, Budget, large_errors
+from trtserve.precision.accuracy.budget import DEFAULT_BUDGET, LOWERING_NAMES, ErrorBudget, large_errors
 from trtserve.precision.accuracy.evaluator import AccuracyEvaluator
 from trtserve.precision.candidates import PrecisionCandidates, find_candidates
 from trtserve.precision.lowering.fp16 import fp16_slots
@@ -28,7 +28,7 @@ _OTHER_SHAPES = "the ranges and the error were measured before the shapes change
 
 
 @dataclass(frozen=True)
-class Planned:
+class PlannedGraph:
     graph: PreparedGraph  # The float graph whose nodes and tensors the plan names.
     plan: PrecisionPlan
     evidence: tuple[Evidence, ...] = ()
@@ -38,7 +38,7 @@ class Planned:
 
 def make_plan(
     prepared: PreparedGraph, config: BuilderConfig, info: EngineInfo, weight_limit: int, build_log: BuildLog
-) -> Planned:
+) -> PlannedGraph:
     data, evaluation = (
         None if each is None else Dataset(each, info, build_log) for each in (config.calib, config.eval)
     )
@@ -55,7 +55,7 @@ def make_plan(
         # If a held-out sample overflows FP16, calibrate on all the samples, which keeps its nodes in FP32.
         if config.fp16 and any(_may_have_overflowed(each, config) for each in planned.evidence):
             break
-        if split or planned.error_is_accepted or not any(map(RUINOUS.breaches, planned.evidence)):
+        if split or planned.error_is_accepted or not any(map(DEFAULT_BUDGET.violations, planned.evidence)):
             build_log.note(f"{len(held)} of {len(data)} requests were held out of calibration to measure the error")
             build_log.notes += trial.notes
             build_log.warnings += trial.warnings
@@ -63,10 +63,10 @@ def make_plan(
     return attempt(data, data.spread(_MAX_HELD_OUT), build_log, held_out=False)
 
 
-def budget_of(config: BuilderConfig) -> Budget:
+def budget_of(config: BuilderConfig) -> ErrorBudget:
     """Return the error budget. `min_agreement` alone also implies the relative error limit that `validate` applies."""
-    implied = None if config.min_agreement is None else RUINOUS.max_error
-    return Budget(implied if config.max_error is None else config.max_error, config.min_agreement)
+    implied = None if config.min_agreement is None else DEFAULT_BUDGET.max_error
+    return ErrorBudget(implied if config.max_error is None else config.max_error, config.min_agreement)
 
 
 def _plan_and_measure(
@@ -78,7 +78,7 @@ def _plan_and_measure(
     build_log: BuildLog,
     *,
     held_out: bool,
-) -> Planned:
+) -> PlannedGraph:
     candidates = find_candidates(prepared, config, calibration, weight_limit, build_log)
     plan = candidates.plan(candidates.free[FP16], candidates.free[INT8])
     evidence: list[Evidence] = []
@@ -90,12 +90,12 @@ def _plan_and_measure(
         else:
             evidence = list(evaluator.evidence(plan))
             _warn_of_large_errors(evidence, plan, evaluator, build_log)
-            accepted = any(map(RUINOUS.breaches, evidence)) and _pins_give_wrong_answers(candidates, evaluator)
+            accepted = any(map(DEFAULT_BUDGET.violations, evidence)) and _pins_give_wrong_answers(candidates, evaluator)
     _add_notes(prepared, plan, config, calibration, build_log, measured=bool(evidence))
     for note in candidates.graph.notes:
         build_log.note(note)
     evidence.sort(key=lambda each: each.lowering)
-    return Planned(candidates.graph, plan, tuple(evidence), evaluation, accepted)
+    return PlannedGraph(candidates.graph, plan, tuple(evidence), evaluation, accepted)
 
 
 def _may_have_overflowed(evidence: Evidence, config: BuilderConfig) -> bool:
@@ -106,7 +106,7 @@ def _pins_give_wrong_answers(candidates: PrecisionCandidates, evaluator: Accurac
     """Whether the pinned nodes alone give wrong answers. Only then does a pin count as accepting the error."""
     if all(candidates.base.types[name] == FP32 for name in candidates.base.pinned):
         return False
-    return any(map(RUINOUS.breaches, evaluator.evidence(candidates.plan((), ()), "With pins only, checking")))
+    return any(map(DEFAULT_BUDGET.violations, evaluator.evidence(candidates.plan((), ()), "With pins only, checking")))
 
 
 def _overlap(calibration: Dataset | None, evaluation: Dataset | None, build_log: BuildLog) -> bool:
@@ -118,11 +118,13 @@ def _overlap(calibration: Dataset | None, evaluation: Dataset | None, build_log:
     return bool(shared)
 
 
-def without_unsafe_fp16(planned: Planned, config: BuilderConfig, *, reshaped: bool) -> Planned:
+def without_unsafe_fp16(planned: PlannedGraph, config: BuilderConfig, *, reshaped: bool) -> PlannedGraph:
     """Move a stored plan's unsafe FP16 nodes to FP32: new shapes may overflow, and newer rules may find more."""
     plan, model = planned.plan, planned.graph.model
     free = [name for name in plan.nodes_in(FP16) if name not in plan.pinned]
-    hazards = fp16_rules.unsafe_by_pattern(model, nested_facts(model), has_fp32=has_fp32(config)) if free else {}
+    hazards = (
+        fp16_rules.unsafe_by_pattern(model, infer_with_subgraphs(model), has_fp32=has_fp32(config)) if free else {}
+    )
     unsafe = {name: hazards[name] for name in free if name in hazards}
     notes = [f"{quoted(unsafe, 5)} went from FP16 back to FP32: `trtserve inspect` says why"] if unsafe else []
     notes += [_OTHER_SHAPES] if reshaped and planned.evidence and _OTHER_SHAPES not in plan.notes else []
@@ -133,10 +135,10 @@ def without_unsafe_fp16(planned: Planned, config: BuilderConfig, *, reshaped: bo
     return replace(planned, plan=replace(plan, types=types, reasons=plan.reasons | unsafe, notes=(*plan.notes, *notes)))
 
 
-def with_fp16_for_dla(planned: Planned, config: BuilderConfig) -> Planned:
+def with_fp16_for_dla(planned: PlannedGraph, config: BuilderConfig) -> PlannedGraph:
     """Adapt a stored plan to a DLA: make its FP32 nodes FP16, unless a pin, a budget or an FP16 rule forbids it."""
     plan, model = planned.plan, planned.graph.model
-    facts = nested_facts(model)
+    facts = infer_with_subgraphs(model)
     taken = {*plan.types, *plan.reasons, *(node.name for node in unrunnable_nodes(model.graph))}
     free = [node.name or "" for node in model.graph.all_nodes() if node.name not in taken and fp16_slots(node, facts)]
     hazards = fp16_rules.unsafe_by_pattern(model, facts, has_fp32=has_fp32(config))

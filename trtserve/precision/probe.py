@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import onnx_ir as ir
 
 from trtserve.backends.cpu.library import load_onnxruntime
-from trtserve.backends.cpu.operators import lacking_nodes
+from trtserve.backends.cpu.operators import unsupported_nodes
 from trtserve.core.errors import ExecutionError, ModelError
 from trtserve.core.tensors import Array
 from trtserve.data.dataset import Request
@@ -15,7 +15,7 @@ from trtserve.graph.walk import values_read_by
 
 def unrunnable_nodes(graph: ir.Graph) -> set[ir.Node]:
     """Return the nodes that ONNX Runtime cannot run, such as TensorRT plugins, and all nodes downstream of them."""
-    nodes = set(lacking_nodes(graph))
+    nodes = set(unsupported_nodes(graph))
     for node in graph if nodes else ():
         if any(value.producer() in nodes for value in values_read_by(node)):
             nodes.add(node)
@@ -30,7 +30,7 @@ def measurable_outputs(graph: ir.Graph) -> list[ir.Value]:
     return [value for value in dict.fromkeys([*graph.outputs, *computed]) if value.producer() not in unrunnable]
 
 
-class Probe:
+class TensorProbe:
     """A session that returns the `wanted` tensors. `names` lists those that exist and can be computed.
 
     With `exact`, Q/DQ nodes are not fused into integer kernels, so the arithmetic is exactly the graph's.

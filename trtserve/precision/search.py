@@ -8,7 +8,7 @@ from trtserve.core.evidence import Evidence
 from trtserve.core.progress import BuildLog
 from trtserve.core.text import listed
 from trtserve.data.dataset import Dataset
-from trtserve.precision.accuracy.budget import LOWERING_NAMES, Budget
+from trtserve.precision.accuracy.budget import LOWERING_NAMES, ErrorBudget
 from trtserve.precision.accuracy.evaluator import AccuracyEvaluator
 from trtserve.precision.candidates import PrecisionCandidates
 from trtserve.precision.plan import FP16, INT8, PrecisionPlan
@@ -20,7 +20,7 @@ Nodes = tuple[str, ...]
 
 def meet_budget(
     candidates: PrecisionCandidates,
-    budget: Budget,
+    budget: ErrorBudget,
     evaluator: AccuracyEvaluator,
     ranking_data: Dataset,
     build_log: BuildLog,
@@ -61,7 +61,7 @@ def meet_budget(
         return plan, trial(fp16, int8)
     found = list(evaluator.evidence(plan))
     for evidence in found:
-        if budget.breaches(evidence):
+        if budget.violations(evidence):
             raise _budget_error(plan, evidence, budget)
     build_log.note("the error budget is met by less than one standard error: validate on more samples")
     return plan, found
@@ -97,10 +97,10 @@ def _longest_passing_tail(ranked: Sequence[str], holds: Callable[[Nodes], bool],
     return tuple(ranked[passing:])
 
 
-def _budget_error(plan: PrecisionPlan, evidence: Evidence, budget: Budget) -> BudgetError:
+def _budget_error(plan: PrecisionPlan, evidence: Evidence, budget: ErrorBudget) -> BudgetError:
     left = " and ".join(f"{len(plan.nodes_in(each))} {each}" for each in (INT8, FP16) if plan.nodes_in(each)) or "no"
     return BudgetError(
         f"the error budget cannot be met, so nothing was written. Relax it, or use a higher precision. With only "
         f"{left} node(s) left, on {evidence.samples} sample(s), in {LOWERING_NAMES[evidence.lowering]}:"
-        f"{listed(budget.breaches(evidence))}"
+        f"{listed(budget.violations(evidence))}"
     )

@@ -1,7 +1,7 @@
 """Numbers, shapes and accuracy measurements as text, for both the terminal and the HTML reports."""
 
 from trtserve.core.evidence import Evidence, Measurement
-from trtserve.core.shapes import OPEN, Shape
+from trtserve.core.shapes import DYNAMIC, Shape
 
 LOWERING_NAMES = {
     "cpu": "the CPU engine",
@@ -20,7 +20,7 @@ def format_count(number: int | None) -> str:
 
 
 def describe_shape(shape: Shape | None) -> str:
-    return "unknown" if shape is None else "x".join("?" if size == OPEN else str(size) for size in shape) or "scalar"
+    return "unknown" if shape is None else "x".join("?" if size == DYNAMIC else str(size) for size in shape) or "scalar"
 
 
 def describe_error(measured: Measurement) -> str:

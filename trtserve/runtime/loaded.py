@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from trtserve.backends.base import Executable, LoadOptions
-from trtserve.backends.selection import ON_GPU, backend_for
+from trtserve.backends.selection import GPU_BACKENDS, backend_for
 from trtserve.core.errors import (
     DeviceLostError,
     ExecutionError,
@@ -76,8 +76,10 @@ class LoadedEngine:
             return self._executable
         started, file, origin = time.perf_counter(), self.file, self.origin
         try:
-            if file.info.bare_plan and file.info.backend in ON_GPU and not file.info.outputs:
-                executable, info = ON_GPU[file.info.backend].load_bare(file.payload, file.info, self.options, origin)
+            if file.info.bare_plan and file.info.backend in GPU_BACKENDS and not file.info.outputs:
+                executable, info = GPU_BACKENDS[file.info.backend].load_bare(
+                    file.payload, file.info, self.options, origin
+                )
                 self.file = replace(file, info=info)
             else:
                 executable = backend_for(file.info, origin).load(file.payload, file.info, self.options, origin)
@@ -137,8 +139,8 @@ class LoadedContext:
         self.execute(arrays)
         warm_ms = self._mean_ms(arrays, 1)
         runs = runs or max(3, min(_DEFAULT_PROFILE_RUNS, int(_DEFAULT_PROFILE_SECONDS * 1000 / warm_ms)))
-        stopwatch = self.runner.stopwatch
-        phases = [stopwatch.timed_run(arrays)[1:] for _ in range(runs)] if stopwatch else []
+        gpu_timer = self.runner.gpu_timer
+        phases = [gpu_timer.timed_run(arrays)[1:] for _ in range(runs)] if gpu_timer else []
         h2d_ms, compute_ms, d2h_ms = [sum(each) / runs for each in zip(*phases, strict=True)] or [None] * 3
         return Profile(
             h2d_ms=h2d_ms,

@@ -1,144 +1,347 @@
-"""One run of a server on this machine, from binding its ports to shutdown."""
+"""The public `Server`. It imports nothing heavy, so that a build worker can start before the server's own imports."""
 
 import logging
-import time
-from dataclasses import replace
-from typing import TYPE_CHECKING
+import os
+import threading
+from collections.abc import Iterable, Mapping, Sequence
+from concurrent import futures
+from contextlib import AbstractContextManager, ExitStack
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
-from trtserve.core.errors import DeviceLostError, ModelError
+from trtserve.core.errors import InputError, ServerError
+from trtserve.core.files import StrPath
+from trtserve.core.gpu_options import parse_devices, plugin_paths
 from trtserve.core.option_names import option
-from trtserve.core.text import listed
-from trtserve.server.allocator import tune_for_serving
-from trtserve.server.control.model_manager import SLOW_METHODS, ModelManager
-from trtserve.server.control.proxy import DirectProxy, ThreadedProxy
-from trtserve.server.control.watcher import Watcher
-from trtserve.server.models.registry import ModelRegistry
-from trtserve.server.options import ServerOptions
-from trtserve.server.process import ServerProcess
-from trtserve.server.repository.build_worker import BuildWorker
-from trtserve.server.repository.layout import ModelSources
-from trtserve.server.transport.ports import (
-    GRPC,
-    HTTP,
-    METRICS,
-    Address,
-    Sockets,
-    bind_all,
-    bound_addresses,
-    close_all,
-    is_loopback,
-)
-from trtserve.server.transport.tls import load_tls
+from trtserve.protocol.auth import checked_token, read_token
+from trtserve.server.options import LARGEST_REQUEST_BYTES, ServerOptions, checked_size
+from trtserve.server.ray.options import cluster_options
+from trtserve.server.repository.build_worker import BuildWorker, open_build_worker
+from trtserve.server.repository.layout import InMemoryEngine, Source, named_source
+from trtserve.server.transport.origins import checked_host, checked_origin
+from trtserve.server.transport.ports import GRPC, HTTP, METRICS, Address
 
 if TYPE_CHECKING:
-    from trtserve.server.workers.supervisor import Supervisor
+    from trtserve.core.infer_result import InferResult
+    from trtserve.runtime.engine import Engine
+    from trtserve.server.api.in_process import InProcessCall
+    from trtserve.server.local_server import LocalServer
+    from trtserve.server.signals import ServerInstance
 
 log = logging.getLogger("trtserve")
-_LAST_LOAD_SECONDS = 0.5
 
 
-class LocalServer:
-    """A `ServerInstance` whose models run in this process, or in its workers."""
+class Server:
+    """The server of `trtserve serve`, inside your own program. It is thread-safe.
+
+    `infer` and `infer_async` batch requests from any number of threads and tasks. The server listens only on the
+    ports that are given, installs no signal handler, and logs to the logger "trtserve". A stopped server can be
+    started again.
+
+    Example:
+        with trtserve.Server(["model.engine"]) as server:
+            outputs = server.infer("model", {"input": x})
+
+        with trtserve.Server({"classifier": trtserve.Engine.load("model.engine")}, grpc_port=0) as server:
+            print(server.grpc_port)
+
+    Args:
+        models: Engines, engine files, ONNX files, folders of them and Triton model repositories. Each model is served
+            under its file's stem or its folder's name. Pass a dict to choose the names.
+        grpc_port, http_port, metrics_port: The ports to listen on. 0 picks a free port.
+        token: The bearer token that clients must send. The default comes from `token_file` or TRTSERVE_TOKEN.
+
+    The other keywords are the options of `trtserve serve`, with underscores. Sizes are bytes, or text such as "1GiB".
+    """
 
     def __init__(
         self,
-        paths: ModelSources,
-        options: ServerOptions,
-        addresses: dict[str, Address],
-        build_worker: BuildWorker | None = None,
+        models: "StrPath | Engine | Iterable[StrPath | Engine] | Mapping[str, StrPath | Engine]",
+        *,
+        host: str = "127.0.0.1",
+        grpc_port: int | None = None,
+        http_port: int | None = None,
+        metrics_port: int | None = None,
+        metrics_host: str | None = None,
+        transport: str = ServerOptions.transport,
+        workers: int = 1,
+        ray: str | None = None,
+        replicas: int | str | None = None,
+        gpus_per_replica: float | None = None,
+        target_load: float | None = None,
+        scale_down_after: float | None = None,
+        tls_cert: StrPath | None = None,
+        tls_key: StrPath | None = None,
+        tls_client_ca: StrPath | None = None,
+        token: str | None = None,
+        token_file: StrPath | None = None,
+        model_control: bool | None = None,
+        allow_host: str | Iterable[str] | None = None,
+        allow_origin: str | Iterable[str] | None = None,
+        allow_shared_memory: bool = False,
+        watch: bool = False,
+        load_model: str | Iterable[str] | None = None,
+        start_empty: bool = False,
+        strict_readiness: bool = True,
+        cache: bool = True,
+        rebuild: bool = False,
+        contexts: int | None = None,
+        threads: int | None = None,
+        devices: int | str | Iterable[int] | None = None,
+        plugins: StrPath | Iterable[StrPath] | None = None,
+        allow_host_code: bool = False,
+        cuda_graphs: bool = True,
+        batching: bool | str = True,
+        max_batch: int | None = None,
+        max_request_size: int | str = ServerOptions.max_request_bytes,
+        max_pixels: int = ServerOptions.max_pixels,
+        max_queue: int = ServerOptions.max_queue_requests,
+        max_queue_size: int | str = ServerOptions.max_queue_bytes,
+        sample_layers: float = 0,
+        log_format: str = ServerOptions.log_format,
+        log_level: str = ServerOptions.log_level,
+        exit_timeout: float = ServerOptions.exit_timeout,
+        exit_on_gpu_fault: bool = False,
     ) -> None:
-        is_private = not addresses or is_loopback(options.host) or bool(options.token or options.tls_client_ca)
-        self._options = options = replace(
-            options, model_control=is_private if options.model_control is None else options.model_control
+        if start_empty and load_model:
+            raise InputError(
+                f"{option('start_empty', True)} and {option('load_model')} contradict each other: give one"
+            )
+        if batching not in (True, False, "auto", "on", "off"):
+            raise InputError(f"{option('batching')} is {batching!r}, expected True, False, 'auto', 'on' or 'off'")
+        if token is not None and token_file is not None:
+            raise InputError(f"give either {option('token')} or {option('token_file')}, not both")
+        self._options = ServerOptions(
+            host=host,
+            metrics_host=metrics_host,
+            transport=transport,
+            workers=workers,
+            tls_cert=_path(tls_cert),
+            tls_key=_path(tls_key),
+            tls_client_ca=_path(tls_client_ca),
+            token=read_token(_path(token_file)) if token is None else checked_token(token, option("token")),
+            model_control=model_control,
+            allowed_hosts=tuple(map(checked_host, _strings(allow_host))),
+            allowed_origins=tuple(map(checked_origin, _strings(allow_origin))),
+            shared_memory=allow_shared_memory,
+            watch=watch,
+            start_with=() if start_empty else _strings(load_model) or None,
+            strict_readiness=strict_readiness,
+            cache=cache,
+            rebuild=rebuild,
+            contexts=contexts,
+            threads=threads,
+            devices=parse_devices(devices),
+            plugins=plugin_paths(plugins),
+            allow_host_code=allow_host_code,
+            cuda_graphs=cuda_graphs,
+            batching=batching not in (False, "off"),
+            rows_are_independent=batching == "on",
+            max_batch=max_batch,
+            max_request_bytes=checked_size("max_request_size", max_request_size, 1, LARGEST_REQUEST_BYTES),
+            max_pixels=max_pixels,
+            max_queue_requests=max_queue,
+            max_queue_bytes=checked_size("max_queue_size", max_queue_size),
+            sample_layers=sample_layers,
+            log_format=log_format,
+            log_level=log_level,
+            exit_timeout=exit_timeout,
+            exit_on_gpu_fault=exit_on_gpu_fault,
         )
-        self.manager = ModelManager(paths, options)
-        self._proxy = ThreadedProxy(self.manager, SLOW_METHODS)
-        self._watcher = Watcher(paths, self.manager) if options.watch else None
-        sockets = bind_all(addresses)
-        self.addresses = bound_addresses(addresses, sockets)
-        self.address, self.cut_off_calls = self.addresses.get(GRPC), False
-        try:
-            self._processes = self._make_processes(sockets, build_worker)
-        except BaseException:
-            close_all(sockets)
-            raise
-        warn_of_exposure(options, addresses)
+        self._cluster = cluster_options(ray, replicas, gpus_per_replica, target_load, scale_down_after)
+        ports = {GRPC: (host, grpc_port), HTTP: (host, http_port), METRICS: (metrics_host or host, metrics_port)}
+        self._addresses = {
+            name: Address.checked(name, at, port) for name, (at, port) in ports.items() if port is not None
+        }
+        self._sources = _sources(models)
+        if ray is not None or workers > 1:
+            self._check_for_other_processes(option("workers") if ray is None else option("ray"))
+        self._running: ServerInstance | None = None
+        self._cleanup, self._lifecycle = ExitStack(), threading.Lock()
 
-    @property
-    def registry(self) -> ModelRegistry | None:
-        """The loaded models, or None if they are in the workers' processes."""
-        return self._processes.model_host.registry if isinstance(self._processes, ServerProcess) else None
+    def start(self) -> None:
+        """Open the ports and load the models. It returns when they are ready, and raises if none can be loaded."""
+        with self._lifecycle, ExitStack() as cleanup:
+            if self._running is not None:
+                raise InputError("the server is already running: stop it before you start it again")
+            instance = self._new_instance(cleanup.enter_context(self._build_worker()))
+            cleanup.enter_context(instance)
+            instance.load()
+            self._running, self._cleanup = instance, cleanup.pop_all()
 
-    def __enter__(self) -> "LocalServer":
-        self._proxy.start()
-        if isinstance(self._processes, ServerProcess):
-            self.manager.admit(DirectProxy(self._processes.model_host))
-        self._processes.start()
+    def stop(self) -> None:
+        """Shut down gracefully: answer the accepted requests, for up to `exit_timeout` seconds, and free the models."""
+        with self._lifecycle:
+            running, self._running = self._running, None
+            self._cleanup.close()
+        if running is not None and running.cut_off_calls:
+            log.warning("the server stopped with requests that outlasted %s", option("exit_timeout"))
+
+    def serve_forever(self) -> None:
+        """Run as `trtserve serve` does, until SIGINT or SIGTERM. Call it on the main thread, instead of `start`.
+
+        It is for a process that does nothing else: it handles those signals, logs to standard error, tunes the
+        garbage collector, and ends the process if requests outlast `exit_timeout`.
+        """
+        with self._build_worker() as build_worker:
+            from trtserve.server.signals import serve_until_signal
+
+            serve_until_signal(lambda: self._new_instance(build_worker), self._options)
+
+    def __enter__(self) -> "Server":
+        self.start()
         return self
 
     def __exit__(self, *exception: object) -> None:
-        deadline = time.monotonic() + self._options.exit_timeout
-        if self._watcher is not None:
-            self._watcher.stop()
-        self.manager.close(0)
-        answered = self._processes.stop(self._options.exit_timeout)
-        self.cut_off_calls = not (self.manager.close(max(deadline, time.monotonic() + _LAST_LOAD_SECONDS)) and answered)
-        self._proxy.close()
+        self.stop()
 
-    def load(self) -> None:
-        """A model that fails to load is logged. It raises only if every model fails."""
-        self.manager.load_first_models()
-        failures = dict(self.manager.failures)
-        if failures and not self.manager.plans:
-            reasons = list(failures.values())
-            raise ModelError(reasons[0] if len(reasons) == 1 else f"no model could be loaded:{listed(reasons)}")
-        for name, reason in failures.items():
-            log.error("%r failed to load: %s", name, reason, extra={"model": name})
-        if self._watcher is not None:
-            self._watcher.start()
-        announce(self.addresses, self._options)
-        serving = "serving" if self.address is None else f"serving gRPC on {self.address}"
-        if not (failures and self._options.strict_readiness):
-            log.info("ready: %s", serving)
-        else:
-            relax = option("strict_readiness", False)
-            log.warning("%s, but not ready while a model has failed; %s relaxes that", serving, relax)
+    @property
+    def grpc_port(self) -> int | None:
+        """The port that gRPC is served on, or None if there is none or the server is not running."""
+        return self._port(GRPC)
 
-    def tune_process(self) -> None:
-        tune_for_serving() if isinstance(self._processes, ServerProcess) else self._processes.settle()
+    @property
+    def http_port(self) -> int | None:
+        """The port that HTTP is served on, or None."""
+        return self._port(HTTP)
 
-    def check_live(self) -> None:
-        fault = None if self.registry is None else self.registry.device_fault  # The supervisor replaces a worker.
-        if fault is not None and self._options.exit_on_gpu_fault:
-            raise DeviceLostError(fault)
+    @property
+    def metrics_port(self) -> int | None:
+        """The port that Prometheus metrics are served on, or None."""
+        return self._port(METRICS)
 
-    def _make_processes(self, sockets: Sockets, build_worker: BuildWorker | None) -> "ServerProcess | Supervisor":
-        if self._options.workers == 1:
-            return ServerProcess(self._options, self._proxy, self._options.host, sockets, build_worker)
-        from trtserve.server.workers.supervisor import Supervisor
+    def infer(
+        self,
+        model: str,
+        inputs: Mapping[str, Any],
+        *,
+        outputs: Sequence[str] | None = None,
+        version: int | str | None = None,
+        priority: int = 0,
+        layer_times: bool = False,
+        timeout: float | None = None,
+    ) -> "InferResult":
+        """Run one request, batched with those of other threads and clients. The keywords are those of `Client.infer`.
 
-        load_tls(self._options)  # A bad file is then reported once, and not by each worker.
-        return Supervisor(self._options, self.manager, self._proxy, self._options.host, sockets)
+        The inputs are not copied, so do not change them until the call returns.
+        """
+        call = self._submit(model, inputs, outputs, version, priority, layer_times)
+        try:
+            return call.future.result(timeout)
+        except futures.TimeoutError:
+            raise _deadline_exceeded(timeout) from None
+        finally:
+            call.cancel()
+
+    async def infer_async(
+        self,
+        model: str,
+        inputs: Mapping[str, Any],
+        *,
+        outputs: Sequence[str] | None = None,
+        version: int | str | None = None,
+        priority: int = 0,
+        layer_times: bool = False,
+        timeout: float | None = None,
+    ) -> "InferResult":
+        """As `infer`, for asyncio. Cancelling the task cancels a request that has not started to run."""
+        import asyncio
+
+        call = self._submit(model, inputs, outputs, version, priority, layer_times)
+        try:
+            return await asyncio.wait_for(asyncio.wrap_future(call.future), timeout)
+        except asyncio.TimeoutError:
+            raise _deadline_exceeded(timeout) from None
+        finally:
+            call.cancel()
+
+    def load_model(self, name: str) -> None:
+        """Load one of the server's models, or reload it if its files have changed. No request is lost meanwhile."""
+        self._local_server("load_model").manager.load(name)
+
+    def unload_model(self, name: str) -> None:
+        """Unload a model, once its accepted requests are answered."""
+        self._local_server("unload_model").manager.unload(name)
+
+    def _submit(
+        self,
+        model: str,
+        inputs: Mapping[str, Any],
+        outputs: Sequence[str] | None,
+        version: int | str | None,
+        priority: int,
+        layer_times: bool,
+    ) -> "InProcessCall":
+        from trtserve.server.api.in_process import InProcessCall, submit
+        from trtserve.server.models.base import RequestParameters
+
+        if (registry := self._local_server("infer").registry) is None:
+            raise InputError(f"with {option('workers')} the models run in other processes: call them with a Client")
+        call, parameters = InProcessCall(), RequestParameters(priority, 0, layer_times)
+        submit(registry, call, model, "" if version is None else str(version), inputs, outputs, parameters)
+        return call
+
+    def _local_server(self, method: str) -> "LocalServer":
+        from trtserve.server.local_server import LocalServer
+
+        if (running := self._running) is None:
+            raise ServerError("UNAVAILABLE", "the server is not running: call start(), or use it in a `with` block")
+        if not isinstance(running, LocalServer):
+            raise InputError(f"Server.{method} does not work on Ray, where the models run in other processes")
+        return running
+
+    def _port(self, name: str) -> int | None:
+        address = None if (running := self._running) is None else running.addresses.get(name)
+        return None if address is None else int(address.rpartition(":")[2])
+
+    def _check_for_other_processes(self, cause: str) -> None:
+        if GRPC not in self._addresses:
+            raise InputError(
+                f"{cause} runs the models in other processes, which need a port: give {option('grpc_port')}"
+            )
+        if any(isinstance(source, Source) and source.engine for source in self._sources):
+            raise InputError(f"{cause} runs the models in other processes: save each Engine, and pass its path")
+
+    def _build_worker(self) -> AbstractContextManager[BuildWorker | None]:
+        builds_here = self._cluster is None and self._options.workers == 1 and self._options.start_with != ()
+        return open_build_worker([each for each in self._sources if isinstance(each, Path)] if builds_here else ())
+
+    def _new_instance(self, build_worker: BuildWorker | None) -> "ServerInstance":
+        if self._cluster is not None:
+            from trtserve.server.ray.server import ClusterServer
+
+            return ClusterServer(self._sources, self._options, self._addresses, self._cluster)
+        from trtserve.server.local_server import LocalServer
+
+        return LocalServer(self._sources, self._options, self._addresses, build_worker)
 
 
-def announce(addresses: dict[str, str], options: ServerOptions) -> None:
-    if HTTP in addresses:
-        log.info("HTTP is at %s://%s/v2", "https" if options.tls_cert else "http", addresses[HTTP])
-    if METRICS in addresses:
-        log.info("metrics are at http://%s/metrics", addresses[METRICS])
+def _sources(models: Any) -> list[Path | Source]:
+    if isinstance(models, Mapping):
+        return [_source(model, name) for name, model in models.items()]
+    is_one = isinstance(models, str | bytes | os.PathLike) or not isinstance(models, Iterable)
+    return [_source(model, None) for model in ([models] if is_one else models)]
 
 
-def warn_of_exposure(options: ServerOptions, addresses: dict[str, Address]) -> None:
-    is_authenticated = options.token or options.tls_client_ca
-    if addresses.keys() - {METRICS} and not is_loopback(options.host):
-        if not is_authenticated:
-            powers = ["run the models"] + ["load and unload them"] * bool(options.model_control)
-            powers += ["read and write this user's shared memory"] * options.shared_memory
-            remedy = f"give {option('token_file')} or {option('tls_client_ca')}, or keep it behind a proxy"
-            log.warning("anyone who can reach %s can %s: %s", options.host, " and ".join(powers), remedy)
-        elif not options.tls_cert:
-            remedy = f"give {option('tls_cert')} and {option('tls_key')}"
-            log.warning("the token and the tensors cross the network unencrypted: %s", remedy)
-    if METRICS in addresses and not is_loopback(addresses[METRICS].host) and is_authenticated:
-        remedy = option("metrics_host", "127.0.0.1")
-        log.warning("the metrics, with the names of the models, are open to all: %s hides them", remedy)
+def _source(model: Any, name: str | None) -> Path | Source:
+    if isinstance(model, str | os.PathLike):
+        return Path(model) if name is None else named_source(name, Path(model))
+    from trtserve.runtime.engine import Engine, loaded_engine
+
+    if not isinstance(model, Engine):
+        raise InputError(f"a model to serve is a path or an Engine, not {type(model).__name__}")
+    loaded = loaded_engine(model)
+    path = Path(loaded.origin)
+    return named_source(path.stem if name is None else name, path, InMemoryEngine(loaded.file, loaded.options))
+
+
+def _path(path: StrPath | None) -> Path | None:
+    return None if path is None else Path(path)
+
+
+def _strings(given: str | Iterable[str] | None) -> tuple[str, ...]:
+    return (given,) if isinstance(given, str) else tuple(given or ())
+
+
+def _deadline_exceeded(timeout: float | None) -> ServerError:
+    return ServerError("DEADLINE_EXCEEDED", f"there was no reply in {timeout} seconds: raise {option('timeout')}")

@@ -12,10 +12,10 @@ from trtserve.core import dtypes
 from trtserve.core.config import PRECISIONS, BuilderConfig
 from trtserve.core.errors import InputError
 from trtserve.core.gpu_options import DLA_POOLS
-from trtserve.core.shapes import OPEN, Shape, format_shape
+from trtserve.core.shapes import DYNAMIC, Shape, format_shape
 from trtserve.core.text import quoted
 from trtserve.graph.network import Network, Tensor, model_of
-from trtserve.graph.passes.retype_io import retype_edges
+from trtserve.graph.passes.retype_io import retype_io
 from trtserve.trtexec.flags import Flags
 from trtserve.trtexec.log import Log
 from trtserve.trtexec.names import holds_values, matching, pairs, shapes_by_input
@@ -86,13 +86,13 @@ def _shapes(inputs: Sequence[Tensor], flags: Flags, log: Log) -> dict[str, Any]:
                 values.append(f"'{name}':{'..'.join(map(format_shape, given))}")
             else:
                 bounds[name] = given
-        elif declared is not None and OPEN in declared:
+        elif declared is not None and DYNAMIC in declared:
             ones = tuple(map(abs, declared))
             bounds[name] = (ones,) * 3
-            if declared[0] == OPEN and (batch or most):
+            if declared[0] == DYNAMIC and (batch or most):
                 is_batched, rows = True, (1 if most else batch, batch or most, most or batch)
                 bounds[name] = tuple((size or 1, *ones[1:]) for size in rows)
-            if OPEN in declared[bool(batch or most) :]:
+            if DYNAMIC in declared[bool(batch or most) :]:
                 log.warn(f"No shapes were given for the dynamic input {name}, so it is {format_shape(bounds[name][1])}")
     if not is_batched:  # Whether --batch applies to a run is told by the run.
         idle = ["batch", "maxBatch"] if "skipInference" in flags else ["maxBatch"]
@@ -193,5 +193,5 @@ def _apply_io_formats(network: Network, flags: Flags, log: Log) -> None:
                 wanted[tensor.name] = dtypes.BY_NAME[_IO_TYPES[kind]]
     if wanted:
         facts = network._facts()
-        retype_edges(network._model, facts, wanted)
+        retype_io(network._model, facts, wanted)
         network._adopt(network._model, None, network._notes)

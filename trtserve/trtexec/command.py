@@ -8,8 +8,8 @@ from functools import cache
 from pathlib import Path
 
 from trtserve.backends.base import Backend, LoadOptions
-from trtserve.backends.selection import availability, choose
-from trtserve.backends.tensorrt.payload import PLAN, read_settings
+from trtserve.backends.selection import availability, choose_backend
+from trtserve.backends.tensorrt.payload import PLAN, read_metadata
 from trtserve.bench.drivers import LocalDriver
 from trtserve.core.config import BuilderConfig
 from trtserve.core.errors import InputError, NoInt8Error, TrtserveError, UnavailableError
@@ -109,7 +109,9 @@ def _backend(flags: Flags) -> tuple[Backend, str | None]:
     """It is settled first, so that a model which TensorRT refuses is never built for the CPU in its place."""
     device, core = (flags.whole(name, 0, 1023) for name in ("device", "useDLACore"))
     plugins = flags.every("plugins")
-    return choose(BuilderConfig(backend=flags.text("backend", "auto"), device=device, dla_core=core, plugins=plugins))
+    return choose_backend(
+        BuilderConfig(backend=flags.text("backend", "auto"), device=device, dla_core=core, plugins=plugins)
+    )
 
 
 def _build(flags: Flags, options: LoadOptions, log: Log) -> LoadedEngine:
@@ -165,7 +167,7 @@ def _save(engine: LoadedEngine, path: Path, log: Log) -> None:
         return
     with atomic_write(path) as file:
         file.write(payload[PLAN].read())
-    log.warn(*plan_differences(read_settings(payload, str(path))))
+    log.warn(*plan_differences(read_metadata(payload, str(path))))
 
 
 def _report_layers(

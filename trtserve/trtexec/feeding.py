@@ -10,7 +10,7 @@ from trtserve.core.errors import InputError
 from trtserve.core.files import open_to_read
 from trtserve.core.info import EngineInfo
 from trtserve.core.progress import BuildLog
-from trtserve.core.shapes import OPEN, Shape, format_shape
+from trtserve.core.shapes import DYNAMIC, Shape, format_shape
 from trtserve.core.tensors import Array, Arrays
 from trtserve.protocol.codec import from_raw
 from trtserve.trtexec.flags import Flags
@@ -59,7 +59,7 @@ def _shapes(info: EngineInfo, given: dict[str, Shape], flags: Flags, log: Log) -
         if (limits := info.shape_ranges.get(spec.name)) is None:
             raise InputError(f"input {spec.name!r} has no known rank: give --shapes")
         least = tuple(low if low == high else max(low, 1) for low, high in zip(limits.min, limits.max, strict=True))
-        shapes[spec.name] = limits.opt if "onnx" in flags and OPEN not in limits.opt else least
+        shapes[spec.name] = limits.opt if "onnx" in flags and DYNAMIC not in limits.opt else least
         if batch and least and limits.min[0] != limits.max[0]:
             shapes[spec.name] = batch, *shapes[spec.name][1:]
         elif "onnx" not in flags and limits.min != limits.max:

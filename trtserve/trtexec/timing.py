@@ -8,7 +8,7 @@ import numpy as np
 
 from trtserve.bench.drivers import MAX_STREAMS, LocalDriver
 from trtserve.bench.local import LocalLoop, Query
-from trtserve.bench.results import MAX_QUERIES, Recording, Span
+from trtserve.bench.results import MAX_QUERIES, Recording, RoundLength
 from trtserve.bench.statistics import percentile
 from trtserve.core.tensors import Array, Arrays
 from trtserve.runtime.loaded import LoadedContext
@@ -27,7 +27,7 @@ class Method:
     """Made first, so that a faulty flag is refused before the build."""
 
     def __init__(self, flags: Flags) -> None:
-        self._span = Span(
+        self._span = RoundLength(
             warm_up_seconds=flags.number("warmUp", 200, 0, 3_600_000) / 1000,
             seconds=flags.number("duration", 3, 0, 86_400),
             min_queries=max(1, round(flags.number("iterations", 10, 0, MAX_QUERIES))),
@@ -44,9 +44,9 @@ class Method:
 
     def _query(self, context: LoadedContext, inputs: Arrays) -> Query:
         context.run(inputs)
-        if (stopwatch := context.runner.stopwatch) is None:
+        if (gpu_timer := context.runner.gpu_timer) is None:
             return context.runner.run
-        repeat = partial(stopwatch.timed_repeat, transfers=self._transfers)
+        repeat = partial(gpu_timer.timed_repeat, transfers=self._transfers)
         return lambda _: repeat()
 
     def report(self, times: "Times", log: Log) -> None:

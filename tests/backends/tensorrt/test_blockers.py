@@ -34,7 +34,7 @@ def test_every_blocker_is_listed_before_any_calibration(backend):
         w=floats(4, 3, 1, 1),
     )
     found = blockers(source, backend, int8=True, calib="absent.npy")
-    assert "Give --opt-shapes x:1x3xHxW --max-shapes x:1x3xHxW with a number for each name" in found[0]
+    assert "Give --opt-shapes x:1x3xTYPICAL_HxTYPICAL_W --max-shapes x:1x3xLARGEST_HxLARGEST_W with a" in found[0]
     assert any(line.startswith("node 'a' (Det): it lacks this operator. Export") for line in found)
     assert any(line.startswith("node 'b', 'c' (Mystery): it lacks this operator.") for line in found)
     assert any(line.startswith("node 'd' (Relu): it ignores domains") for line in found)
@@ -45,7 +45,7 @@ def test_field_case_5_sizes_are_asked_for_and_never_assumed(backend, cli, tmp_pa
     source = model("(float[N,3,H,W] x) => (float[N,3,H,W] y) { y = Relu(x) }")
     source.graph.input[0].name = source.graph.node[0].input[0] = "serving/in:0"
     command = "build", save(tmp_path / "m.onnx", source), "-o", "m.engine", "--backend", backend
-    assert "--max-shapes serving/in:0:32x3xHxW" in cli(*command).refusal
+    assert "--max-shapes serving/in:0:32x3xLARGEST_HxLARGEST_W" in cli(*command).refusal
     assert cli(*command, "--shapes", "'serving/in:0':1x3x8x8", "--json").json["inputs"][0]["shape"] == [1, 3, 8, 8]
 
 

@@ -9,10 +9,10 @@ from tests.precision.models import images, resnet
 from tests.precision.test_fp16 import LOOP
 from tests.support import build
 from trtserve.backends.tensorrt.attribution import attribute, read_layers
-from trtserve.backends.tensorrt.payload import ParsedNode, Settings
+from trtserve.backends.tensorrt.payload import ParsedNode, PlanMetadata
 
 NODES = ("conv", "bn", "relu", "a | b]", "fc", "unused")
-SETTINGS = Settings(
+SETTINGS = PlanMetadata(
     nodes=NODES,
     steps={"conv": ParsedNode("Conv", ("conv", "bn")), "x/int8": ParsedNode("QuantizeLinear", ())}
     | {name: ParsedNode("Op", (name,)) for name in NODES[2:5]},
@@ -73,4 +73,4 @@ def test_the_wait_for_a_dla_counts_as_its_time():
 
 
 def test_a_bare_plans_layers_keep_their_names():
-    assert rows("Conv_5 + Relu_7", settings=Settings()) == [("Conv_5 + Relu_7", 1)]
+    assert rows("Conv_5 + Relu_7", settings=PlanMetadata()) == [("Conv_5 + Relu_7", 1)]

@@ -131,7 +131,7 @@ def test_rebuild_builds_once_and_leaves_the_file_alone(machine, path, caplog, mo
             assert (client.engine_info("m").built_for["tensorrt"], client.engine_info("m").max_batch) == ("10.3.0", 3)
     assert (len(trt.builds), path.read_bytes()) == (1, content)
     assert "its earlier rebuild" in caplog.text
-    monkeypatch.setattr(nvidia, "find_gpus", lambda: nvidia.Gpus((), "the driver is broken"))
+    monkeypatch.setattr(nvidia, "find_gpus", lambda: nvidia.DetectedGpus((), "the driver is broken"))
     with pytest.raises(ModelError, match="the driver is broken"), serving(path, rebuild=True):
         pass
 

@@ -16,7 +16,7 @@ from tests.standin.cuda import ORIN, T4
 from tests.standin.tensorrt import bare_plan
 from tests.support import build, f32, floats, model, run, save
 from trtserve import Builder, Engine, EngineError, InputError
-from trtserve.backends.tensorrt.payload import read_settings
+from trtserve.backends.tensorrt.payload import read_metadata
 from trtserve.enginefile import container
 
 A100, L4 = replace(T4, name="A100", capability=(8, 0)), replace(T4, name="L4", capability=(8, 9))
@@ -157,7 +157,7 @@ def test_the_golden_tensorrt_engine_opens_whole_and_rebuilds(machine):
     stored.verify()
     assert (stored.info.placement, stored.info.dla_core) == ({"product": "dla", "y": "dla"}, 1)
     assert (stored.info.precision, stored.info.device_evidence.samples) == ("fp16", 4)
-    assert read_settings(stored.payload, "it").steps["product"].origins == ("product",)
+    assert read_metadata(stored.payload, "it").steps["product"].origins == ("product",)
     machine.install("10.3", [ORIN], dla_cores=2)
     rebuilt, x = Builder().rebuild(golden), floats(1, 16)
     assert rebuilt.info.placement == stored.info.placement

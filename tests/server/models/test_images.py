@@ -16,6 +16,7 @@ from PIL import Image
 from tests.server.local import LocalCall
 from tests.support import ask_http, build, put_model, run, served, serving, wait_until
 from trtserve import Client, InputError, ServerError
+from trtserve.client.client import call_method
 from trtserve.data.samples import read_batch
 from trtserve.processing.preprocessors.image import ImagePreprocessor
 from trtserve.protocol.messages import inference
@@ -101,7 +102,7 @@ def test_every_other_way_to_send_one(server, engine, as_calibrated):
         typed = inference.ModelInferRequest(
             model_name="pixels", inputs=[tensor | {"contents": {"bytes_contents": [file]}}]
         )
-        answers.append(np.frombuffer(client._call("ModelInfer", typed, 30).raw_output_contents[0], np.float32))
+        answers.append(np.frombuffer(call_method(client, "ModelInfer", typed, 30).raw_output_contents[0], np.float32))
     for body in (file, {"inputs": [tensor | {"data": [base64.b64encode(file).decode()]}]}):
         answers.append(
             ask_http(server.addresses["http"], "POST", "/v2/models/pixels/infer", body)[1]["outputs"][0]["data"]

@@ -12,7 +12,7 @@ from trtserve.protocol.calls import Route
 from trtserve.server.api.streams import OpenStreams
 from trtserve.server.options import ServerOptions
 from trtserve.server.transport.front_ends import FrontEnds
-from trtserve.server.transport.limits import Limits
+from trtserve.server.transport.limits import TransportLimits
 from trtserve.server.transport.ports import GRPC, HTTP, Address, bind_all, spelled
 
 PATIENCE = 60  # Seconds. Only a failing test waits that long.
@@ -97,7 +97,7 @@ def front_end(probe, transport, host="127.0.0.1", **options):
 
 
 @dataclass(frozen=True, kw_only=True)
-class SmallLimits(Limits):
+class SmallLimits(TransportLimits):
     message_bytes: int = 1 << 20
     window_bytes: int = 128 << 10
     frame_bytes: int = 32 << 10

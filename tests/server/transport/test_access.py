@@ -28,7 +28,7 @@ def path(tmp_path):
 
 @pytest.fixture
 def exposed(monkeypatch):
-    monkeypatch.setattr("trtserve.server.server.is_loopback", lambda host: False)
+    monkeypatch.setattr("trtserve.server.local_server.is_loopback", lambda host: False)
 
 
 def warnings(caplog):

@@ -20,7 +20,7 @@ from tests.support import wait_until
 from trtserve import UnavailableError
 from trtserve.protocol.calls import Route
 from trtserve.server.options import ServerOptions
-from trtserve.server.transport.grpcio_server import GrpcServer
+from trtserve.server.transport.grpcio_server import GrpcioServer
 from trtserve.server.transport.origins import OriginPolicy
 
 pytestmark = pytest.mark.usefixtures("no_errors_logged")
@@ -28,7 +28,7 @@ pytestmark = pytest.mark.usefixtures("no_errors_logged")
 
 def unstarted(port):
     policy = OriginPolicy("127.0.0.1", ServerOptions(), is_loopback=True, has_tls=False)
-    return GrpcServer({}, policy, "127.0.0.1", port, 1000, None)
+    return GrpcioServer({}, policy, "127.0.0.1", port, 1000, None)
 
 
 def dispatch_threads():

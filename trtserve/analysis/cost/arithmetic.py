@@ -9,9 +9,9 @@ import onnx_ir as ir
 from trtserve.analysis.cost import operators
 from trtserve.analysis.cost.extra_shapes import known_shape
 from trtserve.analysis.cost.operators import is_contrib_op, known_op_type
-from trtserve.analysis.cost.sizes import Sizes
+from trtserve.analysis.cost.sizes import TensorShapes
 from trtserve.core.shapes import Shape
-from trtserve.graph.shape_inference.facts import Site, Unknown, operator_of
+from trtserve.graph.shape_inference.facts import NodeContext, UnknownValue, operator_of
 from trtserve.graph.shape_inference.inference import RULE_FAILURES
 from trtserve.graph.walk import subgraphs_of
 
@@ -30,7 +30,7 @@ _TAPS = {"nearest": 0, "linear": 2, "bilinear": 2, "cubic": 4, "bicubic": 4}  # 
 
 
 @dataclass(frozen=True)
-class Work:
+class OperationCount:
     """Operation counts. A count is None if it is unknown, and a remark then says why."""
 
     macs: int | None = 0  # Multiply-accumulates of convolutions and matrix products.
@@ -41,22 +41,22 @@ class Work:
     def macc(self) -> int | None:
         return None if self.macs is None or self.others is None else self.macs + self.others
 
-    def __add__(self, other: "Work") -> "Work":
+    def __add__(self, other: "OperationCount") -> "OperationCount":
         macs, others = (
             None if None in pair else sum(each or 0 for each in pair)
             for pair in ((self.macs, other.macs), (self.others, other.others))
         )
-        return Work(macs, others, tuple(dict.fromkeys((*self.remarks, *other.remarks))))
+        return OperationCount(macs, others, tuple(dict.fromkeys((*self.remarks, *other.remarks))))
 
-    def times(self, count: int) -> "Work":
-        return Work(self.macs and self.macs * count, self.others and self.others * count, self.remarks)
-
-
-def _unknown(reason: str, macs: int | None = None) -> Work:
-    return Work(macs, None, (f"its cost is unknown, because {reason}",))
+    def times(self, count: int) -> "OperationCount":
+        return OperationCount(self.macs and self.macs * count, self.others and self.others * count, self.remarks)
 
 
-def work_of(node: ir.Node, sizes: Sizes, body_work: Callable[[ir.Graph], Work]) -> Work:
+def _unknown(reason: str, macs: int | None = None) -> OperationCount:
+    return OperationCount(macs, None, (f"its cost is unknown, because {reason}",))
+
+
+def work_of(node: ir.Node, sizes: TensorShapes, body_work: Callable[[ir.Graph], OperationCount]) -> OperationCount:
     kind, site = known_op_type(node), sizes.site(node)
     if kind in ("If", "Loop", "Scan"):
         return _control_flow(node, sizes, [body_work(body) for body in subgraphs_of(node)])
@@ -79,7 +79,7 @@ class _Output:
     @property
     def shape(self) -> Shape:
         if self.known is None:
-            raise Unknown
+            raise UnknownValue
         return self.known
 
     @property
@@ -87,32 +87,32 @@ class _Output:
         return math.prod(self.shape)
 
 
-def _rule_for(kind: str, node: ir.Node) -> Callable[[Site, _Output], Work] | None:
+def _rule_for(kind: str, node: ir.Node) -> Callable[[NodeContext, _Output], OperationCount] | None:
     if kind == "Attention":
         return _fused_attention if is_contrib_op(node) else _attention
     return _RULES.get(kind)
 
 
-def _size(site: Site, index: int | None) -> int:
+def _size(site: NodeContext, index: int | None) -> int:
     return math.prod(known_shape(site, index)) if index is not None and site.has(index) else 0
 
 
-def _matrix_op(site: Site, output: _Output) -> Work:
+def _matrix_op(site: NodeContext, output: _Output) -> OperationCount:
     kind = site.node.op_type
     weights, bias = operators.MATRIX_OPS[kind]
     if "Conv" in kind:
         positions = _size(site, 0) if kind == "ConvTranspose" else output.size
-        return Work(positions * math.prod(known_shape(site, weights)[1:]), _size(site, bias))
+        return OperationCount(positions * math.prod(known_shape(site, weights)[1:]), _size(site, bias))
     inner = known_shape(site)[0 if site.attribute("transA", 0) else -1]
-    return Work(output.size * inner, _size(site, bias))
+    return OperationCount(output.size * inner, _size(site, bias))
 
 
-def _einsum(site: Site, output: _Output) -> Work:
+def _einsum(site: NodeContext, output: _Output) -> OperationCount:
     operands = site.attribute("equation").replace(" ", "").partition("->")[0].split(",")
     if len(operands) > 2:
         return _unknown("it depends on the order in which its operands are multiplied")
     if len(operands) == 1:
-        return Work(0, _size(site, 0) if output.size < _size(site, 0) else 0)
+        return OperationCount(0, _size(site, 0) if output.size < _size(site, 0) else 0)
     sizes: dict[str | int, int] = {}
     for index, labels in enumerate(operands):
         before, _, after = labels.partition("...")
@@ -121,55 +121,55 @@ def _einsum(site: Site, output: _Output) -> Work:
         for label, size in zip((*before, *between, *after), shape, strict=True):
             sizes[label] = max(size, sizes.get(label, 0))
     steps = math.prod(sizes.values())
-    return Work(steps) if steps > output.size else Work(0, steps)
+    return OperationCount(steps) if steps > output.size else OperationCount(0, steps)
 
 
-def _recurrent(site: Site, output: _Output) -> Work:
+def _recurrent(site: NodeContext, output: _Output) -> OperationCount:
     directions, _, hidden = known_shape(site, 2)
     *steps, width = known_shape(site)
     gates, operations = _GATES[site.node.op_type]
     units = math.prod(steps) * directions * hidden
     remark = f"besides its matrix products, its gates take {units * operations:,} operations"
-    return Work(units * gates * (width + hidden), units * operations + _size(site, 3), (remark,))
+    return OperationCount(units * gates * (width + hidden), units * operations + _size(site, 3), (remark,))
 
 
-def _attention(site: Site, output: _Output) -> Work:
+def _attention(site: NodeContext, output: _Output) -> OperationCount:
     query, keys = known_shape(site), known_shape(site, 1)[-2] + (known_shape(site, 4)[-2] if site.has(4) else 0)
     rows = math.prod(query[:-1]) * (site.attribute("q_num_heads", 1) if len(query) == 3 else 1)
-    return Work((math.prod(query) + output.size) * keys, _SOFTMAX * rows * keys)
+    return OperationCount((math.prod(query) + output.size) * keys, _SOFTMAX * rows * keys)
 
 
-def _fused_attention(site: Site, output: _Output) -> Work:
+def _fused_attention(site: NodeContext, output: _Output) -> OperationCount:
     """ONNX Runtime's Attention, which includes the query, key and value projections."""
     batch, length, _ = known_shape(site)
     keys = length + (known_shape(site, 4)[-2] if site.has(4) else 0)
     query = site.attribute("qkv_hidden_sizes", [output.shape[-1]])[0]
     macs = batch * length * (_size(site, 1) + keys * (query + output.shape[-1]))
-    return Work(macs, _SOFTMAX * batch * site.attribute("num_heads") * length * keys + _size(site, 2))
+    return OperationCount(macs, _SOFTMAX * batch * site.attribute("num_heads") * length * keys + _size(site, 2))
 
 
-def _elementwise(site: Site, output: _Output) -> Work:
+def _elementwise(site: NodeContext, output: _Output) -> OperationCount:
     is_variadic = site.node.op_type in ("Max", "Mean", "Min", "Sum")
-    return Work(0, output.size * (len(site.inputs) - 1 if is_variadic else 1))
+    return OperationCount(0, output.size * (len(site.inputs) - 1 if is_variadic else 1))
 
 
-def _per_input_element(site: Site, output: _Output) -> Work:
-    return Work(0, _size(site, 0) * _OPS_PER_INPUT_ELEMENT[site.node.op_type])
+def _per_input_element(site: NodeContext, output: _Output) -> OperationCount:
+    return OperationCount(0, _size(site, 0) * _OPS_PER_INPUT_ELEMENT[site.node.op_type])
 
 
-def _sliding_window(site: Site, output: _Output) -> Work:
-    return Work(0, output.size * math.prod(site.attribute("kernel_shape") or [site.attribute("size")]))
+def _sliding_window(site: NodeContext, output: _Output) -> OperationCount:
+    return OperationCount(0, output.size * math.prod(site.attribute("kernel_shape") or [site.attribute("size")]))
 
 
-def _resample(site: Site, output: _Output) -> Work:
+def _resample(site: NodeContext, output: _Output) -> OperationCount:
     is_grid = site.node.op_type == "GridSample"
     taps = _TAPS.get(site.attribute("mode", "linear" if is_grid else "nearest"), 0)
     changed = sum(old != new for old, new in zip(known_shape(site), output.shape, strict=True))
-    return Work(0, output.size * taps ** (len(output.shape) - 2 if is_grid else changed) if taps else 0)
+    return OperationCount(0, output.size * taps ** (len(output.shape) - 2 if is_grid else changed) if taps else 0)
 
 
-_RULES: dict[str, Callable[[Site, _Output], Work]] = {
-    **dict.fromkeys(operators.DATA_MOVEMENT, lambda site, output: Work()),
+_RULES: dict[str, Callable[[NodeContext, _Output], OperationCount]] = {
+    **dict.fromkeys(operators.DATA_MOVEMENT, lambda site, output: OperationCount()),
     **dict.fromkeys(operators.ELEMENTWISE, _elementwise),
     **dict.fromkeys(_OPS_PER_INPUT_ELEMENT, _per_input_element),
     **dict.fromkeys(operators.MATRIX_OPS, _matrix_op),
@@ -177,21 +177,25 @@ _RULES: dict[str, Callable[[Site, _Output], Work]] = {
     **dict.fromkeys((*operators.WINDOW_POOLS, "LRN"), _sliding_window),
     **dict.fromkeys(("GridSample", "Resize", "Upsample"), _resample),
     "Einsum": _einsum,
-    "EmbedLayerNormalization": lambda site, output: Work(0, (_NORMALIZATION + 2) * output.size),
+    "EmbedLayerNormalization": lambda site, output: OperationCount(0, (_NORMALIZATION + 2) * output.size),
 }
 
 
-def _control_flow(node: ir.Node, sizes: Sizes, bodies: list[Work]) -> Work:
+def _control_flow(node: ir.Node, sizes: TensorShapes, bodies: list[OperationCount]) -> OperationCount:
     if node.op_type == "If":
         if any(each.macc is None for each in bodies):
             return total(bodies)
-        return max(bodies, key=lambda each: each.macc or 0) + Work(remarks=("its costlier branch is counted",))
+        return max(bodies, key=lambda each: each.macc or 0) + OperationCount(
+            remarks=("its costlier branch is counted",)
+        )
     (body,), (trips, is_exact) = bodies, sizes.trips.get(node, (None, False))
     if trips is None:
         each = "" if body.macc is None else f", each of {body.macc:,} MACC"
         return body + _unknown(f"its number of iterations depends on the data{each}", 0 if body.macs == 0 else None)
-    return body.times(trips) + Work(remarks=(f"its body is counted {trips:,} times{'' if is_exact else ', at most'}",))
+    return body.times(trips) + OperationCount(
+        remarks=(f"its body is counted {trips:,} times{'' if is_exact else ', at most'}",)
+    )
 
 
-def total(works: Iterable[Work]) -> Work:
-    return sum(works, Work())
+def total(works: Iterable[OperationCount]) -> OperationCount:
+    return sum(works, OperationCount())

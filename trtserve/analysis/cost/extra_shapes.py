@@ -6,32 +6,32 @@ from collections.abc import Callable
 import onnx
 
 from trtserve.core.shapes import Shape
-from trtserve.graph.shape_inference.facts import Fact, Site, whole_numbers
+from trtserve.graph.shape_inference.facts import NodeContext, TensorInfo, whole_numbers
 
 _FLOAT, _INT32 = onnx.TensorProto.FLOAT, onnx.TensorProto.INT32
 
 
-def known_shape(site: Site, index: int = 0) -> Shape:
+def known_shape(site: NodeContext, index: int = 0) -> Shape:
     return tuple(whole_numbers(site.shape(index)))
 
 
-def _largest_selection(site: Site) -> Shape:
+def _largest_selection(site: NodeContext) -> Shape:
     """Return the output shape of a Compress or a Unique that keeps every element."""
     return known_shape(site) if site.attribute("axis") is not None else (math.prod(known_shape(site)),)
 
 
-def _unique(site: Site) -> list[Shape]:
+def _unique(site: NodeContext) -> list[Shape]:
     count = _largest_selection(site)[site.attribute("axis", 0)]
     return [_largest_selection(site), *[(count,)] * 3]
 
 
-def _nms(site: Site) -> list[Shape]:
+def _nms(site: NodeContext) -> list[Shape]:
     images, classes, boxes = known_shape(site, 1)
     (max_boxes,) = site.sizes(2) or [0]
     return [(images * classes * (min(max_boxes, boxes) if isinstance(max_boxes, int) else boxes), 3)]
 
 
-UPPER_BOUND_RULES: dict[str, Callable[[Site], list[Shape]]] = {
+UPPER_BOUND_RULES: dict[str, Callable[[NodeContext], list[Shape]]] = {
     "Compress": lambda site: [_largest_selection(site)],
     "NonMaxSuppression": _nms,
     "NonZero": lambda site: [(site.rank(), math.prod(known_shape(site)))],
@@ -40,39 +40,39 @@ UPPER_BOUND_RULES: dict[str, Callable[[Site], list[Shape]]] = {
 }
 
 
-def _like_first(site: Site) -> list[Fact]:
-    return [Fact(site.fact(0).dtype, site.shape())]
+def _like_first(site: NodeContext) -> list[TensorInfo]:
+    return [TensorInfo(site.fact(0).dtype, site.shape())]
 
 
-def _float_product(site: Site) -> list[Fact]:
-    return [Fact(_FLOAT, (*site.shape()[:-1], site.shape(1)[-1]))]
+def _float_product(site: NodeContext) -> list[TensorInfo]:
+    return [TensorInfo(_FLOAT, (*site.shape()[:-1], site.shape(1)[-1]))]
 
 
-def _fused_attention(site: Site) -> list[Fact]:
+def _fused_attention(site: NodeContext) -> list[TensorInfo]:
     width = site.attribute("qkv_hidden_sizes", [known_shape(site, 1)[1] // 3])[-1]
-    return [Fact(site.fact(0).dtype, (*site.shape()[:2], width))]
+    return [TensorInfo(site.fact(0).dtype, (*site.shape()[:2], width))]
 
 
-def _embed_layer_norm(site: Site) -> list[Fact]:
-    return [Fact(site.fact(2).dtype, (*site.shape(), site.shape(2)[1])), Fact(_INT32, site.shape()[:1])]
+def _embed_layer_norm(site: NodeContext) -> list[TensorInfo]:
+    return [TensorInfo(site.fact(2).dtype, (*site.shape(), site.shape(2)[1])), TensorInfo(_INT32, site.shape()[:1])]
 
 
-def _efficient_nms(site: Site) -> list[Fact]:
+def _efficient_nms(site: NodeContext) -> list[TensorInfo]:
     images, max_boxes, float_type = site.shape()[0], site.attribute("max_output_boxes"), site.fact(0).dtype
     return [
-        Fact(_INT32, (images, 1)),
-        Fact(float_type, (images, max_boxes, 4)),
-        Fact(float_type, (images, max_boxes)),
-        Fact(_INT32, (images, max_boxes)),
+        TensorInfo(_INT32, (images, 1)),
+        TensorInfo(float_type, (images, max_boxes, 4)),
+        TensorInfo(float_type, (images, max_boxes)),
+        TensorInfo(_INT32, (images, max_boxes)),
     ]
 
 
-_ONNX_RUNTIME_RULES: dict[str, Callable[[Site], list[Fact]]] = {
+_ONNX_RUNTIME_RULES: dict[str, Callable[[NodeContext], list[TensorInfo]]] = {
     "Attention": _fused_attention,
     "DynamicQuantizeMatMul": _float_product,
     "EmbedLayerNormalization": _embed_layer_norm,
-    "MatMulNBits": lambda site: [Fact(site.fact(0).dtype, (*site.shape()[:-1], site.attribute("N")))],
-    "SkipLayerNormalization": lambda site: [*_like_first(site), Fact(), Fact(), *_like_first(site)],
+    "MatMulNBits": lambda site: [TensorInfo(site.fact(0).dtype, (*site.shape()[:-1], site.attribute("N")))],
+    "SkipLayerNormalization": lambda site: [*_like_first(site), TensorInfo(), TensorInfo(), *_like_first(site)],
 }
 CONTRIB_OP_RULES = {f"com.microsoft.{name}": rule for name, rule in _ONNX_RUNTIME_RULES.items()}
 CONTRIB_OP_RULES |= {f"{domain}EfficientNMS_TRT": _efficient_nms for domain in ("", "TRT.", "trt.")}

@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 import onnx_ir as ir
 
 from trtserve.analysis.cost import operators
-from trtserve.analysis.cost.arithmetic import Work, total, work_of
+from trtserve.analysis.cost.arithmetic import OperationCount, total, work_of
 from trtserve.analysis.cost.operators import known_op_type
-from trtserve.analysis.cost.sizes import Sizes
-from trtserve.graph.edit import input_of, only_reader
+from trtserve.analysis.cost.sizes import TensorShapes
+from trtserve.graph.edit import input_of, only_consumer
 from trtserve.graph.walk import values_read_by
 
 _POOLS = (*operators.WINDOW_POOLS, *operators.GLOBAL_POOLS)
@@ -18,7 +18,7 @@ BIAS, SCALE, ACTIVATION, POOL, CONVERSION = "bias", "scale", "activation", "pool
 
 
 @dataclass(eq=False)
-class Fused:
+class FusedLayer:
     """A layer: its main node, and the nodes that run in the same kernel."""
 
     head: ir.Node
@@ -37,16 +37,16 @@ class Fused:
         return next((node for node, each in self.tail.items() if each == role), None)
 
 
-def fuse(graph: ir.Graph, sizes: Sizes, devices: Mapping[ir.Node, str]) -> list[Fused]:
+def fuse(graph: ir.Graph, sizes: TensorShapes, devices: Mapping[ir.Node, str]) -> list[FusedLayer]:
     """Return the layers in execution order. Constant-folded nodes are left out, and no layer spans two devices."""
     layers, taken, waiting = [], set[ir.Node](), dict[ir.Node, None]()
     for node in graph:
         if node in sizes.folded or node in taken:
             continue
-        if is_absorbed(node):
+        if is_fused_dequantize(node):
             waiting[node] = None
             continue
-        layer = Fused(node)
+        layer = FusedLayer(node)
         for producer in (value.producer() for value in values_read_by(node)):
             if producer in waiting:
                 layer.dequantizers.append(producer)
@@ -60,17 +60,17 @@ def fuse(graph: ir.Graph, sizes: Sizes, devices: Mapping[ir.Node, str]) -> list[
     return layers
 
 
-def is_absorbed(node: ir.Node) -> bool:
+def is_fused_dequantize(node: ir.Node) -> bool:
     """Return whether `node` is a DequantizeLinear that is fused into the layers that read it."""
     return known_op_type(node) == "DequantizeLinear" and not node.outputs[0].is_graph_output()
 
 
-def _next_node(layer: Fused) -> ir.Node | None:
+def _next_node(layer: FusedLayer) -> ir.Node | None:
     results = [value for value in layer.last.outputs if value.uses() or value.is_graph_output()]
-    return only_reader(results[0]) if results == [layer.last.outputs[0]] else None
+    return only_consumer(results[0]) if results == [layer.last.outputs[0]] else None
 
 
-def _fusion_role(layer: Fused, node: ir.Node, sizes: Sizes) -> str | None:
+def _fusion_role(layer: FusedLayer, node: ir.Node, sizes: TensorShapes) -> str | None:
     """Return the role in which `node` can be fused onto the end of `layer`, or None."""
     head, kind = known_op_type(layer.head), known_op_type(node)
     done, output = set(layer.tail.values()), layer.last.outputs[0]
@@ -91,18 +91,18 @@ def _fusion_role(layer: Fused, node: ir.Node, sizes: Sizes) -> str | None:
     return POOL if kind in _POOLS and "Conv" in head and POOL not in done else None
 
 
-def work_of_layer(layer: Fused, sizes: Sizes) -> Work:
+def layer_operations(layer: FusedLayer, sizes: TensorShapes) -> OperationCount:
     """Count as STM32Cube.AI does: the MACs, the bias length, and each element that an activation or a pool reads."""
 
-    def body_work(body: ir.Graph) -> Work:
-        return total(work_of_layer(each, sizes) for each in fuse(body, sizes, {}))
+    def body_work(body: ir.Graph) -> OperationCount:
+        return total(layer_operations(each, sizes) for each in fuse(body, sizes, {}))
 
     work = work_of(layer.head, sizes, body_work)
     read = [sizes.elements(node.inputs[0]) for node, role in layer.tail.items() if role in (ACTIVATION, POOL)]
-    return work + total(Work(0, count) for count in (*read, folded_bias_length(layer, sizes)))
+    return work + total(OperationCount(0, count) for count in (*read, folded_bias_length(layer, sizes)))
 
 
-def folded_bias_length(layer: Fused, sizes: Sizes) -> int | None:
+def folded_bias_length(layer: FusedLayer, sizes: TensorShapes) -> int | None:
     """Return the length of the bias that a layer without one gains from a fused Add or BatchNormalization."""
     folded = layer.role(SCALE) or layer.role(BIAS)
     own = operators.MATRIX_OPS.get(known_op_type(layer.head), (0, None))[1]

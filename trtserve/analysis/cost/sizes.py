@@ -10,16 +10,16 @@ import onnx_ir as ir
 
 from trtserve.analysis.cost.extra_shapes import CONTRIB_OP_RULES, UPPER_BOUND_RULES
 from trtserve.core.shapes import Shape
-from trtserve.graph.dla.layer import BuildFacts
+from trtserve.graph.dla.layer import FoldingInference
 from trtserve.graph.edit import input_of
-from trtserve.graph.shape_inference.facts import Fact, Unknown, operator_of, whole_numbers
+from trtserve.graph.shape_inference.facts import TensorInfo, UnknownValue, operator_of, whole_numbers
 from trtserve.graph.shape_inference.inference import RULE_FAILURES
 from trtserve.graph.walk import subgraphs_of, values_read_by
 
 _INT64, _BOOL = onnx.TensorProto.INT64, onnx.TensorProto.BOOL
 
 
-class Sizes(BuildFacts):
+class TensorShapes(FoldingInference):
     """Concrete shapes. A data-dependent dimension is its upper bound with `at_most`, and otherwise stays unknown.
 
     Attributes:
@@ -28,7 +28,7 @@ class Sizes(BuildFacts):
     """
 
     def __init__(
-        self, model: ir.Model, inputs: Mapping[str, Shape], recorded: Mapping[str, Fact], *, at_most: bool
+        self, model: ir.Model, inputs: Mapping[str, Shape], recorded: Mapping[str, TensorInfo], *, at_most: bool
     ) -> None:
         """`recorded` has the model file's own shape annotations, which are used for operators with no rule."""
         self.trips: dict[ir.Node, tuple[int | None, bool]] = {}
@@ -40,7 +40,7 @@ class Sizes(BuildFacts):
         """Return the shape, or None unless every dimension is known."""
         try:
             return None if value is None or (shape := self[value].shape) is None else tuple(whole_numbers(shape))
-        except Unknown:
+        except UnknownValue:
             return None
 
     def elements(self, value: ir.Value | None) -> int | None:
@@ -60,53 +60,59 @@ class Sizes(BuildFacts):
                 self.bounded.add(node)
                 if self._at_most:
                     shapes = zip(node.outputs, UPPER_BOUND_RULES[operator](self.site(node)), strict=False)
-                    self._set(node, [Fact(self[value].dtype, shape) for value, shape in shapes])
+                    self._set(node, [TensorInfo(self[value].dtype, shape) for value, shape in shapes])
         if not onnx.defs.has(node.op_type, node.domain):
             for value in node.outputs:
                 if self[value].shape is None and value.name in self._recorded:
                     self._facts[value] = self._recorded[value.name or ""]
 
-    def _set(self, node: ir.Node, facts: list[Fact]) -> None:
+    def _set(self, node: ir.Node, facts: list[TensorInfo]) -> None:
         self._facts.update(zip(node.outputs, facts, strict=False))
         self.conflicts.pop(node, None)
 
-    def _infer_body(self, body: ir.Graph, inputs: list[Fact]) -> list[Fact]:
+    def _infer_body(self, body: ir.Graph, inputs: list[TensorInfo]) -> list[TensorInfo]:
         self._facts.update(zip(body.inputs, inputs, strict=True))
         for node in body:
             self.folded.discard(node)
             self.visit(node)
-        return [Fact(self[value].dtype, self[value].shape) for value in body.outputs]
+        return [TensorInfo(self[value].dtype, self[value].shape) for value in body.outputs]
 
-    def _if(self, node: ir.Node) -> list[Fact]:
+    def _if(self, node: ir.Node) -> list[TensorInfo]:
         results = []
         for first, second in zip(*(self._infer_body(branch, []) for branch in subgraphs_of(node)), strict=True):
             if first.shape == second.shape or first.shape is None or len(first.shape) != len(second.shape or ()):
-                results.append(first if first.shape == second.shape else Fact(first.dtype))
+                results.append(first if first.shape == second.shape else TensorInfo(first.dtype))
                 continue
             self.bounded.add(node)
             pairs = zip(whole_numbers(first.shape), whole_numbers(second.shape or ()), strict=True)
             shape = tuple(max(a, b) if a == b or self._at_most else self.new_symbol() for a, b in pairs)
-            results.append(Fact(first.dtype, shape))
+            results.append(TensorInfo(first.dtype, shape))
         return results
 
     def _infer_loop_body(
-        self, body: ir.Graph, leading: list[Fact], carried: list[Fact], trailing: list[Fact], skipped: int
-    ) -> list[Fact]:
+        self,
+        body: ir.Graph,
+        leading: list[TensorInfo],
+        carried: list[TensorInfo],
+        trailing: list[TensorInfo],
+        skipped: int,
+    ) -> list[TensorInfo]:
         """Return the body's outputs. A loop-carried value whose shape changes between iterations has no shape."""
-        carried = [Fact(each.dtype, each.shape) for each in carried]
+        carried = [TensorInfo(each.dtype, each.shape) for each in carried]
         while True:
             results = self._infer_body(body, [*leading, *carried, *trailing])[skipped:]
             stable = [
-                old if old.shape == new.shape else Fact(old.dtype) for old, new in zip(carried, results, strict=False)
+                old if old.shape == new.shape else TensorInfo(old.dtype)
+                for old, new in zip(carried, results, strict=False)
             ]
             if [each.shape for each in stable] == [each.shape for each in carried]:
                 return [*stable, *results[len(stable) :]]
             carried = stable
 
-    def _loop(self, node: ir.Node) -> list[Fact]:
+    def _loop(self, node: ir.Node) -> list[TensorInfo]:
         (body,), carried = subgraphs_of(node), [self[value] for value in node.inputs[2:] if value is not None]
         self.trips[node] = None, False
-        results = self._infer_loop_body(body, [Fact(_INT64, ()), Fact(_BOOL, ())], carried, [], 1)
+        results = self._infer_loop_body(body, [TensorInfo(_INT64, ()), TensorInfo(_BOOL, ())], carried, [], 1)
         most, condition = self._constant_int(input_of(node, 0)), input_of(node, 1)
         condition_out = body.outputs[0]
         while (copy := condition_out.producer()) is not None and copy.op_type == "Identity" and copy.inputs[0]:
@@ -124,7 +130,7 @@ class Sizes(BuildFacts):
         ]
         return [*results[: len(carried)], *stacked]
 
-    def _scan(self, node: ir.Node) -> list[Fact]:
+    def _scan(self, node: ir.Node) -> list[TensorInfo]:
         site, (body,) = self.site(node), subgraphs_of(node)
         self.trips[node] = None, False
         scanned = site.attribute("num_scan_inputs")
@@ -132,13 +138,13 @@ class Sizes(BuildFacts):
         for index, axis in enumerate(site.attribute("scan_input_axes", [0] * scanned), states):
             shape = list(site.shape(index))
             count = shape.pop(axis)
-            slices.append(Fact(site.fact(index).dtype, tuple(shape)))
+            slices.append(TensorInfo(site.fact(index).dtype, tuple(shape)))
         results = self._infer_loop_body(body, [], [site.fact(index) for index in range(states)], slices, 0)
         self.trips[node] = whole_numbers([count])[0], True
         for index, axis in enumerate(site.attribute("scan_output_axes", [0] * (len(results) - states)), states):
             if (each := results[index].shape) is not None:
                 place = axis % (len(each) + 1)
-                results[index] = Fact(results[index].dtype, (*each[:place], count, *each[place:]))
+                results[index] = TensorInfo(results[index].dtype, (*each[:place], count, *each[place:]))
         return results
 
     def _constant_int(self, value: ir.Value | None) -> int | None:

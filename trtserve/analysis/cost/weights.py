@@ -7,9 +7,9 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from trtserve.analysis.cost import operators
-from trtserve.analysis.cost.fusion import BIAS, SCALE, Fused, folded_bias_length, fuse
+from trtserve.analysis.cost.fusion import BIAS, SCALE, FusedLayer, folded_bias_length, fuse
 from trtserve.analysis.cost.operators import known_op_type
-from trtserve.analysis.cost.sizes import Sizes
+from trtserve.analysis.cost.sizes import TensorShapes
 from trtserve.graph.shape_inference.facts import MAX_TRACKED_ELEMENTS
 from trtserve.graph.walk import subgraphs_of
 
@@ -36,21 +36,21 @@ def _reads_quantized_table(node: ir.Node) -> bool:
 
 
 @dataclass
-class Weights:
+class WeightCount:
     params: int = 0
     bytes: int = 0
     read_bytes: int = 0  # Read in one run: includes shared weights, and leaves out embedding tables.
     is_compressed: bool = False
 
-    def add(self, other: "Weights") -> None:
+    def add(self, other: "WeightCount") -> None:
         self.params += other.params
         self.bytes += other.bytes
         self.read_bytes += other.read_bytes
 
 
-def _attribute_weights(node: ir.Node) -> Weights:
+def _attribute_weights(node: ir.Node) -> WeightCount:
     """Count the weights that trees, linear models and support vector machines store in attributes."""
-    found = Weights()
+    found = WeightCount()
     for attribute in node.attributes.values() if node.domain == "ai.onnx.ml" else ():
         if attribute.type == ir.AttributeType.TENSOR:
             tensor = attribute.as_tensor()
@@ -64,15 +64,15 @@ def _attribute_weights(node: ir.Node) -> Weights:
     return found
 
 
-class Weigher:
+class WeightCounter:
     """Counts weights layer by layer. A shared weight counts only for the first layer that reads it."""
 
-    def __init__(self, sizes: Sizes, compression: int | None) -> None:
+    def __init__(self, sizes: TensorShapes, compression: int | None) -> None:
         self._sizes, self._compression = sizes, compression
         self._counted: set[ir.Value] = set()
         self._searched: set[ir.Value] = set()
 
-    def weigh(self, layer: Fused, lowered: str | None, rest: str | None) -> Weights:
+    def count(self, layer: FusedLayer, lowered: str | None, rest: str | None) -> WeightCount:
         """Count a layer's weights, at the precision `lowered`, with `rest` for other floats. None keeps the type."""
         sizes, found, head = self._sizes, _attribute_weights(layer.head), layer.head
         matrix, bias = operators.MATRIX_OPS.get(known_op_type(head), (None, None))
@@ -85,14 +85,14 @@ class Weigher:
                     self._add(found, node, value, precision, is_matrix=is_matrix, is_learned=is_learned)
         if length := folded_bias_length(layer, sizes):
             size = length * (2 if lowered == "fp16" else min(4, (bits_of(sizes[head.outputs[0]].dtype) or 32) // 8))
-            found.add(Weights(length, size, size))
+            found.add(WeightCount(length, size, size))
         for inner in (each for body in subgraphs_of(head) for each in fuse(body, sizes, {})):
-            found.add(self.weigh(inner, rest, rest))
+            found.add(self.count(inner, rest, rest))
         for body in subgraphs_of(head):
-            self.add_returned(found, body)
+            self.add_constant_outputs(found, body)
         return found
 
-    def add_returned(self, found: Weights, graph: ir.Graph) -> None:
+    def add_constant_outputs(self, found: WeightCount, graph: ir.Graph) -> None:
         """Add the constants that a graph returns and no layer reads, such as a detector's anchors."""
         for value in filter(self._sizes.is_constant, graph.outputs):
             for stored, _ in self._sources(value, "", fills=False):
@@ -104,7 +104,7 @@ class Weigher:
 
     def _add(
         self,
-        found: Weights,
+        found: WeightCount,
         node: ir.Node,
         value: ir.Value,
         precision: str | None,
@@ -140,7 +140,7 @@ class Weigher:
             found.read_bytes += min(size, (sizes.elements(value) or 0) * (bits_of(sizes[value].dtype) or 0) // 8)
 
     def _float_bytes(
-        self, found: Weights, node: ir.Node, count: int, bits: int, precision: str | None, *, is_matrix: bool
+        self, found: WeightCount, node: ir.Node, count: int, bits: int, precision: str | None, *, is_matrix: bool
     ) -> int:
         result = self._sizes.shape(node.outputs[0]) or (1, 1)
         is_convolution = "Conv" in node.op_type

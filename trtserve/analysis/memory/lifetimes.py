@@ -8,9 +8,9 @@ from dataclasses import dataclass, field, replace
 import onnx_ir as ir
 
 from trtserve.analysis.cost import operators
-from trtserve.analysis.cost.fusion import POOL, Fused, fuse, is_absorbed
+from trtserve.analysis.cost.fusion import POOL, FusedLayer, fuse, is_fused_dequantize
 from trtserve.analysis.cost.operators import known_op_type
-from trtserve.analysis.cost.sizes import Sizes
+from trtserve.analysis.cost.sizes import TensorShapes
 from trtserve.analysis.memory.arena import Arena, Buffer, plan
 from trtserve.analysis.memory.overlap import overlap_offset
 from trtserve.graph.walk import subgraphs_of, values_read_by
@@ -22,7 +22,7 @@ SizeOf = Callable[[ir.Value], int | None]
 class Step:
     """One kernel. A fused pool is a separate step, so that its input gets a buffer."""
 
-    layer: Fused
+    layer: FusedLayer
     node: ir.Node
     results: Sequence[ir.Value]
 
@@ -42,23 +42,23 @@ class Lifetimes:
         plain = plan(self.buffers, {})
         return plain, min(plain, plan(self.buffers, self.overlap_offsets), key=lambda each: each.size)
 
-    def live_bytes(self) -> dict[Fused, int]:
+    def live_bytes(self) -> dict[FusedLayer, int]:
         changes: dict[int, int] = defaultdict(int)
         for each in self.buffers:
             changes[each.first] += each.size
             changes[each.last + 1] -= each.size
-        live, peaks = 0, dict[Fused, int]()
+        live, peaks = 0, dict[FusedLayer, int]()
         for number, step in enumerate(self.steps):
             live += changes[number]
             peaks[step.layer] = max(live, peaks.get(step.layer, 0))
         return peaks
 
 
-def lifetimes(graph: ir.Graph, layers: Sequence[Fused], sizes: Sizes, size_of: SizeOf) -> Lifetimes:
+def lifetimes(graph: ir.Graph, layers: Sequence[FusedLayer], sizes: TensorShapes, size_of: SizeOf) -> Lifetimes:
     found, sources = Lifetimes([step for layer in layers for step in _steps(layer)]), dict[ir.Value, ir.Value]()
 
     def source(value: ir.Value) -> ir.Value:
-        while (node := value.producer()) is not None and is_absorbed(node) and node.inputs[0] is not None:
+        while (node := value.producer()) is not None and is_fused_dequantize(node) and node.inputs[0] is not None:
             value = node.inputs[0]
         return sources.get(value, value)
 
@@ -84,7 +84,7 @@ def lifetimes(graph: ir.Graph, layers: Sequence[Fused], sizes: Sizes, size_of: S
     return found
 
 
-def _steps(layer: Fused) -> Iterator[Step]:
+def _steps(layer: FusedLayer) -> Iterator[Step]:
     def used(node: ir.Node) -> list[ir.Value]:
         is_optional = known_op_type(node) in operators.RECURRENT  # Often only the last state is read.
         read = [value for value in node.outputs if value.uses() or value.is_graph_output()]
@@ -95,7 +95,7 @@ def _steps(layer: Fused) -> Iterator[Step]:
     yield Step(layer, pool or layer.head, used(layer.last))
 
 
-def _subgraph_bytes(node: ir.Node, sizes: Sizes, size_of: SizeOf, found: Lifetimes) -> int:
+def _subgraph_bytes(node: ir.Node, sizes: TensorShapes, size_of: SizeOf, found: Lifetimes) -> int:
     """Return the arena size of the largest subgraph. A loop's body also needs copies of its inputs and outputs."""
     size = 0
     for body in subgraphs_of(node):
@@ -106,7 +106,9 @@ def _subgraph_bytes(node: ir.Node, sizes: Sizes, size_of: SizeOf, found: Lifetim
     return size
 
 
-def _overlap_offsets(found: Lifetimes, number: int, step: Step, sizes: Sizes) -> Iterator[tuple[tuple[int, int], int]]:
+def _overlap_offsets(
+    found: Lifetimes, number: int, step: Step, sizes: TensorShapes
+) -> Iterator[tuple[tuple[int, int], int]]:
     output = found.buffer_of.get(step.results[0])
     if output is None or len(step.results) > 1 or found.buffers[output].first != number:
         return

@@ -9,16 +9,16 @@ import onnx_ir as ir
 
 from trtserve.analysis.cost import operators
 from trtserve.analysis.cost.operators import known_op_type
-from trtserve.analysis.cost.sizes import Sizes
+from trtserve.analysis.cost.sizes import TensorShapes
 from trtserve.core.shapes import Shape
-from trtserve.graph.shape_inference.facts import Site
+from trtserve.graph.shape_inference.facts import NodeContext
 
 _SLIDING = ("Conv", "ConvInteger", "QLinearConv", *operators.WINDOW_POOLS)
 _BY_ROWS = ("Gemm", "MatMul", "MatMulInteger", "QGemm", "QLinearMatMul")
 _ALONG_AN_AXIS = ("LayerNormalization", "LogSoftmax", "RMSNormalization", "Softmax")
 
 
-def overlap_offset(node: ir.Node, operand: int, input_bytes: int, output_bytes: int, sizes: Sizes) -> int | None:
+def overlap_offset(node: ir.Node, operand: int, input_bytes: int, output_bytes: int, sizes: TensorShapes) -> int | None:
     """Return the offset in bytes, or None if the whole input is needed until the node finishes."""
     kind, site = known_op_type(node), sizes.site(node)
     in_shape, out_shape = sizes.shape(node.inputs[operand]), sizes.shape(node.outputs[0])
@@ -38,7 +38,7 @@ def overlap_offset(node: ir.Node, operand: int, input_bytes: int, output_bytes: 
 
 
 def _sliding_window_offset(
-    site: Site, in_shape: Shape, out_shape: Shape, input_bytes: int, output_bytes: int, sizes: Sizes
+    site: NodeContext, in_shape: Shape, out_shape: Shape, input_bytes: int, output_bytes: int, sizes: TensorShapes
 ) -> int | None:
     weights = operators.MATRIX_OPS.get(site.node.op_type, (None,))[0]
     kernel = site.attribute("kernel_shape") or (sizes.shape(site.node.inputs[weights or 0]) or ())[2:]

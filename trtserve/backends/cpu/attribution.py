@@ -10,7 +10,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from trtserve.core.lineage import Lineage, Step
+from trtserve.core.lineage import CompiledNode, Lineage
 from trtserve.core.text import unique_name
 from trtserve.core.timing import OPTIMIZED_AWAY
 
@@ -60,7 +60,7 @@ class _Attribution:
         self._lineage, self._kernels = lineage, kernels
         self._steps = {step.name: step for step in lineage.steps}
         self._producers = {name: step for step in lineage.steps for name in step.outputs if name}
-        self._readers: dict[str, list[Step]] = defaultdict(list)
+        self._readers: dict[str, list[CompiledNode]] = defaultdict(list)
         for step in lineage.steps:
             for name in step.inputs:
                 self._readers[self._canonical(name)].append(step)
@@ -79,7 +79,7 @@ class _Attribution:
     def _canonical(self, tensor: str) -> str:
         return self._lineage.same_as.get(tensor, tensor)
 
-    def _same_named_step(self, kernel: Kernel) -> Step | None:
+    def _same_named_step(self, kernel: Kernel) -> CompiledNode | None:
         name, op = kernel.name, kernel.op
         if op in _CHANNELS_LAST and name not in self._steps:
             name, op = re.sub(r"_token_\d+$", "", name), _CHANNELS_LAST[op]

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from trtserve.backends.base import Availability, CompileJob, Executable, LoadOptions
 from trtserve.backends.cpu.library import load_onnxruntime, onnxruntime_problem
 from trtserve.core.blob import Files
-from trtserve.core.config import TUNING_OPTIONS, BuilderConfig, given_flags
+from trtserve.core.config import TUNING_OPTIONS, BuilderConfig, given_options
 from trtserve.core.info import EngineInfo
 from trtserve.core.machine import usable_cores
 
@@ -43,7 +43,7 @@ class CpuBackend:
     def compile(self, job: CompileJob, weights: "WeightFile") -> tuple[Files, EngineInfo]:
         from trtserve.backends.cpu.compiler import compile_model
 
-        if ignored := given_flags(job.config, *TUNING_OPTIONS):
+        if ignored := given_options(job.config, *TUNING_OPTIONS):
             job.build_log.note(f"the CPU backend ignores {ignored}, which only TensorRT uses")
         return compile_model(job.graph, weights), job.info
 

@@ -22,14 +22,16 @@ def compile_model(prepared: PreparedGraph, weights: WeightFile) -> Files:
     offsets = weights.offsets_in(model)
     proto = _for_onnx_runtime(serialize(model, weights))
     index = [
-        payload.Weight(name, int(tensor.dtype), tuple(tensor.shape.numpy()), weights.name, offsets[name], tensor.nbytes)
+        payload.WeightEntry(
+            name, int(tensor.dtype), tuple(tensor.shape.numpy()), weights.name, offsets[name], tensor.nbytes
+        )
         for name, tensor in large_weights(model).items()
     ]
     return {
         payload.MODEL: MemoryBlob(proto.SerializeToString()),
         payload.WEIGHT_INDEX: MemoryBlob(payload.WEIGHTS_JSON.dump_json(index)),
         payload.LINEAGE: MemoryBlob(payload.LINEAGE_JSON.dump_json(lineage.record(prepared))),
-        payload.SETTINGS: MemoryBlob(payload.SETTINGS_JSON.dump_json(payload.Settings(prepared.literal_qdq))),
+        payload.SETTINGS: MemoryBlob(payload.SETTINGS_JSON.dump_json(payload.CpuSettings(prepared.literal_qdq))),
         weights.name: weights.blob,
     }
 

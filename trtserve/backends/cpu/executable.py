@@ -44,7 +44,7 @@ class CpuExecutable:
     concurrent runs have a higher throughput when they do not compete for cores.
     """
 
-    stopwatch = None
+    gpu_timer = None
     replays_cuda_graph = False
 
     def __init__(self, payload: Files, info: EngineInfo, options: LoadOptions) -> None:

@@ -10,7 +10,7 @@ from trtserve.graph.edit import Editor, constant_of
 from trtserve.graph.passes.prepare import PreparedGraph
 from trtserve.graph.shape_inference import dims
 from trtserve.graph.shape_inference.facts import operator_of
-from trtserve.graph.shape_inference.inference import nested_facts
+from trtserve.graph.shape_inference.inference import infer_with_subgraphs
 
 _TRAPPING = (ir.DataType.INT32, ir.DataType.INT64)
 
@@ -23,7 +23,7 @@ def guard_division(prepared: PreparedGraph) -> PreparedGraph:
     if not _candidates(prepared.model):
         return prepared
     prepared = prepared.copy()
-    editor, facts = Editor(prepared.model), nested_facts(prepared.model)
+    editor, facts = Editor(prepared.model), infer_with_subgraphs(prepared.model)
     for node, divisor in _candidates(prepared.model):
         fact, name = facts[divisor], f"{node.name}/guard"
         if fact.dtype not in _TRAPPING or (fact.elements is not None and all(map(_is_positive, fact.elements.flat))):

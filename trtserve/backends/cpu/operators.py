@@ -46,7 +46,7 @@ def _known_operators() -> frozenset[tuple[str, str]]:
     return frozenset((schema.domain, schema.name) for schema in schemas if not schema.name.endswith("_TRT"))
 
 
-def lacking_nodes(graph: ir.Graph) -> dict[ir.Node, list[str]]:
+def unsupported_nodes(graph: ir.Graph) -> dict[ir.Node, list[str]]:
     """Map each top-level node that ONNX Runtime cannot run to the unsupported operators in it or its subgraphs."""
     lacking = defaultdict(list)
     for top in graph:
@@ -60,7 +60,7 @@ def refuse_unknown_operators(prepared: PreparedGraph) -> None:
     """Raise one error that lists every unsupported operator. ONNX Runtime would report only the first."""
     unknown: dict[str, list[str]] = defaultdict(list)
     origins = prepared.origins()
-    for node, operators in lacking_nodes(prepared.model.graph).items():
+    for node, operators in unsupported_nodes(prepared.model.graph).items():
         for operator in operators:
             unknown[operator].append(origins[node])
     if unknown:

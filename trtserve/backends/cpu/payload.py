@@ -13,7 +13,7 @@ SETTINGS = "cpu/settings.json"  # Optional.
 
 
 @dataclass(frozen=True)
-class Weight:
+class WeightEntry:
     name: str
     onnx_type: int
     shape: tuple[int, ...]
@@ -23,10 +23,10 @@ class Weight:
 
 
 @dataclass(frozen=True)
-class Settings:
+class CpuSettings:
     literal_qdq: bool = False  # Run Q/DQ nodes as written, without fusing them into integer kernels.
 
 
-SETTINGS_JSON = TypeAdapter(Settings)
-WEIGHTS_JSON = TypeAdapter(list[Weight])
+SETTINGS_JSON = TypeAdapter(CpuSettings)
+WEIGHTS_JSON = TypeAdapter(list[WeightEntry])
 LINEAGE_JSON = TypeAdapter(Lineage)

@@ -17,7 +17,7 @@ from trtserve.core.tensors import Array
 from trtserve.graph.edit import Editor, constant_of, input_of
 from trtserve.graph.passes.prepare import remove_dead_nodes
 from trtserve.graph.shape_inference.facts import operator_of
-from trtserve.graph.shape_inference.inference import nested_facts
+from trtserve.graph.shape_inference.inference import infer_with_subgraphs
 from trtserve.graph.weights import large_weights, without_weights
 
 _SHIFT = 128
@@ -53,7 +53,7 @@ class _UnsignedConverter:
     def __init__(self, model: ir.Model, weights: Mapping[str, OrtValue]) -> None:
         self._editor, self._weights = Editor(model), weights
         self._shifted: dict[ir.Value, ir.Value] = {}
-        facts = nested_facts(model)
+        facts = infer_with_subgraphs(model)
         read = {value for node in model.graph.all_nodes() for value in node.inputs if value is not None}
         self._signed = {value for value in read if facts[value].dtype == ir.DataType.INT8}
 

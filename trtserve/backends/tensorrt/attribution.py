@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from trtserve.backends.tensorrt.payload import Settings
+from trtserve.backends.tensorrt.payload import PlanMetadata
 from trtserve.core.tensors import Array
 from trtserve.core.text import unique_name
 from trtserve.core.timing import OPTIMIZED_AWAY, LayerTime
@@ -59,7 +59,7 @@ def tagged_names(metadata: str, known: Mapping[str, object]) -> list[str]:
     return names
 
 
-def steps_of(name: str, layer: EngineLayer, settings: Settings) -> list[str]:
+def steps_of(name: str, layer: EngineLayer, settings: PlanMetadata) -> list[str]:
     """Return the nodes of the parsed graph that one engine layer implements."""
     steps = settings.steps
     if layer.kind.lower() == "reformat" and _REFORMAT.search(name):
@@ -80,7 +80,7 @@ def _in_name(name: str, steps: Mapping[str, object]) -> list[str]:
 
 
 def attribute(
-    times: Mapping[str, Sequence[float]], layers: EngineLayers, settings: Settings
+    times: Mapping[str, Sequence[float]], layers: EngineLayers, settings: PlanMetadata
 ) -> tuple[tuple[LayerTime, ...], tuple[tuple[float, ...], ...]]:
     """Return profile rows in execution order, and each row's time in each run. Every node is in exactly one row.
 
@@ -124,7 +124,7 @@ def _title(nodes: list[str]) -> str:
     return " + ".join(nodes) if len(nodes) <= _MAX_NAMED else f"{nodes[0]} ... {nodes[-1]} ({len(nodes)} nodes)"
 
 
-def name_the_node(message: str, settings: Settings) -> str:
+def name_the_node(message: str, settings: PlanMetadata) -> str:
     """Prefix a TensorRT message with the user's node, if it names a layer as `NAME:` or `Layer NAME`."""
     found = []
     for name, step in settings.steps.items():

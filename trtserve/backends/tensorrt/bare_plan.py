@@ -13,7 +13,7 @@ from trtserve.backends.tensorrt.loaded_plan import LoadedPlan
 from trtserve.core.blob import Files
 from trtserve.core.errors import EngineError
 from trtserve.core.info import TIMING_ONLY, EngineInfo
-from trtserve.core.shapes import OPEN, ShapeRange
+from trtserve.core.shapes import DYNAMIC, ShapeRange
 from trtserve.core.tensors import TensorSpec
 
 
@@ -25,7 +25,7 @@ def load_bare(
     options: LoadOptions,
     origin: str,
 ) -> tuple[TensorRtExecutable, EngineInfo]:
-    plan = LoadedPlan(library, devices[0], payload[members.PLAN].read(), info, members.Settings(), options, origin)
+    plan = LoadedPlan(library, devices[0], payload[members.PLAN].read(), info, members.PlanMetadata(), options, origin)
     with plan.device:
         if library.release.has_implicit_batch(plan.engine):
             raise EngineError(f"{origin} has an implicit batch, from Caffe or UFF: build it again from an ONNX model")
@@ -45,7 +45,7 @@ def _with_io_tensors(plan: LoadedPlan, info: EngineInfo, origin: str) -> EngineI
     ranges, values = {}, dict[str, ShapeRange]()
     for spec in inputs:
         shape = spec.shape or ()
-        bounds = plan.engine.get_tensor_profile_shape(spec.name, 0) if OPEN in shape else [shape] * 3
+        bounds = plan.engine.get_tensor_profile_shape(spec.name, 0) if DYNAMIC in shape else [shape] * 3
         ranges[spec.name] = ShapeRange(*map(tuple, bounds))
         if plan.engine.is_shape_inference_io(spec.name):
             held = ShapeRange(*plan.library.release.profile_values(plan.engine, spec.name))

@@ -10,17 +10,17 @@ import onnx_ir as ir
 
 from trtserve.backends.tensorrt.parsing import ParsedNetwork
 from trtserve.backends.tensorrt.release import TensorRtRelease
-from trtserve.core.errors import BlockedError, InputError
+from trtserve.core.errors import InputError, UnsupportedModelError
 from trtserve.core.gpu_options import parse_shape_values
 from trtserve.core.info import EngineInfo
 from trtserve.core.option_names import option
-from trtserve.core.shapes import OPEN
+from trtserve.core.shapes import DYNAMIC
 from trtserve.core.text import listed, quoted
 from trtserve.graph.dynamic_shapes.bounds import how_to_bound, unbounded_inputs
 from trtserve.graph.edit import constant_of
 from trtserve.graph.passes.prepare import PreparedGraph
 from trtserve.graph.shape_inference.facts import operator_of
-from trtserve.graph.shape_inference.inference import nested_facts
+from trtserve.graph.shape_inference.inference import infer_with_subgraphs
 from trtserve.graph.walk import subgraphs_of
 
 _MAX_LISTED = 40
@@ -50,7 +50,7 @@ def refuse(blockers: list[Blocker], graph: PreparedGraph, who: object) -> None:
         for (operator, reason, remedy), nodes in groups.items()
     ]
     more = [f"and {len(lines) - _MAX_LISTED} more"] if len(lines) > _MAX_LISTED else []
-    raise BlockedError(f"{who} cannot build this model:{listed(lines[:_MAX_LISTED] + more)}")
+    raise UnsupportedModelError(f"{who} cannot build this model:{listed(lines[:_MAX_LISTED] + more)}")
 
 
 def find_blockers(parsed: ParsedNetwork, info: EngineInfo, shape_values: str | None) -> list[Blocker]:
@@ -93,7 +93,7 @@ def _shape_tensor_blockers(parsed: ParsedNetwork, info: EngineInfo, shape_values
     shape_tensors = [spec for spec, tensor in zip(info.inputs, parsed.inputs(), strict=True) if tensor.is_shape_tensor]
     for spec in shape_tensors:
         count = spec.shape[0] if spec.shape else 1
-        if spec.shape and (len(spec.shape) > 1 or count == OPEN):
+        if spec.shape and (len(spec.shape) > 1 or count == DYNAMIC):
             reason = f"input {spec.name!r} decides a shape, so it must be a scalar or a list of fixed length"
             yield Blocker(None, reason, f"fix its length with {option('shapes')}")
         elif spec.name not in given or len(given[spec.name].min) != count:
@@ -121,7 +121,7 @@ def _node_blockers(parsed: ParsedNetwork) -> Iterator[Blocker]:
             reason = f"it ignores domains, and would take {operator_of(node)} for ONNX's own {node.op_type}"
             yield Blocker(node, reason, "export the model with standard operators")
         elif node.op_type == "If":
-            facts = facts or nested_facts(model)
+            facts = facts or infer_with_subgraphs(model)
             shapes = [[facts[value].shape for value in branch.outputs] for branch in subgraphs_of(node)]
             if any(
                 None not in pair and len({len(each or ()) for each in pair}) > 1 for pair in zip(*shapes, strict=False)

@@ -3,7 +3,7 @@
 import platform
 
 from trtserve.backends.cuda.interface import Gpu
-from trtserve.backends.tensorrt.payload import Settings
+from trtserve.backends.tensorrt.payload import PlanMetadata
 from trtserve.backends.tensorrt.release import RTX, TensorRtRelease, parse_version
 from trtserve.core.errors import MismatchError
 from trtserve.core.info import EngineInfo
@@ -28,7 +28,7 @@ def mismatch(info: EngineInfo, origin: str, release: TensorRtRelease, gpu: Gpu, 
     return MismatchError(f"{origin} was built for {built_for(info)}, and this machine has {found}{detail}")
 
 
-def check_compatible(info: EngineInfo, settings: Settings, origin: str, release: TensorRtRelease, gpu: Gpu) -> None:
+def check_compatible(info: EngineInfo, settings: PlanMetadata, origin: str, release: TensorRtRelease, gpu: Gpu) -> None:
     """Raise MismatchError if the version, GPU or platform cannot work. TensorRT checks the rest as it loads."""
     made = info.built_for
     built, installed = parse_version(made.get(info.backend, ""))[:2], release.version[:2]

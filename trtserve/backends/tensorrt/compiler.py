@@ -10,7 +10,7 @@ from trtserve.backends.cuda.interface import CudaDevice
 from trtserve.backends.tensorrt import blockers, dla, payload
 from trtserve.backends.tensorrt.attribution import name_the_node, read_layers
 from trtserve.backends.tensorrt.configure import check_options, configure
-from trtserve.backends.tensorrt.edges import normalize_io
+from trtserve.backends.tensorrt.graph_io import normalize_io
 from trtserve.backends.tensorrt.library import TensorRtLibrary
 from trtserve.backends.tensorrt.loaded_plan import LoadedPlan
 from trtserve.backends.tensorrt.log import is_out_of_memory, reasons
@@ -20,12 +20,12 @@ from trtserve.backends.tensorrt.parsing import ParsedNetwork
 from trtserve.backends.tensorrt.release import TensorRtRelease
 from trtserve.backends.tensorrt.timing_cache import TimingCache
 from trtserve.core.blob import Files, MemoryBlob
-from trtserve.core.config import uses_dla, wants_plan
-from trtserve.core.errors import BlockedError, ModelError
+from trtserve.core.config import needs_precision_plan, uses_dla
+from trtserve.core.errors import ModelError, UnsupportedModelError
 from trtserve.core.gpu_options import parse_shape_values, plugin_paths
 from trtserve.core.info import EngineInfo
 from trtserve.core.option_names import option
-from trtserve.graph.dynamic_shapes.data_dependence import binding_limits
+from trtserve.graph.dynamic_shapes.data_dependence import strict_index_limits
 
 
 def check(library: TensorRtLibrary, device: CudaDevice | None, job: CompileJob) -> None:
@@ -70,12 +70,12 @@ def _parse(library: TensorRtLibrary, device: CudaDevice | None, job: CompileJob)
     return parsed
 
 
-def _settings(parsed: ParsedNetwork, job: CompileJob) -> payload.Settings:
+def _settings(parsed: ParsedNetwork, job: CompileJob) -> payload.PlanMetadata:
     graph, info, options = parsed.graph, job.info, job.config
     inputs = list(zip(info.inputs, parsed.inputs(), strict=True))
     outputs = list(zip({spec.name: spec for spec in info.outputs}.values(), parsed.outputs(), strict=True))
     stored = [(spec, parsed.library.release.type_name(tensor.dtype)) for spec, tensor in (*inputs, *outputs)]
-    return payload.Settings(
+    return payload.PlanMetadata(
         inputs={spec.name: tensor.name for spec, tensor in inputs if spec.name != tensor.name},
         outputs={spec.name: tensor.name for spec, tensor in outputs if spec.name != tensor.name},
         narrowed={spec.name: dtype for spec, dtype in stored if dtype and dtype != spec.dtype},
@@ -88,12 +88,12 @@ def _settings(parsed: ParsedNetwork, job: CompileJob) -> payload.Settings:
         version_compatible=bool(options.version_compatible),
         hardware_compatible=bool(options.hardware_compatible),
         shares_profile=True,
-        table_rows=binding_limits(graph.model),
+        table_rows=strict_index_limits(graph.model),
     )
 
 
 def _build(
-    parsed: ParsedNetwork, config: Any, device: CudaDevice | None, job: CompileJob, settings: payload.Settings
+    parsed: ParsedNetwork, config: Any, device: CudaDevice | None, job: CompileJob, settings: payload.PlanMetadata
 ) -> MemoryBlob:
     release, log, cache = parsed.library.release, parsed.library.log, None
     if device is not None and job.config.timing_cache and not release.is_rtx:
@@ -111,7 +111,9 @@ def _build(
     return MemoryBlob(memoryview(plan).cast("B"))
 
 
-def _failure(release: TensorRtRelease, messages: list[str], job: CompileJob, settings: payload.Settings) -> ModelError:
+def _failure(
+    release: TensorRtRelease, messages: list[str], job: CompileJob, settings: payload.PlanMetadata
+) -> ModelError:
     reason = name_the_node(reasons(messages), settings)
     if is_out_of_memory(messages):
         return ModelError(
@@ -121,14 +123,14 @@ def _failure(release: TensorRtRelease, messages: list[str], job: CompileJob, set
     failed = f"{release} failed to build this model ({reason})"
     if job.config.workspace is not None and not uses_dla(job.config):
         return ModelError(f"{failed}: try a larger {option('workspace')}")
-    if "implementation" in reason and wants_plan(job.config):
+    if "implementation" in reason and needs_precision_plan(job.config):
         remedy = f"give {option('layer_precision', 'NODE=fp32')}"
         return ModelError(f"{failed}: it has no kernel for that node in its precision, so {remedy}")
-    return BlockedError(f"{failed}: change the model there, or use {option('backend', 'cpu')}")
+    return UnsupportedModelError(f"{failed}: change the model there, or use {option('backend', 'cpu')}")
 
 
 def _build_for_dla(
-    parsed: ParsedNetwork, config: Any, device: CudaDevice, job: CompileJob, settings: payload.Settings
+    parsed: ParsedNetwork, config: Any, device: CudaDevice, job: CompileJob, settings: payload.PlanMetadata
 ) -> tuple[MemoryBlob, EngineInfo]:
     refused = dla.refused_nodes(parsed, config)
     try:

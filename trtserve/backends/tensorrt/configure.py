@@ -8,11 +8,11 @@ from trtserve.backends.tensorrt.compatibility import AMPERE
 from trtserve.backends.tensorrt.log import reasons, without_noise
 from trtserve.backends.tensorrt.parsing import ParsedNetwork, inputs_of, outputs_of
 from trtserve.backends.tensorrt.release import TensorRtRelease
-from trtserve.core.config import BuilderConfig, given_flags, uses_dla
+from trtserve.core.config import BuilderConfig, given_options, uses_dla
 from trtserve.core.errors import InputError, ModelError, UnavailableError
 from trtserve.core.gpu_options import parse_dla_pools, workspace_bytes
 from trtserve.core.option_names import option
-from trtserve.core.shapes import OPEN
+from trtserve.core.shapes import DYNAMIC
 from trtserve.graph.passes.prepare import TypeHints
 
 _DLA_POOLS = {"sram": "DLA_MANAGED_SRAM", "local": "DLA_LOCAL_DRAM", "global": "DLA_GLOBAL_DRAM"}
@@ -24,14 +24,14 @@ _CONTROL_FLOW_LAYERS = ("CONDITION", "CONDITIONAL_INPUT", "CONDITIONAL_OUTPUT", 
 def check_options(release: TensorRtRelease, gpu: Gpu | None, config: BuilderConfig) -> None:
     """Reject options that TensorRT would silently ignore, or fail on only late in the build."""
     portable = "version_compatible", "hardware_compatible"
-    if release.is_rtx and (given := given_flags(config, "dla_core", *portable)):
+    if release.is_rtx and (given := given_options(config, "dla_core", *portable)):
         remedy = f"use {option('backend', 'tensorrt')}, or {_how_to_drop(config, 'dla_core', *portable)}"
         raise UnavailableError(f"{release} does not support {given}: {remedy}")
     if release.is_rtx and not isinstance(config.timing_cache, bool):
         raise InputError(
             f"{release} times no kernels as it builds, so it has no {option('timing_cache')}: leave it out"
         )
-    if uses_dla(config) and (given := given_flags(config, *portable)):
+    if uses_dla(config) and (given := given_options(config, *portable)):
         remedy = _how_to_drop(config, *portable)
         raise InputError(f"a DLA engine is tied to one TensorRT version and chip, so it cannot use {given}: {remedy}")
     if config.hardware_compatible and gpu is not None and (gpu.capability < AMPERE or gpu.integrated):
@@ -40,7 +40,7 @@ def check_options(release: TensorRtRelease, gpu: Gpu | None, config: BuilderConf
 
 
 def _how_to_drop(config: BuilderConfig, *names: str) -> str:
-    negated = (option(name, -1 if name == "dla_core" else False) for name in names if given_flags(config, name))
+    negated = (option(name, -1 if name == "dla_core" else False) for name in names if given_options(config, name))
     return f"leave it out; in a rebuild, give {' and '.join(negated)}"
 
 
@@ -97,7 +97,7 @@ def _has_fp32_products(job: CompileJob) -> bool:
 
 def _add_profile(parsed: ParsedNetwork, config: Any, job: CompileJob) -> None:
     inputs = zip(job.info.inputs, parsed.inputs(), strict=True)
-    varying = {spec.name: tensor for spec, tensor in inputs if tensor.is_shape_tensor or OPEN in (spec.shape or ())}
+    varying = {spec.name: tensor for spec, tensor in inputs if tensor.is_shape_tensor or DYNAMIC in (spec.shape or ())}
     if not varying:
         return
     profile = parsed.builder.create_optimization_profile()

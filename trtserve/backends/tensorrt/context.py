@@ -15,10 +15,10 @@ from trtserve.backends.tensorrt.cuda_graph import CudaGraphCache
 from trtserve.backends.tensorrt.io_tensors import IoTensor, IoTensors
 from trtserve.backends.tensorrt.loaded_plan import LoadedPlan
 from trtserve.backends.tensorrt.log import is_out_of_memory, reasons
-from trtserve.backends.tensorrt.payload import Settings
+from trtserve.backends.tensorrt.payload import PlanMetadata
 from trtserve.core.errors import ExecutionError, InputError, OutOfMemoryError
 from trtserve.core.option_names import option
-from trtserve.core.shapes import OPEN, Shape
+from trtserve.core.shapes import DYNAMIC, Shape
 from trtserve.core.sizes import format_size
 from trtserve.core.tensors import Array, Arrays
 from trtserve.core.timing import Phases
@@ -38,7 +38,9 @@ class _Bindings:
 class TensorRtContext:
     """Use it from one thread at a time, inside `with plan.device`."""
 
-    def __init__(self, plan: LoadedPlan, tensors: IoTensors, settings: Settings, *, mapped: bool, graphs: bool) -> None:
+    def __init__(
+        self, plan: LoadedPlan, tensors: IoTensors, settings: PlanMetadata, *, mapped: bool, graphs: bool
+    ) -> None:
         release, device = plan.library.release, plan.device
         self.plan = plan
         self._tensors, self._settings, self._mapped, self._log = tensors, settings, mapped, plan.library.log
@@ -198,7 +200,7 @@ class TensorRtContext:
         if shape is None or self._log.since(mark):
             raise self._failure(mark, InputError, "the model refused its inputs")
         # TensorRT may not reread a shape tensor at an unchanged address before the run, so the shape could be stale.
-        if OPEN not in shape and not (self._shape_tensors and tensor.is_dynamic and not tensor.on_host):
+        if DYNAMIC not in shape and not (self._shape_tensors and tensor.is_dynamic and not tensor.on_host):
             return shape
         staging = StagingBuffer(self.plan.device, mapped=self._mapped)
         allocator = self._allocators[tensor.name] = OutputAllocator(tensor, staging)

@@ -9,7 +9,7 @@ from trtserve.backends.tensorrt.attribution import EngineLayers, steps_of
 from trtserve.backends.tensorrt.blockers import Blocker
 from trtserve.backends.tensorrt.configure import target_dla
 from trtserve.backends.tensorrt.parsing import ParsedNetwork, inputs_of, outputs_of
-from trtserve.backends.tensorrt.payload import Settings
+from trtserve.backends.tensorrt.payload import PlanMetadata
 from trtserve.core.errors import UnavailableError
 from trtserve.core.info import EngineInfo
 from trtserve.core.option_names import option
@@ -57,7 +57,7 @@ def explain_failure(parsed: ParsedNetwork, gpu: Gpu, job: CompileJob, refused: s
 
 
 def with_placement(
-    parsed: ParsedNetwork, gpu: Gpu, job: CompileJob, refused: set[str], layers: EngineLayers, settings: Settings
+    parsed: ParsedNetwork, gpu: Gpu, job: CompileJob, refused: set[str], layers: EngineLayers, settings: PlanMetadata
 ) -> EngineInfo:
     """Return `job.info` with each node's device, and the reasons. `layers` are those of the built engine."""
     graph, prediction = parsed.graph, _predict(parsed, gpu, _precisions(job))

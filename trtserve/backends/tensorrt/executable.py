@@ -37,7 +37,7 @@ class TensorRtExecutable:
         origin: str,
         loaded: LoadedPlan | None = None,
     ) -> None:
-        self.settings = settings = members.read_settings(payload, origin)
+        self.settings = settings = members.read_metadata(payload, origin)
 
         def load(device: CudaDevice) -> LoadedPlan:
             return LoadedPlan(library, device, payload[members.PLAN].read(), info, settings, options, origin)
@@ -117,7 +117,7 @@ class _TensorRtRunner(_ContextOwner):
         return self._profiler().trace(inputs, runs)
 
     @property
-    def stopwatch(self) -> GpuTimer:
+    def gpu_timer(self) -> GpuTimer:
         return self
 
     @property
@@ -138,7 +138,7 @@ class _TensorRtRunner(_ContextOwner):
 class _LayerProfiler(_ContextOwner):
     """Times layers on a separate context, because a context with an IProfiler synchronizes after every layer."""
 
-    def __init__(self, context: TensorRtContext, settings: members.Settings) -> None:
+    def __init__(self, context: TensorRtContext, settings: members.PlanMetadata) -> None:
         super().__init__(context)
         self._settings = settings
         self._totals = totals = dict[str, float]()

@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 
 from trtserve.backends.tensorrt.loaded_plan import LoadedPlan
-from trtserve.backends.tensorrt.payload import Settings
+from trtserve.backends.tensorrt.payload import PlanMetadata
 from trtserve.core import dtypes
 from trtserve.core.errors import EngineError, InputError
 from trtserve.core.info import EngineInfo
 from trtserve.core.option_names import option
-from trtserve.core.shapes import OPEN, ShapeRange
+from trtserve.core.shapes import DYNAMIC, ShapeRange
 from trtserve.core.tensors import Array, TensorSpec
 
 
@@ -76,7 +76,7 @@ def stored_type(plan: LoadedPlan, tensor: str, origin: str) -> str:
     return name
 
 
-def read_io_tensors(plan: LoadedPlan, info: EngineInfo, settings: Settings, origin: str) -> IoTensors:
+def read_io_tensors(plan: LoadedPlan, info: EngineInfo, settings: PlanMetadata, origin: str) -> IoTensors:
     def read(specs: tuple[TensorSpec, ...], renamed: dict[str, str], mode: str) -> tuple[IoTensor, ...]:
         present = tensor_names(plan, mode)
         by_tensor = {renamed.get(spec.name, spec.name): spec for spec in specs}
@@ -89,7 +89,7 @@ def read_io_tensors(plan: LoadedPlan, info: EngineInfo, settings: Settings, orig
                 dtypes.BY_NAME[spec.dtype].numpy,
                 dtypes.BY_NAME[stored_type(plan, tensor, origin)].numpy,
                 on_host=plan.engine.get_tensor_location(tensor).name == "HOST",
-                is_dynamic=OPEN in tuple(plan.engine.get_tensor_shape(tensor)),
+                is_dynamic=DYNAMIC in tuple(plan.engine.get_tensor_shape(tensor)),
                 values=info.shape_values.get(spec.name) if mode == "INPUT" else None,
                 table_rows=settings.table_rows.get(spec.name) if mode == "INPUT" else None,
             )

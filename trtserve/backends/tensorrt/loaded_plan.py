@@ -9,7 +9,7 @@ from trtserve.backends.cuda.interface import CudaDevice
 from trtserve.backends.tensorrt import compatibility
 from trtserve.backends.tensorrt.library import TensorRtLibrary
 from trtserve.backends.tensorrt.log import is_out_of_memory, reasons
-from trtserve.backends.tensorrt.payload import Settings
+from trtserve.backends.tensorrt.payload import PlanMetadata
 from trtserve.core.errors import EngineError, OutOfMemoryError
 from trtserve.core.info import EngineInfo
 from trtserve.core.option_names import option
@@ -37,7 +37,7 @@ class LoadedPlan:
         device: CudaDevice,
         plan: memoryview,
         info: EngineInfo,
-        settings: Settings,
+        settings: PlanMetadata,
         options: LoadOptions,
         origin: str,
     ) -> None:
@@ -83,7 +83,7 @@ class LoadedPlan:
         return OutOfMemoryError(f"GPU {gpu.index} ({gpu.name}) ran out of memory while {doing}, and {room}: {remedy}")
 
     def _load_error(
-        self, messages: list[str], size: int, info: EngineInfo, settings: Settings, origin: str
+        self, messages: list[str], size: int, info: EngineInfo, settings: PlanMetadata, origin: str
     ) -> Exception:
         reason = " ".join(messages).lower()
         if is_out_of_memory(messages):

@@ -13,7 +13,7 @@ from trtserve.core.option_names import option
 from trtserve.core.text import quoted
 from trtserve.graph.operators import READS_ONLY_SIZES
 from trtserve.graph.passes.prepare import PreparedGraph
-from trtserve.graph.shape_inference.inference import nested_facts
+from trtserve.graph.shape_inference.inference import infer_with_subgraphs
 from trtserve.graph.walk import values_read_by
 
 _UNRANGED = "with ranges in place of Q/DQ, a layer whose result stays in floating point cannot be INT8"
@@ -58,7 +58,7 @@ def _narrowed_nodes(release: TensorRtRelease, graph: PreparedGraph) -> dict[ir.N
     types = {value.dtype for value in nodes.inputs} | {node.attributes.get_int("to") for node in nodes.all_nodes()}
     if has_int64 and ir.DataType.DOUBLE not in types:
         return {}
-    facts, unbounded = nested_facts(graph.model), set[ir.Value](nodes.inputs)
+    facts, unbounded = infer_with_subgraphs(graph.model), set[ir.Value](nodes.inputs)
     unbounded.update(value for body in nodes.subgraphs() for value in body.inputs[2:])
     found: dict[ir.Node, int] = {}
     for node in nodes.all_nodes():

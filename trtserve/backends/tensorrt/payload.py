@@ -22,7 +22,7 @@ class ParsedNode:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Settings:
+class PlanMetadata:
     """The plan's metadata. It is stored in engine files, so never rename or remove a field."""
 
     inputs: dict[str, str] = field(default_factory=dict)  # Maps the user's name to the plan's, where they differ.
@@ -37,13 +37,15 @@ class Settings:
     table_rows: dict[str, int] = field(default_factory=dict)  # For each index input, the size of its table.
 
 
-SETTINGS_JSON = TypeAdapter(Settings)
+SETTINGS_JSON = TypeAdapter(PlanMetadata)
 
 
-def read_settings(payload: Files, origin: str) -> Settings:
+def read_metadata(payload: Files, origin: str) -> PlanMetadata:
     try:
         if PLAN in payload:
-            return SETTINGS_JSON.validate_json(bytes(payload[SETTINGS].read())) if SETTINGS in payload else Settings()
+            return (
+                SETTINGS_JSON.validate_json(bytes(payload[SETTINGS].read())) if SETTINGS in payload else PlanMetadata()
+            )
     except ValidationError:
         pass
     raise EngineError(f"{origin} has a faulty TensorRT payload: build the engine again")

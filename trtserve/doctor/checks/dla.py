@@ -1,6 +1,6 @@
 """Check the DLA's outputs, and that TensorRT places nodes where the rules in `graph.dla` predict."""
 
-from trtserve.backends.selection import ON_GPU
+from trtserve.backends.selection import GPU_BACKENDS
 from trtserve.backends.tensorrt.release import TensorRtRelease
 from trtserve.doctor.checks import accuracy, models
 from trtserve.doctor.checks.harness import BackendUnderTest
@@ -16,8 +16,8 @@ def placement(target: BackendUnderTest) -> str:
     release, model, gpu = _release_with_dla(target), models.DLA_FP16, target.device.gpu
     if (generation := generation_of(gpu.capability)) is None:
         raise NotApplicableError(f"there are no rules for the DLA of {gpu.name}")
-    prepared = PreparedModel.of(Network.from_onnx(model.onnx()), target.config(model), ON_GPU[target.backend])
-    graph = prepared.prepared.model
+    prepared = PreparedModel.of(Network.from_onnx(model.onnx()), target.config(model), GPU_BACKENDS[target.backend])
+    graph = prepared.graph.model
     reasons = predict(graph, {node.name or "": "fp16" for node in graph.graph}, generation, release.version).reasons
     predicted = {node: "gpu" if against else "dla" for node, against in reasons.items()}
     placed = target.engine(model).info.placement

@@ -10,12 +10,12 @@ import onnx_ir as ir
 from trtserve.graph.edit import constant_of, input_of
 from trtserve.graph.operators import RANDOM
 from trtserve.graph.shape_inference.dims import Dims
-from trtserve.graph.shape_inference.facts import Fact, Site, Unknown, operator_of, whole_numbers
-from trtserve.graph.shape_inference.inference import RULE_FAILURES, Inference
+from trtserve.graph.shape_inference.facts import NodeContext, TensorInfo, UnknownValue, operator_of, whole_numbers
+from trtserve.graph.shape_inference.inference import RULE_FAILURES, ShapeInference
 from trtserve.graph.walk import subgraphs_of, values_read_by
 
 
-class BuildFacts(Inference):
+class FoldingInference(ShapeInference):
     """Shape inference that also finds the nodes that TensorRT constant-folds.
 
     Attributes:
@@ -56,11 +56,11 @@ class BuildFacts(Inference):
 
 @dataclass(frozen=True)
 class DlaLayer:
-    """A node whose DLA support is being checked. Its accessors raise `Unknown`, as those of `Site` do."""
+    """A node whose DLA support is being checked. Its accessors raise `UnknownValue`, as those of `NodeContext` do."""
 
-    site: Site
+    site: NodeContext
     precision: str
-    facts: BuildFacts
+    facts: FoldingInference
     earlier_on_dla: Container[ir.Node]
 
     def shape(self, index: int = 0) -> list[int]:
@@ -69,18 +69,18 @@ class DlaLayer:
     def result_shape(self) -> list[int]:
         shape = self.facts[self.site.node.outputs[0]].shape
         if shape is None:
-            raise Unknown
+            raise UnknownValue
         return whole_numbers(shape)
 
     def is_computed(self, index: int) -> bool:
         value = input_of(self.site.node, index)
         return value is not None and not self.facts.is_constant(value)
 
-    def operands(self) -> list[Fact]:
+    def operands(self) -> list[TensorInfo]:
         """Return the inputs that are not build-time constants."""
         return [self.site.fact(index) for index in range(len(self.site.inputs)) if self.is_computed(index)]
 
-    def results(self) -> list[Fact]:
+    def results(self) -> list[TensorInfo]:
         return [self.facts[value] for value in self.site.node.outputs if value.name]
 
 
@@ -99,18 +99,18 @@ def values_of(value: ir.Value | None) -> list[float]:
         value = node.inputs[0]
     content = constant_of(value)
     if content is None:
-        raise Unknown
+        raise UnknownValue
     return [float(number) for number in content.flat]
 
 
-def is_resized_by_sizes(site: Site) -> bool:
+def is_resized_by_sizes(site: NodeContext) -> bool:
     return site.has(3) and site.fact(3).shape != (0,)
 
 
-def resize_scales(site: Site) -> list[float]:
+def resize_scales(site: NodeContext) -> list[float]:
     """Return a Resize's scale for each axis."""
     if is_resized_by_sizes(site):
-        raise Unknown
+        raise UnknownValue
     given = site.attribute("scales") or values_of(input_of(site.node, 2 if site.has(2) else 1))
     scales = [1.0] * site.rank()
     for axis, scale in zip(site.attribute("axes") or range(len(scales)), given, strict=True):

@@ -8,7 +8,7 @@ import onnx_ir as ir
 from trtserve.graph.dla.layer import DlaLayer, batch_axes, batch_size, is_resized_by_sizes, resize_scales, values_of
 from trtserve.graph.dla.limits import MeasuredValue
 from trtserve.graph.shape_inference import dims
-from trtserve.graph.shape_inference.facts import Unknown, whole_numbers
+from trtserve.graph.shape_inference.facts import UnknownValue, whole_numbers
 
 CHANNEL_AXIS = "the channel axis"
 _COMPARISONS = ("Equal", "Greater", "Less")
@@ -152,7 +152,7 @@ def _clip_bound(layer: DlaLayer, index: int, name: str, default: float) -> float
         return float(layer.site.attribute(name, default))
     try:
         return values_of(layer.site.node.inputs[index])[0]
-    except Unknown:
+    except UnknownValue:
         return "computed"
 
 

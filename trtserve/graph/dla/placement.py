@@ -8,10 +8,10 @@ import onnx_ir as ir
 
 from trtserve.core.text import dotted
 from trtserve.graph.dla import rules
-from trtserve.graph.dla.layer import BuildFacts, DlaLayer, batch_size
+from trtserve.graph.dla.layer import DlaLayer, FoldingInference, batch_size
 from trtserve.graph.dla.limits import GENERATIONS, with_remedy
 from trtserve.graph.shape_inference.facts import operator_of
-from trtserve.graph.shape_inference.inference import Inference
+from trtserve.graph.shape_inference.inference import ShapeInference
 from trtserve.graph.walk import values_read_by
 
 
@@ -37,7 +37,7 @@ def predict(
     """Predict the placement of a prepared model with pinned shapes. A node missing from `precisions` is in FP32."""
     if generation not in GENERATIONS:
         raise ValueError(f"the DLA generation is {generation!r}, not one of {GENERATIONS}")
-    facts = BuildFacts(model)
+    facts = FoldingInference(model)
     reasons: dict[str, tuple[str, ...]] = {}
     accepted: set[ir.Node] = set()
     for node in model.graph:
@@ -65,7 +65,7 @@ def predict(
 
 def count_segments(model: ir.Model, on_dla: Collection[str], folded: Collection[str]) -> tuple[int, int]:
     """Count the loadables and the DLA-GPU crossings of a placement. The count may exceed a core's limit."""
-    dataflow, names = _DataflowGraph(model, folded, BuildFacts(model)), set(on_dla)
+    dataflow, names = _DataflowGraph(model, folded, FoldingInference(model)), set(on_dla)
     return len(dataflow.segments(names)), dataflow.crossings(names)
 
 
@@ -91,7 +91,7 @@ def _violations(layer: DlaLayer, generation: str, tensorrt: tuple[int, ...]) -> 
 class _DataflowGraph:
     """The nodes that are not constant-folded, and the tensors that each reads from the others."""
 
-    def __init__(self, model: ir.Model, folded: Collection[str], facts: Inference) -> None:
+    def __init__(self, model: ir.Model, folded: Collection[str], facts: ShapeInference) -> None:
         self._facts = facts
         self._reads: dict[ir.Node, list[tuple[ir.Value, ir.Node]]] = {}
         skipped = set(folded)

@@ -4,11 +4,11 @@ import onnx_ir as ir
 
 from trtserve.graph.operators import KEEPS_EVERY_ELEMENT
 from trtserve.graph.shape_inference import dims
-from trtserve.graph.shape_inference.inference import Inference
+from trtserve.graph.shape_inference.inference import ShapeInference
 from trtserve.graph.walk import subgraphs_of
 
 
-def is_steady(graph: ir.Graph, facts: Inference) -> bool:
+def has_static_cost(graph: ir.Graph, facts: ShapeInference) -> bool:
     """Whether a run's work depends only on the input shapes: no control flow, strings, or data-dependent shapes."""
     for node in graph:
         if subgraphs_of(node):
@@ -25,7 +25,7 @@ _ACCEPT_ANY_VALUE = ("Equal", "Greater", "Less", "Shape", "Size")
 _FUSED_TABLES = {0: 2, 1: 4}  # EmbedLayerNormalization's inputs: from each index input to its table.
 
 
-def index_limits(graph: ir.Graph, facts: Inference) -> dict[str, int]:
+def index_limits(graph: ir.Graph, facts: ShapeInference) -> dict[str, int]:
     """Return, by input, the size of the smallest table that it indexes, unless its values also have other uses."""
     limits = {}
     for value in graph.inputs:
@@ -37,16 +37,16 @@ def index_limits(graph: ir.Graph, facts: Inference) -> dict[str, int]:
     return limits
 
 
-def binding_limits(model: ir.Model) -> dict[str, int]:
+def strict_index_limits(model: ir.Model) -> dict[str, int]:
     """Return, by input, the size of the smallest table that all its values index. Larger values are invalid."""
     if not (inputs := [value for value in model.graph.inputs if value.dtype in _INDEX_TYPES]):
         return {}
-    facts = Inference(model)
+    facts = ShapeInference(model)
     sizes = {value.name or "": list(filter(None, _table_sizes(value, facts, KEEPS_EVERY_ELEMENT))) for value in inputs}
     return {name: min(known) for name, known in sizes.items() if known}
 
 
-def _table_sizes(start: ir.Value, facts: Inference, followed: tuple[str, ...]) -> list[int | None]:
+def _table_sizes(start: ir.Value, facts: ShapeInference, followed: tuple[str, ...]) -> list[int | None]:
     """Return the sizes of the tables that `start` indexes via the `followed` operators, and None for any other use."""
     sizes: list[int | None] = []
     seen, waiting = {start}, [start]
@@ -66,7 +66,7 @@ def _table_sizes(start: ir.Value, facts: Inference, followed: tuple[str, ...]) -
     return sizes
 
 
-def _size(table: ir.Value | None, axis: int, facts: Inference) -> int | None:
+def _size(table: ir.Value | None, axis: int, facts: ShapeInference) -> int | None:
     shape = () if table is None else facts[table].shape or ()
     size = shape[axis] if -len(shape) <= axis < len(shape) else None
     return size if isinstance(size, int) else None

@@ -9,7 +9,7 @@ from trtserve.graph.dynamic_shapes.row_independence import batch_shapes
 from trtserve.graph.operators import READS_ONLY_SIZES
 from trtserve.graph.passes.prepare import PreparedGraph
 from trtserve.graph.shape_inference import dims
-from trtserve.graph.shape_inference.inference import Inference
+from trtserve.graph.shape_inference.inference import ShapeInference
 from trtserve.graph.walk import values_read_by
 
 _IMAGE_RANK = 4
@@ -25,7 +25,7 @@ def has_batch_axis(spec: TensorSpec) -> bool:
 def batch_flattening_node(prepared: PreparedGraph) -> str | None:
     """Return the source node that reshapes the batch into a first dimension of 1, if that reaches an output."""
     graph = prepared.model.graph
-    facts = Inference(prepared.model, batch_shapes(graph))
+    facts = ShapeInference(prepared.model, batch_shapes(graph))
     joined: dict[ir.Value, ir.Node] = {}  # Tensors whose batch is merged with another axis, and the cause.
     moved: dict[ir.Value, ir.Node] = {}  # Tensors whose batch is a later axis, as in a sequence-first layout.
     for node in (each for each in graph if each.op_type not in READS_ONLY_SIZES):

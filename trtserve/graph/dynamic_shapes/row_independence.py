@@ -18,8 +18,8 @@ from trtserve.graph.operators import RANDOM, READS_ONLY_SIZES, RECURRENT
 from trtserve.graph.passes.prepare import PreparedGraph
 from trtserve.graph.shape_inference import dims
 from trtserve.graph.shape_inference.dims import Dim, Dims
-from trtserve.graph.shape_inference.facts import Site, Unknown, operator_of
-from trtserve.graph.shape_inference.inference import RULE_FAILURES, Inference
+from trtserve.graph.shape_inference.facts import NodeContext, UnknownValue, operator_of
+from trtserve.graph.shape_inference.inference import RULE_FAILURES, ShapeInference
 from trtserve.graph.walk import subgraphs_of, values_read_by
 
 _RESHAPES = ("Reshape", "Flatten", "Squeeze", "Unsqueeze")
@@ -62,7 +62,7 @@ def batch_shapes(graph: ir.Graph) -> dict[str, Dims]:
     }
 
 
-def check_rows(prepared: PreparedGraph, facts: Inference) -> Batching:
+def check_rows(prepared: PreparedGraph, facts: ShapeInference) -> Batching:
     """Decide whether requests can be batched. `facts` must have been inferred from `batch_shapes`."""
     graph = prepared.model.graph
     if not graph.inputs:
@@ -96,7 +96,7 @@ def check_rows(prepared: PreparedGraph, facts: Inference) -> Batching:
 
 @dataclass
 class _RowTracker:
-    facts: Inference
+    facts: ShapeInference
     rows: dict[ir.Value, _BatchLayout]
 
     def visit(self, node: ir.Node) -> None:
@@ -133,10 +133,10 @@ class _RowTracker:
     def _shape(self, value: ir.Value | None) -> Dims:
         shape = None if value is None else self.facts[value].shape
         if shape is None:
-            raise Unknown
+            raise UnknownValue
         return shape
 
-    def _follow(self, site: Site, operator: str) -> list[_BatchLayout]:
+    def _follow(self, site: NodeContext, operator: str) -> list[_BatchLayout]:
         node = site.node
         if operator in _RESHAPES:
             return [self._reshaped(site, operator)]
@@ -150,7 +150,7 @@ class _RowTracker:
             raise _RowsNotIndependent(_MIXES_ROWS)
         return [rows] * len(node.outputs)
 
-    def _aligned(self, site: Site, maps: dict[int, AxisMap]) -> tuple[_BatchLayout, Dim]:
+    def _aligned(self, site: NodeContext, maps: dict[int, AxisMap]) -> tuple[_BatchLayout, Dim]:
         """Return the batch's layout in the output, on which all inputs must agree, and the size of its axis."""
         layouts = set()
         for index, value in enumerate(site.node.inputs):
@@ -168,7 +168,7 @@ class _RowTracker:
                 raise _RowsNotIndependent("treats each position in the batch differently")
         return rows, size
 
-    def _reshaped(self, site: Site, operator: str) -> _BatchLayout:
+    def _reshaped(self, site: NodeContext, operator: str) -> _BatchLayout:
         """Follow a reshape. It keeps the element order, so the count of elements before the batch must not change."""
         source = site.node.inputs[0]
         if source not in self.rows or any(value in self.rows for value in site.node.inputs[1:]):
@@ -183,14 +183,14 @@ class _RowTracker:
             raise _RowsNotIndependent(_MIXES_ROWS)
         return _BatchLayout(axis, outer)
 
-    def _recurrent(self, site: Site) -> list[_BatchLayout]:
+    def _recurrent(self, site: NodeContext) -> list[_BatchLayout]:
         batch_first = site.attribute("layout", 0)
         state = [0, None, None] if batch_first else [None, 0, None]
         rows, _ = self._aligned(site, {0: state, 4: [0], 5: state, 6: state})
         axes = (0, 0, 0) if batch_first else (2, 1, 1)
         return [_BatchLayout(axis, rows.outer) for axis in axes]
 
-    def _replicated(self, site: Site, operator: str) -> _BatchLayout:
+    def _replicated(self, site: NodeContext, operator: str) -> _BatchLayout:
         """Return the layout of a shared tensor that is repeated once for each row."""
         if operator not in ("Expand", "Tile", "ConstantOfShape"):
             raise _RowsNotIndependent(_USES_BATCH_SIZE)
@@ -209,7 +209,7 @@ def _batch_axis(shape: Sequence[Dim]) -> int:
     return axes[0]
 
 
-def _is_random(site: Site) -> bool:
+def _is_random(site: NodeContext) -> bool:
     if site.node.op_type == "Dropout" and site.has(2):
         training = site.fact(2).elements
         return training is None or training.item() != 0

@@ -7,11 +7,11 @@ An operator that is not listed here is assumed to mix rows.
 
 from collections.abc import Callable, Collection, Sequence
 
-from trtserve.graph.shape_inference.facts import Site, Unknown, operator_of, whole_numbers
+from trtserve.graph.shape_inference.facts import NodeContext, UnknownValue, operator_of, whole_numbers
 from trtserve.graph.shape_inference.quantized_operators import FLOAT_EQUIVALENTS, float_site, operands_of
 
 AxisMap = Sequence[int | None]
-Rule = Callable[[Site, int], dict[int, AxisMap]]  # From a node and its output's rank to a map by input index.
+Rule = Callable[[NodeContext, int], dict[int, AxisMap]]  # From a node and its output's rank to a map by input index.
 
 
 def _keeping(rank: int, mixed: Collection[int] = ()) -> AxisMap:
@@ -22,18 +22,18 @@ def _broadcasting(rank: int, result_rank: int) -> list[int | None]:
     return list(range(result_rank - rank, result_rank))
 
 
-def _same(site: Site, rank: int) -> dict[int, AxisMap]:
+def _same(site: NodeContext, rank: int) -> dict[int, AxisMap]:
     return {0: _keeping(site.rank())}
 
 
-def _elementwise(site: Site, rank: int) -> dict[int, AxisMap]:
+def _elementwise(site: NodeContext, rank: int) -> dict[int, AxisMap]:
     return {index: _broadcasting(site.rank(index), rank) for index in range(len(site.inputs)) if site.has(index)}
 
 
 def _first_axis_only(*indices: int, least_rank: int = 2) -> Rule:
-    def rule(site: Site, rank: int) -> dict[int, AxisMap]:
+    def rule(site: NodeContext, rank: int) -> dict[int, AxisMap]:
         if site.rank() < least_rank:
-            raise Unknown
+            raise UnknownValue
         return {index: [0] + [None] * (site.rank(index) - 1) for index in indices}
 
     return rule
@@ -42,7 +42,7 @@ def _first_axis_only(*indices: int, least_rank: int = 2) -> Rule:
 def _single_output(rule: Rule) -> Rule:
     """Reject extra outputs: they are statistics over the batch (BatchNormalization) or indices into it (MaxPool)."""
 
-    def checked(site: Site, rank: int) -> dict[int, AxisMap]:
+    def checked(site: NodeContext, rank: int) -> dict[int, AxisMap]:
         if site.attribute("training_mode", 0) or any(value.name for value in site.node.outputs[1:]):
             return {0: [None] * site.rank()}
         return rule(site, rank)
@@ -54,84 +54,84 @@ def _along_axis(default: int, *indices: int) -> Rule:
     return lambda site, rank: dict.fromkeys(indices or (0,), _keeping(site.rank(), [site.axis(default)]))
 
 
-def _from_axis_on(site: Site, default: int) -> AxisMap:
+def _from_axis_on(site: NodeContext, default: int) -> AxisMap:
     return _keeping(site.rank(), range(site.axis(default), site.rank()))
 
 
-def _softmax(site: Site, rank: int) -> dict[int, AxisMap]:
+def _softmax(site: NodeContext, rank: int) -> dict[int, AxisMap]:
     return _along_axis(-1)(site, rank) if site.opset >= 13 else {0: _from_axis_on(site, 1)}
 
 
-def _layer_normalization(site: Site, rank: int) -> dict[int, AxisMap]:
+def _layer_normalization(site: NodeContext, rank: int) -> dict[int, AxisMap]:
     return _elementwise(site, rank) | {0: _from_axis_on(site, -1)}
 
 
-def _reducing(site: Site, axes: Collection[int]) -> dict[int, AxisMap]:
+def _reducing(site: NodeContext, axes: Collection[int]) -> dict[int, AxisMap]:
     kept = [axis for axis in range(site.rank()) if axis not in axes or site.attribute("keepdims", 1)]
     return {0: [None if axis in axes else kept.index(axis) for axis in range(site.rank())]}
 
 
-def _reduce(site: Site, rank: int) -> dict[int, AxisMap]:
+def _reduce(site: NodeContext, rank: int) -> dict[int, AxisMap]:
     return _reducing(site, site.axes(1) or (() if site.attribute("noop_with_empty_axes", 0) else range(site.rank())))
 
 
-def _cumulative(site: Site, rank: int) -> dict[int, AxisMap]:
+def _cumulative(site: NodeContext, rank: int) -> dict[int, AxisMap]:
     return {0: _keeping(rank, [axis % rank for axis in whole_numbers(site.sizes(1) or ())])}
 
 
-def _concat(site: Site, rank: int) -> dict[int, AxisMap]:
+def _concat(site: NodeContext, rank: int) -> dict[int, AxisMap]:
     return dict.fromkeys(range(len(site.inputs)), _keeping(rank, [site.axis(0)]))
 
 
-def _transpose(site: Site, rank: int) -> dict[int, AxisMap]:
+def _transpose(site: NodeContext, rank: int) -> dict[int, AxisMap]:
     order = list(site.attribute("perm") or reversed(range(rank)))
     return {0: [order.index(axis) for axis in range(rank)]}
 
 
-def _gather(site: Site, rank: int) -> dict[int, AxisMap]:
+def _gather(site: NodeContext, rank: int) -> dict[int, AxisMap]:
     axis, picked = site.axis(0), site.rank(1)
     return {0: [*range(axis), None, *range(axis + picked, rank)], 1: range(axis, axis + picked)}
 
 
-def _gather_elements(site: Site, rank: int) -> dict[int, AxisMap]:
+def _gather_elements(site: NodeContext, rank: int) -> dict[int, AxisMap]:
     return {0: _keeping(rank, [site.axis(0)]), 1: _keeping(rank)}
 
 
-def _one_hot(site: Site, rank: int) -> dict[int, AxisMap]:
+def _one_hot(site: NodeContext, rank: int) -> dict[int, AxisMap]:
     return {0: [axis + (axis >= site.axis(-1, rank)) for axis in range(site.rank())]}
 
 
-def _slice(site: Site, rank: int) -> dict[int, AxisMap]:
+def _slice(site: NodeContext, rank: int) -> dict[int, AxisMap]:
     # The caller checks, from the output's shape, that a slice from the start also reaches the end.
     return {0: _keeping(rank, [axis for axis, (start, _, step) in site.slices().items() if (start, step) != (0, 1)])}
 
 
-def _pad(site: Site, rank: int) -> dict[int, AxisMap]:
+def _pad(site: NodeContext, rank: int) -> dict[int, AxisMap]:
     return {0: _keeping(rank, [axis for axis, pads in site.pads().items() if pads != (0, 0)])}
 
 
-def _resize(site: Site, rank: int) -> dict[int, AxisMap]:
+def _resize(site: NodeContext, rank: int) -> dict[int, AxisMap]:
     mode = site.attribute("coordinate_transformation_mode", "half_pixel")
     nearest = site.attribute("mode", "nearest") == "nearest"
     shifts = mode == "tf_half_pixel_for_nn" and not (nearest and site.attribute("nearest_mode") == "floor")
     # Below rank 4, interpolation reads the next row with weight zero, and a NaN there would leak.
     if mode == "tf_crop_and_resize" or shifts or (rank < 4 and not nearest):
-        raise Unknown
+        raise UnknownValue
     return _first_axis_only(0)(site, rank)
 
 
-def _quantize(site: Site, rank: int) -> dict[int, AxisMap]:
+def _quantize(site: NodeContext, rank: int) -> dict[int, AxisMap]:
     if site.attribute("block_size", 0):
-        raise Unknown
+        raise UnknownValue
     return {0: _keeping(rank, [] if site.shape(1) in ((), (1,)) else [site.axis(1)])}
 
 
 def _matmul(right: int, zero_point: int | None = None) -> Rule:
-    def rule(site: Site, rank: int) -> dict[int, AxisMap]:
+    def rule(site: NodeContext, rank: int) -> dict[int, AxisMap]:
         if zero_point is not None and site.has(zero_point) and site.shape(zero_point) not in ((), (1,)):
-            raise Unknown  # There is a zero point for each row.
+            raise UnknownValue  # There is a zero point for each row.
         if site.rank(0) < 2:
-            raise Unknown
+            raise UnknownValue
         if site.rank(right) == 1:
             return {0: [*range(rank), None]}
         return {
@@ -142,14 +142,14 @@ def _matmul(right: int, zero_point: int | None = None) -> Rule:
     return rule
 
 
-def _gemm(site: Site, rank: int) -> dict[int, AxisMap]:
+def _gemm(site: NodeContext, rank: int) -> dict[int, AxisMap]:
     return _elementwise(site, rank) | {
         0: [None, 0] if site.attribute("transA", 0) else [0, None],
         1: [1, None] if site.attribute("transB", 0) else [None, 1],
     }
 
 
-def _einsum(site: Site, rank: int) -> dict[int, AxisMap]:
+def _einsum(site: NodeContext, rank: int) -> dict[int, AxisMap]:
     operands, arrow, result = str(site.attribute("equation")).replace(" ", "").partition("->")
     if not arrow:
         letters = sorted(letter for letter in operands if letter.isalpha() and operands.count(letter) == 1)
@@ -168,22 +168,22 @@ def _einsum(site: Site, rank: int) -> dict[int, AxisMap]:
     return maps
 
 
-def _attention(site: Site, rank: int) -> dict[int, AxisMap]:
+def _attention(site: NodeContext, rank: int) -> dict[int, AxisMap]:
     if len(site.inputs) > 4:
-        raise Unknown
+        raise UnknownValue
     maps = _first_axis_only(0, 1, 2)(site, rank)
     if site.has(3):
         maps[3] = [0 if axis == 0 else None for axis in _broadcasting(site.rank(3), 4)]
     return maps
 
 
-def _like_float_equivalent(site: Site, rank: int) -> dict[int, AxisMap]:
+def _like_float_equivalent(site: NodeContext, rank: int) -> dict[int, AxisMap]:
     equivalent, operands = FLOAT_EQUIVALENTS[operator_of(site.node)], operands_of(site)
     maps = {operands[index]: axes for index, axes in ROW_RULES[equivalent.operator](float_site(site), rank).items()}
     for index in range(len(site.inputs)):
         if site.has(index) and index not in operands and site.shape(index) not in ((), (1,)):
             if index not in equivalent.per_column or site.rank(index) != 1:
-                raise Unknown  # It may hold a value for each row.
+                raise UnknownValue  # It may hold a value for each row.
             maps[index] = [rank - 1]
     return maps
 

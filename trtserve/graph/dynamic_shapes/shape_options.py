@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from trtserve.core.config import BuilderConfig
 from trtserve.core.errors import InputError
 from trtserve.core.option_names import option
-from trtserve.core.shapes import OPEN, Shape, format_shape, parse_shapes
+from trtserve.core.shapes import DYNAMIC, Shape, format_shape, parse_shapes
 from trtserve.core.tensors import TensorSpec
 from trtserve.core.text import quoted
 
@@ -43,7 +43,7 @@ def requested_ranges(inputs: Sequence[TensorSpec], config: BuilderConfig) -> Axi
         if spec.name not in by_input and spec.shape is not None:
             axes = zip(spec.shape, spec.dim_names, strict=True)
             by_input[spec.name] = [
-                by_dim_name.get(name) if size == OPEN else AxisRange.fixed(size) for size, name in axes
+                by_dim_name.get(name) if size == DYNAMIC else AxisRange.fixed(size) for size, name in axes
             ]
     if config.max_batch is not None:
         _apply_max_batch(inputs, by_input, config.max_batch, with_bounds={*low, *high})
@@ -59,7 +59,7 @@ def _checked(inputs: Sequence[TensorSpec], config: BuilderConfig, keyword: str) 
         declared = specs[name].shape
         if declared is not None and (
             len(shape) != len(declared)
-            or any(fixed not in (OPEN, size) for size, fixed in zip(shape, declared, strict=True))
+            or any(fixed not in (DYNAMIC, size) for size, fixed in zip(shape, declared, strict=True))
         ):
             raise InputError(
                 f"{flag} gives {name!r} the shape {format_shape(shape)}, but the model declares "
@@ -82,18 +82,20 @@ def _axis_ranges(spec: TensorSpec, low: Shape | None, opt: Shape | None, high: S
     opt = given[0] if opt is None else opt
     axes = []
     for axis, size in enumerate(opt):
-        if spec.shape is not None and spec.shape[axis] != OPEN:
+        if spec.shape is not None and spec.shape[axis] != DYNAMIC:
             axes.append(AxisRange.fixed(size))
             continue
-        upper = high[axis] if high is not None else size if len(given) > 1 else OPEN
+        upper = high[axis] if high is not None else size if len(given) > 1 else DYNAMIC
         axes.append(
-            AxisRange(min(size, 1) if low is None else low[axis], size, upper, (low is not None, True, upper != OPEN))
+            AxisRange(
+                min(size, 1) if low is None else low[axis], size, upper, (low is not None, True, upper != DYNAMIC)
+            )
         )
     return axes
 
 
 def _apply_max_batch(inputs: Sequence[TensorSpec], by_input: AxisRanges, limit: int, with_bounds: set[str]) -> None:
-    batched = [spec for spec in inputs if by_input.get(spec.name) and (spec.shape is None or spec.shape[0] == OPEN)]
+    batched = [spec for spec in inputs if by_input.get(spec.name) and (spec.shape is None or spec.shape[0] == DYNAMIC)]
     if not batched and not all(spec.shape and spec.shape[0] == limit for spec in inputs):
         shapes = ", ".join(f"{spec.name!r} is {format_shape(spec.spelled())}" for spec in inputs)
         raise InputError(
@@ -103,7 +105,7 @@ def _apply_max_batch(inputs: Sequence[TensorSpec], by_input: AxisRanges, limit: 
     for spec in batched:
         first = by_input[spec.name][0] or AxisRange.fixed(1)
         ranged = spec.name in with_bounds or first.min != first.max
-        if first.opt > limit or (ranged and first.max not in (OPEN, limit)):
+        if first.opt > limit or (ranged and first.max not in (DYNAMIC, limit)):
             raise InputError(
                 f"{option('max_batch', limit)} disagrees with the first dimension that the shapes give {spec.name!r}: "
                 "make them agree, or leave one out"

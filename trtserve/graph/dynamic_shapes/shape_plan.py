@@ -10,7 +10,7 @@ from trtserve.core.config import BuilderConfig, uses_dla
 from trtserve.core.errors import ModelError
 from trtserve.core.info import Batching
 from trtserve.core.option_names import option
-from trtserve.core.shapes import OPEN, ShapeRange, format_shapes
+from trtserve.core.shapes import DYNAMIC, ShapeRange, format_shapes
 from trtserve.core.tensors import TensorSpec
 from trtserve.core.text import quoted
 from trtserve.graph.dynamic_shapes.fixed_batch import batch_flattening_node, has_batch_axis
@@ -19,10 +19,10 @@ from trtserve.graph.dynamic_shapes.shape_options import AxisRange, AxisRanges, r
 from trtserve.graph.passes.prepare import PreparedGraph
 from trtserve.graph.shape_inference import dims
 from trtserve.graph.shape_inference.dims import Dims
-from trtserve.graph.shape_inference.inference import Inference
+from trtserve.graph.shape_inference.inference import ShapeInference
 from trtserve.graph.shape_inference.specs import input_spec, output_spec
 
-_UNBOUNDED = AxisRange(0, OPEN, OPEN)
+_UNBOUNDED = AxisRange(0, DYNAMIC, DYNAMIC)
 _PROBE_BATCH = 13  # A prime, so that a graph is unlikely to accept it by chance.
 _MAX_CANDIDATES = 8
 
@@ -33,7 +33,7 @@ class ShapePlan:
     outputs: tuple[TensorSpec, ...]
     ranges: dict[str, ShapeRange]
     batching: Batching
-    facts: Inference
+    facts: ShapeInference
     notes: tuple[str, ...]
 
 
@@ -54,7 +54,7 @@ def plan_shapes(prepared: PreparedGraph, config: BuilderConfig) -> ShapePlan:
     declared = [input_spec(value) for value in graph.inputs]
     by_input, notes = requested_ranges(declared, config), []
     fixed_by = None
-    if any(spec.shape is None or OPEN in spec.shape for spec in declared):
+    if any(spec.shape is None or DYNAMIC in spec.shape for spec in declared):
         find_conflict = _conflict_finder(prepared)
         if by_input != requested_ranges(declared, BuilderConfig()):
             _check_explicit_shapes(by_input, find_conflict)
@@ -74,13 +74,13 @@ def plan_shapes(prepared: PreparedGraph, config: BuilderConfig) -> ShapePlan:
                 axes[0] = AxisRange.fixed(1)
         prepared.pin({name: tuple(_pinned(limits) for limits in axes) for name, axes in by_input.items()})
 
-    facts = Inference(prepared.model, batch_shapes(graph))
+    facts = ShapeInference(prepared.model, batch_shapes(graph))
     batching = fixed_by or check_rows(prepared, facts)
     notes += _decide_batch(by_input, batching)
     inputs = tuple(input_spec(value) for value in graph.inputs)
     if left_open := [spec.name for spec in inputs if spec.shape is None or None in by_input[spec.name][1:]]:
         notes.append(f"the other dynamic dimensions of {quoted(left_open)} are left open")
-    static = all(spec.shape is not None and OPEN not in spec.shape for spec in declared)
+    static = all(spec.shape is not None and DYNAMIC not in spec.shape for spec in declared)
     outputs = tuple(
         output_spec(source, facts[value], trust_declared_sizes=static)
         for source, value in zip(prepared.source.outputs, graph.outputs, strict=True)
@@ -90,7 +90,7 @@ def plan_shapes(prepared: PreparedGraph, config: BuilderConfig) -> ShapePlan:
 
 
 def _pinned(limits: AxisRange | None) -> int:
-    return limits.min if limits is not None and limits.min == limits.max else OPEN
+    return limits.min if limits is not None and limits.min == limits.max else DYNAMIC
 
 
 def _as_range(axes: list[AxisRange]) -> ShapeRange:
@@ -98,7 +98,7 @@ def _as_range(axes: list[AxisRange]) -> ShapeRange:
 
 
 def _decide_batch(by_input: AxisRanges, batching: Batching) -> list[str]:
-    unbounded = [axes for axes in by_input.values() if axes and (axes[0] is None or axes[0].max == OPEN)]
+    unbounded = [axes for axes in by_input.values() if axes and (axes[0] is None or axes[0].max == DYNAMIC)]
     if not unbounded:
         return []
     if not batching.mergeable:
@@ -128,10 +128,10 @@ _ConflictFinder = Callable[[dict[str, Dims]], _ShapeConflict | None]
 
 def _conflict_finder(prepared: PreparedGraph) -> _ConflictFinder:
     # Ignore conflicts that occur at every size: the sizes are not their cause, and a backend often accepts them.
-    at_any_size = Inference(prepared.model).conflicts
+    at_any_size = ShapeInference(prepared.model).conflicts
 
     def find(shapes: dict[str, Dims]) -> _ShapeConflict | None:
-        facts = Inference(prepared.model, shapes)
+        facts = ShapeInference(prepared.model, shapes)
         for node, reason in facts.conflicts.items():
             if node not in at_any_size:
                 origin = prepared.origins()[node]
@@ -142,7 +142,7 @@ def _conflict_finder(prepared: PreparedGraph) -> _ConflictFinder:
     return find
 
 
-def _sizes_at(node: ir.Node, facts: Inference) -> frozenset[int]:
+def _sizes_at(node: ir.Node, facts: ShapeInference) -> frozenset[int]:
     known = [facts[value] for value in node.inputs if value is not None]
     sizes = [
         size for fact in known for size in (*(fact.shape or ()), *(() if fact.elements is None else fact.elements.flat))
@@ -197,7 +197,7 @@ def _fix_flattened_batch(
     prepared: PreparedGraph, inputs: list[TensorSpec], by_input: AxisRanges, config: BuilderConfig
 ) -> Batching | None:
     """Fix the batch at 1 if the graph flattens it. Such a graph would run, but return one row for many samples."""
-    open_first = [spec for spec in inputs if spec.shape and spec.shape[0] == OPEN]
+    open_first = [spec for spec in inputs if spec.shape and spec.shape[0] == DYNAMIC]
     if not (config.max_batch or any(map(has_batch_axis, open_first))) or not (node := batch_flattening_node(prepared)):
         return None
     reason = f"the graph fixes the batch at 1: node {node!r} would join several samples into one row"

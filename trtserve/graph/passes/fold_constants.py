@@ -8,7 +8,7 @@ from trtserve.core.tensors import Array
 from trtserve.graph.edit import Editor, constant_of
 from trtserve.graph.operators import WEIGHTED
 from trtserve.graph.shape_inference.facts import operator_of
-from trtserve.graph.shape_inference.inference import Inference
+from trtserve.graph.shape_inference.inference import ShapeInference
 
 # These are exact or correctly rounded, so every machine gets the same bits, and their outputs stay small.
 _FOLDED = frozenset(
@@ -39,7 +39,7 @@ def fold_constants(model: ir.Model) -> None:
                     editor.take_over(value, editor.constant("folded", result))
 
 
-def known_content(value: ir.Value | None, facts: Inference, depth: int = 12) -> Array | None:
+def known_content(value: ir.Value | None, facts: ShapeInference, depth: int = 12) -> Array | None:
     """Return a small tensor's content if it follows from constants and static shapes, or else None."""
     if value is None:
         return None

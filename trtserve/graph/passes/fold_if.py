@@ -4,7 +4,7 @@ import onnx_ir as ir
 
 from trtserve.core.text import unique_name
 from trtserve.graph.shape_inference.facts import operator_of
-from trtserve.graph.shape_inference.inference import Inference
+from trtserve.graph.shape_inference.inference import ShapeInference
 from trtserve.graph.walk import tensor_names
 
 
@@ -13,7 +13,7 @@ def fold_ifs(model: ir.Model) -> list[str]:
     notes: list[str] = []
     # A folded If may reveal the shape that decides the next one.
     while candidates := [node for node in model.graph if operator_of(node) == "If"]:
-        facts, before = Inference(model), len(notes)
+        facts, before = ShapeInference(model), len(notes)
         for node in candidates:
             condition = node.inputs[0] if node.inputs else None
             known = None if condition is None else facts[condition].elements

@@ -10,7 +10,7 @@ import onnx_ir as ir
 from trtserve.core.errors import ModelError
 from trtserve.core.text import unique_name
 from trtserve.graph.shape_inference.facts import describe
-from trtserve.graph.shape_inference.inference import Inference
+from trtserve.graph.shape_inference.inference import ShapeInference
 from trtserve.graph.walk import tensor_names
 
 FIRST_MODERN_OPSET = 7
@@ -20,7 +20,7 @@ _DROPPED_ATTRIBUTES = ("broadcast", "consumed_inputs", "is_test", "output_sequen
 
 def upgrade(model: ir.Model) -> None:
     old, model.opset_imports[""] = model.opset_imports[""], FIRST_MODERN_OPSET
-    facts, taken = Inference(model), tensor_names(model.graph)
+    facts, taken = ShapeInference(model), tensor_names(model.graph)
 
     def feed(node: ir.Node, index: int, new: ir.Node) -> None:
         assert node.graph is not None
@@ -41,7 +41,7 @@ def upgrade(model: ir.Model) -> None:
         facts.visit(node)
 
 
-def _axes_to_append(node: ir.Node, facts: Inference) -> list[int]:
+def _axes_to_append(node: ir.Node, facts: ShapeInference) -> list[int]:
     """Return the axes to append to the second operand, to turn legacy broadcasting from `axis` into NumPy's."""
     if node.op_type == "PRelu":
         axis = 1

@@ -11,7 +11,7 @@ from trtserve.graph.edit import Editor
 from trtserve.graph.passes import legacy_opsets
 from trtserve.graph.passes.fold_constants import known_content
 from trtserve.graph.shape_inference.facts import operator_of
-from trtserve.graph.shape_inference.inference import Inference, nested_facts
+from trtserve.graph.shape_inference.inference import ShapeInference, infer_with_subgraphs
 from trtserve.graph.weights import large_weights, without_weights
 
 _CONVERTER_ERRORS = (RuntimeError, version_converter.ConvertError, onnx.shape_inference.InferenceError)
@@ -34,7 +34,7 @@ def convert(model: ir.Model, newest: int) -> tuple[ir.Model, str | None]:
 
 def upgrade(model: ir.Model, opset: int) -> ir.Model:
     """Upgrade a model from opset 7 or later to `opset`, preserving its results."""
-    current, facts = model.opset_imports[""], Inference(model)
+    current, facts = model.opset_imports[""], ShapeInference(model)
     for node in model.graph:  # Declare ranks, or the converter wraps each softmax in two reshapes.
         value = node.inputs[0] if node.op_type in ("LogSoftmax", "Softmax") else None
         if value is not None and value.shape is None and (fact := facts[value]).dtype and fact.shape is not None:
@@ -58,7 +58,7 @@ def _preserve_semantics(model: ir.Model, old: int, new: int) -> None:
     changed = [operator for operator, opset in _CHANGED_IN.items() if old < opset <= new]
     if not (nodes := [node for node in model.graph.all_nodes() if operator_of(node) in changed]):
         return
-    editor, facts = Editor(model), nested_facts(model)
+    editor, facts = Editor(model), infer_with_subgraphs(model)
     for node in nodes:
         if node.op_type == "Resize":
             _keep_old_coordinates(node, known_content(node.inputs[2], facts), editor, only_enlarges=old < 10)
@@ -88,7 +88,7 @@ def _keep_old_coordinates(resize: ir.Node, scales: Array | None, editor: Editor,
         resize.attributes.add(ir.AttrString(name, value))
 
 
-def _keep_flattening(hardmax: ir.Node, editor: Editor, facts: Inference) -> None:
+def _keep_flattening(hardmax: ir.Node, editor: Editor, facts: ShapeInference) -> None:
     """Before opset 13, Hardmax flattens all the axes from `axis` on into one."""
     x, axis = hardmax.inputs[0], hardmax.attributes.get_int("axis", 1)
     assert x is not None

@@ -7,7 +7,7 @@ import onnx_ir as ir
 from onnx_ir.passes.common import InlinePass, RemoveUnusedOpsetsPass
 
 from trtserve.core.errors import ModelError
-from trtserve.core.shapes import OPEN, Shape
+from trtserve.core.shapes import DYNAMIC, Shape
 from trtserve.graph.passes import opsets
 from trtserve.graph.passes.fold_if import fold_ifs
 from trtserve.graph.passes.naming import name_nodes
@@ -49,7 +49,9 @@ class PreparedGraph:
         for value in self.model.graph.inputs:
             if (shape := shapes.get(value.name or "")) is not None:
                 declared = [None] * len(shape) if value.shape is None else list(value.shape)
-                value.shape = ir.Shape([old if new == OPEN else new for old, new in zip(declared, shape, strict=True)])
+                value.shape = ir.Shape(
+                    [old if new == DYNAMIC else new for old, new in zip(declared, shape, strict=True)]
+                )
         self.simplify()
 
     def simplify(self) -> None:

@@ -7,10 +7,10 @@ import onnx_ir as ir
 from trtserve.core.dtypes import DType
 from trtserve.core.errors import ModelError
 from trtserve.graph.edit import Editor
-from trtserve.graph.shape_inference.inference import Inference
+from trtserve.graph.shape_inference.inference import ShapeInference
 
 
-def retype_edges(model: ir.Model, facts: Inference, wanted: Mapping[str, DType]) -> None:
+def retype_io(model: ir.Model, facts: ShapeInference, wanted: Mapping[str, DType]) -> None:
     graph, editor = model.graph, Editor(model)
     if bare := [each.name for each in graph.outputs if each.name in wanted and each.producer() is None]:
         raise ModelError(f"no node computes the output {bare[0]!r}, so its type cannot be changed: keep it")

@@ -8,7 +8,14 @@ from onnx import TensorProto
 
 from trtserve.graph.shape_inference import dims
 from trtserve.graph.shape_inference.dims import Dim
-from trtserve.graph.shape_inference.facts import Elements, Fact, Site, Unknown, elements_of, whole_numbers
+from trtserve.graph.shape_inference.facts import (
+    Elements,
+    NodeContext,
+    TensorInfo,
+    UnknownValue,
+    elements_of,
+    whole_numbers,
+)
 
 TRACKED_TYPES = (TensorProto.INT64, TensorProto.INT32, TensorProto.BOOL)
 _EXACT_UP_TO: dict[int, int] = {
@@ -18,19 +25,19 @@ _EXACT_UP_TO: dict[int, int] = {
     TensorProto.DOUBLE: 2**53,
 }
 
-Rule = Callable[[Site, Fact], Elements]
+Rule = Callable[[NodeContext, TensorInfo], Elements]
 
 
-def _shape_of(result: Fact) -> list[int]:
+def _shape_of(result: TensorInfo) -> list[int]:
     if result.shape is None:
-        raise Unknown
+        raise UnknownValue
     return whole_numbers(result.shape)
 
 
 def _each(function: Callable[..., Dim]) -> Rule:
-    def rule(site: Site, result: Fact) -> Elements:
+    def rule(site: NodeContext, result: TensorInfo) -> Elements:
         if result.dtype not in TRACKED_TYPES:
-            raise Unknown
+            raise UnknownValue
         operands = [site.elements(index) for index in range(len(site.inputs))]
         return elements_of(np.frompyfunc(function, len(operands), 1)(*operands))
 
@@ -69,22 +76,22 @@ def _where(condition: Dim, chosen: Dim, otherwise: Dim) -> Dim:
     return dims.opaque("where", condition, chosen, otherwise)
 
 
-def _cast(site: Site, result: Fact) -> Elements:
+def _cast(site: NodeContext, result: TensorInfo) -> Elements:
     if result.dtype == TensorProto.BOOL:
         return _on_numbers(bool)(site, result)
     elements, limit = site.elements(0), _EXACT_UP_TO.get(result.dtype)
     if limit is None or any(isinstance(item, int) and not -limit <= item < limit for item in elements.flat):
-        raise Unknown
+        raise UnknownValue
     return elements
 
 
-def _gather(site: Site, result: Fact) -> Elements:
+def _gather(site: NodeContext, result: TensorInfo) -> Elements:
     indices = site.elements(1)
     positions = np.array(whole_numbers(list(indices.flat)), dtype=np.int64).reshape(indices.shape)
     return elements_of(np.take(site.elements(0), positions, axis=site.axis(0)))
 
 
-def _slice(site: Site, result: Fact) -> Elements:
+def _slice(site: NodeContext, result: TensorInfo) -> Elements:
     elements = site.elements(0)
     window = [slice(None)] * elements.ndim
     for axis, bounds in site.slices().items():
@@ -93,19 +100,19 @@ def _slice(site: Site, result: Fact) -> Elements:
     return elements[tuple(window)]
 
 
-def _concat(site: Site, result: Fact) -> Elements:
+def _concat(site: NodeContext, result: TensorInfo) -> Elements:
     return np.concatenate([site.elements(index) for index in range(len(site.inputs))], axis=site.axis(0))
 
 
-def _constant_of_shape(site: Site, result: Fact) -> Elements:
+def _constant_of_shape(site: NodeContext, result: TensorInfo) -> Elements:
     if result.dtype not in TRACKED_TYPES:
-        raise Unknown
+        raise UnknownValue
     return np.full(_shape_of(result), int(site.attribute("value").numpy().item()), dtype=object)
 
 
-def _reduce_product(site: Site, result: Fact) -> Elements:
+def _reduce_product(site: NodeContext, result: TensorInfo) -> Elements:
     if site.rank() != 1 or result.dtype not in TRACKED_TYPES:
-        raise Unknown
+        raise UnknownValue
     return elements_of(dims.product(site.elements(0).flat)).reshape(_shape_of(result))
 
 

@@ -16,7 +16,7 @@ Elements = NDArray[Any]  # An object array of Dim.
 MAX_TRACKED_ELEMENTS = 64  # Shapes, axes and pads are shorter than this.
 
 
-class Unknown(Exception):
+class UnknownValue(Exception):
     """Raised when a rule needs a shape or a value that is not known."""
 
 
@@ -25,7 +25,7 @@ class Conflict(Exception):
 
 
 @dataclass(frozen=True)
-class Fact:
+class TensorInfo:
     dtype: int = onnx.TensorProto.UNDEFINED
     shape: Dims | None = None
     elements: Elements | None = None  # The values of a small integer tensor, such as a shape.
@@ -40,7 +40,7 @@ def elements_of(values: Any) -> Elements:
 def whole_numbers(sizes: Sequence[Dim]) -> list[int]:
     numbers = [size for size in sizes if isinstance(size, int)]
     if len(numbers) < len(sizes):
-        raise Unknown
+        raise UnknownValue
     return numbers
 
 
@@ -54,27 +54,27 @@ def describe(node: ir.Node) -> str:
 
 
 @dataclass(frozen=True)
-class Site:
-    """A node and the facts about its inputs. Accessors raise `Unknown`, so that rules need no checks of their own."""
+class NodeContext:
+    """A node and the facts about its inputs. Accessors raise `UnknownValue`, so that rules need not check."""
 
     node: ir.Node
     opset: int
-    inputs: Sequence[Fact | None]
+    inputs: Sequence[TensorInfo | None]
     new_symbol: Callable[[], Dim]
 
     def has(self, index: int) -> bool:
         return index < len(self.inputs) and self.inputs[index] is not None
 
-    def fact(self, index: int) -> Fact:
+    def fact(self, index: int) -> TensorInfo:
         fact = self.inputs[index] if index < len(self.inputs) else None
         if fact is None:
-            raise Unknown
+            raise UnknownValue
         return fact
 
     def shape(self, index: int = 0) -> Dims:
         shape = self.fact(index).shape
         if shape is None:
-            raise Unknown
+            raise UnknownValue
         return shape
 
     def rank(self, index: int = 0) -> int:
@@ -95,7 +95,7 @@ class Site:
             return fact.elements
         shape = whole_numbers(self.shape(index))
         if len(shape) > 1 or not 0 <= (count := shape[0] if shape else 1) <= MAX_TRACKED_ELEMENTS:
-            raise Unknown
+            raise UnknownValue
         # Opaque, because unlike a size a value may be negative.
         return elements_of([dims.opaque("value", self.new_symbol()) for _ in range(count)]).reshape(shape)
 

@@ -22,9 +22,9 @@ from trtserve.graph.shape_inference.element_rules import ELEMENT_RULES, TRACKED_
 from trtserve.graph.shape_inference.facts import (
     MAX_TRACKED_ELEMENTS,
     Conflict,
-    Fact,
-    Site,
-    Unknown,
+    NodeContext,
+    TensorInfo,
+    UnknownValue,
     elements_of,
     operator_of,
 )
@@ -33,12 +33,12 @@ from trtserve.graph.shape_inference.shape_rules import LIKE_FIRST_INPUT, SHAPE_R
 from trtserve.graph.walk import values_read_by
 
 # What a rule raises on a malformed node. The backend reports such a node better than a rule could.
-RULE_FAILURES = (Unknown, ValueError, IndexError, TypeError, OverflowError)
+RULE_FAILURES = (UnknownValue, ValueError, IndexError, TypeError, OverflowError)
 _ONNX_FAILURES = (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, ValueError, RuntimeError)
-_NOTHING_KNOWN = Fact()
+_NOTHING_KNOWN = TensorInfo()
 
 
-class Inference:
+class ShapeInference:
     """The inferred type and shape of every top-level tensor, for the declared input shapes or for `input_shapes`.
 
     Attributes:
@@ -49,13 +49,13 @@ class Inference:
         self.conflicts: dict[ir.Node, str] = {}
         self._opsets = model.opset_imports
         self._input_shapes = input_shapes or {}
-        self._facts: dict[ir.Value, Fact] = {}
+        self._facts: dict[ir.Value, TensorInfo] = {}
         self._terms: dict[str, Dim] = {}
         self._counter = itertools.count()
         for node in model.graph:
             self.visit(node)
 
-    def __getitem__(self, value: ir.Value) -> Fact:
+    def __getitem__(self, value: ir.Value) -> TensorInfo:
         if value not in self._facts:
             self._facts[value] = self._declared(value)
         return self._facts[value]
@@ -63,9 +63,9 @@ class Inference:
     def new_symbol(self) -> Dim:
         return dims.symbol(f"u{next(self._counter)}")
 
-    def site(self, node: ir.Node) -> Site:
+    def site(self, node: ir.Node) -> NodeContext:
         inputs = [None if value is None else self[value] for value in node.inputs]
-        return Site(node, self._opsets.get(node.domain, 1), inputs, self.new_symbol)
+        return NodeContext(node, self._opsets.get(node.domain, 1), inputs, self.new_symbol)
 
     def visit(self, node: ir.Node) -> None:
         site, operator = self.site(node), operator_of(node)
@@ -76,12 +76,12 @@ class Inference:
         for value, fact in zip(node.outputs, results, strict=True):
             if any(isinstance(size, int) and size < 0 for size in fact.shape or ()):
                 self.conflicts.setdefault(node, "its input is too small for it")
-                fact = Fact(fact.dtype)
+                fact = TensorInfo(fact.dtype)
             if not fact.dtype and isinstance(value.type, ir.TensorType):
                 fact = replace(fact, dtype=int(value.type.dtype))
             self._facts[value] = fact
 
-    def _declared(self, value: ir.Value) -> Fact:
+    def _declared(self, value: ir.Value) -> TensorInfo:
         if value.const_value is not None:
             return _constant_fact(value.const_value)
         if not isinstance(value.type, ir.TensorType):
@@ -89,13 +89,13 @@ class Inference:
         shape = self._input_shapes.get(value.name or "")
         if shape is None and value.shape is not None:
             shape = tuple(size if isinstance(size, int) else self.new_symbol() for size in value.shape)
-        return Fact(int(value.type.dtype), shape)
+        return TensorInfo(int(value.type.dtype), shape)
 
-    def _infer(self, site: Site) -> list[Fact]:
+    def _infer(self, site: NodeContext) -> list[TensorInfo]:
         node, operator = site.node, operator_of(site.node)
         results = self._infer_with_onnx(site)
         if results and operator in LIKE_FIRST_INPUT and site.has(0):
-            results[0] = Fact(site.fact(0).dtype, site.fact(0).shape)
+            results[0] = TensorInfo(site.fact(0).dtype, site.fact(0).shape)
         if results and operator in SHAPE_RULES:
             try:
                 results[0] = replace(results[0], shape=SHAPE_RULES[operator](site))
@@ -109,7 +109,7 @@ class Inference:
                 results[0] = replace(results[0], shape=elements.shape, elements=elements)
         return results
 
-    def _infer_quantized(self, site: Site) -> list[Fact]:
+    def _infer_quantized(self, site: NodeContext) -> list[TensorInfo]:
         results = [_NOTHING_KNOWN] * len(site.node.outputs)
         with suppress(*RULE_FAILURES):
             equivalent = float_site(site)
@@ -122,7 +122,7 @@ class Inference:
             results[0] = quantized_output(site, result)
         return results
 
-    def _infer_with_onnx(self, site: Site) -> list[Fact]:
+    def _infer_with_onnx(self, site: NodeContext) -> list[TensorInfo]:
         node = site.node
         unknown = [_NOTHING_KNOWN] * len(node.outputs)
         read = {value.name or "": self[value] for value in values_read_by(node)}
@@ -145,7 +145,7 @@ class Inference:
             return unknown
         return [self._from_type(inferred.get(value.name or "")) for value in node.outputs]
 
-    def _to_type(self, fact: Fact) -> onnx.TypeProto:
+    def _to_type(self, fact: TensorInfo) -> onnx.TypeProto:
         if fact.other_type is not None:
             return fact.other_type
         if fact.shape is None:
@@ -154,24 +154,24 @@ class Inference:
         sizes = [size if isinstance(size, int) and size < 2**63 else str(size) for size in fact.shape]
         return helper.make_tensor_type_proto(fact.dtype, sizes)
 
-    def _from_type(self, proto: onnx.TypeProto | None) -> Fact:
+    def _from_type(self, proto: onnx.TypeProto | None) -> TensorInfo:
         if proto is None or proto.WhichOneof("value") is None:
             return _NOTHING_KNOWN
         if not proto.HasField("tensor_type"):
-            return Fact(other_type=proto)
+            return TensorInfo(other_type=proto)
         tensor = proto.tensor_type
         if not tensor.HasField("shape"):
-            return Fact(tensor.elem_type)
+            return TensorInfo(tensor.elem_type)
         shape = tuple(
             dim.dim_value if dim.HasField("dim_value") else self._terms.get(dim.dim_param) or self.new_symbol()
             for dim in tensor.shape.dim
         )
-        return Fact(tensor.elem_type, shape)
+        return TensorInfo(tensor.elem_type, shape)
 
 
-def nested_facts(model: ir.Model) -> Inference:
+def infer_with_subgraphs(model: ir.Model) -> ShapeInference:
     """Run shape inference on the bodies of If and Loop as well."""
-    facts = Inference(model)
+    facts = ShapeInference(model)
     for node in model.graph.all_nodes():
         if node.graph is not model.graph:
             facts.visit(node)
@@ -184,8 +184,8 @@ def _constant_of(node: ir.Node) -> ir.TensorProtocol | None:
     return None
 
 
-def _constant_fact(tensor: ir.TensorProtocol) -> Fact:
-    fact = Fact(int(tensor.dtype), tuple(tensor.shape.numpy()))
+def _constant_fact(tensor: ir.TensorProtocol) -> TensorInfo:
+    fact = TensorInfo(int(tensor.dtype), tuple(tensor.shape.numpy()))
     if tensor.size > MAX_TRACKED_ELEMENTS or tensor.dtype == ir.DataType.STRING:
         return fact
     if fact.dtype not in TRACKED_TYPES:
@@ -197,7 +197,7 @@ def _constant_fact(tensor: ir.TensorProtocol) -> Fact:
     )
 
 
-def _may_track_elements(site: Site, result: Fact) -> bool:
+def _may_track_elements(site: NodeContext, result: TensorInfo) -> bool:
     if site.node.op_type in ("Shape", "Size"):
         return True
     if result.shape is None or not all(isinstance(size, int) for size in result.shape):
@@ -208,7 +208,7 @@ def _may_track_elements(site: Site, result: Fact) -> bool:
     return any(known) if result.dtype in TRACKED_TYPES else bool(known) and known[0]
 
 
-def _to_data(fact: Fact) -> onnx.TensorProto | None:
+def _to_data(fact: TensorInfo) -> onnx.TensorProto | None:
     if fact.constant is not None:
         return ir.serde.serialize_tensor(fact.constant)
     if fact.elements is None or not all(isinstance(item, int) for item in fact.elements.flat):

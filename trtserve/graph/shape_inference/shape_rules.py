@@ -5,13 +5,13 @@ from collections.abc import Callable
 
 from trtserve.graph.shape_inference import dims
 from trtserve.graph.shape_inference.dims import Dim, Dims
-from trtserve.graph.shape_inference.facts import Conflict, Site, Unknown, whole_numbers
+from trtserve.graph.shape_inference.facts import Conflict, NodeContext, UnknownValue, whole_numbers
 
 CONVOLUTIONS = {"Conv": 1, "ConvInteger": 1, "ConvTranspose": 1, "DeformConv": 1, "QLinearConv": 3}  # Weights' operand.
 _TO_THE_END = 2**31 - 1
 
 
-def _reshape(site: Site) -> Dims:
+def _reshape(site: NodeContext) -> Dims:
     target = site.sizes(1, "shape") or []
     source = site.fact(0).shape
     if source is None:
@@ -40,12 +40,12 @@ def _inexact_quotient(total: Dim, rest: Dim) -> Dim:
     return dims.opaque("div", total, rest)
 
 
-def _flatten(site: Site) -> Dims:
+def _flatten(site: NodeContext) -> Dims:
     axis = site.axis(1)
     return dims.product(site.shape()[:axis]), dims.product(site.shape()[axis:])
 
 
-def _expand(site: Site) -> Dims:
+def _expand(site: NodeContext) -> Dims:
     source, target = site.shape(), tuple(site.elements(1).flat)
     rank = max(len(source), len(target))
     shape: list[Dim] = []
@@ -59,7 +59,7 @@ def _expand(site: Site) -> Dims:
     return tuple(shape)
 
 
-def _slice(site: Site) -> Dims:
+def _slice(site: NodeContext) -> Dims:
     shape = list(site.shape())
     for axis, (start, end, step) in site.slices().items():
         size = shape[axis]
@@ -72,16 +72,16 @@ def _slice(site: Site) -> Dims:
     return tuple(shape)
 
 
-def _pad(site: Site) -> Dims:
+def _pad(site: NodeContext) -> Dims:
     pads = site.pads()
     return tuple(dims.add(size, dims.add(*pads.get(axis, (0, 0)))) for axis, size in enumerate(site.shape()))
 
 
-def _tile(site: Site) -> Dims:
+def _tile(site: NodeContext) -> Dims:
     return tuple(dims.multiply(*pair) for pair in zip(site.shape(), site.elements(1).flat, strict=True))
 
 
-def _resize(site: Site) -> Dims:
+def _resize(site: NodeContext) -> Dims:
     shape = list(site.shape())
     axes = site.attribute("axes") or range(len(shape))
     if site.has(3) and site.shape(3) != (0,):
@@ -94,7 +94,7 @@ def _resize(site: Site) -> Dims:
     if scales is None:
         constant = site.fact(2 if site.has(2) else 1).constant
         if constant is None:
-            raise Unknown
+            raise UnknownValue
         scales = constant.numpy().tolist()
     for axis, scale in zip(axes, scales, strict=True):
         # A fractional scale stays symbolic, since the runtime rounds it in single precision.
@@ -103,10 +103,10 @@ def _resize(site: Site) -> Dims:
     return tuple(shape)
 
 
-def _pool(site: Site) -> Dims:
+def _pool(site: NodeContext) -> Dims:
     """Handle ceil_mode. Before opset 22, ONNX counts a last window that starts in the padding, but no runtime does."""
     if not site.attribute("ceil_mode", 0) or site.attribute("auto_pad", "NOTSET") != "NOTSET":
-        raise Unknown
+        raise UnknownValue
     shape, kernel = list(site.shape()), site.attribute("kernel_shape")
     strides, dilations = (site.attribute(name, [1] * len(kernel)) for name in ("strides", "dilations"))
     pads = site.attribute("pads", [0] * 2 * len(kernel))
@@ -120,7 +120,7 @@ def _pool(site: Site) -> Dims:
     return tuple(shape)
 
 
-def _convolution(site: Site) -> Dims:
+def _convolution(site: NodeContext) -> Dims:
     """Check that the weights fit the input, which ONNX does not. The output shape is left to ONNX."""
     given, weights, groups = site.shape(), site.shape(CONVOLUTIONS[site.node.op_type]), site.attribute("group", 1)
     is_transposed = site.node.op_type == "ConvTranspose"
@@ -136,10 +136,10 @@ def _convolution(site: Site) -> Dims:
         for axis, size in enumerate(given[2:]):
             if isinstance(size, int) and size + sum(pads[axis :: len(kernel)]) <= (kernel[axis] - 1) * dilations[axis]:
                 raise Conflict(f"its input {dims.show(given)} is too small for its kernel {kernel}")
-    raise Unknown
+    raise UnknownValue
 
 
-def _gemm(site: Site) -> Dims:
+def _gemm(site: NodeContext) -> Dims:
     rows, inner = site.shape(0)[:: -1 if site.attribute("transA", 0) else 1]
     other_inner, columns = site.shape(1)[:: -1 if site.attribute("transB", 0) else 1]
     if dims.surely_differ(inner, other_inner):
@@ -147,7 +147,7 @@ def _gemm(site: Site) -> Dims:
     return rows, columns
 
 
-SHAPE_RULES: dict[str, Callable[[Site], Dims]] = {
+SHAPE_RULES: dict[str, Callable[[NodeContext], Dims]] = {
     **dict.fromkeys(("AveragePool", "LpPool", "MaxPool"), _pool),
     **dict.fromkeys(CONVOLUTIONS, _convolution),
     "ConstantOfShape": lambda site: tuple(site.elements(0).flat),

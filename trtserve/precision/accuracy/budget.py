@@ -13,7 +13,7 @@ from trtserve.precision.store import read_plan
 
 
 @dataclass(frozen=True)
-class Budget:
+class ErrorBudget:
     """Limits on the relative error and the top-1 agreement. A new NaN or infinity violates any budget."""
 
     max_error: float | None = None
@@ -22,7 +22,7 @@ class Budget:
     def __bool__(self) -> bool:
         return (self.max_error, self.min_agreement) != (None, None)
 
-    def breaches(self, evidence: Evidence) -> list[str]:
+    def violations(self, evidence: Evidence) -> list[str]:
         found = []
         if evidence.non_finite:
             found.append(f"{evidence.non_finite:,} output value(s) are NaN or infinite")
@@ -48,20 +48,20 @@ class Budget:
             error += (evidence.error_interval[1] - error) / Z_95
         if agreement is not None:
             agreement -= math.sqrt(agreement * (1 - agreement) / evidence.samples)
-        return not self.breaches(replace(evidence, relative_error=error, agreement=agreement))
+        return not self.violations(replace(evidence, relative_error=error, agreement=agreement))
 
 
-RUINOUS = Budget(max_error=0.5)  # Builds and `validate` apply this when the user gives no budget.
+DEFAULT_BUDGET = ErrorBudget(max_error=0.5)  # Builds and `validate` apply this when the user gives no budget.
 LOWERING_NAMES = {"cpu": "the CPU lowering", "tensorrt": "the TensorRT lowering", ON_DEVICE: "the engine itself"}
 
 
 def refuse_wrong_answers(evidence: Iterable[Evidence], *lowerings: str) -> None:
     """Raise BudgetError if one of `lowerings` has an error that `validate` would fail."""
     for each in evidence:
-        if each.lowering in lowerings and (breaches := RUINOUS.breaches(each)):
+        if each.lowering in lowerings and (violations := DEFAULT_BUDGET.violations(each)):
             raise BudgetError(
                 f"on {each.samples} sample(s), {LOWERING_NAMES[each.lowering]} gives wrong answers, so nothing was "
-                f"written: {', and '.join(breaches)}. Build with data and an error budget, such as "
+                f"written: {', and '.join(violations)}. Build with data and an error budget, such as "
                 f"{option('max_error', 0.1)}, which keeps the sensitive nodes in higher precision"
             )
 
@@ -76,7 +76,7 @@ def accepts_error(stored: EngineFile) -> bool:
     return only_pins or options.get("max_error") is not None or read_plan(stored).error_accepted
 
 
-def check_stored(stored: EngineFile) -> None:
+def check_recorded_error(stored: EngineFile) -> None:
     """Check an engine's recorded error before it is exported. Older releases wrote engines with any error."""
     info = stored.info
     if stored.plan and not accepts_error(stored):
@@ -87,4 +87,4 @@ def check_stored(stored: EngineFile) -> None:
 def large_errors(evidence: Evidence, *, is_classifier: bool) -> list[str]:
     # Use the top of the agreement's confidence interval, so that a small dataset causes no false warning.
     doubtful = is_classifier and evidence.agreement_interval is not None and evidence.agreement_interval[1] < 0.95
-    return Budget(0.1, 0.95 if doubtful else None).breaches(evidence)
+    return ErrorBudget(0.1, 0.95 if doubtful else None).violations(evidence)

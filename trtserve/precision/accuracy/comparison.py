@@ -6,14 +6,14 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from trtserve.core.errors import ModelError
-from trtserve.core.evidence import Deviation, Evidence
+from trtserve.core.evidence import Evidence, OutputError
 from trtserve.core.option_names import option
 from trtserve.core.tensors import Array, Arrays
 from trtserve.data.dataset import Dataset, Request
 from trtserve.precision.accuracy.error_sums import ErrorSums
 from trtserve.precision.accuracy.output_parts import OutputParts
-from trtserve.precision.accuracy.top1 import Tally, class_outputs, wilson_interval
-from trtserve.precision.probe import Probe, measurable_outputs
+from trtserve.precision.accuracy.top1 import Top1Counts, class_outputs, wilson_interval
+from trtserve.precision.probe import TensorProbe, measurable_outputs
 
 _WORST_KEPT = 4
 
@@ -25,7 +25,7 @@ class ReferenceResult:
     parts: Arrays  # For each concatenated output: the index of the part that each element belongs to.
 
 
-class Reference:
+class ReferenceModel:
     """Runs the source model. It caches up to `cache_bytes` of outputs, since the precision search reuses them."""
 
     def __init__(
@@ -43,19 +43,21 @@ class Reference:
             )
         if not self.parts:
             raise ModelError("ONNX Runtime can run no part of this model, so nothing can be measured: omit the data")
-        self._probe = Probe(model, (name for parts in self.parts.values() for name in parts.tensors()), exact=True)
+        self._probe = TensorProbe(
+            model, (name for parts in self.parts.values() for name in parts.tensors()), exact=True
+        )
         self._cache: dict[tuple[Dataset, int], tuple[Arrays, Arrays]] = {}
         self._cache_bytes_left = cache_bytes
 
-    def answer(self, request: Request) -> ReferenceResult:
+    def run(self, request: Request) -> ReferenceResult:
         arrays = self._probe.run(request)
         numbers = {name: parts.numbers(arrays) for name, parts in self.parts.items() if len(parts.names) > 1}
         return ReferenceResult(request, {name: arrays[name] for name in self.parts}, numbers)
 
-    def answers(self, data: Dataset) -> Iterator[ReferenceResult]:
+    def run_all(self, data: Dataset) -> Iterator[ReferenceResult]:
         for number, request in enumerate(data):
             if (known := self._cache.get((data, number))) is None:
-                expected = self.answer(request)
+                expected = self.run(request)
                 known = expected.outputs, expected.parts
                 self._cache_bytes_left -= sum(array.nbytes for each in known for array in each.values())
                 if self._cache_bytes_left > 0:
@@ -64,15 +66,15 @@ class Reference:
 
 
 class Comparison:
-    """Running error and top-1 totals over many requests. `tallies` has an entry for each class output."""
+    """Running error and top-1 totals over many requests. `top1_counts` has an entry for each class output."""
 
-    def __init__(self, reference: Reference) -> None:
+    def __init__(self, reference: ReferenceModel) -> None:
         self._errors = {
             name: ErrorSums([name] if len(parts.names) == 1 else [f"{name}[{part}]" for part in parts.names])
             for name, parts in reference.parts.items()
         }
         self.samples = 0
-        self.tallies: dict[str, Tally] = {}
+        self.top1_counts: dict[str, Top1Counts] = {}
         self._worst: list[tuple[float, Request]] = []
 
     def add(self, expected: ReferenceResult, found: Arrays, label_of: Callable[..., int] | None = None) -> None:
@@ -89,18 +91,18 @@ class Comparison:
         self.samples += rows
         labels = [label_of(origin) if label_of else None for origin in request.origins]
         for name in class_outputs(wanted):
-            self.tallies.setdefault(name, Tally()).add(wanted[name], got[name], labels)
+            self.top1_counts.setdefault(name, Top1Counts()).add(wanted[name], got[name], labels)
 
     @property
     def is_classifier(self) -> bool:
-        return any(tally.classes for tally in self.tallies.values())
+        return any(tally.classes for tally in self.top1_counts.values())
 
     @property
     def worst_requests(self) -> list[Request]:
         return [request for _, request in self._worst]
 
     @property
-    def outputs(self) -> list[Deviation]:
+    def outputs(self) -> list[OutputError]:
         return [error for sums in self._errors.values() for error, _ in sums.results()]
 
     def evidence(self, lowering: str, *, held_out: bool) -> Evidence:
@@ -108,8 +110,8 @@ class Comparison:
         # Index outputs are judged by agreement instead, since one near tie would give them a large error.
         numeric = [result for sums in self._errors.values() if not sums.by_equality for result in sums.results()]
         worst, interval = max(numeric or results, key=lambda result: result[0].relative_error)
-        least = min(self.tallies, key=lambda name: self.tallies[name].agreement, default=None)
-        agreement = None if least is None else self.tallies[least].agreement
+        least = min(self.top1_counts, key=lambda name: self.top1_counts[name].agreement, default=None)
+        agreement = None if least is None else self.top1_counts[least].agreement
         return Evidence(
             lowering=lowering,
             samples=self.samples,

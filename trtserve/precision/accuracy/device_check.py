@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from trtserve.backends.cpu.library import onnxruntime_problem
 from trtserve.core.errors import BudgetError, DeviceLostError, ExecutionError, InputError, ModelError, OutOfMemoryError
-from trtserve.core.evidence import ON_DEVICE, Deviation, Evidence
+from trtserve.core.evidence import ON_DEVICE, Evidence, OutputError
 from trtserve.core.info import EngineInfo
 from trtserve.core.option_names import option
 from trtserve.core.progress import BuildLog
@@ -18,12 +18,12 @@ from trtserve.data.dataset import Origin, Request
 from trtserve.data.generate import generate_inputs
 from trtserve.graph.operators import COMPARISONS, HEAVY, RANDOM, READS_ONLY_SIZES
 from trtserve.graph.passes.prepare import PreparedGraph
-from trtserve.graph.shape_inference.inference import Inference
+from trtserve.graph.shape_inference.inference import ShapeInference
 from trtserve.graph.walk import subgraphs_of, values_read_by
-from trtserve.precision.accuracy.budget import Budget, large_errors, refuse_wrong_answers
-from trtserve.precision.accuracy.comparison import Comparison, Reference, ReferenceResult
+from trtserve.precision.accuracy.budget import ErrorBudget, large_errors, refuse_wrong_answers
+from trtserve.precision.accuracy.comparison import Comparison, ReferenceModel, ReferenceResult
 from trtserve.precision.lowering.lower import probe_lowering
-from trtserve.precision.planner import Planned
+from trtserve.precision.planner import PlannedGraph
 from trtserve.precision.probe import measurable_outputs
 
 Run = Callable[[Arrays], Arrays]
@@ -37,20 +37,20 @@ _FLOATS = (ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.BFLOAT16, ir.Data
 
 
 def check_on_data(
-    run: Run, source: PreparedGraph, planned: Planned, budget: Budget, build_log: BuildLog
+    run: Run, source: PreparedGraph, planned: PlannedGraph, budget: ErrorBudget, build_log: BuildLog
 ) -> Evidence | None:
     """Compare the engine with its source on the evaluation data. Return None if every output comes from a plugin."""
     data = planned.evaluation
     if data is None or not any(value.is_graph_output() for value in measurable_outputs(source.model.graph)):
         return None
-    reference = Reference(source.model, only_outputs=True)
+    reference = ReferenceModel(source.model, only_outputs=True)
     comparison = Comparison(reference)
-    for expected in build_log.track("Checking the engine", reference.answers(data), len(data)):
+    for expected in build_log.track("Checking the engine", reference.run_all(data), len(data)):
         comparison.add(expected, run(expected.request.arrays))
     evidence = comparison.evidence(ON_DEVICE, held_out=planned.evidence[0].held_out)
-    if budget and (breaches := budget.breaches(evidence)):
+    if budget and (violations := budget.violations(evidence)):
         raise BudgetError(
-            f"the plan met the budget in simulation, but on this device {', and '.join(breaches)}. "
+            f"the plan met the budget in simulation, but on this device {', and '.join(violations)}. "
             f"Tighten the budget, or keep nodes in a higher precision with {option('layer_precision')}"
         )
     if not planned.error_is_accepted:
@@ -61,7 +61,7 @@ def check_on_data(
 
 
 def check_on_generated(
-    run: Run, source: PreparedGraph, planned: Planned | None, info: EngineInfo, build_log: BuildLog
+    run: Run, source: PreparedGraph, planned: PlannedGraph | None, info: EngineInfo, build_log: BuildLog
 ) -> None:
     """Compare the engine with the CPU's simulation of it on one generated input. Only a gross difference fails."""
     skipped = "the engine was not checked against the CPU"
@@ -69,7 +69,7 @@ def check_on_generated(
         build_log.warn(f"{skipped}, because {problem}")
         return
     graph = source.model.graph
-    unstable = _unstable_values(graph, Inference(source.model))
+    unstable = _unstable_values(graph, ShapeInference(source.model))
     names = [each.name or "" for each in measurable_outputs(graph) if each.is_graph_output() and each not in unstable]
     if left_out := [spec.name for spec in info.outputs if spec.name not in names]:
         build_log.note(f"{skipped} in {quoted(left_out)}, which a ranking, threshold, random op or plugin affects")
@@ -112,10 +112,12 @@ def _is_finite(array: Array) -> bool:
 
 
 class _CpuSimulation:
-    def __init__(self, source: PreparedGraph, planned: Planned | None, names: Collection[str], inputs: Arrays) -> None:
+    def __init__(
+        self, source: PreparedGraph, planned: PlannedGraph | None, names: Collection[str], inputs: Arrays
+    ) -> None:
         self.inputs, self._names, self._planned = inputs, names, planned
-        self._reference = Reference(source.model, only_outputs=True, names=names)
-        self._exact = self._reference.answer(self._request(inputs))
+        self._reference = ReferenceModel(source.model, only_outputs=True, names=names)
+        self._exact = self._reference.run(self._request(inputs))
         self._lowered = self._exact.outputs
         if planned is not None:
             probe = probe_lowering(planned.graph, planned.plan, "tensorrt", names)
@@ -151,11 +153,11 @@ class _CpuSimulation:
             for name, array in self.inputs.items()
             if array.dtype.kind == "f"
         }
-        moved = self._reference.answer(self._request({**self.inputs, **nudged})).outputs
+        moved = self._reference.run(self._request({**self.inputs, **nudged})).outputs
         errors = (*self._errors(self._exact.outputs), *self._errors(moved))
         return {each.name: each.relative_error for each in sorted(errors, key=lambda each: each.relative_error)}
 
-    def _errors(self, found: Arrays) -> list[Deviation]:
+    def _errors(self, found: Arrays) -> list[OutputError]:
         comparison = Comparison(self._reference)
         comparison.add(ReferenceResult(self._exact.request, self._lowered, self._exact.parts), found)
         return comparison.outputs
@@ -165,7 +167,7 @@ class _CpuSimulation:
         return Request({name: np.asarray(array) for name, array in inputs.items()}, (Origin("a generated input"),))
 
 
-def _unstable_values(graph: ir.Graph, facts: Inference) -> set[ir.Value]:
+def _unstable_values(graph: ir.Graph, facts: ShapeInference) -> set[ir.Value]:
     """Return the tensors that a tiny rounding error can change entirely. A threshold on exact values is stable."""
     varying, rounded, unstable = set[ir.Value](graph.inputs), set[ir.Value](), set[ir.Value]()
     for node in graph:

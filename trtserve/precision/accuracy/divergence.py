@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from trtserve.core.evidence import Jump
+from trtserve.core.evidence import ErrorJump
 from trtserve.data.dataset import Request
 from trtserve.graph.passes.prepare import PreparedGraph
 from trtserve.graph.walk import every_tensor, subgraphs_of, values_read_by
@@ -12,7 +12,7 @@ from trtserve.precision.accuracy.error_sums import ErrorSums
 from trtserve.precision.calibration.equalization import equalized
 from trtserve.precision.lowering.lower import probe_lowering
 from trtserve.precision.plan import FP32, INT8, PrecisionPlan
-from trtserve.precision.probe import Probe
+from trtserve.precision.probe import TensorProbe
 
 _JUMP_FACTOR = 2.0
 _MIN_JUMP_ERROR = 1e-3  # A few roundings to FP16.
@@ -24,7 +24,7 @@ def tensor_errors(
     """Return the equalized float graph, each tensor's relative error, and the tensors that the lowering fuses away."""
     exact = equalized(graph, plan.factors, set(plan.nodes_in(INT8)))
     lowered = probe_lowering(graph, plan, lowering, every_tensor(exact.model.graph))
-    reference = Probe(exact.model, lowered.names, exact=True)
+    reference = TensorProbe(exact.model, lowered.names, exact=True)
     sums: dict[str, ErrorSums] = {}
     for request in requests:
         found = lowered.run(request)
@@ -37,7 +37,7 @@ def tensor_errors(
 
 def first_jump(
     graph: PreparedGraph, plan: PrecisionPlan, lowering: str, requests: Iterable[Request], final: float
-) -> Jump | None:
+) -> ErrorJump | None:
     """Return the first node that doubles the error and takes it past half of `final`, or None if it grows gradually."""
     exact, errors, fused = tensor_errors(graph, plan, lowering, requests)
     causes: dict[str | None, str] = {}  # By tensor: the nearest FP16 or INT8 node upstream.
@@ -51,7 +51,7 @@ def first_jump(
         is_lowered = plan.types.get(node.name or "", FP32) != FP32 or bool(subgraphs_of(node))
         cause = own if is_lowered and worst not in fused else causes.get(worst, own)
         if after > max(_JUMP_FACTOR * before, min(final, 1) / 2, _MIN_JUMP_ERROR) and own:
-            return Jump(node=cause if worst in fused else own, cause=cause, error_before=before, error_after=after)
+            return ErrorJump(node=cause if worst in fused else own, cause=cause, error_before=before, error_after=after)
         for value in node.outputs:
             causes[value.name] = cause
             errors.setdefault(value.name or "", before)

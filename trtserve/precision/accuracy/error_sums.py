@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from trtserve.core.evidence import Deviation
+from trtserve.core.evidence import OutputError
 from trtserve.core.tensors import Array
 
 Z_95 = 1.96
@@ -51,15 +51,15 @@ class ErrorSums:
         self._requests += 1
         return max(map(_relative, e, r, added["bad"]))
 
-    def results(self) -> list[tuple[Deviation, tuple[float, float] | None]]:
+    def results(self) -> list[tuple[OutputError, tuple[float, float] | None]]:
         """Return each part's error, and the 95% confidence interval of its relative error."""
         present = np.flatnonzero(self._sums["n"] + self._sums["e"]).tolist()  # A Slice may leave a part out.
         return [self._result(index) for index in present or [0]]
 
-    def _result(self, index: int) -> tuple[Deviation, tuple[float, float] | None]:
+    def _result(self, index: int) -> tuple[OutputError, tuple[float, float] | None]:
         s = {key: float(amounts[index]) for key, amounts in self._sums.items()}
         norms, count = math.sqrt(s["r"]) * math.sqrt(s["g"]), max(s["n"], 1)
-        error = Deviation(
+        error = OutputError(
             name=self._names[index],
             relative_error=_relative(s["e"], s["r"], s["bad"]) ** (2 if self.by_equality else 1),
             rmse=math.sqrt(s["e"] / count),

@@ -8,7 +8,7 @@ from trtserve.core.progress import BuildLog
 from trtserve.data.dataset import Dataset
 from trtserve.graph.passes.prepare import PreparedGraph
 from trtserve.precision.accuracy.budget import LOWERING_NAMES
-from trtserve.precision.accuracy.comparison import Comparison, Reference
+from trtserve.precision.accuracy.comparison import Comparison, ReferenceModel
 from trtserve.precision.lowering.lower import probe_lowering
 from trtserve.precision.plan import INT8, PrecisionPlan
 
@@ -19,7 +19,7 @@ class AccuracyEvaluator:
     def __init__(
         self, source: PreparedGraph, graph: PreparedGraph, data: Dataset, build_log: BuildLog, *, held_out: bool
     ) -> None:
-        self._reference = Reference(source.model, _CACHE_BYTES)
+        self._reference = ReferenceModel(source.model, _CACHE_BYTES)
         self._graph, self._data, self._build_log, self._held_out = graph, data, build_log, held_out
         self.is_classifier = False
 
@@ -35,7 +35,7 @@ class AccuracyEvaluator:
 
     def compare(self, plan: PrecisionPlan, lowering: str, data: Dataset, step: str | None = None) -> Comparison:
         probe = probe_lowering(self._graph, plan, lowering, self._reference.parts)
-        comparison, answers = Comparison(self._reference), self._reference.answers(data)
+        comparison, answers = Comparison(self._reference), self._reference.run_all(data)
         for expected in self._build_log.track(step, answers, len(data)) if step else answers:
             comparison.add(expected, probe.run(expected.request))
         return comparison

@@ -12,7 +12,7 @@ from trtserve.precision.accuracy.error_sums import Z_95
 _NO_ANSWER = -1
 
 
-class Tally:
+class Top1Counts:
     """The top-1 counts of one output.
 
     Attributes:

@@ -14,7 +14,7 @@ from trtserve.precision.calibration.ranges import Histogram
 from trtserve.precision.calibration.rounding import InputMoments, channel_scales, round_weights
 from trtserve.precision.layers import WeightedLayer
 from trtserve.precision.plan import Int8Weights
-from trtserve.precision.probe import Probe
+from trtserve.precision.probe import TensorProbe
 
 _MOMENT_BYTES = 768 << 20  # If the layers' covariances need more memory, the data is read in several passes.
 _MAX_GPTQ_WIDTH = 8192  # Wider layers get plain round-to-nearest.
@@ -26,7 +26,7 @@ class Calibrator:
         self._data, self._limit, self._build_log = data, weight_limit, build_log
 
     def _observe(self, step: str, model: ir.Model, names: Iterable[str]) -> Iterator[Arrays]:
-        probe = Probe(model, names)
+        probe = TensorProbe(model, names)
         return map(probe.run, self._build_log.track(step, self._data, len(self._data))) if probe.names else iter(())
 
     def factors(

@@ -14,7 +14,7 @@ from trtserve.core.tensors import Array
 from trtserve.graph.edit import Editor
 from trtserve.graph.passes.prepare import PreparedGraph, remove_dead_nodes
 from trtserve.graph.shape_inference.facts import operator_of
-from trtserve.graph.shape_inference.inference import Inference
+from trtserve.graph.shape_inference.inference import ShapeInference
 from trtserve.precision.layers import WeightedLayer, layers_of
 
 # These operators commute with scaling a channel by a positive number.
@@ -85,7 +85,7 @@ class ChannelStatistics:
 def channel_groups(model: ir.Model) -> dict[str, ChannelGroup]:
     """Return the groups, keyed by the name of their first tensor. Stored plans use these keys."""
     layers = {layer.node: layer for layer in layers_of(model.graph).values() if layer.is_regular}
-    facts, seen, groups = Inference(model), set(), {}
+    facts, seen, groups = ShapeInference(model), set(), {}
     for layer in layers.values():
         if (start := layer.node.outputs[0]) not in seen and layer.node.op_type != "MatMul":
             group, closed = _group_of(start, layers, facts)
@@ -99,7 +99,9 @@ def channel_groups(model: ir.Model) -> dict[str, ChannelGroup]:
     return groups
 
 
-def _group_of(start: ir.Value, layers: Mapping[ir.Node, WeightedLayer], facts: Inference) -> tuple[ChannelGroup, bool]:
+def _group_of(
+    start: ir.Value, layers: Mapping[ir.Node, WeightedLayer], facts: ShapeInference
+) -> tuple[ChannelGroup, bool]:
     """Return the group of tensors that share the channels of `start`, and whether only layers write and read them."""
     group, closed = ChannelGroup([start]), True
     for tensor in group.tensors:
@@ -115,7 +117,7 @@ def _group_of(start: ir.Value, layers: Mapping[ir.Node, WeightedLayer], facts: I
     return group, closed
 
 
-def _carries_channels(node: ir.Node, facts: Inference) -> bool:
+def _carries_channels(node: ir.Node, facts: ShapeInference) -> bool:
     operator = operator_of(node)
     shapes = [facts[value].shape or () for value in node.inputs if value is not None]
     if operator == "Add":

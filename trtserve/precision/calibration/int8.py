@@ -14,7 +14,7 @@ from trtserve.core.progress import BuildLog
 from trtserve.core.text import quoted
 from trtserve.graph.edit import constant_of
 from trtserve.graph.passes.prepare import PreparedGraph
-from trtserve.graph.shape_inference.inference import Inference
+from trtserve.graph.shape_inference.inference import ShapeInference
 from trtserve.graph.walk import every_tensor
 from trtserve.precision.calibration.cache import read_cache, write_cache
 from trtserve.precision.calibration.calibrator import Calibrator, quantize_weights
@@ -53,7 +53,7 @@ def calibrate_int8(
     # A cache holds the scales of the source's tensors, so it rules out equalization.
     factors = _factors(graph.model, chosen, int8, calibrator) if calibrator is not None and cache is None else {}
     graph = equalized(graph, factors, chosen)
-    model, facts = graph.model, Inference(graph.model)
+    model, facts = graph.model, ShapeInference(graph.model)
     needed = tensors_needing_ranges(model.graph, int8, facts)
     names = [value.name or "" for value in needed]
 
@@ -87,7 +87,7 @@ def _factors(
         for name, group in channel_groups(model).items()
         if any(reader.name in chosen for reader in group.readers)
     }
-    return calibrator.factors(model, groups, set(tensors_needing_ranges(model.graph, int8, Inference(model))))
+    return calibrator.factors(model, groups, set(tensors_needing_ranges(model.graph, int8, ShapeInference(model))))
 
 
 def _new_cache(cache: Path, histograms: Mapping[str, Histogram], method: str, build_log: BuildLog) -> dict[str, float]:
@@ -133,7 +133,11 @@ def _explain_cache(
 
 
 def _lacking_ranges(
-    graph: ir.Graph, int8: Collection[str], facts: Inference, missing: set[str], histograms: Mapping[str, Histogram]
+    graph: ir.Graph,
+    int8: Collection[str],
+    facts: ShapeInference,
+    missing: set[str],
+    histograms: Mapping[str, Histogram],
 ) -> dict[str, str]:
     skipped = {}
     for node in graph:

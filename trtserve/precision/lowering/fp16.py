@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from trtserve.graph.edit import Editor, constant_of
 from trtserve.graph.operators import READS_ONLY_SIZES
-from trtserve.graph.shape_inference.inference import Inference
+from trtserve.graph.shape_inference.inference import ShapeInference
 from trtserve.graph.walk import subgraphs_of
 
 _FLOAT, _HALF = int(ir.DataType.FLOAT), int(ir.DataType.FLOAT16)
@@ -24,7 +24,7 @@ class Fp16Slots:
     outputs: tuple[int, ...]
 
 
-def fp16_slots(node: ir.Node, facts: Inference) -> Fp16Slots | None:
+def fp16_slots(node: ir.Node, facts: ShapeInference) -> Fp16Slots | None:
     """Return None if the node has no FP32 arithmetic or does not support FP16."""
     opset = facts.site(node).opset
     if node.domain or node.op_type in _NEVER_CONVERTED or node.op_type.startswith("QLinear") or subgraphs_of(node):
@@ -56,7 +56,7 @@ def fp16_slots(node: ir.Node, facts: Inference) -> Fp16Slots | None:
     return Fp16Slots(tuple(inputs), tuple(outputs))
 
 
-def lower_fp16(model: ir.Model, nodes: Collection[str], facts: Inference, *, emulate: bool) -> None:
+def lower_fp16(model: ir.Model, nodes: Collection[str], facts: ShapeInference, *, emulate: bool) -> None:
     """Convert `nodes` in place. Every tensor keeps its name and type, and unread casts are left as dead nodes.
 
     ONNX Runtime computes an FP16 graph in FP32, which hides overflow. With `emulate`, the nodes stay FP32 and their

@@ -9,10 +9,10 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from trtserve.graph.edit import Editor, only_reader
+from trtserve.graph.edit import Editor, only_consumer
 from trtserve.graph.passes.prepare import PreparedGraph
 from trtserve.graph.shape_inference.facts import operator_of
-from trtserve.graph.shape_inference.inference import Inference
+from trtserve.graph.shape_inference.inference import ShapeInference
 from trtserve.precision.int8_placement import float_operands, last_layers, rectifier_after, rectifier_limit
 from trtserve.precision.layers import WeightedLayer
 from trtserve.precision.plan import INT8, PrecisionPlan, TensorRange
@@ -37,7 +37,7 @@ class _QuantizedTensor:
         return self.value, self.params.scale, self.params.zero
 
 
-def lower_int8_cpu(graph: PreparedGraph, plan: PrecisionPlan, facts: Inference) -> None:
+def lower_int8_cpu(graph: PreparedGraph, plan: PrecisionPlan, facts: ShapeInference) -> None:
     """Change `graph` in place. A tensor that is not fused away keeps its name and stays float, but may be unread."""
     graph.literal_qdq = True
     lowering = _CpuLowering(graph, plan, facts)
@@ -47,7 +47,7 @@ def lower_int8_cpu(graph: PreparedGraph, plan: PrecisionPlan, facts: Inference) 
 
 
 class _CpuLowering:
-    def __init__(self, graph: PreparedGraph, plan: PrecisionPlan, facts: Inference) -> None:
+    def __init__(self, graph: PreparedGraph, plan: PrecisionPlan, facts: ShapeInference) -> None:
         nodes = graph.model.graph
         self._graph, self._plan, self._editor = graph, plan, Editor(graph.model)
         self._last = last_layers(nodes)
@@ -136,7 +136,7 @@ class _CpuLowering:
 
     def _floor_before_residual(self, node: ir.Node) -> float | None:
         """Return the value below which the residual Add is negative anyway, so that the Relu after it gives 0."""
-        add = only_reader(node.outputs[0])
+        add = only_consumer(node.outputs[0])
         if add is None or add.op_type != "Add" or not self._is_int8(add) or rectifier_after(add) is None:
             return None
         (other,) = (value for value in add.inputs if value is not node.outputs[0])

@@ -6,9 +6,9 @@ import numpy as np
 import onnx_ir as ir
 
 from trtserve.core.tensors import Array
-from trtserve.graph.edit import Editor, only_reader
+from trtserve.graph.edit import Editor, only_consumer
 from trtserve.graph.passes.prepare import PreparedGraph
-from trtserve.graph.shape_inference.inference import Inference
+from trtserve.graph.shape_inference.inference import ShapeInference
 from trtserve.precision.int8_placement import float_operands, rectifier_after
 from trtserve.precision.layers import WeightedLayer
 from trtserve.precision.plan import INT8, PrecisionPlan
@@ -27,12 +27,12 @@ def fused_operand(add: ir.Node, is_int8: Callable[[ir.Node], bool]) -> int | Non
     """Return the index of a residual Add's input from an INT8 Conv. A Q/DQ pair there would prevent their fusion."""
     for index, value in enumerate(add.inputs):
         producer = None if value is None else value.producer()
-        if value and producer is not None and producer.op_type == "Conv" and is_int8(producer) and only_reader(value):
+        if value and producer is not None and producer.op_type == "Conv" and is_int8(producer) and only_consumer(value):
             return index
     return None
 
 
-def lower_int8_tensorrt(graph: PreparedGraph, plan: PrecisionPlan, facts: Inference) -> None:
+def lower_int8_tensorrt(graph: PreparedGraph, plan: PrecisionPlan, facts: ShapeInference) -> None:
     """Change `graph` in place."""
     editor = Editor(graph.model)
     pairs: dict[ir.Value, ir.Value] = {}

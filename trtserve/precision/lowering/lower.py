@@ -9,7 +9,7 @@ from trtserve.core.errors import ModelError
 from trtserve.core.text import quoted
 from trtserve.graph.passes.prepare import PreparedGraph, remove_dead_nodes
 from trtserve.graph.precisions import quantized_nodes
-from trtserve.graph.shape_inference.inference import nested_facts
+from trtserve.graph.shape_inference.inference import infer_with_subgraphs
 from trtserve.graph.weights import weight_bytes
 from trtserve.precision.calibration.equalization import equalized
 from trtserve.precision.float_graph import float_graph
@@ -21,7 +21,7 @@ from trtserve.precision.lowering.prequantized import convert_for_tensorrt
 from trtserve.precision.lowering.qdq_check import int8_faults
 from trtserve.precision.lowering.weakly_typed import add_hints
 from trtserve.precision.plan import FP16, FP32, INT8, PrecisionPlan
-from trtserve.precision.probe import Probe
+from trtserve.precision.probe import TensorProbe
 
 
 def graph_for(plan: PrecisionPlan, prepared: PreparedGraph) -> PreparedGraph:
@@ -70,10 +70,10 @@ def lower_unplanned(prepared: PreparedGraph, lowering: str) -> PreparedGraph:
     return lower(graph, PrecisionPlan(tuple(graph.stands_for), types, prequantized=prequantized), lowering)
 
 
-def probe_lowering(graph: PreparedGraph, plan: PrecisionPlan, lowering: str, tensors: Collection[str]) -> Probe:
+def probe_lowering(graph: PreparedGraph, plan: PrecisionPlan, lowering: str, tensors: Collection[str]) -> TensorProbe:
     """Return a Probe that runs the CPU lowering as it is, or simulates the TensorRT lowering on the CPU."""
     lowered = _apply_plan(graph, plan, lowering, emulate=True)
-    return Probe(lowered.model, tensors, exact=lowered.literal_qdq or lowering != "cpu")
+    return TensorProbe(lowered.model, tensors, exact=lowered.literal_qdq or lowering != "cpu")
 
 
 def _apply_plan(graph: PreparedGraph, plan: PrecisionPlan, lowering: str, *, emulate: bool) -> PreparedGraph:
@@ -81,7 +81,7 @@ def _apply_plan(graph: PreparedGraph, plan: PrecisionPlan, lowering: str, *, emu
     graph = equalized(graph, plan.factors, int8)
     if lowering != "cpu":
         convert_for_tensorrt(graph)
-    facts = nested_facts(graph.model)
+    facts = infer_with_subgraphs(graph.model)
     lower_fp16(graph.model, set(plan.nodes_in(FP16)), facts, emulate=emulate)
     if int8 and not plan.prequantized:
         (lower_int8_cpu if lowering == "cpu" else lower_int8_tensorrt)(graph, plan, facts)

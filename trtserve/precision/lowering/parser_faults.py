@@ -13,7 +13,7 @@ from trtserve.graph.passes.fold_constants import known_content
 from trtserve.graph.passes.naming import name_nodes
 from trtserve.graph.passes.prepare import PreparedGraph, forget_recorded_shapes, remove_dead_nodes
 from trtserve.graph.shape_inference.facts import operator_of
-from trtserve.graph.shape_inference.inference import Inference, nested_facts
+from trtserve.graph.shape_inference.inference import ShapeInference, infer_with_subgraphs
 
 _FLOAT, _UINT8 = int(ir.DataType.FLOAT), int(ir.DataType.UINT8)
 _NARROW_FLOATS = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
@@ -57,7 +57,7 @@ def avoid_parser_faults(graph: PreparedGraph) -> None:
     types = [value.dtype for value in graph.model.graph.inputs]
     may_hold_bytes = _UINT8 in types + [node.attributes.get_int("to") for node in nodes if node.op_type == "Cast"]
     if may_hold_bytes or any(map(fp16_fault, nodes)):
-        editor, facts = Editor(graph.model), nested_facts(graph.model)
+        editor, facts = Editor(graph.model), infer_with_subgraphs(graph.model)
         _keep_uint8_at_the_edges(graph.model.graph, editor, facts)
         for node in filter(fp16_fault, nodes):
             _compute_in_fp32(node, editor, facts)
@@ -91,11 +91,11 @@ def _has_old_shrinking_resize(model: ir.Model) -> bool:
     old = [node for node in model.graph.all_nodes() if len(node.inputs) == 2 and opsets.is_nearest_resize(node)]
     if not old:
         return False
-    facts = nested_facts(model)
+    facts = infer_with_subgraphs(model)
     return any((scales := known_content(node.inputs[1], facts)) is None or scales.min() < 1 for node in old)
 
 
-def _compute_in_fp32(node: ir.Node, editor: Editor, facts: Inference) -> None:
+def _compute_in_fp32(node: ir.Node, editor: Editor, facts: ShapeInference) -> None:
     """Surround a node with casts to FP32 and back, if a pin or the source model made it FP16 or BF16."""
     for index, value in enumerate(node.inputs):
         if value is not None and facts[value].dtype in _NARROW_FLOATS:
@@ -105,14 +105,14 @@ def _compute_in_fp32(node: ir.Node, editor: Editor, facts: Inference) -> None:
             _cast_back(value, editor, facts)
 
 
-def _cast_back(value: ir.Value, editor: Editor, facts: Inference) -> ir.Value:
+def _cast_back(value: ir.Value, editor: Editor, facts: ShapeInference) -> ir.Value:
     """Cast a `value` that became FP32 back to its old type. The result takes over its name and readers."""
     narrowed = editor.follow(value, "fp32", "Cast", to=facts[value].dtype)
     narrowed.type = ir.TensorType(ir.DataType(facts[value].dtype))
     return narrowed
 
 
-def _keep_uint8_at_the_edges(graph: ir.Graph, editor: Editor, facts: Inference) -> None:
+def _keep_uint8_at_the_edges(graph: ir.Graph, editor: Editor, facts: ShapeInference) -> None:
     """Make inner uint8 tensors FP32. TensorRT allows uint8 only as a network input or output next to a Cast."""
 
     def is_bytes(value: ir.Value | None) -> bool:
@@ -134,7 +134,7 @@ def _keep_uint8_at_the_edges(graph: ir.Graph, editor: Editor, facts: Inference) 
             widened[_cast_back(value, editor, facts)] = value
 
 
-def _as_float(value: ir.Value, reader: ir.Node, editor: Editor, facts: Inference) -> ir.Value:
+def _as_float(value: ir.Value, reader: ir.Node, editor: Editor, facts: ShapeInference) -> ir.Value:
     name, producer = f"{value.name}/fp32", value.producer()
     if value.const_value is not None:
         return editor.constant(name, value.const_value.numpy().astype("float32"))

@@ -2,10 +2,10 @@
 
 import onnx_ir as ir
 
-from trtserve.graph.edit import Editor, constant_of, only_reader
+from trtserve.graph.edit import Editor, constant_of, only_consumer
 from trtserve.graph.passes.prepare import PreparedGraph, TypeHints, remove_dead_nodes
 from trtserve.graph.shape_inference.facts import operator_of
-from trtserve.graph.shape_inference.inference import nested_facts
+from trtserve.graph.shape_inference.inference import infer_with_subgraphs
 from trtserve.graph.walk import subgraphs_of
 from trtserve.precision.int8_placement import last_layers
 from trtserve.precision.lowering.qdq_check import DQ, Q
@@ -22,7 +22,7 @@ def add_hints(graph: PreparedGraph, plan: PrecisionPlan, *, as_ranges: bool) -> 
     ranges = _strip_pairs(graph.model) if as_ranges else {}
     if ranges:
         _complete_ranges(nodes, plan, ranges)
-    facts = nested_facts(graph.model)
+    facts = infer_with_subgraphs(graph.model)
     types = {
         value: facts[value].dtype for node in nodes.all_nodes() for value in (*node.inputs, *node.outputs) if value
     }
@@ -103,6 +103,6 @@ def _complete_ranges(graph: ir.Graph, plan: PrecisionPlan, ranges: dict[ir.Value
                 if ranges.get(value, 0) < widest and (value in ranges or not value.is_graph_output()):
                     ranges[value], raised = widest, True
     for node in int8:  # The input of a Relu or Clip can share the range of its output.
-        after = only_reader(node.outputs[0])
+        after = only_consumer(node.outputs[0])
         if after is not None and operator_of(after) in ("Relu", "Clip") and after.outputs[0] in ranges:
             ranges.setdefault(node.outputs[0], ranges[after.outputs[0]])

@@ -12,7 +12,7 @@ from trtserve.core import dtypes
 from trtserve.core.errors import InputError
 from trtserve.core.info import EngineInfo
 from trtserve.core.machine import usable_cores
-from trtserve.core.shapes import OPEN
+from trtserve.core.shapes import DYNAMIC
 from trtserve.core.sizes import MAX_PIXELS
 from trtserve.core.tensors import Array, Arrays
 from trtserve.processing.preprocessors.base import Preprocessed
@@ -48,9 +48,9 @@ class ImagePreprocessor:
         subject = f"input {self.input_name!r} holds"
         if not shape or list(shape[1:]) not in ([], [1]):  # Triton's clients send [N, 1] to a model that batches.
             raise InputError(f"{subject} files in the shape {list(shape)}, expected [N] for N files")
-        least, most = self._min_batch, min((each for each in (self._max_batch, max_batch) if each > 0), default=OPEN)
-        if shape[0] < least or OPEN != most < shape[0]:
-            upper = " or more" if most == OPEN else f" to {most}" * (most != least)
+        least, most = self._min_batch, min((each for each in (self._max_batch, max_batch) if each > 0), default=DYNAMIC)
+        if shape[0] < least or DYNAMIC != most < shape[0]:
+            upper = " or more" if most == DYNAMIC else f" to {most}" * (most != least)
             raise InputError(f"{subject} {shape[0]} files, expected {least}{upper}")
         return shape[0]
 

@@ -11,7 +11,7 @@ import numpy as np
 from trtserve.core import dtypes
 from trtserve.core.errors import InputError
 from trtserve.core.option_names import option
-from trtserve.core.shapes import OPEN, format_shape
+from trtserve.core.shapes import DYNAMIC, format_shape
 from trtserve.core.sizes import MAX_PIXELS
 from trtserve.core.tensors import Array, TensorSpec
 from trtserve.core.text import quoted
@@ -79,7 +79,8 @@ class ImageTransform:
         channels, declared = (shape[-3], shape[-2:]) if first else (shape[-1], shape[-3:-1])
         height, width = self.size or declared
         if any(
-            size == OPEN or fixed not in (OPEN, size) for size, fixed in zip((height, width), declared, strict=True)
+            size == DYNAMIC or fixed not in (DYNAMIC, size)
+            for size, fixed in zip((height, width), declared, strict=True)
         ):
             raise InputError(f"{subject}: give the preprocessing a size that fits it, as in `imagenet,size=224x224`")
         if {len(self.mean), len(self.std)} - {1, channels}:

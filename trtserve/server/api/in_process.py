@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from trtserve.core.infer_result import InferResult
 from trtserve.core.errors import InputError
+from trtserve.core.infer_result import InferResult
 from trtserve.core.option_names import option
 from trtserve.core.tensors import Array, Arrays
 from trtserve.core.text import quoted

@@ -3,12 +3,12 @@
 from collections.abc import Iterable
 
 from trtserve.core import dtypes
-from trtserve.core.shapes import OPEN, Shape
+from trtserve.core.shapes import DYNAMIC, Shape
 from trtserve.core.tensors import TensorSpec
 from trtserve.protocol.messages import Message, inference
 from trtserve.server.metrics.statistics import Counts
 from trtserve.server.models.base import Model
-from trtserve.server.repository.interface import config_type
+from trtserve.server.repository.signature_check import config_type
 
 
 def model_metadata(model: Model, versions: Iterable[str]) -> Message:
@@ -92,4 +92,4 @@ def _platform(model: Model) -> str:
 
 def _shape(spec: TensorSpec) -> Shape:
     """The protocol has no way to say that the rank is unknown."""
-    return (OPEN,) if spec.shape is None else spec.shape
+    return (DYNAMIC,) if spec.shape is None else spec.shape

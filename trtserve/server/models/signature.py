@@ -9,7 +9,7 @@ from trtserve.core import dtypes
 from trtserve.core.errors import ExecutionError, InputError
 from trtserve.core.info import Batching
 from trtserve.core.input_validation import InputValidator
-from trtserve.core.shapes import OPEN, Shape, ShapeRange
+from trtserve.core.shapes import DYNAMIC, Shape, ShapeRange
 from trtserve.core.tensors import Array, Arrays, TensorSpec
 from trtserve.processing.preprocessors.base import Preprocessor
 from trtserve.protocol.messages import Message
@@ -25,8 +25,8 @@ class Reshape:
 
     def apply(self, array: Array) -> Array:
         try:
-            varying = iter([size for size, known in zip(array.shape, self.source, strict=True) if known == OPEN])
-            return array.reshape([next(varying) if size == OPEN else size for size in self.target])
+            varying = iter([size for size, known in zip(array.shape, self.source, strict=True) if known == DYNAMIC])
+            return array.reshape([next(varying) if size == DYNAMIC else size for size in self.target])
         except ValueError:  # Inputs were already checked, so this is an output.
             raise ExecutionError(
                 f"the model gave the shape {list(array.shape)}, expected {list(self.source)} as in its config.pbtxt"

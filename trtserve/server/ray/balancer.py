@@ -23,7 +23,7 @@ from trtserve.protocol.status import cancellation, overflow
 from trtserve.server.options import ServerOptions
 from trtserve.server.ray.gateway import Answered
 from trtserve.server.transport.dispatcher import Dispatcher
-from trtserve.server.transport.http2.client import Caller, Unanswered, request_headers
+from trtserve.server.transport.http2.client import GrpcClientConnection, NoStatusError, request_headers
 
 log = logging.getLogger("trtserve")
 Endpoint = tuple[str, int]
@@ -102,7 +102,7 @@ class Balancer:
 
     def answer(self, exchange: _Exchange, outcome: Content | ServerError) -> None:
         exchange.link = None
-        if not isinstance(outcome, Unanswered):
+        if not isinstance(outcome, NoStatusError):
             self._end(exchange, outcome)
         elif exchange.tries < _TRIES:
             exchange.since = monotonic()
@@ -154,7 +154,7 @@ class _Link(asyncio.Protocol):
     """The connection to one replica. A call without an exchange is a probe."""
 
     def __init__(self, balancer: Balancer, endpoint: Endpoint) -> None:
-        self.endpoint, self.caller = endpoint, Caller[_Exchange | None]()
+        self.endpoint, self.caller = endpoint, GrpcClientConnection[_Exchange | None]()
         self._balancer, self._dispatcher = balancer, balancer.dispatcher
         self._transport: Any = None
         self._last_heard, self._is_admitted, self._is_leaving = monotonic(), False, False
@@ -168,7 +168,7 @@ class _Link(asyncio.Protocol):
 
     def data_received(self, data: bytes) -> None:
         dispatcher = self._dispatcher
-        was_due, dispatcher.is_due = dispatcher.is_due, True
+        was_due, dispatcher.is_scheduled = dispatcher.is_scheduled, True
         self._last_heard, self._probed_at = monotonic(), None
         try:
             self.caller.h2.receive_data(data)
@@ -178,7 +178,7 @@ class _Link(asyncio.Protocol):
             self.abort()
         finally:
             if not was_due:
-                dispatcher.pump()
+                dispatcher.run_pending()
 
     def connection_lost(self, error: Exception | None) -> None:
         self._balancer.retire(self, is_gone=True)
@@ -186,7 +186,7 @@ class _Link(asyncio.Protocol):
         self.caller.calls.clear()
         for exchange, _ in calls:
             if exchange is not None:
-                self._balancer.answer(exchange, Unanswered("UNAVAILABLE", "the replica has gone"))
+                self._balancer.answer(exchange, NoStatusError("UNAVAILABLE", "the replica has gone"))
         self._dispatcher.post(lambda: None)  # So that what this caused is sent.
 
     def start(self, exchange: _Exchange) -> bool:
@@ -227,7 +227,7 @@ class _Link(asyncio.Protocol):
 
     def _collect(self) -> None:
         outcomes = list(self.caller.outcomes())
-        if self.caller.was_asked_to_leave and not self._is_leaving:
+        if self.caller.received_goaway and not self._is_leaving:
             self._leave()
         for exchange, outcome in outcomes:
             if exchange is not None:

@@ -14,13 +14,14 @@ from typing import TYPE_CHECKING
 from trtserve.core.errors import InputError, ModelError, UnavailableError
 from trtserve.core.machine import usable_cores
 from trtserve.enginefile.bare import read_any
-from trtserve.enginefile.container import holds_engine
+from trtserve.enginefile.container import is_engine_file
 from trtserve.server.allocator import tune_for_serving
 from trtserve.server.api.reflection import with_reflection
 from trtserve.server.api.rest.exchange import Router
 from trtserve.server.api.rest.routes import Routes
 from trtserve.server.api.rest.scrapes import Scrapes
 from trtserve.server.control.model_manager import first_models
+from trtserve.server.local_server import announce, warn_of_exposure
 from trtserve.server.metrics.prometheus import Sample
 from trtserve.server.options import ServerOptions
 from trtserve.server.ray.balancer import Balancer
@@ -30,7 +31,6 @@ from trtserve.server.ray.model_transfer import pack
 from trtserve.server.ray.options import LOCAL, ClusterOptions, check_serving_options
 from trtserve.server.repository.layout import ModelSources, find_models
 from trtserve.server.repository.load_spec import LoadSpec, make_load_spec
-from trtserve.server.server import announce, warn_of_exposure
 from trtserve.server.transport.front_ends import FrontEnds
 from trtserve.server.transport.ports import GRPC, HTTP, METRICS, Address, bind_all, bound_addresses, close_all
 from trtserve.server.transport.tls import load_tls
@@ -176,7 +176,7 @@ def _open_fleet(address: str, cluster: ClusterOptions, options: ServerOptions) -
 
 def _backends(plan: LoadSpec) -> set[str | None]:
     """None for an ONNX file, which each node builds for what it has."""
-    return {read_any(each.file).info.backend if holds_engine(each.file) else None for each in plan.versions}
+    return {read_any(each.file).info.backend if is_engine_file(each.file) else None for each in plan.versions}
 
 
 def _for_replicas(options: ServerOptions, secret: str, gpus: float) -> ServerOptions:

@@ -18,7 +18,7 @@ from typing import IO, TYPE_CHECKING, Any, cast
 
 from trtserve.core.errors import InputError, ModelError, TrtserveError
 from trtserve.core.lazy_sympy import defer_sympy
-from trtserve.core.shapes import OPEN
+from trtserve.core.shapes import DYNAMIC
 from trtserve.core.subprocesses import python_command
 
 if TYPE_CHECKING:
@@ -129,13 +129,13 @@ def build(model: Path, choices: dict[str, Any], target: Path | None) -> "EngineF
 
 def _needs_max_batch(network: "Network", config: "BuilderConfig", rows: int) -> bool:
     """Only to raise a limit, or to give TensorRT the one that it needs. A batch that the graph fixes stays."""
-    from trtserve.backends.selection import choose
+    from trtserve.backends.selection import choose_backend
     from trtserve.prepared_model import PreparedModel
 
-    backend, _ = choose(config)
+    backend, _ = choose_backend(config)
     info = PreparedModel.of(network, config, backend).info
-    limits = [info.shape_ranges[spec.name].max[0] for spec in info.inputs if spec.shape and spec.shape[0] == OPEN]
-    return any(backend.name != "cpu" if limit == OPEN else limit < rows for limit in limits)
+    limits = [info.shape_ranges[spec.name].max[0] for spec in info.inputs if spec.shape and spec.shape[0] == DYNAMIC]
+    return any(backend.name != "cpu" if limit == DYNAMIC else limit < rows for limit in limits)
 
 
 def work() -> None:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from trtserve.backends.base import LoadOptions
-from trtserve.backends.selection import choose, working_gpu_backend
+from trtserve.backends.selection import choose_backend, working_gpu_backend
 from trtserve.core.config import BuilderConfig
 from trtserve.core.errors import EngineError, UnavailableError
 from trtserve.enginefile import container
@@ -17,8 +17,8 @@ from trtserve.runtime.loaded import LoadedEngine
 from trtserve.server.options import ServerOptions
 from trtserve.server.repository import cache
 from trtserve.server.repository.build_worker import ANY_BATCH, LEAST_BATCH, BuildWorker, build
-from trtserve.server.repository.interface import model_dims
 from trtserve.server.repository.placement import Placement
+from trtserve.server.repository.signature_check import model_dims
 from trtserve.server.repository.version import Version
 
 log = logging.getLogger("trtserve")
@@ -32,7 +32,9 @@ def built(
     Without a `build_worker`, or without room for a file, it is built in this process.
     """
     model, choices = version.file, _hardware(placement, options)
-    backend, _ = choose(BuilderConfig(**choices))  # This imports its library, while the other process gets ready.
+    backend, _ = choose_backend(
+        BuilderConfig(**choices)
+    )  # This imports its library, while the other process gets ready.
     choices |= _shapes(version.config, on_cpu=backend.name == "cpu")
     if options.max_batch and not choices["max_batch"]:
         choices[LEAST_BATCH] = options.max_batch

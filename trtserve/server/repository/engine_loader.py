@@ -9,7 +9,7 @@ from trtserve.backends.base import LoadOptions
 from trtserve.backends.selection import working_gpu_backend
 from trtserve.core.errors import MismatchError, ModelError
 from trtserve.enginefile.bare import read_any
-from trtserve.enginefile.container import holds_engine
+from trtserve.enginefile.container import is_engine_file
 from trtserve.processing.pipeline import preprocessor_for
 from trtserve.processing.postprocessors.class_names import named_outputs
 from trtserve.runtime.loaded import LoadedEngine
@@ -21,10 +21,10 @@ from trtserve.server.options import ServerOptions
 from trtserve.server.repository.build_worker import BuildWorker
 from trtserve.server.repository.building import built
 from trtserve.server.repository.config import ignored_fields
-from trtserve.server.repository.interface import signature_of
 from trtserve.server.repository.placement import Placement, place
 from trtserve.server.repository.rebuilding import rebuilt
 from trtserve.server.repository.scheduling import scheduling_of
+from trtserve.server.repository.signature_check import signature_of
 from trtserve.server.repository.version import LogLine, Version
 from trtserve.server.repository.warmup import warm_up
 
@@ -74,7 +74,7 @@ def _open(
     )
     if version.engine is not None:
         return LoadedEngine(version.engine.file, load, str(version.file)), None
-    if not holds_engine(version.file):
+    if not is_engine_file(version.file):
         return built(version, placement, options, load, build_worker)
     try:
         return LoadedEngine(read_any(version.file), load, str(version.file)), None
@@ -135,7 +135,12 @@ def _remarks(version: Version, engine: LoadedEngine, placement: Placement, setti
         warnings.append(f"these parts of its config.pbtxt have no effect: {'; '.join(settings.ignored)}")
     if settings.config.HasField("dynamic_batching") and settings.unbatched_because:
         warnings.append(f"its config.pbtxt has dynamic_batching, but {settings.batching_summary}")
-    if info.backend == "cpu" and version.engine is None and holds_engine(version.file) and placement.needs_gpu is None:
+    if (
+        info.backend == "cpu"
+        and version.engine is None
+        and is_engine_file(version.file)
+        and placement.needs_gpu is None
+    ):
         backend, found = working_gpu_backend()
         if backend is not None:
             warnings.append(

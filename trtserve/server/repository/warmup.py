@@ -15,7 +15,7 @@ from trtserve.protocol.messages import Message
 from trtserve.runtime.loaded import LoadedContext
 from trtserve.server.models.engine_model import served_info
 from trtserve.server.models.signature import ModelSignature, reshaped
-from trtserve.server.repository.interface import config_type
+from trtserve.server.repository.signature_check import config_type
 
 
 def warm_up(

@@ -30,19 +30,21 @@ class Dispatcher:
         self.ready: deque[Work] = deque()
         self.deferred: deque[Work] = deque()
         self.unflushed: dict[Flushable, None] = {}
-        self.is_due = False  # Whether `pump` is running or scheduled, so that new work need not wake the loop.
+        self.is_scheduled = (
+            False  # Whether `run_pending` is running or scheduled, so that new work need not wake the loop.
+        )
 
     def post(self, work: Work) -> None:
         """Run `work` on the loop's thread. Thread-safe."""
         self.ready.append(work)
-        if not self.is_due:
-            self.is_due = True
+        if not self.is_scheduled:
+            self.is_scheduled = True
             # The thread-safe call wakes the loop through a socket, which its own thread can do without.
             schedule = self.loop.call_soon if get_ident() == self.thread else self.loop.call_soon_threadsafe
             with suppress(RuntimeError):  # The loop is closed: an inference finished after the shutdown.
-                schedule(self.pump)
+                schedule(self.run_pending)
 
-    def pump(self) -> None:
+    def run_pending(self) -> None:
         ready, deferred, unflushed = self.ready, self.deferred, self.unflushed
         for _ in range(_ROUNDS_BEFORE_POLLING):
             try:
@@ -59,7 +61,7 @@ class Dispatcher:
                 log.exception("a call failed unexpectedly")
             if not ready:
                 break
-        self.is_due = False
-        if ready or deferred or unflushed:  # Another thread may have posted just before `is_due` was cleared.
-            self.is_due = True
-            self.loop.call_soon(self.pump)
+        self.is_scheduled = False
+        if ready or deferred or unflushed:  # Another thread may have posted just before `is_scheduled` was cleared.
+            self.is_scheduled = True
+            self.loop.call_soon(self.run_pending)

@@ -4,18 +4,17 @@ from collections.abc import Mapping
 from typing import Protocol
 
 from trtserve.core.errors import UnavailableError
-from trtserve.core.option_names import option
 from trtserve.protocol.calls import Route
 from trtserve.protocol.payloads import HEADER_ALLOWANCE
 from trtserve.server.api.rest.exchange import Router
 from trtserve.server.options import ServerOptions
-from trtserve.server.transport.limits import Limits
-from trtserve.server.transport.loop import Loop
+from trtserve.server.transport.limits import TransportLimits
+from trtserve.server.transport.loop import EventLoopThread
 from trtserve.server.transport.origins import OriginPolicy
 from trtserve.server.transport.ports import GRPC, HTTP, METRICS, Sockets, is_loopback
 from trtserve.server.transport.tls import load_tls
 
-_FOR_SCRAPES = Limits(message_bytes=64 << 10, connections=256)
+_FOR_SCRAPES = TransportLimits(message_bytes=64 << 10, connections=256)
 
 
 class _FrontEnd(Protocol):
@@ -34,15 +33,15 @@ class FrontEnds:
         host: str,
         sockets: Sockets,
         options: ServerOptions,
-        limits: Limits | None = None,
+        limits: TransportLimits | None = None,
     ) -> None:
         """`routes` serve the gRPC port, and `routers` the HTTP and metrics ports. Any of the ports may be absent."""
-        limits = limits or Limits(message_bytes=options.max_request_bytes + HEADER_ALLOWANCE)
+        limits = limits or TransportLimits(message_bytes=options.max_request_bytes + HEADER_ALLOWANCE)
         tls, is_on_the_loop = load_tls(options), options.transport != "grpcio" or GRPC not in sockets
         for_grpc, for_http = (tls.for_grpc, tls.for_http) if tls else (None, None)
         policy = OriginPolicy(host, options, is_loopback=is_loopback(host), has_tls=tls is not None)
         try:
-            self.loop = loop = Loop(limits)
+            self.loop = loop = EventLoopThread(limits)
             if is_on_the_loop and GRPC in sockets:
                 from trtserve.server.transport.http2.service import Http2Service
 
@@ -61,12 +60,12 @@ class FrontEnds:
             loop.add(METRICS, service, sockets[METRICS], None)
         self._all: list[_FrontEnd] = [loop]
         if not is_on_the_loop:
-            from trtserve.server.transport.grpcio_server import GrpcServer
+            from trtserve.server.transport.grpcio_server import GrpcioServer
 
             port = sockets[GRPC][0].getsockname()[1]
             for each in sockets[GRPC]:  # grpcio binds its own.
                 each.close()
-            self._all.append(GrpcServer(routes, policy, host, port, limits.message_bytes, tls))
+            self._all.append(GrpcioServer(routes, policy, host, port, limits.message_bytes, tls))
 
     def start(self) -> None:
         for front_end in self._all:

@@ -25,14 +25,14 @@ from trtserve.protocol.status import refusal
 from trtserve.server.transport.dispatcher import Dispatcher, Work
 from trtserve.server.transport.origins import OriginPolicy
 from trtserve.server.transport.ports import spelled
-from trtserve.server.transport.tls import Tls
+from trtserve.server.transport.tls import TlsConfig
 
 log = logging.getLogger("trtserve")
 _CANCEL_SECONDS = 1.0  # How long a shutdown waits for the calls that it cancels.
 _MAX_UNACCEPTED_CALLS = 1 << 16  # By default, grpcio starts to cancel calls when a burst has more than 1,000.
 
 
-class GrpcServer(grpc.GenericRpcHandler):
+class GrpcioServer(grpc.GenericRpcHandler):
     """Binds its port when it is made, and serves from `start` to `ask_to_stop`."""
 
     def __init__(
@@ -42,7 +42,7 @@ class GrpcServer(grpc.GenericRpcHandler):
         host: str,
         port: int,
         max_message_bytes: int,
-        tls: Tls | None,
+        tls: TlsConfig | None,
     ) -> None:
         self._routes, self._policy = routes, policy
         self._handlers = {path: self._method_handler(path) for path in routes}
@@ -96,7 +96,7 @@ class GrpcServer(grpc.GenericRpcHandler):
         error = record.exc_info[1] if record.exc_info else None
         return not (record.thread == self._dispatcher.thread and isinstance(error, grpc.aio.InternalError))
 
-    async def _bind(self, address: str, max_message_bytes: int, tls: Tls | None) -> None:
+    async def _bind(self, address: str, max_message_bytes: int, tls: TlsConfig | None) -> None:
         options = {
             "grpc.so_reuseport": 0,  # Otherwise two servers could silently share a port.
             "grpc.max_receive_message_length": max_message_bytes,

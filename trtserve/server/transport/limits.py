@@ -12,7 +12,7 @@ _MIN_BUFFERED_BYTES = 64 << 20
 
 
 @dataclass(frozen=True, kw_only=True)
-class Limits:
+class TransportLimits:
     message_bytes: int  # One request, before and after decompression.
     streams: int = 1024  # Concurrent calls on one connection. The client queues the rest.
     connections: int = 4096

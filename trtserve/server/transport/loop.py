@@ -13,7 +13,7 @@ from time import monotonic
 from typing import Any
 
 from trtserve.server.transport.dispatcher import Dispatcher
-from trtserve.server.transport.limits import Limits
+from trtserve.server.transport.limits import TransportLimits
 from trtserve.server.transport.service import Service
 
 BACKLOG = 1024
@@ -27,8 +27,8 @@ class _Port:
     tls_arguments: dict[str, Any]
 
 
-class Loop:
-    def __init__(self, limits: Limits) -> None:
+class EventLoopThread:
+    def __init__(self, limits: TransportLimits) -> None:
         if sys.platform == "win32":
             self._loop = asyncio.new_event_loop()
         else:

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Protocol
 
 from trtserve.server.transport.dispatcher import Dispatcher
-from trtserve.server.transport.limits import BufferBudget, Limits
+from trtserve.server.transport.limits import BufferBudget, TransportLimits
 from trtserve.server.transport.origins import OriginPolicy
 
 
@@ -26,7 +26,9 @@ class Connection(Protocol):
 class Service(ABC):
     """One protocol on one port. Only the event loop's thread uses it."""
 
-    def __init__(self, policy: OriginPolicy, limits: Limits, dispatcher: Dispatcher, decompressors: int) -> None:
+    def __init__(
+        self, policy: OriginPolicy, limits: TransportLimits, dispatcher: Dispatcher, decompressors: int
+    ) -> None:
         self.policy, self.limits, self.dispatcher = policy, limits, dispatcher
         self.budget = BufferBudget(limits.buffered_bytes)
         self.decompressors = ThreadPoolExecutor(decompressors, "trtserve-inflate")

@@ -12,7 +12,7 @@ from trtserve.server.options import ServerOptions
 
 
 @dataclass(frozen=True)
-class Tls:
+class TlsConfig:
     certificates: bytes
     key: bytes
     client_authorities: bytes | None
@@ -20,7 +20,7 @@ class Tls:
     for_http: ssl.SSLContext
 
 
-def load_tls(options: ServerOptions) -> Tls | None:
+def load_tls(options: ServerOptions) -> TlsConfig | None:
     certificates, key, authorities = options.tls_cert, options.tls_key, options.tls_client_ca
     if certificates is None and key is None and authorities is None:
         return None
@@ -28,7 +28,9 @@ def load_tls(options: ServerOptions) -> Tls | None:
         both = f"both {option('tls_cert')} and {option('tls_key')}"
         raise InputError(f"{'TLS' if certificates or key else option('tls_client_ca')} needs {both}: give both files")
     contents = read_pem(certificates), read_pem(key), read_pem(authorities) if authorities else None
-    return Tls(*contents, *(_context(certificates, key, authorities, protocol) for protocol in ("h2", "http/1.1")))
+    return TlsConfig(
+        *contents, *(_context(certificates, key, authorities, protocol) for protocol in ("h2", "http/1.1"))
+    )
 
 
 def _context(certificates: Path, key: Path, authorities: Path | None, protocol: str) -> ssl.SSLContext:

@@ -11,7 +11,7 @@ import numpy as np
 
 from trtserve.core import dtypes
 from trtserve.core.errors import InputError
-from trtserve.core.shapes import OPEN
+from trtserve.core.shapes import DYNAMIC
 from trtserve.protocol import codec
 from trtserve.protocol.calls import Content
 from trtserve.protocol.messages import Message, inference
@@ -68,7 +68,7 @@ def raw_request(signature: ModelSignature, body: memoryview) -> HttpInferRequest
     shape = None if len(specs) != 1 or specs[0].shape is None else list(specs[0].shape)
     if shape and signature.max_batch:
         shape[0] = 1
-    if shape is None or shape.count(OPEN) > 1:
+    if shape is None or shape.count(DYNAMIC) > 1:
         raise InputError(
             "a raw request suits only a model with one input and at most one size that varies: send JSON first"
         )
@@ -77,7 +77,7 @@ def raw_request(signature: ModelSignature, body: memoryview) -> HttpInferRequest
         raw, elements = memoryview(len(body).to_bytes(4, "little") + body), 1
     else:
         elements = len(body) // dtype.numpy.itemsize
-    shape = [elements // max(1, -math.prod(shape)) if size == OPEN else size for size in shape]
+    shape = [elements // max(1, -math.prod(shape)) if size == DYNAMIC else size for size in shape]
     message = inference.ModelInferRequest(inputs=[{"name": specs[0].name, "datatype": dtype.wire, "shape": shape}])
     return HttpInferRequest(message, [raw], is_all_binary=False, binary_by_default=True)
 

@@ -52,13 +52,13 @@ class Http1Connection(asyncio.Protocol):
 
     def data_received(self, data: bytes) -> None:
         dispatcher = self._service.dispatcher
-        was_due, dispatcher.is_due = dispatcher.is_due, True
+        was_due, dispatcher.is_scheduled = dispatcher.is_scheduled, True
         self._unparsed = memoryview(bytes(self._unparsed) + data if self._unparsed else data)
         dispatcher.ready.append(self._advance)
         if len(self._service.connections) == 1 and not was_due:
-            dispatcher.pump()
+            dispatcher.run_pending()
         elif not was_due:  # Read the other connections first, so that their requests can be batched with these.
-            dispatcher.loop.call_soon(dispatcher.pump)
+            dispatcher.loop.call_soon(dispatcher.run_pending)
 
     def _advance(self) -> None:
         """Parse the received bytes, and start the next request if none is running."""

@@ -21,7 +21,7 @@ _STATUSES = (
 _BY_NUMBER = {b"%d" % number: name for number, name in enumerate(_STATUSES)}
 
 
-class Unanswered(ServerError):
+class NoStatusError(ServerError):
     """The stream or the connection closed before the server sent a status."""
 
 
@@ -31,13 +31,13 @@ def request_headers(scheme: str, authority: str, path: str, metadata: Iterable[t
     return tuple((name.encode(), value.encode()) for name, value in fields.items())
 
 
-class Caller(Generic[T]):
+class GrpcClientConnection(Generic[T]):
     """The unary calls of one connection, each with a key. The owner moves bytes between `h2` and a socket."""
 
     def __init__(self) -> None:
         self.h2 = ngh2.Connection(ngh2.Role.CLIENT)
         self.calls: dict[int, tuple[T, list[bytes]]] = {}  # By stream id: the key, and the reply so far.
-        self.was_asked_to_leave = False  # Whether the server has sent GOAWAY.
+        self.received_goaway = False  # Whether the server has sent GOAWAY.
         self.h2.initiate_connection(
             {ngh2.Setting.INITIAL_WINDOW_SIZE: _WINDOW, ngh2.Setting.MAX_FRAME_SIZE: _FRAME_BYTES}
         )
@@ -67,9 +67,9 @@ class Caller(Generic[T]):
                     key, parts = calls.pop(event.stream_id)
                     yield key, _outcome(fields, parts)
             elif isinstance(event, ngh2.StreamClosed) and event.stream_id in calls:
-                yield calls.pop(event.stream_id)[0], Unanswered("UNAVAILABLE", "the call ended with no status")
+                yield calls.pop(event.stream_id)[0], NoStatusError("UNAVAILABLE", "the call ended with no status")
             elif isinstance(event, ngh2.GoAwayReceived):
-                self.was_asked_to_leave = True
+                self.received_goaway = True
 
 
 def _outcome(fields: dict[bytes, bytes], parts: list[bytes]) -> Content | ServerError:

@@ -76,7 +76,7 @@ class Http2Connection(asyncio.BufferedProtocol):
         if self._closing_since is not None:
             return
         dispatcher, h2 = self._dispatcher, self._h2
-        was_due, dispatcher.is_due = dispatcher.is_due, True
+        was_due, dispatcher.is_scheduled = dispatcher.is_scheduled, True
         self._last_received = monotonic()
         try:
             h2.receive_data(self._read_buffer[:nbytes])
@@ -87,9 +87,9 @@ class Http2Connection(asyncio.BufferedProtocol):
                 log.exception("a connection failed unexpectedly")
             self.abort()
         if len(self._service.connections) == 1 and not was_due:
-            dispatcher.pump()
+            dispatcher.run_pending()
         elif not was_due:  # Read the other connections first, so that their requests can be batched with these.
-            dispatcher.loop.call_soon(dispatcher.pump)
+            dispatcher.loop.call_soon(dispatcher.run_pending)
 
     def _handle(self, events: list[Any]) -> None:
         calls = self._calls

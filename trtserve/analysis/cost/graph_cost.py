@@ -8,9 +8,9 @@ from functools import cached_property
 import onnx_ir as ir
 
 from trtserve.analysis.cost import operators
-from trtserve.analysis.cost.fusion import Fused, fuse
+from trtserve.analysis.cost.fusion import FusedLayer, fuse
 from trtserve.analysis.cost.operators import known_op_type
-from trtserve.analysis.cost.sizes import Sizes
+from trtserve.analysis.cost.sizes import TensorShapes
 from trtserve.analysis.cost.weights import bits_of, is_float
 from trtserve.analysis.memory.lifetimes import Lifetimes, lifetimes
 from trtserve.graph.operators import WEIGHTED
@@ -23,14 +23,16 @@ _STAY_IN_INT8 = {
 
 
 @dataclass(frozen=True)
-class Lowering:
+class AssumedPrecisions:
     """The precisions to assume, where they are lower than the model's own."""
 
     by_node: Mapping[ir.Node, str]
     rest: str | None  # For other floating-point tensors, such as those inside a loop.
 
 
-def imagined(graph: ir.Graph, sizes: Sizes, own: Mapping[ir.Node, str], *, fp16: bool, int8: bool) -> Lowering:
+def assumed_precisions(
+    graph: ir.Graph, sizes: TensorShapes, own: Mapping[ir.Node, str], *, fp16: bool, int8: bool
+) -> AssumedPrecisions:
     """Estimate a build's precisions: INT8 for layers with weights and those that only pass INT8 on, else FP16."""
     by_node: dict[ir.Node, str] = {}
     for layer in fuse(graph, sizes, {}) if fp16 or int8 else ():
@@ -42,18 +44,18 @@ def imagined(graph: ir.Graph, sizes: Sizes, own: Mapping[ir.Node, str], *, fp16:
                 by_node |= dict.fromkeys(layer.nodes, "int8")
             elif fp16:
                 by_node |= dict.fromkeys(layer.nodes, "fp16")
-    return Lowering(by_node, "fp16" if fp16 else None)
+    return AssumedPrecisions(by_node, "fp16" if fp16 else None)
 
 
 @dataclass(frozen=True)
-class Tally:
+class GraphCost:
     graph: ir.Graph
-    sizes: Sizes
-    lowering: Lowering
+    sizes: TensorShapes
+    lowering: AssumedPrecisions
     devices: Mapping[ir.Node, str]
 
     @cached_property
-    def layers(self) -> list[Fused]:
+    def layers(self) -> list[FusedLayer]:
         return fuse(self.graph, self.sizes, self.devices)
 
     @cached_property
@@ -67,7 +69,7 @@ class Tally:
         return plain.size, overlapped.size
 
     @cached_property
-    def edge_bytes(self) -> int:
+    def input_output_bytes(self) -> int:
         return sum(self.size_of(value) or 0 for value in {*self.graph.inputs, *self.graph.outputs})
 
     @cached_property
@@ -76,7 +78,7 @@ class Tally:
         return [*self.lifetimes.unsized, *tensors]
 
     def ram_bytes(self, *, overlapped: bool) -> int:
-        return self.arena_bytes[overlapped] + self.edge_bytes
+        return self.arena_bytes[overlapped] + self.input_output_bytes
 
     def size_of(self, value: ir.Value) -> int | None:
         """Return a tensor's bytes at its assumed precision. The model's inputs and outputs keep their types."""

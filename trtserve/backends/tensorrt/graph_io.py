@@ -8,7 +8,7 @@ from trtserve.core import dtypes
 from trtserve.core.info import EngineInfo
 from trtserve.graph.edit import Editor
 from trtserve.graph.passes.prepare import PreparedGraph, remove_dead_nodes
-from trtserve.graph.shape_inference.inference import Inference
+from trtserve.graph.shape_inference.inference import ShapeInference
 
 
 def normalize_io(graph: PreparedGraph, info: EngineInfo, *, casts_on_host: bool) -> PreparedGraph:
@@ -29,14 +29,14 @@ def normalize_io(graph: PreparedGraph, info: EngineInfo, *, casts_on_host: bool)
             value.name = alias.name
             graph.stands_for[alias.name or ""] = ("",)
         value.type = ir.TensorType(ir.DataType(dtypes.BY_NAME[spec.dtype].onnx))
-    drop_loose_names(nodes, info)
+    drop_ambiguous_dim_names(nodes, info)
     if casts_on_host:
         _drop_io_casts(graph, editor)
     return graph
 
 
 def _drop_io_casts(graph: PreparedGraph, editor: Editor) -> None:
-    nodes, half, facts = graph.model.graph, ir.TensorType(ir.DataType.FLOAT16), Inference(graph.model)
+    nodes, half, facts = graph.model.graph, ir.TensorType(ir.DataType.FLOAT16), ShapeInference(graph.model)
 
     def is_cast(node: ir.Node | None) -> bool:
         ends = {facts[value].dtype for value in (*node.inputs, *node.outputs) if value} if node else set()
@@ -57,7 +57,7 @@ def _drop_io_casts(graph: PreparedGraph, editor: Editor) -> None:
     remove_dead_nodes(nodes)
 
 
-def drop_loose_names(graph: ir.Graph, info: EngineInfo) -> None:
+def drop_ambiguous_dim_names(graph: ir.Graph, info: EngineInfo) -> None:
     """Remove dimension names that are used with different ranges: TensorRT requires same-named axes to be equal."""
     spans = defaultdict(set)
     for spec in info.inputs:

@@ -7,7 +7,7 @@ from itertools import groupby
 from trtserve.core import dtypes
 from trtserve.core.errors import ModelError
 from trtserve.core.info import Batching, EngineInfo
-from trtserve.core.shapes import OPEN, Shape, ShapeRange
+from trtserve.core.shapes import DYNAMIC, Shape, ShapeRange
 from trtserve.core.tensors import TensorSpec
 from trtserve.core.text import quoted
 from trtserve.protocol.messages import POOL, Message
@@ -38,7 +38,7 @@ def signature_of(
         info = replace(info, batching=_on_trust(info, rows_are_independent))
     inputs, outputs = _listed("input", config.input, info.inputs), _listed("output", config.output, info.outputs)
     implies_batch = all(model_dims(tensor) is None for tensor in (*config.input, *config.output)) and all(
-        spec.shape and spec.shape[0] == OPEN for spec in (*info.inputs, *info.outputs)
+        spec.shape and spec.shape[0] == DYNAMIC for spec in (*info.inputs, *info.outputs)
     )
     shown = _in_order(outputs, info.outputs)[: len(outputs) or None]
     signature = ModelSignature(
@@ -54,7 +54,7 @@ def signature_of(
     if not (inputs or outputs or config.max_batch_size):
         return signature
     max_batch = _max_batch(info, config, inputs, outputs, max(_USUAL_BATCH, max_rows or 0))
-    lead = (OPEN,) if max_batch else ()
+    lead = (DYNAMIC,) if max_batch else ()
     input_shapes = {spec.name: _shapes("input", spec, inputs.get(spec.name), lead) for spec in info.inputs}
     output_shapes = {spec.name: _shapes("output", spec, outputs.get(spec.name), lead) for spec in shown}
     ranges = {
@@ -93,7 +93,7 @@ def _completed_ranks(info: EngineInfo, listed: dict[str, Message]) -> dict[str, 
     return {
         spec.name: len(spec.shape)
         for spec in info.inputs
-        if spec.shape in ((), (OPEN,)) and (spec.name not in listed or model_dims(listed[spec.name]) is None)
+        if spec.shape in ((), (DYNAMIC,)) and (spec.name not in listed or model_dims(listed[spec.name]) is None)
     }
 
 
@@ -109,7 +109,7 @@ def _with_empty_axes(info: EngineInfo, name: str) -> ShapeRange | None:
 def _on_trust(info: EngineInfo, rows_are_independent: bool) -> Batching:
     if not rows_are_independent:
         return Batching(False, f"{info.batching.reason}; if they are, give --batching on, or dynamic_batching")
-    if fixed := [spec.name for spec in (*info.inputs, *info.outputs) if not spec.shape or spec.shape[0] != OPEN]:
+    if fixed := [spec.name for spec in (*info.inputs, *info.outputs) if not spec.shape or spec.shape[0] != DYNAMIC]:
         return Batching(False, f"the first dimension of {quoted(fixed)} cannot vary")
     if info.shape_values or not info.inputs:
         return Batching(False, "the values of its inputs decide its shapes")
@@ -163,11 +163,11 @@ def _shapes(role: str, spec: TensorSpec, tensor: Message | None, lead: Shape) ->
     if spec.shape == () and not lead and set(dims) == {1}:  # Triton's dims cannot be empty, so it takes this too.
         dims = ()
     outer, inner = lead + tuple(tensor.dims), lead + dims
-    if min((*outer, *inner), default=0) < OPEN or _runs(outer) != _runs(inner):
+    if min((*outer, *inner), default=0) < DYNAMIC or _runs(outer) != _runs(inner):
         raise ModelError(f"config.pbtxt gives {subject} dims and a reshape that hold different elements: correct them")
     if spec.shape is not None and (
         len(inner) != len(spec.shape)
-        or any(OPEN not in pair and pair[0] != pair[1] for pair in zip(inner, spec.shape, strict=True))
+        or any(DYNAMIC not in pair and pair[0] != pair[1] for pair in zip(inner, spec.shape, strict=True))
     ):
         batch = ", with the batch first," if lead else ""
         raise ModelError(
@@ -179,7 +179,7 @@ def _shapes(role: str, spec: TensorSpec, tensor: Message | None, lead: Shape) ->
 def _runs(shape: Shape) -> list[int]:
     """The elements before, between and behind the sizes that vary."""
     runs = [1]
-    for varies, sizes in groupby(shape, lambda size: size == OPEN):
+    for varies, sizes in groupby(shape, lambda size: size == DYNAMIC):
         if varies:
             runs += [1] * len(list(sizes))
         else:
@@ -188,10 +188,10 @@ def _runs(shape: Shape) -> list[int]:
 
 
 def _narrowed(name: str, limits: ShapeRange | None, outer: Shape, inner: Shape, max_batch: int) -> ShapeRange:
-    limits = limits or ShapeRange((0,) * len(inner), (OPEN,) * len(inner), (OPEN,) * len(inner))
+    limits = limits or ShapeRange((0,) * len(inner), (DYNAMIC,) * len(inner), (DYNAMIC,) * len(inner))
     axes = list(zip(limits.min, limits.opt, limits.max, strict=True))
     wanted = (max_batch, *inner[1:]) if max_batch else inner
-    if not limits.admits([low if size == OPEN else size for size, low in zip(wanted, limits.min, strict=True)]):
+    if not limits.admits([low if size == DYNAMIC else size for size, low in zip(wanted, limits.min, strict=True)]):
         raise ModelError(
             f"config.pbtxt lets input {name!r} have the shape {list(wanted)}, and the engine takes {limits}: "
             "change max_batch_size or dims, or build the engine for that shape"
@@ -199,8 +199,8 @@ def _narrowed(name: str, limits: ShapeRange | None, outer: Shape, inner: Shape, 
     if max_batch:
         low = max(axes[0][0], 1)
         axes[0] = low, min(max(axes[0][1], low), max_batch), max_batch
-    varying = iter([axis for axis, size in zip(axes, inner, strict=True) if size == OPEN])
-    seen = [next(varying) if size == OPEN else (size,) * 3 for size in outer]
+    varying = iter([axis for axis, size in zip(axes, inner, strict=True) if size == DYNAMIC])
+    seen = [next(varying) if size == DYNAMIC else (size,) * 3 for size in outer]
     return ShapeRange(*(tuple(axis[bound] for axis in seen) for bound in range(3)))
 
 

@@ -10,7 +10,7 @@ import pytest
 from tests.analysis.analyzed import analyzed
 from tests.support import floats, model
 from trtserve import Network
-from trtserve.analysis.cost.graph_cost import GraphCost, imagined
+from trtserve.analysis.cost.graph_cost import GraphCost, assumed_precisions
 from trtserve.analysis.cost.sizes import TensorShapes
 from trtserve.analysis.memory import arena, lifetimes
 from trtserve.graph.network import model_of
@@ -55,7 +55,9 @@ def random_model(rng):
 def tally_of(source, int8=False):
     prepared = prepare(model_of(Network.from_onnx(source)).model, onnx.defs.onnx_opset_version())
     graph, sizes = prepared.model.graph, TensorShapes(prepared.model, {}, {}, at_most=True)
-    return GraphCost(graph, sizes, imagined(graph, sizes, dict.fromkeys(graph, "fp32"), fp16=False, int8=int8), {})
+    return GraphCost(
+        graph, sizes, assumed_precisions(graph, sizes, dict.fromkeys(graph, "fp32"), fp16=False, int8=int8), {}
+    )
 
 
 def rows_read(node, given, made, image, row):

@@ -17,13 +17,13 @@ INTERRUPTED = """
 import signal, sys
 from pathlib import Path
 from trtserve.core import files
-from trtserve.exporters.folder import filling
+from trtserve.exporters.folder import atomic_folder
 
 way, path, number = sys.argv[1], Path(sys.argv[2]), int(sys.argv[3])
 signal.signal(signal.SIGHUP, signal.SIG_DFL)
 if way == "named":
     files._open_unnamed = lambda *_: None
-with (filling if way == "folder" else files.atomic_write)(path) as opened:
+with (atomic_folder if way == "folder" else files.atomic_write)(path) as opened:
     (opened / "file").write_bytes(b"half") if way == "folder" else opened.write(b"half")
     signal.raise_signal(number)
 """

@@ -9,6 +9,7 @@ from trtserve.core.errors import InputError
 from trtserve.core.sizes import format_size
 from trtserve.server.options import ServerOptions
 
+_DEFAULT_PORTS = {"http": 8000, "metrics": 8002}
 _BATCHING = {"auto": ["--batching"], "on": ["--batching", "--independent-rows"], "off": ["--no-batching"]}
 
 
@@ -155,17 +156,17 @@ def serve(
     for name in ("paths", "http", "metrics", "device", "independent_rows"):
         del keywords[name]
     keywords |= {
-        "http_port": _port_to_open("http", http, http_port, None, 8000 if grpc_port else 0),
-        "metrics_port": _port_to_open("metrics", metrics, metrics_port, metrics_host, 8002 if grpc_port else 0),
+        "http_port": _port_to_open("http", http, http_port, None, grpc_port),
+        "metrics_port": _port_to_open("metrics", metrics, metrics_port, metrics_host, grpc_port),
         "devices": ",".join(device) if device else None,
         "batching": "on" if batching and independent_rows else batching,
     }
     Server(paths, **keywords).serve_forever()
 
 
-def _port_to_open(name: str, is_wanted: bool, port: int | None, host: str | None, default: int) -> int | None:
+def _port_to_open(name: str, is_wanted: bool, port: int | None, host: str | None, grpc_port: int) -> int | None:
     if is_wanted:
-        return default if port is None else port
+        return (_DEFAULT_PORTS[name] if grpc_port else 0) if port is None else port
     if port is not None or host is not None:
         raise InputError(f"--no-{name} leaves no use for its port or its host: give one or the other")
     return None

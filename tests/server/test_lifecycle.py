@@ -1,6 +1,9 @@
+import asyncio
 import queue
 import signal
 import socket
+import threading
+from types import SimpleNamespace
 
 import grpc
 import numpy as np
@@ -12,6 +15,8 @@ from tests.support import RELU, build, floats, save, served, server_process, ser
 from trtserve import Client, ServerError
 from trtserve.cli import serve
 from trtserve.server.control import model_host
+from trtserve.server.transport import loop
+from trtserve.server.transport.limits import TransportLimits
 
 STEPS = 100_000  # Some tenths of a second.
 
@@ -177,3 +182,18 @@ def test_a_stop_waits_for_a_run_whose_caller_has_given_up(models, transport):
             client.infer("counting", {"steps": np.array(10 * STEPS)}, timeout=0.1)
         threads = served(server, "counting")._scheduler._threads
     assert not any(thread.is_alive() for thread in threads)
+
+
+def test_the_choice_of_backend_is_logged_once(tmp_path, caplog):
+    caplog.set_level("INFO", "trtserve")
+    with serving(save(tmp_path / "a.onnx", RELU), save(tmp_path / "b.onnx", RELU)):
+        assert (caplog.text.count("cpu backend, fp32"), caplog.text.count("backend was chosen")) == (2, 1)
+
+
+def test_on_windows_the_event_loop_is_not_created_on_the_main_thread(monkeypatch):
+    """There a proactor loop would take over the program's signal wake-up socket."""
+    threads, new_event_loop = [], asyncio.new_event_loop
+    monkeypatch.setattr(loop, "sys", SimpleNamespace(platform="win32"))
+    monkeypatch.setattr(asyncio, "new_event_loop", lambda: threads.append(threading.get_ident()) or new_event_loop())
+    loop.EventLoopThread(TransportLimits(message_bytes=1)).dispatcher.loop.close()
+    assert len(threads) == 1 and threads != [threading.get_ident()]

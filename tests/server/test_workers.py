@@ -1,4 +1,4 @@
-"""`--workers`. Connections are dealt out in turn, so two in a row reach both workers."""
+"""`--workers`. Connections are distributed round-robin, so two in a row reach both workers."""
 
 import signal
 import sys
@@ -106,7 +106,7 @@ def test_they_need_the_nghttp2_transport(cli):
 def test_ctrl_c_does_not_wait_for_a_build(tmp_path):
     def builders():
         with suppress(psutil.Error):
-            return [each for each in process.children(recursive=True) if "workshop" in " ".join(each.cmdline())]
+            return [each for each in process.children(recursive=True) if "build_worker" in " ".join(each.cmdline())]
 
     path = save(tmp_path / "m.onnx", adding(1))
     command = [sys.executable, "-m", "trtserve", "serve", path, "--grpc-port", "0", "--workers", "2", "--no-cache"]

@@ -5,19 +5,18 @@ import json
 import logging
 import os
 import pkgutil
-import sys
 import traceback
 from collections import deque
 from collections.abc import Callable
-from dataclasses import asdict
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from trtserve.core.errors import TrtserveError
 from trtserve.core.option_names import as_flag, set_spelling
+from trtserve.core.subprocesses import Channel
 from trtserve.doctor.steps import LOG_LINES, CheckError, NotApplicableError, StepResult, StepSuite
 
-MARK = "trtserve-worker "  # Prefixes each message, since startup hooks may also print to standard output.
 _FRAMES = 4
 
 
@@ -56,23 +55,17 @@ def run_step(name: str, step: Callable[[], Any]) -> StepResult:
         logger.setLevel(level)
 
 
-def main() -> None:
-    """Read the request from standard input. Send all other output to standard error, where it explains a crash."""
-    request = json.load(sys.stdin)
+def run_suite(channel: Channel, factory: str, arguments: dict[str, Any], first: int) -> None:
+    """Send the names of all steps, and then the result of each step from number `first` on."""
     set_spelling(as_flag)  # The messages go into the report of a command.
-    with os.fdopen(os.dup(1), "w") as channel:
-        os.dup2(2, 1)
-        faulthandler.enable(all_threads=False)
-        logging.getLogger("trtserve").addHandler(logging.StreamHandler())
-
-        def send(message: Any) -> None:
-            print(f"\n{MARK}{json.dumps(message)}", file=channel, flush=True)
-
-        suite = create_suite(request["factory"], request["arguments"])
-        send(list(suite.steps))
-        for name, step in list(suite.steps.items())[request["first"] :]:
-            result = run_step(name, step)
-            restart = result.error is not None and suite.needs_restart()
-            send({"result": asdict(result), "restart": restart})
-            if restart:
-                os._exit(1)
+    faulthandler.enable(all_threads=False)
+    logging.getLogger("trtserve").addHandler(logging.StreamHandler())
+    suite = create_suite(factory, arguments)
+    channel.send(list(suite.steps))
+    for name, step in list(suite.steps.items())[first:]:
+        result = run_step(name, step)
+        needs_restart = result.error is not None and suite.needs_restart()
+        plain_value = json.loads(json.dumps(result.value))  # Unpickling a NumPy scalar would load NumPy in the parent.
+        channel.send((replace(result, value=plain_value), needs_restart))
+        if needs_restart:
+            os._exit(1)

@@ -3,12 +3,11 @@
 import logging
 import time
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 from trtserve.core.errors import DeviceLostError, ModelError
 from trtserve.core.option_names import option
 from trtserve.core.text import listed
-from trtserve.server.allocator import tune_for_serving
+from trtserve.server.control.model_host import ModelHost, broadcast
 from trtserve.server.control.model_manager import SLOW_METHODS, ModelManager
 from trtserve.server.control.proxy import DirectProxy, ThreadedProxy
 from trtserve.server.control.watcher import Watcher
@@ -17,28 +16,19 @@ from trtserve.server.options import ServerOptions
 from trtserve.server.process import ServerProcess
 from trtserve.server.repository.build_worker import BuildWorker
 from trtserve.server.repository.layout import ModelSources
-from trtserve.server.transport.ports import (
-    GRPC,
-    HTTP,
-    METRICS,
-    Address,
-    Sockets,
-    bind_all,
-    bound_addresses,
-    close_all,
-    is_loopback,
-)
+from trtserve.server.transport import ports
+from trtserve.server.transport.ports import GRPC, HTTP, METRICS, Address, is_loopback
 from trtserve.server.transport.tls import load_tls
-
-if TYPE_CHECKING:
-    from trtserve.server.workers.supervisor import Supervisor
+from trtserve.server.workers import Supervisor
 
 log = logging.getLogger("trtserve")
-_LAST_LOAD_SECONDS = 0.5
+_LAST_LOAD_SECONDS = 0.5  # The least time that a shutdown gives an aborted load to end.
 
 
 class LocalServer:
     """A `ServerInstance` whose models run in this process, or in its workers."""
+
+    _processes: ServerProcess | Supervisor
 
     def __init__(
         self,
@@ -54,13 +44,17 @@ class LocalServer:
         self.manager = ModelManager(paths, options)
         self._proxy = ThreadedProxy(self.manager, SLOW_METHODS)
         self._watcher = Watcher(paths, self.manager) if options.watch else None
-        sockets = bind_all(addresses)
-        self.addresses = bound_addresses(addresses, sockets)
+        sockets = ports.bind_all(addresses)
+        self.addresses = ports.bound_addresses(addresses, sockets)
         self.address, self.cut_off_calls = self.addresses.get(GRPC), False
         try:
-            self._processes = self._make_processes(sockets, build_worker)
+            if options.workers == 1:
+                self._processes = ServerProcess(ModelHost(options, build_worker), self._proxy, sockets)
+            else:
+                load_tls(options)  # A bad file is then reported once, and not by each worker.
+                self._processes = Supervisor(options, self.manager, self._proxy, sockets)
         except BaseException:
-            close_all(sockets)
+            ports.close_all(sockets)
             raise
         warn_of_exposure(options, addresses)
 
@@ -72,7 +66,7 @@ class LocalServer:
     def __enter__(self) -> "LocalServer":
         self._proxy.start()
         if isinstance(self._processes, ServerProcess):
-            self.manager.admit(DirectProxy(self._processes.model_host))
+            self.manager.add_host(DirectProxy(self._processes.model_host))
         self._processes.start()
         return self
 
@@ -86,17 +80,17 @@ class LocalServer:
         self._proxy.close()
 
     def load(self) -> None:
-        """A model that fails to load is logged. It raises only if every model fails."""
-        self.manager.load_first_models()
+        """Load the initial models. Log each failure, and raise only if every model fails."""
+        self.manager.load_initial_models()
         failures = dict(self.manager.failures)
-        if failures and not self.manager.plans:
+        if failures and not self.manager.load_specs:
             reasons = list(failures.values())
             raise ModelError(reasons[0] if len(reasons) == 1 else f"no model could be loaded:{listed(reasons)}")
         for name, reason in failures.items():
             log.error("%r failed to load: %s", name, reason, extra={"model": name})
         if self._watcher is not None:
             self._watcher.start()
-        announce(self.addresses, self._options)
+        log_endpoints(self.addresses, self._options)
         serving = "serving" if self.address is None else f"serving gRPC on {self.address}"
         if not (failures and self._options.strict_readiness):
             log.info("ready: %s", serving)
@@ -105,23 +99,15 @@ class LocalServer:
             log.warning("%s, but not ready while a model has failed; %s relaxes that", serving, relax)
 
     def tune_process(self) -> None:
-        tune_for_serving() if isinstance(self._processes, ServerProcess) else self._processes.settle()
+        broadcast(self.manager.workers.hosts, ModelHost.tune_process)
 
     def check_live(self) -> None:
         fault = None if self.registry is None else self.registry.device_fault  # The supervisor replaces a worker.
         if fault is not None and self._options.exit_on_gpu_fault:
             raise DeviceLostError(fault)
 
-    def _make_processes(self, sockets: Sockets, build_worker: BuildWorker | None) -> "ServerProcess | Supervisor":
-        if self._options.workers == 1:
-            return ServerProcess(self._options, self._proxy, self._options.host, sockets, build_worker)
-        from trtserve.server.workers.supervisor import Supervisor
 
-        load_tls(self._options)  # A bad file is then reported once, and not by each worker.
-        return Supervisor(self._options, self.manager, self._proxy, self._options.host, sockets)
-
-
-def announce(addresses: dict[str, str], options: ServerOptions) -> None:
+def log_endpoints(addresses: dict[str, str], options: ServerOptions) -> None:
     if HTTP in addresses:
         log.info("HTTP is at %s://%s/v2", "https" if options.tls_cert else "http", addresses[HTTP])
     if METRICS in addresses:
@@ -132,10 +118,10 @@ def warn_of_exposure(options: ServerOptions, addresses: dict[str, Address]) -> N
     is_authenticated = options.token or options.tls_client_ca
     if addresses.keys() - {METRICS} and not is_loopback(options.host):
         if not is_authenticated:
-            powers = ["run the models"] + ["load and unload them"] * bool(options.model_control)
-            powers += ["read and write this user's shared memory"] * options.shared_memory
+            actions = ["run the models"] + ["load and unload them"] * bool(options.model_control)
+            actions += ["read and write this user's shared memory"] * options.shared_memory
             remedy = f"give {option('token_file')} or {option('tls_client_ca')}, or keep it behind a proxy"
-            log.warning("anyone who can reach %s can %s: %s", options.host, " and ".join(powers), remedy)
+            log.warning("anyone who can reach %s can %s: %s", options.host, " and ".join(actions), remedy)
         elif not options.tls_cert:
             remedy = f"give {option('tls_cert')} and {option('tls_key')}"
             log.warning("the token and the tensors cross the network unencrypted: %s", remedy)

@@ -6,8 +6,6 @@ from functools import partial
 
 from trtserve.protocol.calls import Route
 from trtserve.server.api.data_plane import DataPlane
-from trtserve.server.api.reflection import with_reflection
-from trtserve.server.api.rest.exchange import Router
 from trtserve.server.api.rest.inference import InferEndpoint
 from trtserve.server.api.rest.routes import Infer, Routes
 from trtserve.server.api.rest.scrapes import Scrapes
@@ -15,8 +13,6 @@ from trtserve.server.control.model_host import ModelHost
 from trtserve.server.control.model_manager import ModelManager
 from trtserve.server.control.proxy import Proxy
 from trtserve.server.metrics.gauges import Gauges
-from trtserve.server.options import ServerOptions
-from trtserve.server.repository.build_worker import BuildWorker
 from trtserve.server.transport.front_ends import FrontEnds
 from trtserve.server.transport.ports import HTTP, METRICS, Sockets
 
@@ -26,29 +22,24 @@ _IDLE_THREAD_SECONDS = 0.5  # Even an idle thread needs a moment to end.
 class ServerProcess:
     def __init__(
         self,
-        options: ServerOptions,
+        model_host: ModelHost,
         manager: Proxy[ModelManager],
-        host: str,
         sockets: Sockets,
-        build_worker: BuildWorker | None,
         more_routes: Callable[[Infer], dict[str, Route]] = lambda infer: {},
     ) -> None:
-        self.model_host = ModelHost(options, build_worker)
-        self._plane = DataPlane(self.model_host, manager, options)
-        routes = with_reflection(self._plane.routes(), self._plane.streams, options.token)
-        self._inference = InferEndpoint(self.model_host.registry, self.model_host.server_context)
-        routes |= more_routes(self._inference.handle)
-        routers: dict[str, Router] = {
-            HTTP: Routes(routes, self._inference.handle),
-            METRICS: Scrapes(partial(manager.submit, ModelManager.reports), Gauges().samples),
-        }
-        self.front_ends = FrontEnds(routes, routers, host, sockets, options)
+        self.model_host, options = model_host, model_host.server_context.options
+        self._plane = DataPlane(model_host, manager, options)
+        self._inference = InferEndpoint(model_host.registry, model_host.server_context)
+        routes = self._plane.routes() | more_routes(self._inference.handle)
+        metrics = Scrapes(partial(manager.submit, ModelManager.reports), Gauges().samples)
+        http = Routes(routes, self._inference.handle)
+        self.front_ends = FrontEnds(routes, {HTTP: http, METRICS: metrics}, options.host, sockets, options)
 
     def start(self) -> None:
         self.front_ends.start()
 
     def stop(self, grace_seconds: float) -> bool:
-        """Shut down gracefully. Returns False if some requests had to be cut off."""
+        """Shut down gracefully. Return False if some requests had to be cut off."""
         deadline = time.monotonic() + grace_seconds
         self._plane.drain()
         self.model_host.drain()

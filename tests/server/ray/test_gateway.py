@@ -18,8 +18,9 @@ from tests.server.local import occupied
 from tests.standin.cuda import ILLEGAL_ADDRESS, ORIN, T4
 from tests.support import RELU, adding, ask_http, build, f32, floats, metric, model, put_model, save, scrape, wait_until
 from trtserve import Client, ModelError, ServerError, UnavailableError
+from trtserve.core.option_names import as_keyword, current_spelling, using_spelling
 from trtserve.core.version import VERSION
-from trtserve.server.control.worker_group import summed
+from trtserve.server.control.model_host import summed
 from trtserve.server.options import ServerOptions
 from trtserve.server.ray import balancer, model_transfer, replica, server
 from trtserve.server.ray.options import ClusterOptions
@@ -31,7 +32,7 @@ from trtserve.server.transport.ports import GRPC, HTTP, METRICS, Address
 X = f32([[1, -2, 3, -4]])
 
 
-class LocalFleet:
+class LocalReplicaSet:
     def __init__(self, gpus=0):
         self.replicas, self.store, self.endpoints, self.gpus = [], [], (), gpus
 
@@ -42,9 +43,9 @@ class LocalFleet:
         self.store.append(content)
         return len(self.store) - 1
 
-    def deploy(self, shipments, options, cluster):
-        self.sent = pickle.dumps((shipments, options))
-        for _ in range(cluster.fewest):
+    def deploy(self, models, options, cluster):
+        self.sent = pickle.dumps((current_spelling(), models, options))
+        for _ in range(cluster.min_replicas):
             self.add()
 
     def add(self):
@@ -62,9 +63,9 @@ class LocalFleet:
         return len(self.replicas), None
 
     def reports(self):
-        census = [each.census() for each in self.replicas]
-        self.endpoints = tuple(each.endpoint for each in census)
-        (future := Future()).set_result(summed([each.reports for each in census]))
+        states = [each.state() for each in self.replicas]
+        self.endpoints = tuple(each.endpoint for each in states)
+        (future := Future()).set_result(summed([each.reports for each in states]))
         return future
 
     def close(self):
@@ -78,21 +79,21 @@ class LocalFleet:
 
 @contextmanager
 def on_cluster(*paths, replicas=2, gpus=0, **options):
-    replica_set = LocalFleet(gpus)
+    replica_set = LocalReplicaSet(gpus)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(server, "_open_fleet", lambda *_: replica_set)
-        patch.setattr(server, "_TEND_SECONDS", 0.02)
+        patch.setattr(server, "_open_replica_set", lambda *_: replica_set)
+        patch.setattr(server, "_MONITOR_SECONDS", 0.02)
         patch.setattr(dynamic_batcher, "INLINE_NS", 0)
-        patch.setattr(replica, "tune_for_serving", lambda: None)
+        patch.setattr(replica.ModelHost, "tune_process", lambda _: None)
         patch.setattr(replica, "open_build_worker", lambda _: contextmanager(lambda: (yield))())
         patch.setattr(replica, "logging_to_stderr", lambda _: contextmanager(lambda: (yield))())
         patch.setattr(replica.ModelHost, "release_memory", lambda _: None)
         addresses = dict.fromkeys((GRPC, HTTP, METRICS), Address("127.0.0.1", 0))
-        cluster = ClusterOptions(address="local", fewest=replicas, most=replicas)
+        cluster = ClusterOptions(address="local", min_replicas=replicas, max_replicas=replicas)
         options = ServerOptions(**{"contexts": 1} | options)
         with server.ClusterServer(paths, options, addresses, cluster) as running:
             running.load()
-            wait_until(lambda: running._serving == replicas)
+            wait_until(lambda: running._gateway.replicas == replicas)
             running.replica_set = replica_set
             with Client(running.addresses[GRPC], token=options.token and options.token.decode()) as running.client:
                 yield running
@@ -180,7 +181,7 @@ def test_a_request_whose_replica_dies_goes_to_the_next_but_only_once(repository)
             replica_set.add()
             assert np.array_equal(answer.result(30)["y"], X + 2)
         replica_set.add()
-        wait_until(lambda: cluster._serving == 2)
+        wait_until(lambda: cluster._gateway.replicas == 2)
         with occupied(replica_set.models()[0]), occupied(replica_set.models()[1]):
             answer = pool.submit(client.infer, "m", {"x": X})
             for _ in range(2):
@@ -192,7 +193,7 @@ def test_a_request_whose_replica_dies_goes_to_the_next_but_only_once(repository)
                         if held.report().waiting
                     )
                 )
-            assert "2 replicas in turn ended" in str(answer.exception(30))
+            assert "2 replicas ended with no answer" in str(answer.exception(30))
 
 
 def test_a_replica_that_is_scaled_away_answers_what_it_has(repository):
@@ -206,7 +207,7 @@ def test_a_replica_that_is_scaled_away_answers_what_it_has(repository):
             answer = pool.submit(cluster.client.infer, "m", {"x": X})
             wait_until(lambda: waiting(replica_set))
             closed = pool.submit(leaving.close)
-            wait_until(lambda: not cluster._serving)
+            wait_until(lambda: not cluster._gateway.replicas)
         assert np.array_equal(answer.result(30)["y"], X + 2)
         closed.result(30)
 
@@ -222,7 +223,7 @@ def test_a_silent_replica_is_given_up_and_with_none_a_request_fails(repository, 
                 assert np.array_equal(cluster.client.infer("m", {"x": X}, timeout=30)["y"], X + 2)
             monkeypatch.setattr(balancer, "WAIT_SECONDS", 0)
             cluster.replica_set.kill(cluster.replica_set.replicas[1])
-            wait_until(lambda: not cluster._serving)
+            wait_until(lambda: not cluster._gateway.replicas)
             with pytest.raises(ServerError, match="no replica has served"):
                 cluster.client.infer("m", {"x": X}, timeout=30)
         finally:
@@ -275,7 +276,7 @@ def test_a_node_with_another_gpu_rebuilds_and_one_that_loses_it_leaves(machine, 
         assert np.array_equal(cluster.client.infer("m", {"x": X})["y"], np.maximum(X, 0))
         assert ORIN.name in cluster.client.engine_info("m").built_for.values()
         (only,) = cluster.replica_set.replicas
-        assert any("rebuilding it" in line for _, line in only.census().remarks)
+        assert any("rebuilding it" in line for _, line in only.state().startup_log)
         machine.cuda.device(0).fault = ILLEGAL_ADDRESS
         with pytest.raises(ServerError):
             cluster.client.infer("m", {"x": X})
@@ -289,18 +290,18 @@ def test_files_travel_whole_and_only_from_the_models_folder(tmp_path, monkeypatc
     (folder := tmp_path / "models").mkdir()
     source = model("(float[N,64] x) => (float[N,64] y) { y = MatMul(x, w) }", w=floats(64, 64))
     onnx.save(source, folder / "m.onnx", save_as_external_data=True, location="m.data")
-    replica_set, originals = LocalFleet(), {each.name: each.read_bytes() for each in folder.iterdir()}
-    shipment = model_transfer.pack(make_load_spec("m", Source(folder / "m.onnx", False)), replica_set.put)
-    copy = model_transfer.unpack(shipment, replica_set.store.__getitem__).versions[0].file
+    replica_set, originals = LocalReplicaSet(), {each.name: each.read_bytes() for each in folder.iterdir()}
+    stored = model_transfer.upload(make_load_spec("m", Source(folder / "m.onnx", False)), replica_set.put)
+    copy = model_transfer.download(stored, replica_set.store.__getitem__).versions[0].file
     (copy.parent / "m.data").unlink()
     for get in (replica_set.store.__getitem__, None):
-        assert model_transfer.unpack(shipment, get).versions[0].file == copy
+        assert model_transfer.download(stored, get).versions[0].file == copy
     assert {each.name: each.read_bytes() for each in copy.parent.iterdir()} == originals
 
     shutil.move(folder / "m.data", tmp_path / "secret")
     (folder / "m.data").symlink_to(tmp_path / "secret")
     with pytest.raises(ModelError, match="outside its folder"):
-        model_transfer.pack(make_load_spec("m", Source(folder / "m.onnx", False)), replica_set.put)
+        model_transfer.upload(make_load_spec("m", Source(folder / "m.onnx", False)), replica_set.put)
 
 
 @pytest.mark.parametrize(
@@ -320,5 +321,11 @@ def test_files_travel_whole_and_only_from_the_models_folder(tmp_path, monkeypatc
     ],
 )
 def test_options_that_cannot_apply_are_refused(cli, tmp_path, monkeypatch, options, words):
-    monkeypatch.setattr(server, "_open_fleet", None)
+    monkeypatch.setattr(server, "_open_replica_set", None)
     assert words in cli("serve", save(tmp_path / "m.onnx", RELU), "--grpc-port", 0, *options.split()).refusal
+
+
+def test_a_replica_names_options_as_the_gateway_does(repository):
+    with on_cluster(repository, replicas=1, batching=False) as running, using_spelling(as_keyword):
+        running.replica_set.add()  # Like a new process, it starts with Python's spelling.
+        assert "--no-batching" in running.replica_set.models()[-1].settings.unbatched_because

@@ -36,8 +36,8 @@ def test_a_crash_fails_one_model_and_the_working_folder_is_not_imported(tmp_path
     (tmp_path / "onnx.py").write_text("raise SystemExit(9)")
     path = save(Path("m.onnx"), RELU)
     with open_build_worker([tmp_path]) as build_worker:
-        os.kill(build_worker._process.pid, signal.SIGKILL)
-        with pytest.raises(ModelError, match=r"the build of m\.onnx ended with status -9"):
+        os.kill(build_worker._child.process.pid, signal.SIGKILL)
+        with pytest.raises(ModelError, match=r"the build of m\.onnx was killed by SIGKILL"):
             build_worker.build(path, {}, Path("m.engine"))
         build_worker.build(path, {}, Path("m.engine"))
     engine = Engine.load("m.engine")
@@ -47,7 +47,7 @@ def test_a_crash_fails_one_model_and_the_working_folder_is_not_imported(tmp_path
 
 def test_it_starts_only_for_an_onnx_file(tmp_path):
     with open_build_worker([tmp_path / "m.engine", tmp_path]) as build_worker:
-        assert build_worker._process is None
+        assert build_worker._child is None
 
 
 def test_a_model_is_served_without_a_folder_to_write(tmp_path, monkeypatch):

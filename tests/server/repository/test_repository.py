@@ -13,7 +13,7 @@ from tritonclient.utils import InferenceServerException
 from tests.support import RELU, adding, build, f32, model, put_model, save, served, serving, unloaded_server
 from trtserve import Builder, InputError, ModelError, Network
 from trtserve.server.ray import model_transfer
-from trtserve.server.repository import building, cache
+from trtserve.server.repository import engine_cache
 from trtserve.server.repository.layout import Source
 from trtserve.server.repository.load_spec import make_load_spec
 
@@ -70,7 +70,7 @@ def test_layouts(tmp_path, caplog):
         assert [added(client, name) for name in names] == [1, 2, 3, 4, 5, 6]
         assert len(index(client)) == 6
     warnings = [record.getMessage() for record in caplog.records if record.levelno == logging.WARNING]
-    assert len(warnings) == 2 and "notes is not served" in warnings[0] and "v2 is passed over" in warnings[1]
+    assert len(warnings) == 2 and "notes is not served" in warnings[0] and "v2 is ignored" in warnings[1]
 
 
 def test_one_bad_model_does_not_stop_the_others(tmp_path):
@@ -218,8 +218,8 @@ def test_a_repository_in_another_containers_root_is_served(tmp_path):
             tensor = triton.InferInput("x", [1, 4], "FP32").set_data_from_numpy(f32([[0] * 4]))
             result = client.infer("m", [tensor], outputs=[triton.InferRequestedOutput("y", class_count=1)])
             assert result.as_numpy("y").tolist() == [[b"7.000000:0:cat"]]
-            (parcel,) = model_transfer.pack(make_load_spec("m", Source(link / "m", True)), bytes).parcels
-            assert list(parcel.files) == ["model.onnx", "weights"]
+            _, (stored,) = model_transfer.upload(make_load_spec("m", Source(link / "m", True)), bytes)
+            assert list(stored.files) == ["model.onnx", "weights"]
             (tmp_path / "image/m/1/weights").rename(tmp_path / "private")
             (tmp_path / "image/m/1/weights").symlink_to("../../../private")
             with pytest.raises(InferenceServerException, match="outside"):
@@ -228,8 +228,8 @@ def test_a_repository_in_another_containers_root_is_served(tmp_path):
 
 def test_onnx_files_are_built_once_and_cached_by_content(tmp_path, monkeypatch, caplog):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
-    builds, real = [], building.build
-    monkeypatch.setattr(building, "build", lambda *arguments: builds.append(1) or real(*arguments))
+    builds, real = [], engine_cache.build
+    monkeypatch.setattr(engine_cache, "build", lambda *arguments: builds.append(1) or real(*arguments))
 
     def start(folder, **options):
         before = len(builds)
@@ -244,7 +244,7 @@ def test_onnx_files_are_built_once_and_cached_by_content(tmp_path, monkeypatch, 
     assert [start("a"), start("b")] == [(2, 1), (1, 1)]
     for file in tmp_path.glob("cache/*/built/*.engine"):
         file.write_bytes(file.read_bytes()[:-1])
-    monkeypatch.setattr(cache, "MAX_CACHE_BYTES", 1)
+    monkeypatch.setattr(engine_cache, "MAX_CACHE_BYTES", 1)
     assert [start("a"), start("a")] == [(2, 1), (2, 0)]
     assert "is built again" in caplog.text
     assert len(list(tmp_path.glob("cache/*/built/*.engine"))) == 1

@@ -8,7 +8,7 @@ from tests.support import RELU, build, f32, floats, model
 from trtserve import InputError, ServerError
 from trtserve.protocol.messages import inference
 from trtserve.server.options import ServerOptions
-from trtserve.server.repository.placement import place
+from trtserve.server.repository.runtime_config import make_placement
 from trtserve.server.scheduling import dynamic_batcher
 
 
@@ -128,8 +128,8 @@ def test_a_model_that_becomes_slow_leaves_the_dispatch_thread(serve, monkeypatch
     [(1, {}, 2), (8, {}, 4), (64, {}, 8), (6, {"threads": 1}, 6), (8, {"threads": 8}, 2), (8, {"contexts": 1}, 1)],
 )
 def test_contexts_follow_the_cores(monkeypatch, cores, options, expected):
-    monkeypatch.setattr("trtserve.server.repository.placement.usable_cores", lambda: cores)
-    assert place(inference.ModelConfig(), ServerOptions(**options)).cpu_contexts == expected
+    monkeypatch.setattr("trtserve.server.repository.runtime_config.usable_cores", lambda: cores)
+    assert make_placement(inference.ModelConfig(), ServerOptions(**options)).cpu_contexts == expected
 
 
 @pytest.mark.parametrize(

@@ -121,7 +121,7 @@ def test_beyond_loopback_it_warns_and_lets_nobody_load_or_see_paths(path, tmp_pa
 def test_beyond_loopback_a_token_or_the_flag_allows_loading(path, caplog, options, words):
     with serving(path, **options) as server:
         assert ask_http(server.addresses["http"], "POST", "/v2/repository/models/m/unload", None, BEARER)[0] == 200
-        assert not server.manager.plans
+        assert not server.manager.load_specs
     assert words in warnings(caplog)[0]
 
 
@@ -129,7 +129,7 @@ def test_a_web_page_cannot_unload(path, caplog):
     with serving(path) as server:
         page = {"Origin": "http://localhost:3000"}
         assert ask_http(server.addresses["http"], "POST", "/v2/repository/models/m/unload", None, page)[0] == 403
-        assert server.manager.plans
+        assert server.manager.load_specs
     assert not warnings(caplog)
 
 

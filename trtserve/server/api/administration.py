@@ -35,7 +35,7 @@ def finish_with(call: Call, future: Future[Any], reply: Callable[[Any], Outcome]
 
 
 def statistics_reply(name: str, version: str, reports: Reports) -> Message:
-    """An empty name or version selects all."""
+    """Return the reply to ModelStatistics. An empty name or version selects all."""
     wanted = [key for key in reports if name in ("", key[0]) and version in ("", key[1])]
     return inference.ModelStatisticsResponse(
         model_stats=[metadata.model_statistics(*key, reports[key].counts) for key in wanted]
@@ -78,9 +78,8 @@ class Administration:
         key = model.name, model.version
 
         def reply(reports: Reports) -> Message:
-            return details.profile_to_message(
-                model.sampled_profile(reports[key].samples if key in reports else Samples())
-            )
+            samples = reports[key].samples if key in reports else Samples()
+            return details.profile_to_message(model.sampled_profile(samples))
 
         finish_with(call, self._manager.submit(ModelManager.sample, *key, request.seconds), reply)
 
@@ -138,9 +137,8 @@ class Administration:
 
     def _register(self, request: Message, call: Call) -> None:
         self._regions.check_allowed("the call")
-        registration = Registration(
-            _check_name(request.name), _check_name(request.key), request.offset, request.byte_size
-        )
+        name, key = _check_name(request.name), _check_name(request.key)
+        registration = Registration(name, key, request.offset, request.byte_size)
         future = self._manager.submit(ModelManager.register, registration)
         finish_with(call, future, lambda _: inference.SystemSharedMemoryRegisterResponse())
 

@@ -1,6 +1,6 @@
 """The gRPC handlers for inference, metadata and health, and the table of all gRPC routes."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Sequence
 from functools import partial
 from time import perf_counter_ns
 
@@ -15,6 +15,7 @@ from trtserve.server.api import metadata, replies
 from trtserve.server.api.administration import Administration
 from trtserve.server.api.decoding import decode_inputs, decode_request
 from trtserve.server.api.health import Health
+from trtserve.server.api.reflection import with_reflection
 from trtserve.server.api.request_cache import RequestCache, match_grpc, remember_grpc
 from trtserve.server.api.responders import RequestSpec, StreamResponder, UnaryResponder, stream_sender
 from trtserve.server.api.streams import OpenStreams, ReplySlot
@@ -34,38 +35,62 @@ EXTENSIONS = (
     "schedule_policy",
     "binary_tensor_data",
 )
+_SERVICES = INFERENCE_SERVICE, ENGINE_SERVICE
 _UNPARSED = ("ModelInfer", "ModelStreamInfer")  # Their handlers try the request cache before parsing.
 _NEED_NO_TOKEN = ("ServerLive", "ServerReady")  # Health probes can seldom send a token.
 
 
-class DataPlane:
-    def __init__(self, model_host: ModelHost, manager: Proxy[ModelManager], options: ServerOptions) -> None:
-        self.registry, self.options = model_host.registry, options
-        self.streams = OpenStreams()
-        self._administration = Administration(model_host, manager, allows_model_control=bool(options.model_control))
-        self._health = Health((INFERENCE_SERVICE, ENGINE_SERVICE), self.streams)
-        self._server, self._cache = model_host.server_context, RequestCache()
-        self.registry.listeners.append(self._on_change)
+class BaseHandlers:
+    """What `DataPlane` and Ray's `Gateway` share: health, server metadata, shutdown and the table of routes."""
+
+    def __init__(self, extensions: Sequence[str], token: bytes | None, can_serve: Callable[[], bool]) -> None:
+        self.streams, self._token, self._can_serve = OpenStreams(), token, can_serve
+        self._health = Health(_SERVICES, self.streams)
+        self._metadata = inference.ServerMetadataResponse(name="trtserve", version=VERSION, extensions=extensions)
 
     @property
     def ready(self) -> bool:
-        return self.registry.ready and not self.streams.draining
-
-    def _on_change(self) -> None:
-        self._cache = RequestCache()
-        self._health.publish(serving=self.ready)
+        return self._can_serve() and not self.streams.draining
 
     def drain(self) -> None:
         """Start a graceful shutdown: report not ready, and stop reading streams. Accepted requests are answered."""
         self._health.publish(serving=False)
         self.streams.drain()
 
+    def _make_routes(self, handlers: dict[str, Handler]) -> dict[str, Route]:
+        """Return the routes by gRPC path, with reflection, given a handler for each method that is not shared."""
+        handlers = handlers | {
+            "ServerReady": at_once(lambda _: inference.ServerReadyResponse(ready=self.ready)),
+            "ServerMetadata": at_once(lambda _: self._metadata),
+        }
+        routes = {
+            f"/{service}/{method.name}": Route(
+                None if method.name in _UNPARSED else message_types(service, method.name)[0],
+                handlers[method.name],
+                method.client_streaming,
+                None if method.name in _NEED_NO_TOKEN else self._token,
+            )
+            for service in _SERVICES
+            for method in POOL.FindServiceByName(service).methods
+        }
+        return with_reflection(self._health.routes() | routes, self.streams, self._token)
+
+
+class DataPlane(BaseHandlers):
+    def __init__(self, model_host: ModelHost, manager: Proxy[ModelManager], options: ServerOptions) -> None:
+        extensions = (*EXTENSIONS, "system_shared_memory") if options.shared_memory else EXTENSIONS
+        super().__init__(extensions, options.token, lambda: model_host.registry.ready)
+        self._administration = Administration(model_host, manager, allows_model_control=bool(options.model_control))
+        self.registry, self._server, self._cache = model_host.registry, model_host.server_context, RequestCache()
+        self.registry.listeners.append(self._on_change)
+
+    def _on_change(self) -> None:
+        self._cache = RequestCache()
+        self._health.publish(serving=self.ready)
+
     def routes(self) -> dict[str, Route]:
-        """The routes, by gRPC path."""
-        handlers: dict[str, Handler] = self._administration.handlers() | {
-            "ServerLive": at_once(self._server_live),
-            "ServerReady": at_once(self._server_ready),
-            "ServerMetadata": at_once(self._server_metadata),
+        handlers: dict[str, Handler] = {
+            "ServerLive": at_once(lambda _: inference.ServerLiveResponse(live=self.registry.live)),
             "ModelReady": at_once(self._model_ready),
             "ModelMetadata": at_once(self._model_metadata),
             "ModelConfig": at_once(self._model_config),
@@ -74,17 +99,7 @@ class DataPlane:
             "GetEngine": at_once(self._get_engine),
             "Profile": self._profile,
         }
-        return self._health.routes() | routes_for(handlers, self.options.token)
-
-    def _server_live(self, request: Message) -> Message:
-        return inference.ServerLiveResponse(live=self.registry.live)
-
-    def _server_ready(self, request: Message) -> Message:
-        return inference.ServerReadyResponse(ready=self.ready)
-
-    def _server_metadata(self, request: Message) -> Message:
-        extensions = (*EXTENSIONS, "system_shared_memory") if self.options.shared_memory else EXTENSIONS
-        return inference.ServerMetadataResponse(name="trtserve", version=VERSION, extensions=extensions)
+        return self._make_routes(self._administration.handlers() | handlers)
 
     def _model_ready(self, request: Message) -> Message:
         try:
@@ -99,9 +114,8 @@ class DataPlane:
         return metadata.model_metadata(model, [*versions] or [model.version])
 
     def _model_config(self, request: Message) -> Message:
-        return inference.ModelConfigResponse(
-            config=metadata.model_config(self.registry.get(request.name, request.version))
-        )
+        model = self.registry.get(request.name, request.version)
+        return inference.ModelConfigResponse(config=metadata.model_config(model))
 
     def _get_engine(self, request: Message) -> Message:
         return details.info_to_message(self.registry.get_engine_model(request.name, request.version).info)
@@ -145,20 +159,6 @@ class DataPlane:
         spec, inputs = decode_request(model, request, request.raw_input_contents, self._server)
         remember_grpc(cache, content, request, spec, inputs)
         return spec, inputs, replies.id_field(request.id)
-
-
-def routes_for(handlers: Mapping[str, Handler], token: bytes | None) -> dict[str, Route]:
-    """Make the routes of the inference and engine services, from a handler for each method's name."""
-    return {
-        f"/{service}/{method.name}": Route(
-            None if method.name in _UNPARSED else message_types(service, method.name)[0],
-            handlers[method.name],
-            method.client_streaming,
-            None if method.name in _NEED_NO_TOKEN else token,
-        )
-        for service in (INFERENCE_SERVICE, ENGINE_SERVICE)
-        for method in POOL.FindServiceByName(service).methods
-    }
 
 
 def _parse(content: Content) -> Message:

@@ -1,23 +1,29 @@
-"""One process's part in a server: what `ModelManager` asks of each."""
+"""The models and shared-memory regions of each server process, which `ModelManager` changes in all at once."""
 
 import gc
 import logging
+import threading
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import wait
+from dataclasses import replace
+from typing import Any
 
 from trtserve.core.errors import DeviceLostError, ModelError, TrtserveError
-from trtserve.server.allocator import return_freed_memory
-from trtserve.server.metrics.statistics import Reports, Statistics
+from trtserve.server.allocator import return_freed_memory, tune_for_serving
+from trtserve.server.control.proxy import ProcessEndedError, Proxy
+from trtserve.server.metrics.statistics import Reports, Samples, Statistics
 from trtserve.server.models.base import Model, ServerContext
 from trtserve.server.models.registry import ModelRegistry
 from trtserve.server.options import ServerOptions
 from trtserve.server.repository.build_worker import BuildWorker
 from trtserve.server.repository.load_spec import LoadSpec
-from trtserve.server.repository.model_kinds import loader_for
+from trtserve.server.repository.model_kinds import find_loader
 from trtserve.server.repository.version import LogLine, Version
 from trtserve.server.shared_memory import Regions, Registration
 
 log = logging.getLogger("trtserve")
+_REPORT_SECONDS = 5  # How long statistics wait for a stuck worker.
 _Loaded = dict[str, tuple[Version, Model]]  # By version.
 
 
@@ -31,24 +37,24 @@ class ModelHost:
         self._prepared: _Loaded = {}
         self._draining: list[Model] = []
 
-    def expect(self, awaited: Iterable[str], absent: Mapping[str, str]) -> None:
+    def set_pending(self, awaited: Iterable[str], absent: Mapping[str, str]) -> None:
+        """Set the models that readiness waits for, and the reasons why others are unavailable."""
         self.registry.awaited, self.registry.absent = frozenset(awaited), absent
         self.registry.changed()
 
-    def prepare(self, plan: LoadSpec) -> dict[str, list[LogLine]]:
-        """Load what has changed, beside what is being served. Then `commit` or `discard` must follow."""
-        served, remarks = self._served.get(plan.name, {}), {}
-        for version in plan.versions:
+    def prepare(self, spec: LoadSpec) -> dict[str, list[LogLine]]:
+        """Load the versions that have changed, without serving them yet. `commit` or `discard` must follow."""
+        served, log_lines = self._served.get(spec.name, {}), {}
+        for version in spec.versions:
             earlier, model = served.get(version.number, (None, None))
             if model is None or earlier != version:
-                model, remarks[version.number] = self._load(
-                    version, Statistics() if model is None else model.statistics
-                )
+                statistics = Statistics() if model is None else model.statistics
+                model, log_lines[version.number] = self._load(version, statistics)
             self._prepared[version.number] = version, model
-        return remarks
+        return log_lines
 
     def commit(self, name: str) -> None:
-        """Serve what was prepared, or else nothing, under this name. Then wait for the old versions' requests."""
+        """Serve the prepared versions, or unload the model if there are none. Wait for the old versions' requests."""
         replaced, self._served[name], self._prepared = self._served.get(name, {}), self._prepared, {}
         self.registry.put(name, {number: model for number, (_, model) in self._served[name].items()})
         if not self._served[name]:
@@ -60,40 +66,38 @@ class ModelHost:
         self._retire(name, prepared)
 
     def release_memory(self) -> None:
-        """Give back what loading took."""
+        """Free the memory that was needed only for loading."""
         if self._build_worker is not None:
-            self._build_worker.release_memory()
+            self._build_worker.close()
         gc.collect()  # A failure's traceback may hold an engine.
         return_freed_memory()
+
+    def tune_process(self) -> None:
+        tune_for_serving()
 
     def register(self, registration: Registration) -> tuple[int, int]:
         return self.regions.register(registration).identity
 
     def unregister(self, name: str) -> None:
         self.regions.unregister(name)
-        self.registry.changed()  # What was learned of a request may hold a region.
+        self.registry.changed()  # Clear the request cache: entries may reference this shared-memory region.
 
     def sample_all(self, name: str, version: str, seconds: float) -> None:
         self.registry.get_engine_model(name, version).sampler.sample_all(seconds)
 
     def report(self) -> Reports:
-        loaded = self.registry.loaded
-        return {(name, number): model.report() for name in loaded for number, model in loaded[name].items()}
+        return {(model.name, model.version): model.report() for model in self.registry.models()}
 
     def drain(self) -> None:
-        """The server is stopping: end any build, and let no request wait for company."""
+        """Start a shutdown: abort any build, and disable the batching delay."""
         if self._build_worker is not None:
-            self._build_worker.shut()
-        for versions in self.registry.loaded.values():
-            for model in versions.values():
-                model.drain()
+            self._build_worker.stop()
+        for model in self.registry.models():
+            model.drain()
 
     def close(self, deadline: float) -> bool:
-        """Whether every run ended by this `time.monotonic`."""
-        models = [
-            *self._draining,
-            *(model for versions in self.registry.loaded.values() for model in versions.values()),
-        ]
+        """Unload every model. Return whether all inferences ended by `deadline`, a `time.monotonic` value."""
+        models = [*self._draining, *self.registry.models()]
         for name in self.registry.loaded:
             self.registry.put(name, {})  # A closed model must not be found.
         for model in models:
@@ -104,7 +108,10 @@ class ModelHost:
     def _load(self, version: Version, statistics: Statistics) -> tuple[Model, list[LogLine]]:
         started = time.monotonic()
         try:
-            loaded = loader_for(version.config)(version, statistics, self.server_context, self._build_worker)
+            config = version.config
+            load = find_loader(config.backend or config.platform)
+            assert load is not None  # `read_config` has checked it.
+            loaded = load(version, statistics, self.server_context, self._build_worker)
         except DeviceLostError as error:
             self.registry.lose_device(error)
             raise
@@ -127,4 +134,74 @@ class ModelHost:
         self._draining = earlier + [model for model in retired if not model.join(deadline)]
 
 
-SLOW_METHODS = (ModelHost.expect, ModelHost.prepare, ModelHost.commit, ModelHost.discard, ModelHost.release_memory)
+SLOW_METHODS = ModelHost.set_pending, ModelHost.prepare, ModelHost.commit, ModelHost.discard, ModelHost.release_memory
+ModelHosts = Sequence[Proxy[ModelHost]]
+
+
+def call_all(hosts: ModelHosts, method: Callable[..., Any], *arguments: Any) -> list[Any]:
+    """Call all hosts concurrently, and return their results. Once all have answered, raise the first failure."""
+    futures = [model_host.submit(method, *arguments) for model_host in hosts]
+    wait(futures)
+    return [future.result() for future in futures]
+
+
+def broadcast(hosts: ModelHosts, method: Callable[..., Any], *arguments: Any) -> None:
+    """Like `call_all`, but ignore a process that has ended, since its replacement will be brought up to date."""
+    for future in wait([model_host.submit(method, *arguments) for model_host in hosts]).done:
+        if not isinstance(future.exception(), ProcessEndedError):
+            future.result()
+
+
+class WorkerGroup:
+    """The model hosts that are serving. It is thread-safe."""
+
+    def __init__(self) -> None:
+        self.hosts: ModelHosts = ()
+        self._changed = threading.Condition()
+        self._last_reports: dict[Proxy[ModelHost], Reports] = {}
+        self._ended_reports: Reports = {}
+
+    def add(self, model_host: Proxy[ModelHost]) -> None:
+        with self._changed:
+            self.hosts = *self.hosts, model_host
+            self._changed.notify_all()
+
+    def remove(self, model_host: Proxy[ModelHost]) -> None:
+        """Remove a host. Its last report stays in the totals, so that no counter decreases."""
+        with self._changed:
+            self.hosts = tuple(each for each in self.hosts if each is not model_host)
+            kept = counters_only(self._last_reports.pop(model_host, {}))
+            self._ended_reports = summed([self._ended_reports, kept])
+
+    def wait_for_one(self, seconds: float) -> None:
+        with self._changed:
+            self._changed.wait_for(lambda: self.hosts, seconds)
+
+    def forget(self, name: str, but: Sequence[str]) -> None:
+        """Drop the statistics of a model's versions, except for those in `but`."""
+        with self._changed:
+            for reports in (self._ended_reports, *self._last_reports.values()):
+                for key in [key for key in reports if key[0] == name and key[1] not in but]:
+                    del reports[key]
+
+    def reports(self) -> Reports:
+        futures = {model_host: model_host.submit(ModelHost.report) for model_host in self.hosts}
+        wait(futures.values(), _REPORT_SECONDS)
+        with self._changed:
+            for model_host, future in futures.items():
+                if model_host in self.hosts and future.done() and future.exception() is None:
+                    self._last_reports[model_host] = future.result()
+            return summed([*self._last_reports.values(), self._ended_reports])
+
+
+def counters_only(last: Reports) -> Reports:
+    """Return the last reports of a process that has ended, without its queue gauges and layer samples."""
+    return {key: replace(each, waiting=0, waiting_bytes=0, samples=Samples()) for key, each in last.items()}
+
+
+def summed(parts: Sequence[Reports]) -> Reports:
+    total: Reports = {}
+    for part in parts:
+        for key, report in part.items():
+            total[key] = total[key] + report if key in total else report
+    return total

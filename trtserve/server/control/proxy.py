@@ -1,70 +1,126 @@
-"""Call an object that may live on another thread or in another process."""
+"""Call the methods of an object that may live on another thread or in another process."""
 
+import itertools
 import threading
 from collections.abc import Callable, Collection
 from concurrent.futures import Future
+from contextlib import suppress
+from functools import partial
 from queue import SimpleQueue
 from typing import Any, Generic, Protocol, TypeVar
 
-from trtserve.core.errors import ServerError
+from trtserve.core.errors import ServerError, TrtserveError
+from trtserve.core.subprocesses import Channel
+from trtserve.protocol.status import refusal
 
 T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)
+_WorkQueue = SimpleQueue[Callable[[], None] | None]  # None ends its thread.
 _MAX_WAITING = 1024
+_CALL, _RESULT, _ERROR = range(3)
 
 
 class ProcessEndedError(ServerError):
-    """The other process has ended."""
+    """The process behind a `RemoteProxy` has ended."""
 
 
 class Proxy(Protocol[T_co]):
     def submit(self, method: Callable[..., Any], *arguments: Any) -> Future[Any]:
-        """The outcome of `method(the object, *arguments)`."""
+        """Start `method(target, *arguments)`, and return its future."""
         ...
 
 
 class DirectProxy(Generic[T]):
-    """On the caller's own thread, so that a signal can interrupt it."""
+    """Runs each call on the caller's own thread, so that a signal can interrupt it."""
 
     def __init__(self, target: T) -> None:
         self._target = target
 
     def submit(self, method: Callable[..., Any], *arguments: Any) -> Future[Any]:
-        future: Future[Any] = Future()
-        _fulfill(future, method, self._target, *arguments)
+        _fulfill(future := Future[Any](), method, self._target, *arguments)
         return future
 
 
 class ThreadedProxy(Generic[T]):
-    """In order on one thread for the `slow` methods, and on another for the rest."""
+    """Runs the `slow` methods in order on one thread, and all others on a second, so that loads do not delay them."""
 
     def __init__(self, target: T, slow: Collection[Callable[..., Any]]) -> None:
         self._target, self._slow = target, slow
-        self._lanes: dict[bool, SimpleQueue[tuple[Any, ...] | None]] = {False: SimpleQueue(), True: SimpleQueue()}
+        self._queues = _WorkQueue(), _WorkQueue()
 
     def start(self) -> None:
-        for lane in self._lanes.values():
-            threading.Thread(target=_serve, args=(lane,), name="trtserve-control", daemon=True).start()
+        for queue in self._queues:
+            threading.Thread(target=_work_through, args=(queue,), name="trtserve-control", daemon=True).start()
 
     def submit(self, method: Callable[..., Any], *arguments: Any) -> Future[Any]:
-        future: Future[Any] = Future()
-        if (lane := self._lanes[method in self._slow]).qsize() < _MAX_WAITING:
-            lane.put((future, method, self._target, *arguments))
+        future, queue = Future[Any](), self._queues[method in self._slow]
+        if queue.qsize() < _MAX_WAITING:
+            queue.put(partial(_fulfill, future, method, self._target, *arguments))
         else:
-            future.set_exception(
-                ServerError("RESOURCE_EXHAUSTED", f"{_MAX_WAITING:,} such calls wait: try again later")
-            )
+            future.set_exception(ServerError("RESOURCE_EXHAUSTED", f"{_MAX_WAITING:,} calls are queued: try later"))
         return future
 
     def close(self) -> None:
-        for lane in self._lanes.values():
-            lane.put(None)
+        for queue in self._queues:
+            queue.put(None)
 
 
-def _serve(lane: SimpleQueue[tuple[Any, ...] | None]) -> None:
-    while (task := lane.get()) is not None:
-        _fulfill(*task)
-        del task
+class RemoteProxy:
+    """Calls the object at the other end of a channel. `submit` never blocks, even if that process is stuck."""
+
+    def __init__(self, channel: Channel, local: Proxy[Any]) -> None:
+        """`local` answers the calls that come from the other end."""
+        self._channel, self._local, self._outbox = channel, local, _WorkQueue()
+        self._call_ids, self._has_ended = itertools.count(), False
+        self._pending: dict[int, Future[Any]] = {}
+
+    def start(self) -> None:
+        threading.Thread(target=self._receive_all, name="trtserve-ipc-receive", daemon=True).start()
+        threading.Thread(target=_work_through, args=(self._outbox,), name="trtserve-ipc-send", daemon=True).start()
+
+    def submit(self, method: Callable[..., Any], *arguments: Any) -> Future[Any]:
+        call_id = next(self._call_ids)
+        future = self._pending[call_id] = Future[Any]()
+        self._send(_CALL, call_id, (method, *arguments))
+        if self._has_ended:
+            self._fail_pending()
+        return future
+
+    def _send(self, *message: Any) -> None:
+        self._outbox.put(partial(self._channel.send, message))
+
+    def _receive_all(self) -> None:
+        try:
+            with suppress(EOFError):
+                while True:
+                    self._handle(*self._channel.receive())
+        finally:
+            self._has_ended = True
+            self._fail_pending()
+            self._outbox.put(None)
+
+    def _handle(self, kind: int, call_id: int, content: Any) -> None:
+        if kind == _CALL:
+            self._local.submit(*content).add_done_callback(partial(self._reply, call_id))
+        elif (future := self._pending.pop(call_id, None)) is not None:
+            future.set_result(content) if kind == _RESULT else future.set_exception(content)
+
+    def _reply(self, call_id: int, future: Future[Any]) -> None:
+        if not isinstance(error := future.exception(), Exception):
+            self._send(_RESULT, call_id, future.result())
+        else:  # Only this package's errors are sure to survive pickling.
+            self._send(_ERROR, call_id, error if isinstance(error, TrtserveError) else refusal(error))
+
+    def _fail_pending(self) -> None:
+        for call_id in list(self._pending):
+            if (future := self._pending.pop(call_id, None)) is not None:
+                future.set_exception(ProcessEndedError("UNAVAILABLE", "a process of the server has ended: try again"))
+
+
+def _work_through(queue: _WorkQueue) -> None:
+    while (work := queue.get()) is not None:
+        work()
+        del work  # Its arguments may be large.
 
 
 def _fulfill(future: Future[Any], method: Callable[..., Any], *arguments: Any) -> None:

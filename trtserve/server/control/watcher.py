@@ -1,35 +1,35 @@
-"""Load, reload and unload as the files change. It polls, which also works on network and container mounts."""
+"""Load, reload and unload models as their files change. Polling also works on network and container mounts."""
 
 import logging
 import os
 import signal
 import sys
 import threading
-from collections.abc import Iterator
 from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 
 from trtserve.core.errors import InputError, TrtserveError
 from trtserve.core.fingerprints import Fingerprints, fingerprint, model_fingerprints
+from trtserve.core.option_names import option
 from trtserve.server.control.model_manager import ModelManager
 from trtserve.server.repository.layout import ModelSources, Source, find_models
 
 log = logging.getLogger("trtserve")
 POLL_SECONDS = 1.0
-_MAX_FILES = 10_000  # Of one model.
+_MAX_FILES = 10_000  # Per model.
 
 
 class Watcher:
-    """It acts on a change once two polls in a row agree, and no process has one of the files open to write."""
+    """Applies a change once the files are the same in two consecutive polls, and none is open for writing."""
 
     def __init__(self, paths: ModelSources, manager: ModelManager) -> None:
-        """Make it before the first load, so that it also notices what changes during that."""
+        """Create it before the first load, so that it also notices changes during that load."""
         self._paths, self._manager = paths, manager
         self._folders = [path for path in paths if isinstance(path, Path) and path.is_dir()]
-        self._sources: dict[str, Source] = {}  # Also of a model that seems to be gone.
-        self._held_up_by: dict[str, Path] = {}
-        self._last_seen = self._look()
+        self._sources: dict[str, Source] = {}  # Includes models that have just disappeared.
+        self._open_files: dict[str, Path] = {}
+        self._last_seen = self._scan()
         self._handled = dict(self._last_seen)
         self._stopped = threading.Event()
 
@@ -40,7 +40,7 @@ class Watcher:
         self._stopped.set()
 
     def poll(self) -> None:
-        before, seen = self._last_seen, self._look()
+        before, seen = self._last_seen, self._scan()
         self._last_seen = seen
         for name in sorted({*seen, *self._handled}):
             files = seen.get(name)
@@ -52,31 +52,31 @@ class Watcher:
                 del self._handled[name], self._sources[name]
             else:
                 self._handled[name] = files
-            with suppress(TrtserveError):  # It is in the log and the index. The next change is the next try.
-                self._manager.follow(name, is_there=files is not None)
+            with suppress(TrtserveError):  # The manager has logged it. The next change of the files retries.
+                self._manager.on_files_changed(name, exists=files is not None)
 
     def _is_being_written(self, name: str, files: Fingerprints | None) -> bool:
         if files is None:  # Its next version may be arriving under a temporary name.
             files = _fingerprints(self._sources[name])
-        earlier = self._held_up_by.pop(name, None)
+        earlier = self._open_files.pop(name, None)
         if (busy := next((file for file, _ in files if _is_open_to_write(file)), None)) is None:
             return False
-        self._held_up_by[name] = busy
+        self._open_files[name] = busy
         if busy != earlier:  # An editor's swap file can stay open for hours.
-            log.info("%r has changed, but --watch waits while %s is open to write", name, busy, extra={"model": name})
+            log.info("%r has changed, but is not reloaded while %s is open to write", name, busy, extra={"model": name})
         return True
 
     def _run(self) -> None:
-        complaint = None
+        last_error = None
         while not self._stopped.wait(POLL_SECONDS):
             try:
                 self.poll()
-                complaint = None
+                last_error = None
             except (TrtserveError, OSError) as error:  # A folder that cannot be read is no reason to unload.
-                if str(error) != complaint:
-                    log.warning("--watch cannot see the models: %s", complaint := str(error))
+                if str(error) != last_error:
+                    log.warning("%s cannot see the models: %s", option("watch", True), last_error := str(error))
 
-    def _look(self) -> dict[str, Fingerprints]:
+    def _scan(self) -> dict[str, Fingerprints]:
         if gone := [folder for folder in self._folders if not folder.is_dir()]:
             raise InputError(f"{gone[0]} is gone")
         sources = find_models(self._paths).sources
@@ -88,23 +88,19 @@ def _fingerprints(source: Source) -> Fingerprints:
     siblings = tuple(each for sibling in source.siblings for each in model_fingerprints(sibling))
     if not source.has_versions:
         return model_fingerprints(source.path) + siblings
-    return tuple(sorted((file, fingerprint(file)) for file in islice(_files(source.path), _MAX_FILES))) + siblings
-
-
-def _files(folder: Path) -> Iterator[Path]:
-    for parent, _, names in os.walk(folder, followlinks=True):
-        yield from (Path(parent, name) for name in names)
+    files = (Path(parent, name) for parent, _, names in os.walk(source.path, followlinks=True) for name in names)
+    return tuple(sorted((file, fingerprint(file)) for file in islice(files, _MAX_FILES))) + siblings
 
 
 def _is_open_to_write(file: Path) -> bool:
-    """A stalled copy may already have its full size. Linux refuses a lease on such a file; elsewhere we cannot tell."""
+    """Detect a stalled copy, which may already have its full size. Only Linux can tell: it refuses a read lease."""
     if sys.platform != "linux" or not file.is_file():
         return False
     import fcntl
 
     try:
         with file.open("rb") as opened:
-            fcntl.fcntl(opened, fcntl.F_SETSIG, signal.SIGURG)  # A writer's arrival would otherwise end the process.
+            fcntl.fcntl(opened, fcntl.F_SETSIG, signal.SIGURG)  # The default, SIGIO, would kill us if a writer came.
             fcntl.fcntl(opened, fcntl.F_SETLEASE, fcntl.F_RDLCK)
     except OSError as error:
         return isinstance(error, BlockingIOError)

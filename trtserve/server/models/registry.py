@@ -1,7 +1,7 @@
 """The registry of the models that one process is serving."""
 
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from functools import wraps
 from typing import ParamSpec
 
@@ -23,9 +23,7 @@ class ModelRegistry:
     def __init__(self) -> None:
         self.loaded: Mapping[str, Versions] = {}
         self.absent: Mapping[str, str] = {}  # LOADING or FAILED, by name.
-        self.awaited: frozenset[str] | None = (
-            None  # The initial models that have yet to load, which readiness waits for.
-        )
+        self.awaited: frozenset[str] | None = None  # The initial models that have yet to load.
         self.device_fault: str | None = None  # A fatal CUDA error, after which this process cannot use the GPU.
         self.listeners: list[Callable[[], None]] = []
 
@@ -36,6 +34,9 @@ class ModelRegistry:
     @property
     def ready(self) -> bool:
         return self.live and self.awaited == frozenset()
+
+    def models(self) -> list[Model]:
+        return [model for versions in self.loaded.values() for model in versions.values()]
 
     def changed(self) -> None:
         for listener in self.listeners:
@@ -65,21 +66,23 @@ class ModelRegistry:
             raise ServerError("INVALID_ARGUMENT", f"the version {version!r} of model {name!r} is not a number")
         if versions is None:
             raise ServerError("UNAVAILABLE", f"model {name!r} {why_absent}")
-        # To Triton, -1 means the newest.
-        model = [*versions.values()][-1] if version in ("", "-1") else versions.get(version.lstrip("0") or "0")
-        if model is None:
-            raise ServerError(
-                "NOT_FOUND", f"model {name!r} has no version {version}: it has only {', '.join(versions)}"
-            )
+        if (model := versions.get(resolve_version(versions, version))) is None:
+            loaded = ", ".join(versions)
+            raise ServerError("NOT_FOUND", f"model {name!r} has no version {version}: it has only {loaded}")
         if self.device_fault is not None and model.settings.devices:
             raise ServerError("UNAVAILABLE", f"model {name!r} has lost its GPU: {self.device_fault}")
         return model
 
     def get_engine_model(self, name: str, version: str) -> EngineModel:
-        """For the calls that only an engine can answer, such as profiling."""
+        """Like `get`, for the calls that only an engine can answer, such as profiling."""
         if not isinstance(model := self.get(name, version), EngineModel):
             raise ServerError("UNIMPLEMENTED", f"model {name!r} is not an engine: use ModelMetadata and ModelInfer")
         return model
+
+
+def resolve_version(numbers: Collection[str], version: str) -> str:
+    """Return the version that a request names. As in Triton, "" and "-1" mean the newest of `numbers`."""
+    return [*numbers][-1] if version in ("", "-1") else version.lstrip("0") or "0"
 
 
 def retry_if_replaced(handler: Callable[_Arguments, None]) -> Callable[_Arguments, None]:

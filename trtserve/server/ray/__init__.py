@@ -1,1 +1,1 @@
-"""Serving on a Ray cluster: one gateway with the usual front ends, before replicas that run the usual data plane."""
+"""Serving on a Ray cluster: one gateway has the usual front ends, and forwards to replicas that run the models."""

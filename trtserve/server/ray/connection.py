@@ -12,15 +12,17 @@ from contextlib import contextmanager
 from typing import Any
 
 from trtserve.core.errors import UnavailableError
+from trtserve.core.option_names import option
 from trtserve.server.ray.options import LOCAL
 
-_KNOCK_SECONDS = 10
+_CONNECT_SECONDS = 10
 # Ray would take 30% of the memory. Only files go there, and what does not fit goes to disk.
 _OBJECT_STORE_BYTES = 256 << 20
 
 
-def _import_ray(address: str) -> None:
-    """Ray reads some settings as it is imported, and its processes inherit them."""
+def connect(address: str, cpus: int) -> None:
+    """Join the cluster at `address`, or start a local one with `cpus` cores."""
+    # Ray reads some settings as it is imported, and its processes inherit them.
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
     os.environ["RAY_ENABLE_AUTO_CONNECT"] = "0"  # Or a call after the shutdown would start a cluster of its own.
     if address == LOCAL:
@@ -28,36 +30,29 @@ def _import_ray(address: str) -> None:
         # Whoever can call those ports can run code as this user.
         os.environ |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
     try:
-        import ray.serve  # noqa: F401
+        import ray.serve
     except ImportError as error:
-        raise UnavailableError(f"--ray needs Ray Serve ({error}): install trtserve with its extra, `.[ray]`") from None
-
-
-def connect(address: str, cpus: int) -> None:
-    """`cpus` is for a local cluster."""
-    _import_ray(address)
-    import ray
-
+        remedy = "install trtserve with its extra, `.[ray]`"
+        raise UnavailableError(f"{option('ray')} needs Ray Serve ({error}): {remedy}") from None
     settings = {"job_config": _job_config(), "log_to_driver": False, "logging_level": logging.ERROR}
     try:
         if address != LOCAL:
-            _knock(address)
+            _check_reachable(address)
             ray.init(address, **settings)
             return
-        with signals_held(), _without_api_server():
+        with deferred_signals(), _without_api_server():
             ray.init(LOCAL, num_cpus=cpus, object_store_memory=_OBJECT_STORE_BYTES, include_dashboard=False, **settings)
     except Exception as error:
         reason = " ".join(str(error).split()).rstrip(".")
         if address == LOCAL:
             raise UnavailableError(f"Ray did not start on this machine: {reason}") from None
-        raise UnavailableError(
-            f"cannot join a Ray cluster at {address} ({reason}). Run `ray start` on this machine, or give --ray local"
-        ) from None
+        remedy = f"Run `ray start` on this machine, or give {option('ray', LOCAL)}"
+        raise UnavailableError(f"cannot join a Ray cluster at {address} ({reason}). {remedy}") from None
 
 
 @contextmanager
-def signals_held() -> Iterator[None]:
-    """Ray's native code cannot pass on what a handler raises. A second signal still ends the process at once."""
+def deferred_signals() -> Iterator[None]:
+    """Defer SIGINT and SIGTERM, whose exceptions Ray's native code cannot pass on. A second signal is not deferred."""
     received: list[int] = []
 
     def hold(number: int, frame: object) -> None:
@@ -90,16 +85,16 @@ def _job_config() -> Any:
     return config
 
 
-def _knock(address: str) -> None:
-    """Ray would try a wrong address for minutes."""
+def _check_reachable(address: str) -> None:
+    """Fail quickly on a wrong address, which Ray would retry for minutes."""
     host, _, port = address.rpartition(":")
     if host and port.isdigit():
-        socket.create_connection((host.strip("[]"), int(port)), _KNOCK_SECONDS).close()
+        socket.create_connection((host.strip("[]"), int(port)), _CONNECT_SECONDS).close()
 
 
 @contextmanager
 def _without_api_server() -> Iterator[None]:
-    """Even with no dashboard and no usage statistics, it calls the clouds' metadata addresses, and has no switch."""
+    """Disable Ray's API server, which contacts cloud metadata addresses even with the dashboard and statistics off."""
     from ray._private.node import Node
 
     original = Node.start_api_server

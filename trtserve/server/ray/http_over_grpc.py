@@ -1,4 +1,4 @@
-"""An HTTP inference inside a gRPC call, so that a replica needs one port, and does the reading of JSON."""
+"""Carry an HTTP inference inside a gRPC call, so that a replica needs only one port, and it parses the JSON."""
 
 import json
 from functools import partial
@@ -14,7 +14,7 @@ PATH = "/trtserve.Replica/HttpInfer"
 
 def request_body(model: str, version: str, headers: Headers, body: bytes) -> bytes:
     length = headers[JSON_LENGTH].decode("latin-1") if JSON_LENGTH in headers else None
-    return _joined([model, version, length], body)
+    return _join([model, version, length], body)
 
 
 def reply_from(content: Content) -> Reply:
@@ -26,8 +26,8 @@ def routes(token: bytes | None, infer: Infer) -> dict[str, Route]:
     return {PATH: Route(None, partial(_handle, infer), token=token)}
 
 
-class _Wrapping:
-    """The gRPC call, which HTTP's handler can finish."""
+class _HttpCall:
+    """Wraps the gRPC call, so that the HTTP handler can finish it with a `Reply`."""
 
     def __init__(self, call: Call) -> None:
         self._call, self.defer, self.may_run_models = call, call.defer, call.may_run_models
@@ -38,21 +38,21 @@ class _Wrapping:
         return self._call.cancelled
 
     def watch(self) -> None:
-        """It is watched from the start, because this may be called from any thread."""
+        """Do nothing. This may be called from any thread, so `__init__` has already watched the call."""
 
     def finish(self, outcome: Outcome) -> None:
         if isinstance(outcome, Reply):
-            outcome = _joined([outcome.code, outcome.headers.decode("latin-1")], *outcome.parts)
+            outcome = _join([outcome.code, outcome.headers.decode("latin-1")], *outcome.parts)
         self._call.finish(outcome)
 
 
 def _handle(infer: Infer, content: Content, call: Call) -> None:
     (model, version, length), body = _split(content)
     headers = {} if length is None else {JSON_LENGTH: length.encode("latin-1")}
-    infer(model, version, headers, bytes(body), cast(Call, _Wrapping(call)))
+    infer(model, version, headers, bytes(body), cast(Call, _HttpCall(call)))
 
 
-def _joined(head: list[Any], *parts: Content) -> bytes:
+def _join(head: list[Any], *parts: Content) -> bytes:
     text = json.dumps(head).encode()
     return b"".join((len(text).to_bytes(4, "big"), text, *parts))
 

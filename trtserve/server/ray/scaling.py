@@ -1,4 +1,4 @@
-"""How many replicas the load calls for. Ray Serve's controller runs this, and adds the bounds and the delays."""
+"""The autoscaling policy. Ray Serve's controller runs it, and applies the bounds and the delays."""
 
 from typing import Any
 

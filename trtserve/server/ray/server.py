@@ -1,4 +1,4 @@
-"""A server on Ray from start to stop."""
+"""One run of a server on Ray, from binding its ports to shutdown."""
 
 import logging
 import math
@@ -13,21 +13,20 @@ from typing import TYPE_CHECKING
 
 from trtserve.core.errors import InputError, ModelError, UnavailableError
 from trtserve.core.machine import usable_cores
+from trtserve.core.option_names import option
 from trtserve.enginefile.bare import read_any
 from trtserve.enginefile.container import is_engine_file
 from trtserve.server.allocator import tune_for_serving
-from trtserve.server.api.reflection import with_reflection
-from trtserve.server.api.rest.exchange import Router
 from trtserve.server.api.rest.routes import Routes
 from trtserve.server.api.rest.scrapes import Scrapes
-from trtserve.server.control.model_manager import first_models
-from trtserve.server.local_server import announce, warn_of_exposure
+from trtserve.server.control.model_manager import initial_models
+from trtserve.server.local_server import log_endpoints, warn_of_exposure
 from trtserve.server.metrics.prometheus import Sample
 from trtserve.server.options import ServerOptions
 from trtserve.server.ray.balancer import Balancer
-from trtserve.server.ray.connection import connect, signals_held
-from trtserve.server.ray.gateway import Answered, Gateway
-from trtserve.server.ray.model_transfer import pack
+from trtserve.server.ray.connection import connect, deferred_signals
+from trtserve.server.ray.gateway import Gateway, ReplyCallback
+from trtserve.server.ray.model_transfer import upload
 from trtserve.server.ray.options import LOCAL, ClusterOptions, check_serving_options
 from trtserve.server.repository.layout import ModelSources, find_models
 from trtserve.server.repository.load_spec import LoadSpec, make_load_spec
@@ -39,39 +38,35 @@ if TYPE_CHECKING:
     from trtserve.server.ray.replica_set import ReplicaSet
 
 log = logging.getLogger("trtserve")
-_TEND_SECONDS = 0.4
+_MONITOR_SECONDS = 0.4
 
 
 class ClusterServer:
-    """As `Server`: entering it listens, `load` starts the replicas, and leaving it answers what was accepted."""
+    """A `ServerInstance` whose models run in Ray Serve replicas. This process is their gateway."""
 
     def __init__(
         self, paths: ModelSources, options: ServerOptions, addresses: dict[str, Address], cluster: ClusterOptions
     ) -> None:
         check_serving_options(options)
-        load_tls(options)  # So that a faulty file is refused before Ray starts.
-        names, sources = first_models(paths, options), find_models(paths).sources
-        self._plans = {name: make_load_spec(name, sources[name]) for name in names}
+        load_tls(options)  # So that a bad TLS file is refused before Ray starts.
+        names, sources = initial_models(paths, options), find_models(paths).sources
+        self._specs = {name: make_load_spec(name, sources[name]) for name in names}
         self._options, self._cluster, self.cut_off_calls = options, cluster, False
-        self._backends = {name: _backends(plan) for name, plan in self._plans.items()}
+        self._backends = {name: _backends(spec) for name, spec in self._specs.items()}
         sockets = bind_all(addresses)
         self.addresses = bound_addresses(addresses, sockets)
         try:
-            self._replica_set = _open_fleet(self.addresses[GRPC], cluster, options)
-            self._gateway = gateway = Gateway(self._plans, self._send, self._replica_set.reports, options.token)
-            routes = with_reflection(gateway.routes(), gateway.streams, options.token)
-            routers: dict[str, Router] = {
-                HTTP: Routes(routes, gateway.infer_over_http),
-                METRICS: Scrapes(self._replica_set.reports, self._gauges),
-            }
-            self._front_ends = FrontEnds(routes, routers, addresses[GRPC].host, sockets, options)
+            self._replica_set = _open_replica_set(self.addresses[GRPC], cluster, options)
+            self._gateway = gateway = Gateway(self._specs, self._send, self._replica_set.reports, options.token)
+            routes = gateway.routes()
+            http, metrics = Routes(routes, gateway.infer_over_http), Scrapes(self._replica_set.reports, self._gauges)
+            self._front_ends = FrontEnds(routes, {HTTP: http, METRICS: metrics}, options.host, sockets, options)
         except BaseException:
             close_all(sockets)
             raise
-        self._secret, self._serving, self._stopping = secrets.token_hex(32), 0, threading.Event()
-        self._tender = threading.Thread(target=self._keep_tending, name="trtserve-fleet", daemon=True)
-        self._balancer = Balancer(self._front_ends.loop.dispatcher, self._secret, options)
-        self._balancer.on_change = self._on_change
+        self._secret, self._stopping = secrets.token_hex(32), threading.Event()
+        self._monitor_thread = threading.Thread(target=self._monitor, name="trtserve-ray-monitor", daemon=True)
+        self._balancer = Balancer(self._front_ends.loop.dispatcher, self._secret, options, gateway.on_replicas)
         warn_of_exposure(options, addresses)
 
     def __enter__(self) -> "ClusterServer":
@@ -82,21 +77,21 @@ class ClusterServer:
         self._gateway.drain()
         self.cut_off_calls = not self._front_ends.stop(self._options.exit_timeout)
         self._stopping.set()
-        if self._tender.is_alive():
-            self._tender.join(self._options.exit_timeout)
+        if self._monitor_thread.is_alive():
+            self._monitor_thread.join(self._options.exit_timeout)
         self._replica_set.close()
 
     def load(self) -> None:
-        with signals_held():
+        with deferred_signals():
             self._deploy()
-        while not self._serving:
-            with signals_held():
-                failure = self._tend()
+        while not self._gateway.replicas:
+            with deferred_signals():
+                failure = self._check_replicas()
             if failure is not None and not self._replica_set.endpoints:
                 raise ModelError(failure)
-            time.sleep(_TEND_SECONDS / 4)
-        self._tender.start()
-        announce(self.addresses, self._options)
+            time.sleep(_MONITOR_SECONDS / 4)
+        self._monitor_thread.start()
+        log_endpoints(self.addresses, self._options)
         log.info("ready: serving gRPC on %s", self.addresses[GRPC])
 
     def tune_process(self) -> None:
@@ -107,80 +102,69 @@ class ClusterServer:
 
     def _deploy(self) -> None:
         cluster = self._with_gpus(*self._replica_set.resources())
-        for plan in self._plans.values():
-            for warning in plan.warnings:
-                log.warning("%r: %s", plan.name, warning)
-        shipments = [pack(plan, self._replica_set.put) for plan in self._plans.values()]
-        count = cluster.fewest if cluster.fewest == cluster.most else f"{cluster.fewest} to {cluster.most}"
-        options = _for_replicas(self._options, self._secret, cluster.gpus_per_replica or 0)
-        log.info(
-            "starting %s replica(s) on Ray, each with %d core(s) and %g GPU(s)",
-            count,
-            options.threads,
-            cluster.gpus_per_replica,
-        )
-        self._replica_set.deploy(shipments, options, cluster)
+        models = [upload(spec, self._replica_set.put) for spec in self._specs.values()]
+        low, high, gpus = cluster.min_replicas, cluster.max_replicas, cluster.gpus_per_replica or 0
+        options = _for_replicas(self._options, self._secret, gpus)
+        count = low if low == high else f"{low} to {high}"
+        log.info("starting %s replica(s) on Ray, each with %d core(s) and %g GPU(s)", count, options.threads, gpus)
+        self._replica_set.deploy(models, options, cluster)
 
-    def _send(self, path: str, body: bytes, done: Answered) -> Callable[[], None]:
+    def _send(self, path: str, body: bytes, done: ReplyCallback) -> Callable[[], None]:
         return self._balancer.send(path, body, done)
 
-    def _on_change(self, serving: int) -> None:
-        if serving < self._serving and not self._gateway.streams.draining:
-            log.warning("a replica has gone, and %d serve(s)", serving)
-        self._gateway.on_replicas(serving)
-        self._serving = serving
-
-    def _tend(self) -> str | None:
-        """Find the replicas that the balancer lacks. Return why some cannot start, if so."""
+    def _check_replicas(self) -> str | None:
+        """Tell the balancer about new replicas. Return the reason if some cannot start."""
         try:
             running, failure = self._replica_set.status()
-            if not running == self._serving == len(self._replica_set.endpoints):
+            if not running == self._gateway.replicas == len(self._replica_set.endpoints):
                 self._replica_set.reports().result()
-        except Exception as error:  # The replicas serve on without their controller, which Ray starts again.
+        except Exception as error:  # The replicas keep serving without their controller, which Ray restarts.
             failure = f"Ray Serve's controller does not answer: {error}"
-        self._balancer.dispatcher.post(partial(self._balancer.tend, self._replica_set.endpoints))
+        self._balancer.dispatcher.post(partial(self._balancer.maintain, self._replica_set.endpoints))
         return failure
 
-    def _keep_tending(self) -> None:
+    def _monitor(self) -> None:
         logged = None
-        while not self._stopping.wait(_TEND_SECONDS):
-            if (failure := self._tend()) not in (None, logged) and not self._stopping.is_set():
+        while not self._stopping.wait(_MONITOR_SECONDS):
+            if (failure := self._check_replicas()) not in (None, logged) and not self._stopping.is_set():
                 log.error("%s", logged := failure)
 
     def _with_gpus(self, total: dict[str, float], free: dict[str, float]) -> ClusterOptions:
-        cluster, gpus = self._cluster, self._cluster.gpus_per_replica
-        needy = [name for name, backends in self._backends.items() if backends - {"cpu", None}]
+        """Return the cluster options with `gpus_per_replica` decided, and check that the replicas fit."""
+        cluster, gpus, count = self._cluster, self._cluster.gpus_per_replica, self._cluster.min_replicas
+        gpu_models = [name for name, backends in self._backends.items() if backends - {"cpu", None}]
         if gpus is None:
             could_use = any(None in backends for backends in self._backends.values()) and total.get("GPU")
-            gpus = 1 if needy or could_use else 0
-        elif needy and not gpus:
-            raise InputError(f"{needy[0]!r} is an engine for a GPU: give --gpus-per-replica more than 0")
+            gpus = 1 if gpu_models or could_use else 0
+        elif gpu_models and not gpus:
+            raise InputError(f"{gpu_models[0]!r} is an engine for a GPU: give {option('gpus_per_replica')} more than 0")
         for kind, each in (("GPU", gpus), ("CPU", self._options.threads or 1)):
-            if (needed := each * cluster.fewest) > free.get(kind, 0):
-                lack = f"{cluster.fewest} replica(s) need {needed:g} {kind}(s), and Ray has {free.get(kind, 0):g} free"
+            if (needed := each * count) > free.get(kind, 0):
+                shortage = f"{count} replica(s) need {needed:g} {kind}(s), and Ray has {free.get(kind, 0):g} free"
                 if cluster.address == LOCAL and needed > total.get(kind, 0):
-                    raise UnavailableError(f"{lack}: lower --replicas or --gpus-per-replica, or serve a CPU engine")
-                log.warning("%s: the others start once the cluster has room", lack)
+                    remedy = f"lower {option('replicas')} or {option('gpus_per_replica')}, or serve a CPU engine"
+                    raise UnavailableError(f"{shortage}: {remedy}")
+                log.warning("%s: the others start once the cluster has room", shortage)
         return replace(cluster, gpus_per_replica=gpus)
 
     def _gauges(self) -> Iterator[Sample]:
-        yield ("trtserve_replicas", "gauge", "Replicas that serve on Ray"), "", {}, self._serving
+        yield ("trtserve_replicas", "gauge", "Replicas that serve on Ray"), "", {}, self._gateway.replicas
 
 
-def _open_fleet(address: str, cluster: ClusterOptions, options: ServerOptions) -> "ReplicaSet":
-    connect(cluster.address, max(usable_cores(), cluster.most * (options.threads or 1)))
+def _open_replica_set(address: str, cluster: ClusterOptions, options: ServerOptions) -> "ReplicaSet":
+    connect(cluster.address, max(usable_cores(), cluster.max_replicas * (options.threads or 1)))
     from trtserve.server.ray.replica_set import ReplicaSet
 
     return ReplicaSet(f"trtserve-{socket.gethostname()}-{address}")
 
 
-def _backends(plan: LoadSpec) -> set[str | None]:
-    """None for an ONNX file, which each node builds for what it has."""
-    return {read_any(each.file).info.backend if is_engine_file(each.file) else None for each in plan.versions}
+def _backends(spec: LoadSpec) -> set[str | None]:
+    """Return the backends of a model's versions. None stands for an ONNX file, which each node builds for itself."""
+    return {read_any(each.file).info.backend if is_engine_file(each.file) else None for each in spec.versions}
 
 
 def _for_replicas(options: ServerOptions, secret: str, gpus: float) -> ServerOptions:
-    """The clients' token and the keys stay in this process. Ray shows a replica only its own GPUs."""
+    """Return a replica's options, without the clients' token and the TLS keys. Ray shows it only its own GPUs."""
     return replace(
         options,
         token=secret.encode(),
@@ -191,5 +175,5 @@ def _for_replicas(options: ServerOptions, secret: str, gpus: float) -> ServerOpt
         rebuild=True,
         threads=options.threads or 1,
         contexts=options.contexts or 2 * max(1, int(gpus)),
-        devices=tuple(range(math.ceil(gpus))),  # So that an ONNX file never falls to the CPU on one node.
+        devices=tuple(range(math.ceil(gpus))),  # So that an ONNX file never falls back to the CPU on a node.
     )

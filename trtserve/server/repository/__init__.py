@@ -1,1 +1,1 @@
-"""From the files that a server was given to the models that it serves."""
+"""The model repository: find a server's models on disk, read their configuration, and build and load them."""

@@ -1,4 +1,4 @@
-"""Read a config.pbtxt. What would change the answers is refused if we lack it, and anything else we lack is named."""
+"""Read a config.pbtxt. An unsupported field is an error if it would change the results, and otherwise a warning."""
 
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -13,7 +13,7 @@ from trtserve.protocol.messages import Message, inference
 
 MAX_CONFIG_BYTES = 1 << 20
 THREADS = "intra_op_thread_count"
-_REFUSED = (
+_UNSUPPORTED_FIELDS = (
     "sequence_batching",
     "ensemble_scheduling",
     "batch_input",
@@ -22,9 +22,9 @@ _REFUSED = (
     "model_repository_agents",
     "runtime",
 )
-_REFUSED_OF_A_TENSOR = ("allow_ragged_batch", "optional", "is_non_linear_format_io")
-_IGNORED_OF_A_GROUP = ("profile", "rate_limiter", "secondary_devices", "host_policy")
-_ALREADY_SO = ("graphs", "input_pinned_memory", "output_pinned_memory", "eager_batching")
+_UNSUPPORTED_TENSOR_FIELDS = ("allow_ragged_batch", "optional", "is_non_linear_format_io")
+_IGNORED_GROUP_FIELDS = ("profile", "rate_limiter", "secondary_devices", "host_policy")
+_ALWAYS_ON = ("graphs", "input_pinned_memory", "output_pinned_memory", "eager_batching")
 
 
 def read_config(path: Path, name: str, is_known_backend: Callable[[str], object]) -> Message:
@@ -33,10 +33,9 @@ def read_config(path: Path, name: str, is_known_backend: Callable[[str], object]
     try:
         text_format.Parse(text, config)
     except (text_format.ParseError, RecursionError) as error:
-        with suppress(text_format.ParseError, RecursionError):  # We do not know the fields of what we refuse.
-            _refuse_unsupported(
-                path, text_format.Parse(text, inference.ModelConfig(), allow_unknown_field=True), is_known_backend
-            )
+        with suppress(text_format.ParseError, RecursionError):  # Our schema omits the fields of unsupported features.
+            lenient = text_format.Parse(text, inference.ModelConfig(), allow_unknown_field=True)
+            _refuse_unsupported(path, lenient, is_known_backend)
         raise ModelError(f"{path} is not a model configuration, at {str(error)[:300]} Correct that line") from None
     _refuse_unsupported(path, config, is_known_backend)
     if config.name and config.name != name:
@@ -45,41 +44,43 @@ def read_config(path: Path, name: str, is_known_backend: Callable[[str], object]
 
 
 def _refuse_unsupported(path: Path, config: Message, is_known_backend: Callable[[str], object]) -> None:
-    lacking = [name for name in _given(config) if name in _REFUSED]
+    unsupported = [name for name in _set_fields(config) if name in _UNSUPPORTED_FIELDS]
     for key in ("backend", "platform"):
         if (value := getattr(config, key)) and not is_known_backend(value):
-            lacking.append(f"the {key} {value!r}")
+            unsupported.append(f"the {key} {value!r}")
     if config.model_transaction_policy.decoupled:
-        lacking.append("decoupled")
+        unsupported.append("decoupled")
+    refused = _UNSUPPORTED_TENSOR_FIELDS + (("is_shape_tensor",) if config.max_batch_size else ())
     for tensor in (*config.input, *config.output):
-        refused = (*_REFUSED_OF_A_TENSOR, "is_shape_tensor") if config.max_batch_size else _REFUSED_OF_A_TENSOR
-        lacking += [f"{name} (of {tensor.name!r})" for name in _given(tensor) if name in refused]
-    if lacking:
+        unsupported += [f"{name} (of {tensor.name!r})" for name in _set_fields(tensor) if name in refused]
+    if unsupported:
         raise ModelError(
-            f"{path} asks for what trtserve does not support: {', '.join(lacking)}. "
+            f"{path} asks for what trtserve does not support: {', '.join(unsupported)}. "
             "Remove that if the model works without it, or leave this model on Triton"
         )
 
 
 def ignored_fields(config: Message) -> Iterator[str]:
-    """Those that change only speed or reports, and that have no effect here."""
+    """Yield the fields that have no effect here. In Triton they change only speed or reporting."""
     optimization = config.optimization
-    yield from (name for name in ("cc_model_filenames", "model_metrics") if name in _given(config))
+    yield from (name for name in ("cc_model_filenames", "model_metrics") if name in _set_fields(config))
     if config.response_cache.enable:
         yield "response_cache"
     if config.dynamic_batching.preserve_ordering:
         yield "preserve_ordering (a stream's replies are always in order, and no others are)"
     yield from (f"the parameter {key!r}" for key in sorted(config.parameters) if key != THREADS)
-    for name in _given(optimization):
+    for name in _set_fields(optimization):
         if name == "execution_accelerators":
             yield "optimization.execution_accelerators (for FP16 or INT8, put in an engine from `trtserve build`)"
         elif name == "cuda":
-            yield from (f"optimization.cuda.{each}" for each in _given(optimization.cuda) if each not in _ALREADY_SO)
-        elif name not in _ALREADY_SO:
+            yield from (
+                f"optimization.cuda.{each}" for each in _set_fields(optimization.cuda) if each not in _ALWAYS_ON
+            )
+        elif name not in _ALWAYS_ON:
             yield f"optimization.{name}"
-    given = {name for group in config.instance_group for name in _given(group)}
-    yield from (f"instance_group.{name}" for name in _IGNORED_OF_A_GROUP if name in given)
+    given = {name for group in config.instance_group for name in _set_fields(group)}
+    yield from (f"instance_group.{name}" for name in _IGNORED_GROUP_FIELDS if name in given)
 
 
-def _given(message: Message) -> list[str]:
+def _set_fields(message: Message) -> list[str]:
     return [field.name for field, _ in message.ListFields()]

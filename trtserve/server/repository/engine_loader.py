@@ -1,32 +1,40 @@
-"""Load an engine, a bare plan or an ONNX file as an `EngineModel`."""
+"""Load an engine, a bare plan or an ONNX file as an `EngineModel`, and warm it up."""
 
 import logging
+import math
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
+
+import numpy as np
 
 from trtserve.backends import nvidia
 from trtserve.backends.base import LoadOptions
 from trtserve.backends.selection import working_gpu_backend
-from trtserve.core.errors import MismatchError, ModelError
+from trtserve.core import dtypes
+from trtserve.core.errors import ExecutionError, InputError, MismatchError, ModelError
+from trtserve.core.info import EngineInfo
+from trtserve.core.option_names import option
+from trtserve.core.tensors import Array
+from trtserve.data.generate import generate_inputs
 from trtserve.enginefile.bare import read_any
 from trtserve.enginefile.container import is_engine_file
 from trtserve.processing.pipeline import preprocessor_for
 from trtserve.processing.postprocessors.class_names import named_outputs
-from trtserve.runtime.loaded import LoadedEngine
+from trtserve.protocol import codec
+from trtserve.protocol.messages import Message
+from trtserve.runtime.loaded import LoadedContext, LoadedEngine
 from trtserve.server.metrics.statistics import Statistics
 from trtserve.server.models.base import ServerContext
-from trtserve.server.models.engine_model import EngineModel
-from trtserve.server.models.signature import ModelSettings, ModelSignature
+from trtserve.server.models.engine_model import EngineModel, served_info
+from trtserve.server.models.signature import ModelSettings, ModelSignature, reshaped
 from trtserve.server.options import ServerOptions
 from trtserve.server.repository.build_worker import BuildWorker
-from trtserve.server.repository.building import built
 from trtserve.server.repository.config import ignored_fields
-from trtserve.server.repository.placement import Placement, place
-from trtserve.server.repository.rebuilding import rebuilt
-from trtserve.server.repository.scheduling import scheduling_of
-from trtserve.server.repository.signature_check import signature_of
+from trtserve.server.repository.engine_cache import build_or_load_cached, rebuild_or_load_cached
+from trtserve.server.repository.runtime_config import Placement, make_placement, make_scheduler_config
+from trtserve.server.repository.signature_check import config_type, make_signature
 from trtserve.server.repository.version import LogLine, Version
-from trtserve.server.repository.warmup import warm_up
 
 
 def load_engine_model(
@@ -35,22 +43,21 @@ def load_engine_model(
     options = server_context.options
     if version.engine is not None:
         options = _with_engine_options(options, version.engine.options)
-    placement = place(version.config, options)
+    placement = make_placement(version.config, options)
     version.check_unchanged()
     engine, cached = _open(version, placement, options, build_worker)
     version.check_unchanged()
     signature = _signature(version, engine, placement, options)
     settings = _settings(version, engine, signature, placement, options)
     contexts = [engine.create_context() for _ in range(settings.contexts)]
-    warm_up(contexts, signature, version.config, version.warmup_files)
-    remarks = _remarks(version, engine, placement, settings)
-    remarks += [(logging.WARNING, each) for each in _max_batch_warnings(settings, options.max_batch)]
-    remarks += [(logging.INFO, f"it was built before, and is loaded from {cached}")] if cached else []
-    return EngineModel(version.name, version.number, contexts, signature, settings, statistics, server_context), remarks
+    _warm_up(contexts, signature, version)
+    lines = [(logging.INFO, note) for note in _notes(engine.info, settings, cached)]
+    lines += [(logging.WARNING, warning) for warning in _warnings(version, engine, placement, settings, options)]
+    return EngineModel(version.name, version.number, contexts, signature, settings, statistics, server_context), lines
 
 
 def _with_engine_options(options: ServerOptions, own: LoadOptions) -> ServerOptions:
-    """An Engine keeps the options that it was loaded with, where the server gives none."""
+    """Fill the options that the server leaves unset from those that an in-memory Engine was loaded with."""
     return replace(
         options,
         threads=options.threads or own.threads,
@@ -64,22 +71,16 @@ def _with_engine_options(options: ServerOptions, own: LoadOptions) -> ServerOpti
 def _open(
     version: Version, placement: Placement, options: ServerOptions, build_worker: BuildWorker | None
 ) -> tuple[LoadedEngine, Path | None]:
-    load = LoadOptions(
-        placement.threads,
-        placement.cpu_contexts,
-        placement.devices,
-        options.plugins,
-        options.allow_host_code,
-        options.cuda_graphs,
-    )
+    threads, contexts, devices = placement.threads, placement.cpu_contexts, placement.devices
+    load = LoadOptions(threads, contexts, devices, options.plugins, options.allow_host_code, options.cuda_graphs)
     if version.engine is not None:
         return LoadedEngine(version.engine.file, load, str(version.file)), None
     if not is_engine_file(version.file):
-        return built(version, placement, options, load, build_worker)
+        return build_or_load_cached(version, placement, options, load, build_worker)
     try:
         return LoadedEngine(read_any(version.file), load, str(version.file)), None
     except MismatchError as mismatch:
-        return rebuilt(version.file, load, mismatch, is_wanted=options.rebuild), None
+        return rebuild_or_load_cached(version.file, load, mismatch, is_allowed=options.rebuild), None
 
 
 def _signature(version: Version, engine: LoadedEngine, placement: Placement, options: ServerOptions) -> ModelSignature:
@@ -87,13 +88,13 @@ def _signature(version: Version, engine: LoadedEngine, placement: Placement, opt
     if placement.needs_gpu not in (None, on_gpu):
         raise ModelError(
             f"config.pbtxt asks for {'KIND_CPU' if on_gpu else 'KIND_GPU'}, but {version.file} is for the "
-            f"{engine.info.backend} backend: change the kind, or build the engine with another --backend"
+            f"{engine.info.backend} backend: change the kind, or build the engine with another {option('backend')}"
         )
-    is_vouched_for = options.rows_are_independent or config.HasField("dynamic_batching")
-    signature = signature_of(
+    rows_are_independent = options.rows_are_independent or config.HasField("dynamic_batching")
+    signature = make_signature(
         replace(engine.info, outputs=engine.postprocessor.outputs),
         config,
-        rows_are_independent=is_vouched_for,
+        rows_are_independent=rows_are_independent,
         max_rows=options.max_batch,
         in_repository=version.in_repository,
     )
@@ -104,18 +105,13 @@ def _settings(
     version: Version, engine: LoadedEngine, signature: ModelSignature, placement: Placement, options: ServerOptions
 ) -> ModelSettings:
     config, on_gpu, names = version.config, engine.info.backend != "cpu", engine.info.class_names
-    batching = signature.batching
-    reason = (
-        batching.reason
-        if not batching.mergeable
-        else None
-        if options.batching
-        else "the server was started with --no-batching"
-    )
+    reason = None if options.batching else f"the server was started with {option('batching', False)}"
+    if not signature.batching.mergeable:
+        reason = signature.batching.reason
     return ModelSettings(
         backend=engine.info.backend,
         precision=engine.info.precision,
-        scheduling=scheduling_of(config, options, max_batch=signature.max_batch, merges=reason is None),
+        scheduling=make_scheduler_config(config, options, max_batch=signature.max_batch, is_batched=reason is None),
         unbatched_because=reason,
         contexts=placement.gpu_contexts if on_gpu else placement.cpu_contexts,
         devices=(placement.devices or (0,)) if on_gpu else (),
@@ -125,37 +121,72 @@ def _settings(
     )
 
 
-def _remarks(version: Version, engine: LoadedEngine, placement: Placement, settings: ModelSettings) -> list[LogLine]:
-    info = engine.info
-    notes = [f"{info.backend} backend, {info.precision}, {settings.contexts} contexts; {settings.batching_summary}"]
+def _notes(info: EngineInfo, settings: ModelSettings, cached: Path | None) -> Iterator[str]:
+    yield f"{info.backend} backend, {info.precision}, {settings.contexts} contexts; {settings.batching_summary}"
     if info.preprocess is not None:
-        notes.append(f"input {info.inputs[0].name!r} also takes JPEG and PNG files, as BYTES")
-    warnings = list(info.warnings)
+        yield f"input {info.inputs[0].name!r} also takes JPEG and PNG files, as BYTES"
+    yield from info.notes
+    if cached:
+        yield f"it was built before, and is loaded from {cached}"
+
+
+def _warnings(
+    version: Version, engine: LoadedEngine, placement: Placement, settings: ModelSettings, options: ServerOptions
+) -> Iterator[str]:
+    yield from engine.info.warnings
     if settings.ignored:
-        warnings.append(f"these parts of its config.pbtxt have no effect: {'; '.join(settings.ignored)}")
+        yield f"these parts of its config.pbtxt have no effect: {'; '.join(settings.ignored)}"
     if settings.config.HasField("dynamic_batching") and settings.unbatched_because:
-        warnings.append(f"its config.pbtxt has dynamic_batching, but {settings.batching_summary}")
+        yield f"its config.pbtxt has dynamic_batching, but {settings.batching_summary}"
     if (
-        info.backend == "cpu"
-        and version.engine is None
-        and is_engine_file(version.file)
+        settings.backend == "cpu"
         and placement.needs_gpu is None
+        and not version.engine
+        and is_engine_file(version.file)
     ):
         backend, found = working_gpu_backend()
         if backend is not None:
-            warnings.append(
-                f"it runs on the CPU, though this machine has {found}. {engine.how_to_rebuild(backend.name)}"
-            )
+            yield f"it runs on the CPU, though this machine has {found}. {engine.how_to_rebuild(backend.name)}"
         elif nvidia.find_gpus().names or placement.devices:
-            warnings.append(f"it runs on the CPU, and uses no GPU: {found}")
-    return [*((logging.INFO, each) for each in (*notes, *info.notes)), *((logging.WARNING, each) for each in warnings)]
+            yield f"it runs on the CPU, and uses no GPU: {found}"
+    if (rows := settings.scheduling.max_rows) < (options.max_batch or 0):
+        wanted = option("max_batch", options.max_batch)
+        is_configured = settings.config.max_batch_size
+        remedy = "raise max_batch_size in its config.pbtxt" if is_configured else f"build it with {wanted}"
+        reason = settings.batching_summary if settings.unbatched_because else f"it takes {rows} rows: {remedy}"
+        yield f"{wanted} is not reached, because {reason}"
 
 
-def _max_batch_warnings(settings: ModelSettings, max_batch: int | None) -> list[str]:
-    if max_batch is None or settings.scheduling.max_rows >= max_batch:
-        return []
-    if settings.unbatched_because is not None:
-        return [f"--max-batch {max_batch} is not reached, because {settings.batching_summary}"]
-    is_configured = settings.config.max_batch_size
-    remedy = "raise max_batch_size in its config.pbtxt" if is_configured else f"build it with --max-batch {max_batch}"
-    return [f"--max-batch {max_batch} is not reached, because it takes {settings.scheduling.max_rows} rows: {remedy}"]
+def _warm_up(contexts: list[LoadedContext], signature: ModelSignature, version: Version) -> None:
+    """Run config.pbtxt's model_warmup requests on each context, before the model serves clients."""
+    info = served_info(contexts[0].engine.info, signature)
+    for sample in version.config.model_warmup:
+        try:
+            inputs = reshaped(_warmup_inputs(sample, info, signature, version), signature.input_reshapes)
+            for context in contexts:
+                for _ in range(sample.count or 1):
+                    context.run(inputs)
+        except (InputError, ExecutionError) as error:
+            if type(error) not in (InputError, ExecutionError):  # Out of memory, or a lost GPU.
+                raise
+            raise ModelError(f"the warm-up {sample.name!r} in config.pbtxt failed: {error}") from None
+
+
+def _warmup_inputs(sample: Message, info: EngineInfo, signature: ModelSignature, version: Version) -> dict[str, Array]:
+    lead = (sample.batch_size or 1,) if signature.max_batch else ()
+    shapes = {name: (*lead, *given.dims) for name, given in sample.inputs.items()}
+    arrays = generate_inputs(info, {name: signature.input_shape(name, shapes[name]) for name in shapes})
+    for spec in info.inputs:
+        name, dtype = spec.name, dtypes.BY_NAME[spec.dtype]
+        if name not in sample.inputs:
+            raise InputError(f"input {name!r} is missing")
+        given = sample.inputs[name]
+        if given.data_type not in (0, config_type(spec.dtype)):
+            raise InputError(f"input {name!r} has another data_type, expected {dtype.wire}")
+        if given.input_data_file:  # As in Triton, the file's first row fills the whole batch.
+            size = None if dtype is dtypes.STRING else math.prod(given.dims) * dtype.numpy.itemsize
+            row = codec.from_raw(name, dtype, tuple(given.dims), version.warmup_files[given.input_data_file][:size])
+            arrays[name] = np.broadcast_to(row, shapes[name]).reshape(arrays[name].shape).copy()
+        elif not given.random_data:
+            arrays[name][...] = "" if dtype is dtypes.STRING else 0
+    return arrays

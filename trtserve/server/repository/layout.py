@@ -29,8 +29,8 @@ class InMemoryEngine:
 @dataclass(frozen=True)
 class Source:
     path: Path
-    has_versions: bool  # A model's folder as Triton lays it out, and not a single file.
-    siblings: tuple[Path, ...] = field(default=(), compare=False)  # What else has the model's name.
+    has_versions: bool  # Whether it is a model folder in Triton's layout, rather than a single file.
+    siblings: tuple[Path, ...] = field(default=(), compare=False)  # Other files with the model's name.
     name: str | None = None  # None to name the model after its path.
     engine: InMemoryEngine | None = None  # If set, `path` only names the model in messages.
 
@@ -46,16 +46,16 @@ def named_source(name: str, path: Path, engine: InMemoryEngine | None = None) ->
 
 
 @dataclass
-class Found:
+class FoundModels:
     sources: dict[str, Source] = field(default_factory=dict)
-    clashes: dict[str, str] = field(default_factory=dict)  # Why a name cannot be served.
-    empty: list[Path] = field(default_factory=list)
-    passed_over: list[str] = field(default_factory=list)
+    clashes: dict[str, str] = field(default_factory=dict)  # The error for each name that two models share.
+    empty: list[Path] = field(default_factory=list)  # Folders without a model.
+    skipped: list[str] = field(default_factory=list)  # A warning for each subfolder that is not a model.
 
 
-def find_models(paths: ModelSources) -> Found:
-    """A file is served under its stem, and a model's folder under its name."""
-    found = Found()
+def find_models(paths: ModelSources) -> FoundModels:
+    """Find the models. A file is named after its stem, and a model folder after its name."""
+    found = FoundModels()
     for path in paths:
         sources = [path] if isinstance(path, Source) else _sources_at(path, found)
         for source in sources:
@@ -68,10 +68,10 @@ def find_models(paths: ModelSources) -> Found:
     return found
 
 
-def _sources_at(path: Path, found: Found) -> list[Source]:
+def _sources_at(path: Path, found: FoundModels) -> list[Source]:
     try:
         is_folder = path.is_dir() and not formats.identify_folder(path)
-        sources = _within(path, found) if is_folder else [Source(path, False)]
+        sources = _sources_in(path, found) if is_folder else [Source(path, False)]
     except OSError as error:
         raise InputError(f"cannot list {error.filename}: {error.strerror}. Check the path") from None
     if not sources:
@@ -80,47 +80,41 @@ def _sources_at(path: Path, found: Found) -> list[Source]:
 
 
 def version_folders(folder: Path) -> tuple[list[int], list[Path]]:
-    """The versions from the oldest to the newest, and the other folders, which Triton passes over too."""
+    """Return the version numbers in ascending order, and the other folders, which Triton also ignores."""
     folders = [each for each in _visible(folder) if each.is_dir() and each.name != "warmup"]
     versions = sorted(int(each.name) for each in folders if _VERSION.fullmatch(each.name))
     return versions, [each for each in folders if not _VERSION.fullmatch(each.name)]
 
 
-def _within(folder: Path, found: Found) -> list[Source]:
+def _sources_in(folder: Path, found: FoundModels) -> list[Source]:
     entries = _visible(folder)
     engines, models, plans = (
         [each for each in entries if each.suffix.lower() == suffix and not _holds_a_model(each)]
         for suffix in (".engine", ".onnx", ".plan")
     )
-    files = sorted(engines + models) or plans  # Beside the others, a plan is their export.
+    files = sorted(engines + models) or plans  # A .plan beside engines or ONNX files is taken to be an export.
     if not files and _holds_a_model(folder):
         return [Source(folder, True)]
     siblings: dict[str, list[Path]] = {engine.stem: [] for engine in engines}
     for each in (*models, *plans):
         siblings.get(each.stem, []).append(each)
-    sources = [
-        Source(file, False, tuple(siblings.get(file.stem, ())))
-        for file in files
-        if file not in siblings.get(file.stem, ())
-    ]
+    served = [file for file in files if file not in siblings.get(file.stem, ())]
+    sources = [Source(file, False, tuple(siblings.get(file.stem, ()))) for file in served]
     for each in entries:
         if not each.is_dir() or each in files:
             continue
         if _holds_a_model(each):
             sources.append(Source(each, True))
-        elif not files:  # Beside model files, any folder may stand.
-            found.passed_over.append(f"{each} is not served: it has no {CONFIG}, and no file such as 1/model.onnx")
+        elif not files:  # Unrelated folders are normal beside model files.
+            found.skipped.append(f"{each} is not served: it has no {CONFIG}, and no file such as 1/model.onnx")
     return sources
 
 
 def _holds_a_model(folder: Path) -> bool:
     try:
-        if not folder.is_dir():
-            return False
-        if (folder / CONFIG).exists():
-            return True
-        return any(
-            (folder / str(number) / file).exists() for number in version_folders(folder)[0] for file in MODEL_FILES
+        return folder.is_dir() and (
+            (folder / CONFIG).exists()
+            or any((folder / str(each) / file).exists() for each in version_folders(folder)[0] for file in MODEL_FILES)
         )
     except OSError:  # Such as lost+found, which only root can read.
         return False

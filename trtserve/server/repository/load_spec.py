@@ -1,21 +1,28 @@
-"""Decide what to load for a model. It is decided once, so that every worker loads the same."""
+"""Decide which files and versions to load for a model. It is decided once, so that every worker loads the same."""
 
+import logging
 import os
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 
-from trtserve.core.errors import ModelError
+from trtserve.core.errors import EngineError, ModelError
 from trtserve.core.files import read_limited, real_path
-from trtserve.core.fingerprints import model_fingerprints
+from trtserve.core.fingerprints import Fingerprints, external_files, fingerprint, model_fingerprints
 from trtserve.core.text import decoded
+from trtserve.enginefile.bare import read_any
 from trtserve.protocol.messages import Message, inference
+from trtserve.server.repository import build_worker
 from trtserve.server.repository.config import read_config
+from trtserve.server.repository.engine_cache import file_sha256
 from trtserve.server.repository.layout import CONFIG, MODEL_FILES, Source, version_folders
 from trtserve.server.repository.model_kinds import find_loader
-from trtserve.server.repository.siblings import check_siblings
-from trtserve.server.repository.version import Version
+from trtserve.server.repository.version import LogLine, Version
 
+log = logging.getLogger("trtserve")
 MAX_LABEL_BYTES, MAX_WARMUP_BYTES = 16 << 20, 256 << 20
+_BACKEND_NOTE = " backend was chosen, because "  # From `choose_backend`. It is the same for every model.
 
 
 @dataclass(frozen=True)
@@ -24,36 +31,39 @@ class LoadSpec:
     versions: tuple[Version, ...]  # From the oldest to the newest.
     warnings: tuple[str, ...] = ()
 
-    def log_name(self, number: str) -> str:
-        """How the log names one of the versions."""
-        return repr(self.name) if number == "1" and len(self.versions) == 1 else f"{self.name!r} version {number}"
+    def log(self, lines_by_version: Mapping[str, list[LogLine]], logged_once: set[str]) -> None:
+        """Log the warnings and the loader's lines. A note about the machine is logged only if not in `logged_once`."""
+        for warning in self.warnings:
+            log.warning("%r: %s", self.name, warning, extra={"model": self.name})
+        for number, lines in lines_by_version.items():
+            version = "" if number == "1" and len(self.versions) == 1 else f" version {number}"
+            for level, line in lines:
+                if line not in logged_once:
+                    log.log(level, "%r%s: %s", self.name, version, line, extra={"model": self.name, "version": number})
+                if level == logging.INFO and _BACKEND_NOTE in line:
+                    logged_once.add(line)
 
 
 def make_load_spec(name: str, source: Source) -> LoadSpec:
-    folder = source.path
-    if source.engine is not None:
-        return LoadSpec(
-            name, (Version(name=name, number="1", file=source.path, fingerprints=(), engine=source.engine),)
-        )
     if not source.has_versions:
-        check_siblings(source.path, source.siblings, "serve one by its own path")
-        return LoadSpec(
-            name, (Version(name=name, number="1", file=source.path, fingerprints=model_fingerprints(source.path)),)
-        )
-    config = (
-        read_config(folder / CONFIG, name, find_loader) if os.path.lexists(folder / CONFIG) else inference.ModelConfig()
-    )
+        _check_siblings(source.path, source.siblings, "serve one by its own path")
+        fingerprints = () if source.engine else model_fingerprints(source.path)
+        version = Version(name=name, number="1", file=source.path, fingerprints=fingerprints, engine=source.engine)
+        return LoadSpec(name, (version,))
+    folder, config_file = source.path, source.path / CONFIG
+    config = read_config(config_file, name, find_loader) if os.path.lexists(config_file) else inference.ModelConfig()
     try:
         present, others = version_folders(folder)
     except OSError as error:
         raise ModelError(f"cannot list {folder}: {error.strerror}") from None
-    warnings = [f"{each} is passed over: a version's folder is named by a number, with no leading 0" for each in others]
-    labels = {each.name: _labels(folder, each.label_filename) for each in config.output if each.label_filename}
+    warnings = [f"{each} is ignored: a version's folder is named by a number, with no leading 0" for each in others]
+    labels = {each.name: _read_labels(folder, each.label_filename) for each in config.output if each.label_filename}
     named = {tensor.input_data_file for sample in config.model_warmup for tensor in sample.inputs.values()} - {""}
     warmup_files = {
-        each: read_limited(_confined(folder, f"warmup/{each}"), MAX_WARMUP_BYTES, ModelError) for each in named
+        each: read_limited(_path_inside(folder, f"warmup/{each}"), MAX_WARMUP_BYTES, ModelError) for each in named
     }
-    files = {number: _model_file(folder / str(number), config) for number in _chosen(folder, present, config, warnings)}
+    numbers = _select_versions(folder, present, config, warnings)
+    files = {number: _model_file(folder / str(number), config) for number in numbers}
     versions = tuple(
         Version(
             name=name,
@@ -70,7 +80,7 @@ def make_load_spec(name: str, source: Source) -> LoadSpec:
     return LoadSpec(name, versions, tuple(warnings))
 
 
-def _chosen(folder: Path, present: list[int], config: Message, warnings: list[str]) -> list[int]:
+def _select_versions(folder: Path, present: list[int], config: Message, warnings: list[str]) -> list[int]:
     policy = config.version_policy
     if policy.HasField("specific"):
         chosen = [number for number in present if number in policy.specific.versions]
@@ -106,19 +116,51 @@ def _model_file(folder: Path, config: Message) -> Path:
     # Triton lets a folder of that name hold an ONNX model with its weights. Path.is_dir raises where access is denied.
     paths = [folder / name for name in present]
     file, *siblings = [path / "model.onnx" if os.path.isdir(path) else path for path in paths]  # noqa: PTH112
-    check_siblings(file, siblings, f"name the one to serve as default_model_filename in {CONFIG}")
+    _check_siblings(file, siblings, f"name the one to serve as default_model_filename in {CONFIG}")
     return file
 
 
-def _labels(folder: Path, name: str) -> tuple[str, ...]:
-    text = decoded(read_limited(_confined(folder, name), MAX_LABEL_BYTES, ModelError))
+def _read_labels(folder: Path, name: str) -> tuple[str, ...]:
+    text = decoded(read_limited(_path_inside(folder, name), MAX_LABEL_BYTES, ModelError))
     return tuple(text.replace("\r\n", "\n").replace("\r", "\n").split("\n"))
 
 
-def _confined(folder: Path, name: str) -> Path:
-    """Clients get to see labels, so not even a link may lead elsewhere. A cache may link all files into one folder."""
+def _path_inside(folder: Path, name: str) -> Path:
+    """Resolve a file that config.pbtxt names. Clients can read labels, so even a link must not lead elsewhere."""
     file = real_path(folder / name.replace("\0", "?"))
+    # A download cache, such as Hugging Face's, links all of a model's files into one other folder.
     is_link_beside_config = Path(name).name == name and file.parent == real_path(folder / CONFIG).parent
     if not (file.is_relative_to(real_path(folder)) or is_link_beside_config):
         raise ModelError(f"{folder / CONFIG} names {name!r}, outside the model's folder: keep the file itself there")
     return file
+
+
+def _check_siblings(file: Path, siblings: Iterable[Path], remedy: str) -> None:
+    """Check that `file` matches the model's other files, so that an outdated engine never answers for a newer model."""
+    for sibling in siblings:
+        try:
+            problem = _disagreement(file, sibling)
+        except (EngineError, ModelError) as error:
+            problem = f"they cannot be compared ({error})"
+        if problem is not None:
+            raise ModelError(f"{file} and {sibling} stand for the same model, but {problem}. Remove one, or {remedy}")
+
+
+def _disagreement(file: Path, sibling: Path) -> str | None:
+    engine = read_any(file)
+    if sibling.suffix.lower() != ".onnx":
+        ours = {blob.sha256 for blob in engine.payload.values()}
+        is_export = all(blob.sha256 in ours for blob in read_any(sibling).payload.values())
+        return None if is_export else "the plan is not an export of the engine"
+    if not engine.info.source_sha256:
+        return "a bare plan does not record what it was built from"
+    if engine.info.source_sha256 != _source_sha256(sibling, model_fingerprints(sibling)):
+        return f"{file.name} was built from another model: build it again"
+    return None
+
+
+@lru_cache(1024)
+def _source_sha256(model: Path, as_of: Fingerprints) -> str:
+    """Return an ONNX model's hash, as an engine records it. `as_of` is only a cache key."""
+    is_one_file = external_files(model, fingerprint(model)) == ()
+    return file_sha256(model) if is_one_file else build_worker.source_sha256(model)

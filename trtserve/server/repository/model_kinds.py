@@ -3,7 +3,6 @@
 import re
 from collections.abc import Callable
 
-from trtserve.protocol.messages import Message
 from trtserve.server.metrics.statistics import Statistics
 from trtserve.server.models.base import Model, ServerContext
 from trtserve.server.repository.build_worker import BuildWorker
@@ -21,10 +20,3 @@ MODEL_KINDS: dict[str, Loader] = {
 
 def find_loader(backend: str) -> Loader | None:
     return next((load for pattern, load in MODEL_KINDS.items() if re.fullmatch(pattern, backend)), None)
-
-
-def loader_for(config: Message) -> Loader:
-    """For a configuration that `read_config` has accepted."""
-    load = find_loader(config.backend or config.platform)
-    assert load is not None
-    return load

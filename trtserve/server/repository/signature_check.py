@@ -1,4 +1,4 @@
-"""Check a configuration's tensors against the engine, and work out what clients see."""
+"""Check a configuration's tensors against the engine, and derive the signature that clients see."""
 
 import math
 from dataclasses import replace
@@ -7,6 +7,7 @@ from itertools import groupby
 from trtserve.core import dtypes
 from trtserve.core.errors import ModelError
 from trtserve.core.info import Batching, EngineInfo
+from trtserve.core.option_names import option
 from trtserve.core.shapes import DYNAMIC, Shape, ShapeRange
 from trtserve.core.tensors import TensorSpec
 from trtserve.core.text import quoted
@@ -14,29 +15,32 @@ from trtserve.protocol.messages import POOL, Message
 from trtserve.server.models.signature import ModelSignature, Reshape
 from trtserve.server.repository.build_worker import ANY_BATCH
 
-_USUAL_BATCH = 32
+_DEFAULT_MAX_BATCH = 32
 _TYPES = POOL.FindEnumTypeByName("inference.DataType")
-_AGREE = "make config.pbtxt agree with the model"
+_REMEDY = "make config.pbtxt agree with the model"
 
 
 def config_type(dtype: str) -> int:
-    """0 for a type that Triton has no name for."""
+    """Return config.pbtxt's data_type for a dtype, or 0 if Triton has none."""
     value = _TYPES.values_by_name.get(dtypes.BY_NAME[dtype].in_config)
     return 0 if value is None else int(value.number)
 
 
 def model_dims(tensor: Message) -> Shape | None:
-    """As the model has them, without the batch. None where the configuration does not say."""
+    """Return a configured tensor's dims after any reshape, without the batch axis. None if they are not given."""
     return tuple(tensor.reshape.shape) if tensor.HasField("reshape") else tuple(tensor.dims) or None
 
 
-def signature_of(
+def make_signature(
     info: EngineInfo, config: Message, *, rows_are_independent: bool, max_rows: int | None, in_repository: bool
 ) -> ModelSignature:
-    """`max_rows` is the server's --max-batch."""
+    """Return the engine's signature as `config` restricts and reshapes it. `max_rows` is the server's `max_batch`."""
     if info.bare_plan:
-        info = replace(info, batching=_on_trust(info, rows_are_independent))
-    inputs, outputs = _listed("input", config.input, info.inputs), _listed("output", config.output, info.outputs)
+        info = replace(info, batching=_bare_plan_batching(info, rows_are_independent))
+    inputs, outputs = (
+        _checked_tensors("input", config.input, info.inputs),
+        _checked_tensors("output", config.output, info.outputs),
+    )
     implies_batch = all(model_dims(tensor) is None for tensor in (*config.input, *config.output)) and all(
         spec.shape and spec.shape[0] == DYNAMIC for spec in (*info.inputs, *info.outputs)
     )
@@ -53,20 +57,20 @@ def signature_of(
     )
     if not (inputs or outputs or config.max_batch_size):
         return signature
-    max_batch = _max_batch(info, config, inputs, outputs, max(_USUAL_BATCH, max_rows or 0))
+    max_batch = _max_batch(info, config, inputs, outputs, max(_DEFAULT_MAX_BATCH, max_rows or 0))
     lead = (DYNAMIC,) if max_batch else ()
     input_shapes = {spec.name: _shapes("input", spec, inputs.get(spec.name), lead) for spec in info.inputs}
     output_shapes = {spec.name: _shapes("output", spec, outputs.get(spec.name), lead) for spec in shown}
     ranges = {
-        name: _narrowed(name, _with_empty_axes(info, name), *shapes, max_batch)
+        name: _client_range(name, _with_empty_axes(info, name), *shapes, max_batch)
         for name, shapes in input_shapes.items()
         if shapes is not None
     }
     is_turned_off = info.batching.mergeable and not max_batch
     return replace(
         signature,
-        inputs=tuple(_as_seen(spec, input_shapes[spec.name]) for spec in _in_order(inputs, info.inputs)),
-        outputs=tuple(_as_seen(spec, output_shapes[spec.name]) for spec in shown),
+        inputs=tuple(_client_spec(spec, input_shapes[spec.name]) for spec in _in_order(inputs, info.inputs)),
+        outputs=tuple(_client_spec(spec, output_shapes[spec.name]) for spec in shown),
         shape_ranges=ranges,
         batching=Batching(False, "its config.pbtxt has no max_batch_size") if is_turned_off else info.batching,
         max_batch=max_batch,
@@ -77,7 +81,7 @@ def signature_of(
 
 
 def _in_order(listed: dict[str, Message], specs: tuple[TensorSpec, ...]) -> list[TensorSpec]:
-    """Those that the configuration lists, in its order, and then the others."""
+    """Return the tensors that the configuration lists, in its order, and then the others."""
     by_name = {spec.name: spec for spec in specs}
     return [by_name[name] for name in {**listed, **by_name}]
 
@@ -98,7 +102,7 @@ def _completed_ranks(info: EngineInfo, listed: dict[str, Message]) -> dict[str, 
 
 
 def _with_empty_axes(info: EngineInfo, name: str) -> ShapeRange | None:
-    """A size of -1 in dims admits 0. The CPU runs any size, and a batch of no independent rows needs no run."""
+    """Return an input's range with size 0 allowed: on any dynamic axis on the CPU, and elsewhere as an empty batch."""
     if (limits := info.shape_ranges.get(name)) is None:
         return None
     count = len(limits.min) if info.backend == "cpu" else int(info.batching.mergeable and not info.bare_plan)
@@ -106,9 +110,11 @@ def _with_empty_axes(info: EngineInfo, name: str) -> ShapeRange | None:
     return replace(limits, min=tuple(0 if axis < count and low == 1 != high else low for axis, (low, high) in axes))
 
 
-def _on_trust(info: EngineInfo, rows_are_independent: bool) -> Batching:
+def _bare_plan_batching(info: EngineInfo, rows_are_independent: bool) -> Batching:
+    """A bare plan cannot be analyzed, so it is batched only if the user says that its rows are independent."""
     if not rows_are_independent:
-        return Batching(False, f"{info.batching.reason}; if they are, give --batching on, or dynamic_batching")
+        remedy = option("batching", "on")
+        return Batching(False, f"{info.batching.reason}; if they are, give {remedy}, or dynamic_batching")
     if fixed := [spec.name for spec in (*info.inputs, *info.outputs) if not spec.shape or spec.shape[0] != DYNAMIC]:
         return Batching(False, f"the first dimension of {quoted(fixed)} cannot vary")
     if info.shape_values or not info.inputs:
@@ -116,23 +122,23 @@ def _on_trust(info: EngineInfo, rows_are_independent: bool) -> Batching:
     return Batching(True, "the user has said that its rows are independent")
 
 
-def _listed(role: str, tensors: list[Message], specs: tuple[TensorSpec, ...]) -> dict[str, Message]:
+def _checked_tensors(role: str, tensors: list[Message], specs: tuple[TensorSpec, ...]) -> dict[str, Message]:
     known, listed = {spec.name: spec for spec in specs}, dict[str, Message]()
     for tensor in tensors:
         name = tensor.name
         if name not in known:
-            raise ModelError(f"config.pbtxt has the {role} {name!r}, expected one of {quoted(known)}: {_AGREE}")
+            raise ModelError(f"config.pbtxt has the {role} {name!r}, expected one of {quoted(known)}: {_REMEDY}")
         if name in listed:
             raise ModelError(f"config.pbtxt has the {role} {name!r} twice: remove one")
         if tensor.data_type not in (0, expected := config_type(known[name].dtype)):
             spelled = _TYPES.values_by_number[expected].name
-            raise ModelError(f"config.pbtxt gives {role} {name!r} another data_type than {spelled}: {_AGREE}")
+            raise ModelError(f"config.pbtxt gives {role} {name!r} another data_type than {spelled}: {_REMEDY}")
         listed[name] = tensor
     return listed
 
 
 def _max_batch(
-    info: EngineInfo, config: Message, inputs: dict[str, Message], outputs: dict[str, Message], usual: int
+    info: EngineInfo, config: Message, inputs: dict[str, Message], outputs: dict[str, Message], default: int
 ) -> int:
     if config.max_batch_size < 0:
         raise ModelError(f"config.pbtxt has max_batch_size {config.max_batch_size}, expected 0 or more")
@@ -150,44 +156,44 @@ def _max_batch(
         return 0
     # As Triton does, take dims that all lack one axis to mean that it is the batch.
     limits = [each.max[0] for each in info.shape_ranges.values() if each.max and 0 < each.max[0] < ANY_BATCH]
-    return min(limits, default=usual)
+    return min(limits, default=default)
 
 
 def _shapes(role: str, spec: TensorSpec, tensor: Message | None, lead: Shape) -> tuple[Shape, Shape] | None:
-    """As clients see it, and as the model has it. None if even the rank is unknown."""
-    subject, dims = f"{role} {spec.name!r}", None if tensor is None else model_dims(tensor)
+    """Return a tensor's shape as clients see it, and as the model has it. None if even the rank is unknown."""
+    label, dims = f"{role} {spec.name!r}", None if tensor is None else model_dims(tensor)
     if tensor is None or dims is None:
         if lead and (spec.shape == () or (spec.shape is None and role == "input")):
-            raise ModelError(f"config.pbtxt has a max_batch_size, but {subject} has no known first axis: {_AGREE}")
+            raise ModelError(f"config.pbtxt has a max_batch_size, but {label} has no known first axis: {_REMEDY}")
         return None if spec.shape is None else ((lead + spec.shape[len(lead) :]),) * 2
     if spec.shape == () and not lead and set(dims) == {1}:  # Triton's dims cannot be empty, so it takes this too.
         dims = ()
     outer, inner = lead + tuple(tensor.dims), lead + dims
-    if min((*outer, *inner), default=0) < DYNAMIC or _runs(outer) != _runs(inner):
-        raise ModelError(f"config.pbtxt gives {subject} dims and a reshape that hold different elements: correct them")
+    if min((*outer, *inner), default=0) < DYNAMIC or _element_counts(outer) != _element_counts(inner):
+        raise ModelError(f"config.pbtxt gives {label} dims and a reshape that hold different elements: correct them")
     if spec.shape is not None and (
         len(inner) != len(spec.shape)
         or any(DYNAMIC not in pair and pair[0] != pair[1] for pair in zip(inner, spec.shape, strict=True))
     ):
         batch = ", with the batch first," if lead else ""
         raise ModelError(
-            f"config.pbtxt gives {subject}{batch} the shape {list(inner)}, expected {list(spec.shape)}: {_AGREE}"
+            f"config.pbtxt gives {label}{batch} the shape {list(inner)}, expected {list(spec.shape)}: {_REMEDY}"
         )
     return outer, inner
 
 
-def _runs(shape: Shape) -> list[int]:
-    """The elements before, between and behind the sizes that vary."""
-    runs = [1]
+def _element_counts(shape: Shape) -> list[int]:
+    """Return the number of elements before, between and after the dynamic axes."""
+    counts = [1]
     for varies, sizes in groupby(shape, lambda size: size == DYNAMIC):
         if varies:
-            runs += [1] * len(list(sizes))
+            counts += [1] * len(list(sizes))
         else:
-            runs[-1] = math.prod(sizes)
-    return runs
+            counts[-1] = math.prod(sizes)
+    return counts
 
 
-def _narrowed(name: str, limits: ShapeRange | None, outer: Shape, inner: Shape, max_batch: int) -> ShapeRange:
+def _client_range(name: str, limits: ShapeRange | None, outer: Shape, inner: Shape, max_batch: int) -> ShapeRange:
     limits = limits or ShapeRange((0,) * len(inner), (DYNAMIC,) * len(inner), (DYNAMIC,) * len(inner))
     axes = list(zip(limits.min, limits.opt, limits.max, strict=True))
     wanted = (max_batch, *inner[1:]) if max_batch else inner
@@ -204,7 +210,7 @@ def _narrowed(name: str, limits: ShapeRange | None, outer: Shape, inner: Shape, 
     return ShapeRange(*(tuple(axis[bound] for axis in seen) for bound in range(3)))
 
 
-def _as_seen(spec: TensorSpec, shapes: tuple[Shape, Shape] | None) -> TensorSpec:
+def _client_spec(spec: TensorSpec, shapes: tuple[Shape, Shape] | None) -> TensorSpec:
     if shapes is None:
         return spec
     keeps_names = shapes[0] == shapes[1] and spec.shape is not None

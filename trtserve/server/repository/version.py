@@ -1,4 +1,4 @@
-"""One version of a model, as a loader gets it."""
+"""One version of a model: the input of a loader."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -13,14 +13,14 @@ LogLine = tuple[int, str]  # A logging level and a message. Loaders return these
 
 @dataclass(frozen=True, kw_only=True)
 class Version:
-    """All that goes into one version. While it stays equal, a reload has nothing to do."""
+    """Everything that determines a loaded version. A reload skips a version that compares equal."""
 
     name: str
     number: str
     file: Path
     fingerprints: Fingerprints
     in_repository: bool = False
-    serialized_config: bytes = b""  # Our messages cannot be pickled.
+    serialized_config: bytes = b""  # Serialized, because these protobuf messages cannot be pickled.
     labels: dict[str, tuple[str, ...]] = field(default_factory=dict)  # By output.
     warmup_files: dict[str, bytes] = field(default_factory=dict)
     engine: InMemoryEngine | None = None  # If set, it is served instead of `file`.
@@ -31,4 +31,4 @@ class Version:
 
     def check_unchanged(self) -> None:
         if self.engine is None and model_fingerprints(self.file) != self.fingerprints:
-            raise ModelError(f"{self.file} changed while it was being loaded: load it again once it is whole")
+            raise ModelError(f"{self.file} changed while it was being loaded: load it again once it is complete")

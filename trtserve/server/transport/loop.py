@@ -6,6 +6,7 @@ import ssl
 import sys
 import threading
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -30,7 +31,9 @@ class _Port:
 class EventLoopThread:
     def __init__(self, limits: TransportLimits) -> None:
         if sys.platform == "win32":
-            self._loop = asyncio.new_event_loop()
+            # A proactor loop that is created on the main thread takes over the program's `signal.set_wakeup_fd`.
+            with ThreadPoolExecutor(1) as other_thread:
+                self._loop = other_thread.submit(asyncio.new_event_loop).result()
         else:
             import uvloop
 

@@ -1,4 +1,4 @@
-"""Where a model runs, and how many of its runs may overlap. Its instance groups count before the server's options."""
+"""Decide a model's devices, contexts and scheduling, from its config.pbtxt and otherwise the server's options."""
 
 from dataclasses import dataclass
 
@@ -7,23 +7,24 @@ from trtserve.core.machine import usable_cores
 from trtserve.protocol.messages import Message, inference
 from trtserve.server.options import ServerOptions
 from trtserve.server.repository.config import THREADS
+from trtserve.server.scheduling.base import QueuePolicy, SchedulerConfig
 
 MAX_CONTEXTS, MAX_THREADS = 256, 1024
 _CONTEXTS_PER_GPU = 2  # One copies while the other computes.
-_FEWEST_CPU_CONTEXTS, _MOST_CPU_CONTEXTS = 2, 8
+_MIN_CPU_CONTEXTS, _MAX_CPU_CONTEXTS = 2, 8
 
 
 @dataclass(frozen=True, kw_only=True)
 class Placement:
     needs_gpu: bool | None  # None where the configuration leaves it open.
-    devices: tuple[int, ...]  # Empty for the first.
+    devices: tuple[int, ...]  # Empty for the first GPU.
     gpu_contexts: int
     cpu_contexts: int
     threads: int | None
-    ignored: tuple[str, ...]
+    ignored: tuple[str, ...]  # The parts of the instance groups that have no effect.
 
 
-def place(config: Message, options: ServerOptions) -> Placement:
+def make_placement(config: Message, options: ServerOptions) -> Placement:
     kinds, ignored = inference.ModelInstanceGroup, []
     groups = [group for group in config.instance_group if not group.passive]
     if len(groups) < len(config.instance_group):
@@ -49,21 +50,20 @@ def place(config: Message, options: ServerOptions) -> Placement:
         raise ModelError(f"config.pbtxt asks for {sum(counts.values()):,} instances, expected at most {MAX_CONTEXTS}")
     devices = tuple(counts) if any(group.gpus for group in groups) else options.devices
     threads, gpus = _threads(config) or options.threads, len(devices) or 1
+    cpu_instances = sum(group.count or 1 for group in groups)
     return Placement(
         needs_gpu=needs_gpu,
         devices=devices,
         gpu_contexts=sum(counts.values()) or max(options.contexts or _CONTEXTS_PER_GPU * gpus, gpus),
-        cpu_contexts=sum(group.count or 1 for group in groups)
-        or options.contexts
-        or _fitting(threads, options.workers),
+        cpu_contexts=cpu_instances or options.contexts or _default_cpu_contexts(threads, options.workers),
         threads=threads or (max(1, usable_cores() // options.workers) if options.workers > 1 else None),
         ignored=tuple(ignored),
     )
 
 
-def _fitting(threads: int | None, workers: int) -> int:
-    """Runs side by side use cores better than threads within one run, but each holds its own activations."""
-    return max(_FEWEST_CPU_CONTEXTS, min(usable_cores() // workers // (threads or 2), _MOST_CPU_CONTEXTS))
+def _default_cpu_contexts(threads: int | None, workers: int) -> int:
+    """Concurrent inferences use cores better than threads within one, but each holds its own activations."""
+    return max(_MIN_CPU_CONTEXTS, min(usable_cores() // workers // (threads or 2), _MAX_CPU_CONTEXTS))
 
 
 def _threads(config: Message) -> int | None:
@@ -73,3 +73,38 @@ def _threads(config: Message) -> int | None:
     if not (text.isascii() and text.isdigit() and len(text) < 6 and int(text) <= MAX_THREADS):
         raise ModelError(f"config.pbtxt has {THREADS} {text!r}, expected a number from 0 to {MAX_THREADS:,}")
     return int(text) or None
+
+
+def make_scheduler_config(
+    config: Message, options: ServerOptions, *, max_batch: int, is_batched: bool
+) -> SchedulerConfig:
+    given = config.dynamic_batching
+    levels, default_level = given.priority_levels, given.default_priority_level
+    if wrong := [size for size in given.preferred_batch_size if not 0 < size <= max_batch]:
+        raise ModelError(f"config.pbtxt prefers a batch of {wrong[0]}, expected 1 to its max_batch_size of {max_batch}")
+    named = (default_level, *given.priority_queue_policy) if levels or default_level else given.priority_queue_policy
+    if wrong := [level for level in named if not 1 <= level <= levels]:
+        raise ModelError(
+            f"config.pbtxt has the priority level {wrong[0]}, expected default_priority_level and each key of "
+            f"priority_queue_policy to be from 1 to its priority_levels of {levels}"
+        )
+    return SchedulerConfig(
+        max_rows=min(max_batch, options.max_batch or max_batch) if is_batched else 0,
+        max_requests=options.max_queue_requests,
+        max_bytes=options.max_queue_bytes,
+        preferred_rows=frozenset(given.preferred_batch_size if is_batched else ()),
+        delay_ns=1000 * given.max_queue_delay_microseconds if is_batched else 0,
+        priority_levels=levels,
+        default_priority=default_level,
+        default_policy=_queue_policy(given.default_queue_policy),
+        policies={level: _queue_policy(policy) for level, policy in given.priority_queue_policy.items()},
+    )
+
+
+def _queue_policy(given: Message) -> QueuePolicy:
+    return QueuePolicy(
+        timeout_ns=1000 * given.default_timeout_microseconds,
+        request_may_shorten=given.allow_timeout_override,
+        delays=given.timeout_action == inference.ModelQueuePolicy.DELAY,
+        max_requests=given.max_queue_size,
+    )

@@ -1,0 +1,189 @@
+"""Build the engines that a server needs, for ONNX files and for outdated engines, and cache them on disk."""
+
+import hashlib
+import logging
+import os
+import sys
+import tempfile
+import time
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from trtserve.backends.base import LoadOptions
+from trtserve.backends.selection import choose_backend, working_gpu_backend
+from trtserve.core.config import BuilderConfig
+from trtserve.core.errors import EngineError, InputError, MismatchError, ModelError, UnavailableError
+from trtserve.core.files import is_beside, open_to_read, real_path
+from trtserve.core.fingerprints import external_files, fingerprint
+from trtserve.core.machine import cache_folder
+from trtserve.core.option_names import option
+from trtserve.core.version import VERSION
+from trtserve.enginefile import container
+from trtserve.enginefile.bare import read_any
+from trtserve.protocol.messages import Message
+from trtserve.runtime.loaded import LoadedEngine
+from trtserve.server.options import ServerOptions
+from trtserve.server.repository.build_worker import ANY_BATCH, LEAST_BATCH, BuildWorker, build
+from trtserve.server.repository.runtime_config import Placement
+from trtserve.server.repository.signature_check import model_dims
+from trtserve.server.repository.version import Version
+
+log = logging.getLogger("trtserve")
+MAX_CACHE_BYTES = 8 << 30
+_STALE_SECONDS = 86400  # The age at which a lock file or an unfinished build is deleted.
+
+
+def build_or_load_cached(
+    version: Version, placement: Placement, options: ServerOptions, load: LoadOptions, build_worker: BuildWorker | None
+) -> tuple[LoadedEngine, Path | None]:
+    """Return the engine for an ONNX file, and its path in the cache if it was already there.
+
+    Without a `build_worker`, or without room for a file, the build runs in this process.
+    """
+    model, settings = version.file, _device_settings(placement, options)
+    backend, _ = choose_backend(BuilderConfig(**settings))  # Imports its library while the build worker starts.
+    settings |= _shape_settings(version.config, on_cpu=backend.name == "cpu")
+    if options.max_batch and not settings["max_batch"]:
+        settings[LEAST_BATCH] = options.max_batch
+    build_key = settings, backend.name, backend.environment(settings.get("device"))
+    with ExitStack() as cleanup:
+        entry = _lock_entry(model, options.plugins, build_key, cleanup) if options.cache else None
+        if entry is not None and (engine := _load_cached(entry, load, model, str(model))):
+            return engine, entry
+        if (target := _temporary_file(entry, cleanup)) is not None:
+            (build if build_worker is None else build_worker.build)(model, settings, target)
+        if target is None or not target.exists():
+            return LoadedEngine(build(model, settings, None), load, str(model)), None
+        version.check_unchanged()  # Otherwise the engine would be cached under the key of other content.
+        return LoadedEngine(container.read(target.replace(entry) if entry else target), load, str(model)), None
+
+
+def rebuild_or_load_cached(path: Path, load: LoadOptions, mismatch: MismatchError, *, is_allowed: bool) -> LoadedEngine:
+    """Rebuild an engine that is for another TensorRT or GPU, and leave the user's file as it is.
+
+    It never rebuilds for the CPU: a server whose driver broke must not silently become a hundred times slower.
+    """
+    stored, (backend, _) = read_any(path), working_gpu_backend()
+    if backend is None or not stored.source:
+        raise mismatch
+    rebuild = option("rebuild", True)
+    if not is_allowed:
+        raise MismatchError(f"{mismatch}. Or serve it with {rebuild}")
+    device = next(iter(load.devices), None)
+    identity = VERSION, backend.environment(device), stored.info, [blob.sha256 for blob in stored.payload.values()]
+    entry = cache_folder() / "rebuilt" / f"{hashlib.sha256(repr(identity).encode()).hexdigest()[:32]}.engine"
+    if engine := _load_cached(entry, load, path, str(entry)):
+        log.warning("%s is for another TensorRT or GPU, so its earlier rebuild %s is served", path, entry)
+        return engine
+    from trtserve.builder import rebuild_engine
+
+    log.warning("%s is for another TensorRT or GPU: rebuilding it, which may take minutes", path)
+    config = BuilderConfig(backend=backend.name, device=device, plugins=load.plugins, version_compatible=False)
+    try:
+        engine = rebuild_engine(path, config, None, None, load)
+    except (ModelError, UnavailableError) as error:
+        raise MismatchError(f"{mismatch}. {rebuild}, which keeps the engine's options, failed: {error}") from None
+    try:
+        entry.parent.mkdir(parents=True, exist_ok=True)
+        engine.save(entry)
+        log.info("the rebuilt engine is cached as %s", entry)
+    except (OSError, InputError) as error:
+        log.warning("the rebuilt engine was not cached, so the next start will be as slow (%s)", error)
+    return engine
+
+
+def _load_cached(entry: Path, load: LoadOptions, source: Path, origin: str) -> LoadedEngine | None:
+    try:
+        return LoadedEngine(container.read(entry), load, origin) if entry.exists() else None
+    except EngineError as error:
+        log.warning("%s is built again, because its cached engine cannot be used: %s", source, str(error))
+        return None
+
+
+def _temporary_file(entry: Path | None, cleanup: ExitStack) -> Path | None:
+    """Return where to save a build: beside its cache entry, or in a temporary folder. None if there is neither."""
+    if entry is not None:
+        (target := entry.with_suffix(".new")).unlink(missing_ok=True)
+        cleanup.callback(target.unlink, missing_ok=True)
+        return target
+    with suppress(OSError):
+        folder = tempfile.TemporaryDirectory(prefix="trtserve-", ignore_cleanup_errors=True)
+        return Path(cleanup.enter_context(folder)) / "built.engine"
+    return None
+
+
+def _device_settings(placement: Placement, options: ServerOptions) -> dict[str, Any]:
+    if placement.needs_gpu is False:
+        return {"backend": "cpu"}
+    device = next(iter(placement.devices), 0 if placement.needs_gpu else None)
+    if device is not None and not options.devices:  # The device comes from config.pbtxt.
+        backend, found = working_gpu_backend()
+        if backend is None and placement.needs_gpu:
+            raise UnavailableError(f"config.pbtxt asks for KIND_GPU, but {found}. Or change it to KIND_CPU")
+        device = None if backend is None else device
+    return {"device": device, "plugins": [str(plugin) for plugin in options.plugins]}
+
+
+def _shape_settings(config: Message, *, on_cpu: bool) -> dict[str, Any]:
+    """Return the shapes to build for. The CPU keeps dimensions dynamic, but TensorRT needs config.pbtxt's values."""
+    dims = {tensor.name: shape for tensor in config.input if (shape := model_dims(tensor)) is not None}
+    batch_axis, max_batch = ((1,), config.max_batch_size) if config.max_batch_size > 0 else ((), None)
+    if on_cpu:
+        # Without a max_batch_size the dims bound the first axis, which may be a height or a time.
+        has_dims = any(model_dims(tensor) is not None for tensor in (*config.input, *config.output))
+        return {"max_batch": max_batch or (ANY_BATCH if has_dims else None)}
+    return {
+        "max_batch": max_batch,
+        "shapes": {name: batch_axis + each for name, each in dims.items() if min(each, default=0) >= 0},
+    }
+
+
+def _lock_entry(model: Path, plugins: Sequence[Path], build_key: object, cleanup: ExitStack) -> Path | None:
+    """Return the cache path of a model's engine, or None if it cannot be cached. It is locked until `cleanup` exits."""
+    with suppress(OSError, InputError, ModelError, ValueError):  # The build reports an invalid model.
+        weights = external_files(model, fingerprint(model))
+        if weights is not None and all(is_beside(real_path(each), model) for each in weights):
+            hashes = [file_sha256(path) for path in (model, *weights, *plugins)]
+            key = hashlib.sha256(repr((_package_digest(), model.name, build_key, hashes)).encode()).hexdigest()[:32]
+            entry = cache_folder() / "built" / f"{key}.engine"
+            entry.parent.mkdir(0o700, parents=True, exist_ok=True)
+            lock = cleanup.enter_context(entry.with_suffix(".lock").open("w"))
+            if sys.platform != "win32":
+                import fcntl
+
+                fcntl.flock(lock, fcntl.LOCK_EX)
+            cleanup.callback(_prune, entry)
+            return entry
+    return None
+
+
+def file_sha256(path: Path) -> str:
+    digest = hashlib.sha256()
+    with open_to_read(path, ModelError) as file:
+        while chunk := file.read(1 << 20):
+            digest.update(chunk)
+    return digest.hexdigest()
+
+
+@cache
+def _package_digest() -> str:
+    """Hash this package's source, since two installs from git may share a version but build different engines."""
+    return hashlib.sha256(b"".join(map(Path.read_bytes, sorted(Path(__file__).parents[2].rglob("*.py"))))).hexdigest()
+
+
+def _prune(newest: Path) -> None:
+    """Mark an entry as used. Delete the least recently used engines over the limit, and what killed builds left."""
+    with suppress(OSError):
+        os.utime(newest)
+        files = sorted(((file.stat(), file) for file in newest.parent.iterdir()), key=lambda each: -each[0].st_mtime)
+        size = 0
+        for status, file in files:
+            if file.suffix == ".engine":
+                size += status.st_size
+                if size > MAX_CACHE_BYTES and file != newest:
+                    file.unlink()
+            elif time.time() - status.st_mtime > _STALE_SECONDS:
+                file.unlink()

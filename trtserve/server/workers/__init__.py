@@ -1,1 +1,0 @@
-"""`serve --workers`: a supervisor that shares connections among several server processes."""

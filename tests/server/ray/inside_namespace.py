@@ -93,7 +93,7 @@ def scratch(monkeypatch):
 
 def test_a_local_cluster_scales_up_and_down_and_calls_nothing_outside(scratch):
     log, before = scratch / "log", attempts_to_leave()
-    # A request waits 20 ms for company, so each client counts as a load of one however busy the machine is.
+    # The batching delay is 20 ms, so each client counts as a load of one however busy the machine is.
     (scratch / "m/1").mkdir(parents=True)
     save(scratch / "m/1/model.onnx", adding(1))
     (scratch / "m/config.pbtxt").write_text(

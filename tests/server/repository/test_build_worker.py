@@ -15,7 +15,7 @@ from trtserve.server.repository.build_worker import open_build_worker
 X, Y = f32([[-1, 2, -3, 4]]), [[0, 2, 0, 4]]
 
 
-def test_the_server_imports_no_graph_tooling_and_keeps_no_helper(tmp_path):
+def test_the_server_imports_no_graph_tooling_and_keeps_no_build_worker(tmp_path):
     save(tmp_path / "m.onnx", RELU)
     (tmp_path / "bad.onnx").touch()
     log = tmp_path / "log"

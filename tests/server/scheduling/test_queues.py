@@ -113,7 +113,7 @@ def test_the_delay_action_sends_a_late_request_to_the_back(serve, engine):
     assert late.result(30) and served.answered == [patient, late]
 
 
-def test_a_request_waits_for_company_until_a_preferred_size_or_a_stop(serve, engine):
+def test_a_request_is_delayed_until_a_preferred_size_or_a_shutdown(serve, engine):
     served = serve(engine, batching(f"preferred_batch_size: [3] max_queue_delay_microseconds: {HOUR}"))
     sent = [served.send(x=ROW) for _ in range(4)]
     assert all(each.result(30) for each in sent[:3])

@@ -20,6 +20,8 @@ if TYPE_CHECKING:
     from trtserve.client.client import AsyncClient, Client
     from trtserve.commands.analyze import analyze
     from trtserve.commands.benchmark import benchmark
+    from trtserve.commands.inspect import inspect
+    from trtserve.commands.profile import ProfileResult, profile
     from trtserve.core.config import BuilderConfig
     from trtserve.core.errors import (
         BudgetError,
@@ -67,6 +69,7 @@ __all__ = [
     "ModelError",
     "Network",
     "Profile",
+    "ProfileResult",
     "Server",
     "ServerError",
     "Tensor",
@@ -79,7 +82,9 @@ __all__ = [
     "analyze",
     "benchmark",
     "export",
+    "inspect",
     "list_targets",
+    "profile",
     "validate",
 ]
 
@@ -92,6 +97,8 @@ _HOMES = {
     "client.client": ("AsyncClient", "Client"),
     "commands.analyze": ("analyze",),
     "commands.benchmark": ("benchmark",),
+    "commands.inspect": ("inspect",),
+    "commands.profile": ("ProfileResult", "profile"),
     "core.config": ("BuilderConfig",),
     "core.errors": tuple(name for name in __all__ if name.endswith("Error")),
     "core.evidence": ("Evidence", "Validation"),

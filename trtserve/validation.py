@@ -1,9 +1,11 @@
 """Compare an engine with the model that it was built from."""
 
-from collections.abc import Callable
+import os
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from pathlib import Path
 
+from trtserve.backends.base import LoadOptions
 from trtserve.backends.selection import CPU
 from trtserve.core.config import BuilderConfig, Data, check_budget
 from trtserve.core.errors import InputError
@@ -14,6 +16,7 @@ from trtserve.core.progress import BuildLog, Progress
 from trtserve.core.tensors import Arrays
 from trtserve.data.dataset import Dataset, Request
 from trtserve.data.labels import Labels
+from trtserve.enginefile import container
 from trtserve.enginefile.container import EngineFile
 from trtserve.graph.network import Network
 from trtserve.precision.accuracy.budget import DEFAULT_BUDGET, ErrorBudget, large_errors
@@ -23,7 +26,7 @@ from trtserve.precision.accuracy.top1 import Top1Counts
 from trtserve.precision.lowering.lower import probe_lowering
 from trtserve.prepared_model import PreparedModel, stored_network, with_stored_options
 from trtserve.runtime.engine import Engine, loaded_engine
-from trtserve.runtime.loaded import LoadedEngine
+from trtserve.runtime.loaded import LoadedEngine, load_options
 
 MAX_CONFUSION_CLASSES = 20
 _ERROR_SAMPLES = 8
@@ -31,7 +34,7 @@ _LARGEST_ERROR = 1e9  # JSON has no infinity.
 
 
 def validate(
-    engine: Engine,
+    engine: Engine | StrPath,
     data: Data,
     *,
     labels: StrPath | None = None,
@@ -39,42 +42,54 @@ def validate(
     max_error: float | None = None,
     min_agreement: float | None = None,
     source: StrPath | None = None,
+    device: int | None = None,
+    plugins: StrPath | Iterable[StrPath] | None = None,
+    allow_host_code: bool = False,
     progress: Progress | None = None,
 ) -> Validation:
     """Run `data` through an engine and through its source. The result's `failures` is empty if it passed.
 
     Example:
-        result = trtserve.validate(trtserve.Engine.load("int8.engine"), "photos/", labels="labels.csv")
+        result = trtserve.validate("int8.engine", "photos/", labels="labels.csv")
         print(result.relative_error, result.accuracy, result.failures)
 
     Args:
+        engine: An Engine, or the path of an engine file. With a `lowering`, a path needs no GPU.
         labels: A CSV file with the columns `file` and `label`.
         lowering: "tensorrt" checks the plan as TensorRT would be given it, on the CPU with exact arithmetic.
             By default the engine itself runs.
         max_error: Fail past this relative L2 error. With no budget, fail past 0.5.
         min_agreement: Fail under this top-1 agreement.
         source: The ONNX model of an engine that does not store it.
+        device, plugins, allow_host_code: How to load a path, as in `Engine.load`.
     """
-    loaded = loaded_engine(engine)
-    own = "cpu" if engine.info.backend == "cpu" else ON_DEVICE
+    options = load_options(None, device, plugins, allow_host_code)
+    if isinstance(engine, str | os.PathLike):
+        loaded = LoadedEngine(container.read(Path(engine)), options, str(engine), lazy=lowering is not None)
+    else:
+        loaded = loaded_engine(engine)
+        if options != LoadOptions():
+            raise InputError("the engine is already loaded, so give the GPU options to Engine.load instead")
+    own = "cpu" if loaded.info.backend == "cpu" else ON_DEVICE
     lowering = lowering or own
     if lowering not in (*LOWERINGS, own):
         raise InputError(f"there is no lowering {lowering!r}: choose one of {', '.join(LOWERINGS)}")
     check_budget(max_error, min_agreement)
-    build_log = BuildLog(progress, warnings=list(engine.info.warnings if engine.info.timing_only else ()))
+    build_log = BuildLog(progress, warnings=list(loaded.info.warnings if loaded.info.timing_only else ()))
     network = stored_network(loaded.file, "the engine", source)
     table = None if labels is None else Labels(Path(labels))
-    samples = Dataset(data, engine.info, build_log, check_origin=table.of if table else str)
+    samples = Dataset(data, loaded.info, build_log, check_origin=table.of if table else str)
     if table is not None:
         table.check_stacks()
     prepared_model = _prepared_model_of(loaded.file, network)
     if lowering != own and prepared_model.planned is None:
         prepared_model = prepared_model.with_new_plan(BuilderConfig(), BuildLog())
     reference = ReferenceModel(prepared_model.graph.model, only_outputs=lowering == ON_DEVICE)
-    run, comparison = (
-        _runner(loaded, prepared_model, None if lowering == own else lowering, reference),
-        Comparison(reference),
-    )
+    if lowering == own or (planned := prepared_model.planned) is None:
+        run = _context_runner(loaded)
+    else:
+        run = probe_lowering(planned.graph, planned.plan, lowering, reference.parts).run
+    comparison = Comparison(reference)
     postprocess = loaded.postprocessor.postprocess
     for expected in build_log.track("Validating", reference.run_all(samples), len(samples)):
         contexts = expected.request.contexts
@@ -147,13 +162,9 @@ def _prepared_model_of(stored: EngineFile, network: Network) -> PreparedModel:
     return PreparedModel.of(network, with_stored_options(BuilderConfig(), stored), CPU).with_stored_plan(stored)
 
 
-def _runner(
-    engine: LoadedEngine, prepared_model: PreparedModel, lowering: str | None, reference: ReferenceModel
-) -> Callable[[Request], Arrays]:
-    if lowering is None or prepared_model.planned is None:
-        context = engine.create_context()
-        return lambda request: context.execute(request.arrays)
-    return probe_lowering(prepared_model.planned.graph, prepared_model.planned.plan, lowering, reference.parts).run
+def _context_runner(engine: LoadedEngine) -> Callable[[Request], Arrays]:
+    context = engine.create_context()
+    return lambda request: context.execute(request.arrays)
 
 
 def _check_label_range(tally: Top1Counts, table: Labels) -> None:

@@ -36,7 +36,7 @@ def test_generated_inputs_suit_a_language_model():
     inputs = inputs_of(
         model(f"({names}) => (float[N,L,2] y) {{ {nodes} }}", words=floats(90, 2), one=floats(1, 2)), shapes="ids:2x64"
     )
-    (arrays,) = inputs.at(None).arrays
+    (arrays,) = inputs.at(None)
     assert arrays["ids"].min() >= 0 and arrays["ids"].max() < 90 and len(np.unique(arrays["ids"])) > 40
     assert not arrays["kinds"].any() and not arrays["padding_mask"].any() and (arrays["mask"] == 1).all()
     assert (arrays["position_ids"] == np.arange(64)).all() and arrays["lengths"].tolist() == [64, 64]
@@ -49,7 +49,7 @@ def test_other_values_are_tried_before_it_gives_up():
         )
 
     build_log = BuildLog()
-    assert inputs_of(shifted(2), build_log=build_log).at(None).arrays[0]["ids"] == 0
+    assert inputs_of(shifted(2), build_log=build_log).at(None)[0]["ids"] == 0
     assert "every integer input is 0" in build_log.notes[0]
     with pytest.raises(InputError, match=r"does not run on generated inputs .*give it real ones"):
         inputs_of(shifted(9))
@@ -59,7 +59,7 @@ def test_data_is_taken_in_turn_and_stacked_into_batches(tmp_path):
     np.save(tmp_path / "x.npy", rows := floats(7, 4))
     inputs = inputs_of(RELU, tmp_path / "x.npy")
     for batch, expected in ((None, rows[:, None]), (3, rows[:6].reshape(2, 3, 4)), (9, [rows[np.arange(9) % 7]])):
-        np.testing.assert_array_equal([each["x"] for each in inputs.at(batch).arrays], expected)
+        np.testing.assert_array_equal([each["x"] for each in inputs.at(batch)], expected)
     assert list(inputs.batches()) == [1, 2, 4, 8, 16, 32]
     with pytest.raises(InputError, match="--max-batch 33"):
         inputs.at(33)
@@ -75,7 +75,7 @@ def test_data_is_taken_in_turn_and_stacked_into_batches(tmp_path):
     ],
 )
 def test_what_counts_as_a_sample(source, samples):
-    assert inputs_of(source).at(None).batch == samples
+    assert inputs_of(source).default_batch == samples
 
 
 def test_data_of_several_shapes_gets_a_note(tmp_path):
@@ -84,4 +84,4 @@ def test_data_of_several_shapes_gets_a_note(tmp_path):
     inputs = inputs_of(
         "(float[N,L] x) => (float[N,L] y) { y = Relu(x) }", tmp_path, build_log=(build_log := BuildLog())
     )
-    assert [each["x"].shape for each in inputs.at(2).arrays] == [(2, 3)] and "have 2 shapes" in build_log.notes[-1]
+    assert [each["x"].shape for each in inputs.at(2)] == [(2, 3)] and "have 2 shapes" in build_log.notes[-1]

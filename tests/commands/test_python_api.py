@@ -1,4 +1,4 @@
-"""`trtserve.analyze` and `trtserve.benchmark`. No test depends on how fast an engine is."""
+"""The Python forms of the commands. No test depends on how fast an engine is."""
 
 import inspect
 import json
@@ -13,6 +13,8 @@ from tests.support import RELU, build, floats, model, save, serving
 from trtserve import InputError, ModelError, Network
 from trtserve.cli.analyze import analyze as analyze_command
 from trtserve.cli.bench import bench as bench_command
+from trtserve.cli.profile import profile as profile_command
+from trtserve.cli.validate import validate as validate_command
 from trtserve.core.option_names import as_keyword, using_spelling
 
 BRIEF = {"duration": 0.02, "warm_up": 0}
@@ -42,7 +44,12 @@ def as_attributes(result, document):
 
 @pytest.mark.parametrize(
     ("function", "command", "only_command"),
-    [(trtserve.analyze, analyze_command, {"list_targets"}), (trtserve.benchmark, bench_command, {"engines"})],
+    [
+        (trtserve.analyze, analyze_command, {"list_targets"}),
+        (trtserve.benchmark, bench_command, {"engines"}),
+        (trtserve.profile, profile_command, set()),
+        (trtserve.validate, validate_command, set()),
+    ],
 )
 def test_every_flag_is_a_keyword(function, command, only_command):
     missing = inspect.signature(command).parameters.keys() - inspect.signature(function).parameters.keys()
@@ -85,7 +92,7 @@ def test_analyzing_engines_in_memory_writes_reports_and_prints_nothing(tmp_path,
         ({"target": 4}, "there is no target"),
         ({"html": True}, "`html` is of type bool, expected a path"),
         ({"input": floats(1, 4)}, "`input` would have no effect without `html`"),
-        ({"source": "m.onnx"}, "not a Network"),
+        ({"source": "m.onnx"}, "the network is not an engine"),
         ({"shapes": 4}, "shapes"),
     ],
 )
@@ -98,13 +105,18 @@ def test_what_cannot_be_analyzed_or_measured():
     with pytest.raises(ModelError, match="no output"):
         trtserve.analyze(Network())
     (closed := build(RELU)).close()
-    for function in (trtserve.analyze, trtserve.benchmark):
+    for function in (
+        trtserve.analyze,
+        trtserve.benchmark,
+        trtserve.profile,
+        lambda given: trtserve.validate(given, []),
+    ):
         for given, words in ((closed, "is closed"), (model(RELU), "not ModelProto"), (b"m", "not bytes"), ([], "not ")):
             with pytest.raises(InputError, match=words):
                 function(given)
 
 
-@pytest.mark.parametrize("function", [trtserve.analyze, trtserve.benchmark])
+@pytest.mark.parametrize("function", [trtserve.analyze, trtserve.benchmark, trtserve.profile])
 def test_a_report_never_replaces_a_loaded_engines_file(engine, tmp_path, function):
     engine.save(path := tmp_path / "m.engine")
     with pytest.raises(InputError, match="would be lost"):
@@ -174,3 +186,57 @@ def test_a_search_for_an_engine_in_memory_works_in_a_thread(engine):
 def test_invalid_benchmark_keywords(engine, options, words):
     with pytest.raises(InputError, match=words):
         trtserve.benchmark(engine, **options)
+
+
+def test_a_profile_of_engines_in_memory_writes_a_report_and_prints_nothing(tmp_path, capfd):
+    x, page = floats(8, 32), tmp_path / "r.html"
+    quantized = build(DENSE, int8=True, calib=x)
+    result = trtserve.profile(quantized, input={"x": x}, runs=np.int64(2), against=build(DENSE), html=page)
+    assert (result.shapes, result.runs, result.generated_inputs) == ({"x": (8, 32)}, 2, False)
+    assert '"error": 0.0' in page.read_text(encoding="utf-8") and capfd.readouterr() == ("", "")
+
+
+def test_a_profile_of_a_path_has_the_commands_json_and_the_warnings(cli, tmp_path):
+    (engine := build(DENSE, int8=True, timing_only=True)).save(path := tmp_path / "m.engine")
+    result = trtserve.profile(path, shapes={"x": (3, 32)}, runs=1)
+    assert (result.warnings, result.generated_inputs, result.shapes) == (engine.info.warnings, True, {"x": (3, 32)})
+    assert result.to_dict().keys() == cli("profile", path, "--runs", 1, "--json").json.keys()
+
+
+def test_a_profile_of_a_served_model(tmp_path):
+    with serving(save(tmp_path / "m.onnx", RELU)) as server:
+        address = f"grpc://{server.address}/m"
+        assert trtserve.profile(address, input={"x": floats(2, 4)}, runs=1).shapes == {"x": (2, 4)}
+        with pytest.raises(InputError, match="no run was sampled"):
+            trtserve.profile(address, live=0)
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ({"runs": 1.5}, "`runs` is 1.5"),
+        ({"live": -1}, "`live` is -1"),
+        ({"live": 1}, "`live` reads a server's own traffic"),
+        ({"input": floats(1, 4)}, "expected a path or a dict of arrays"),
+        ({"input": {"x": floats(1, 4)}, "shapes": "x:1x4"}, "cannot go together"),
+        ({"against": "m.engine"}, "`against` would have no effect without `html`"),
+        ({"device": 0}, "give the GPU options to Engine.load"),
+    ],
+)
+def test_invalid_profile_keywords(engine, options, words):
+    with pytest.raises(InputError, match=words):
+        trtserve.profile(engine, **options)
+
+
+def test_an_engine_for_a_gpu_is_inspected_and_validated_without_loading_it(machine, tmp_path, monkeypatch):
+    machine.install()
+    (built := build(DENSE, backend="tensorrt", int8=True, calib=(x := floats(8, 32)))).save(
+        path := tmp_path / "m.engine"
+    )
+    assert trtserve.validate(path, x).lowering == "device"
+    with pytest.raises(InputError, match="already loaded"):
+        trtserve.validate(built, x, device=0)
+    monkeypatch.setattr("trtserve.runtime.loaded.backend_for", lambda *_: pytest.fail("the engine was loaded"))
+    assert trtserve.inspect(path) == built.info
+    result = trtserve.validate(str(path), x, lowering="tensorrt")
+    assert (result.lowering, result.failures) == ("tensorrt", ()) and 0 < result.relative_error < 0.1

@@ -2,18 +2,22 @@
 
 import json
 import re
+from dataclasses import fields
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 from tests.backends.tensorrt.models import DENSE, dense_answer
-from tests.standin.cuda import ORIN
+from tests.standin.cuda import A100, ORIN
 from tests.support import floats, model, run, save
-from trtserve import Engine
+from trtserve import BuilderConfig, Engine
 from trtserve.core import formats
-from trtserve.trtexec.respelling import respelled
+from trtserve.trtexec.flags import TrtexecFlags
+from trtserve.trtexec.log import TrtexecLog
+from trtserve.trtexec.option_names import as_trtexec_flag
 
+EXPAND = "(float[1] x, int64[2] size) => (float[A,B] y) { y = Expand(x, size) }"
 NUMBER = r"[\d.]+(?:e[-+]\d+)?"
 SPREAD = ", ".join(
     f"{re.escape(name)} = N ms" for name in ("min", "max", "mean", "median", "percentile(50%)", "percentile(99.9%)")
@@ -36,7 +40,7 @@ LINES = [
 
 @pytest.fixture
 def trtexec(cli, tmp_path):
-    """Its defaults are brief. With `fails`, it gives the error."""
+    """Run `trtserve exec` with no warm-up or duration. With `fails`, return its standard error."""
     save(tmp_path / "m.onnx", DENSE)
 
     def call(*words, fails=False):
@@ -142,10 +146,10 @@ def test_a_dla(trtexec, machine, tmp_path):
 
 
 @pytest.mark.parametrize("release", [None, "10.3"])
-def test_an_input_that_decides_shapes_takes_values(trtexec, machine, tmp_path, release):
+def test_a_shape_tensor_takes_values(trtexec, machine, tmp_path, release):
     if release:
         machine.install(release)
-    save(tmp_path / "e.onnx", "(float[1] x, int64[2] size) => (float[A,B] y) { y = Expand(x, size) }")
+    save(tmp_path / "e.onnx", EXPAND)
     trtexec(
         "--onnx=e.onnx", "--minShapes=size:1x1", "--optShapes=size:8x8", "--shapes=size:2x3", "--exportOutput=o.json"
     )
@@ -217,7 +221,7 @@ def test_refusals(trtexec, flags, words):
     assert re.search(rf"\[E\] .*{re.escape(words)}", trtexec("--onnx=m.onnx", *flags.split(), fails=True))
 
 
-def test_the_flags_of_a_run_are_reported_only_where_they_are_idle(trtexec):
+def test_the_flags_of_a_run_are_reported_only_where_they_are_unused(trtexec):
     done = trtexec("--onnx=m.onnx", "--minShapes=x:1x16", "--maxShapes=x:8x16", "--batch=4", "--saveEngine=e")
     assert "dimensions 4x16" in done.out and "--batch" not in done.err
     assert "--shapes has no effect" in trtexec("--loadEngine=e", "--shapes=x:2x16", "--skipInference").err
@@ -240,21 +244,39 @@ def test_one_io_format_for_all_spares_indices(trtexec, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("ours", "theirs"),
+    ("graph", "flags", "advice"),
     [
-        (
-            "--dla-core 1 is absent. Leave it out; in a rebuild, --dla-core -1 drops it",
-            "--useDLACore=1 is absent. Leave it out",
-        ),
-        ("give --plugin liba.so, or use --backend cpu", "give --staticPlugins=liba.so, or use --backend=cpu"),
-        ("as in --shape-values s:1x1..64x64", "as in --minShapes=s:1x1 --maxShapes=s:64x64"),
-        ("give --layer-precision NODE=fp32", "give --precisionConstraints=obey --layerPrecisions=NODE:fp32"),
-        ("give --calib DATA", "run `trtserve build --int8 --calib DATA --calib-cache FILE`"),
-        ("`trtserve build --dla-core 0` or --no-tf32", "`trtserve build --dla-core 0` or --noTF32"),
+        (DENSE, "--useDLACore=0", r"--useDLACore=0 is not available.*`trtserve build --dla-core -1` drops it"),
+        (DENSE, "--device=7", "give --device one of"),
+        (DENSE, "--useDLACore=0 --vc", "cannot use --versionCompatible.*`trtserve build --no-version-compatible`"),
+        (DENSE, "--backend=cpu --device=0", "support --device"),
+        ("(float[2,2] x) => (float y) { y = Det(x) }", "", "--staticPlugins=FILE"),
+        (EXPAND, "", "as in --minShapes=size:1x1 --maxShapes=size:64x64"),
     ],
+    ids=range(6),
 )
-def test_a_remedy_names_trtexecs_flags(ours, theirs):
-    assert respelled(ours) == theirs
+def test_a_library_error_advises_trtexecs_flags(trtexec, machine, tmp_path, graph, flags, advice):
+    machine.install()
+    save(tmp_path / "m.onnx", graph)
+    assert re.search(advice, trtexec("--onnx=m.onnx", *flags.split(), fails=True))
+
+
+def test_notes_name_trtexecs_flags_or_point_to_the_build_command(trtexec, cli, machine):
+    machine.install(gpus=[A100])
+    assert "give `trtserve build --calib DATA`" in trtexec("--onnx=m.onnx", "--fp16", "--skipInference").out
+    assert "--noTF32 turns that off" in trtexec("--onnx=m.onnx", "--skipInference").out
+    assert "--no-tf32" in cli("build", "m.onnx", "-o", "m.engine").out
+    assert re.search("Recorded by the engine's build: .*--no-tf32", trtexec("--loadEngine=m.engine").out)
+
+
+def test_no_option_is_spelled_as_a_flag_that_exec_refuses():
+    examples = [(field.name, None) for field in fields(BuilderConfig)] + [("contexts", None), ("devices", None)]
+    examples += [("layer_precision", "a=b=fp32"), ("workspace", "1GiB"), ("max_batch", 3), ("allow_host_code", True)]
+    for example in examples:
+        for flag in re.findall(r"--\S+", re.sub("`.*`", "", as_trtexec_flag(*example))):
+            TrtexecFlags([flag if "=" in flag else f"{flag}=1"], TrtexecLog([]))
+    assert as_trtexec_flag("layer_precision", "a=b=fp32").endswith("obey --layerPrecisions=a=b:fp32")
+    assert as_trtexec_flag("workspace", "1GiB") == "--memPoolSize=workspace:1G"
 
 
 def test_exported_outputs_are_json_even_if_not_finite(trtexec, tmp_path):

@@ -8,6 +8,7 @@ import onnx_ir as ir
 
 from trtserve.analysis import fit, roofline
 from trtserve.analysis.cost import operators
+from trtserve.analysis.cost.arithmetic import sum_if_known
 from trtserve.analysis.cost.fusion import FusedLayer, is_fused_dequantize, layer_operations
 from trtserve.analysis.cost.graph_cost import AssumedPrecisions, GraphCost, assumed_precisions
 from trtserve.analysis.cost.sizes import TensorShapes
@@ -78,8 +79,8 @@ class Analyzer:
         known = [each.estimated_ms for each in layers if each.estimated_ms is not None]
         totals = Totals(
             params=sum(each.params for each in layers),
-            macs=_sum([each.macs for each in layers]),
-            macc=_sum([each.macc for each in layers]),
+            macs=sum_if_known([each.macs for each in layers]),
+            macc=sum_if_known([each.macc for each in layers]),
             known_macc=sum(each.macc or each.macs or 0 for each in layers),
             weight_bytes=sum(each.weight_bytes for each in layers),
             activation_bytes=tally.arena_bytes[0],
@@ -150,11 +151,8 @@ class Analyzer:
             head, work = layer.head, layer_operations(layer, sizes)
             read = [_before_dequantization(value) for value in values_read_by(head) if not sizes.is_constant(value)]
             results = [value for value in layer.last.outputs if value.uses() or value.is_graph_output()]
-            moved = (
-                0
-                if head.op_type in operators.VIEWS
-                else _sum([*map(tally.size_of, (*read, *results)), weighed.read_bytes])
-            )
+            moved_bytes = [*map(tally.size_of, (*read, *results)), weighed.read_bytes]
+            moved = 0 if head.op_type in operators.VIEWS else sum_if_known(moved_bytes)
             device, precision = tally.devices[head], self._precisions[head]
             estimated_ms, bound_by = roofline.estimate(work, moved, precision, device, self._target)
             origins = tuple(dict.fromkeys(filter(None, (self._origins[node] for node in layer.nodes))))
@@ -289,10 +287,6 @@ class Analyzer:
             yield "nothing runs on the DLA"
         elif (self._segments[0] or 0) > MANY_SEGMENTS:
             yield f"the DLA runs {self._segments[0]} separate segments, which is often slower than the GPU alone"
-
-
-def _sum(counts: list[int | None]) -> int | None:
-    return None if None in counts else sum(count or 0 for count in counts)
 
 
 def _before_dequantization(value: ir.Value) -> ir.Value:

@@ -11,16 +11,16 @@ from trtserve.analysis.results import Analysis
 from trtserve.analysis.targets import find_target
 from trtserve.core.config import SHAPE_AND_BATCH_OPTIONS, BuilderConfig
 from trtserve.core.errors import InputError
-from trtserve.core.files import StrPath
 from trtserve.core.info import EngineInfo
 from trtserve.core.option_names import option
 from trtserve.core.shapes import DYNAMIC, Shape, shapes_needed
-from trtserve.enginefile.bare import read_any
-from trtserve.enginefile.container import EngineFile, is_engine_file
+from trtserve.enginefile.container import EngineFile
+from trtserve.exporters.exportable import Exportable, check_source, engine_of, network_of
 from trtserve.graph import weights
 from trtserve.graph.dynamic_shapes.shape_plan import ShapePlan, plan_shapes
 from trtserve.graph.network import Network, model_of
 from trtserve.graph.passes.prepare import prepare
+from trtserve.prepared_model import stored_network, with_stored_options
 
 DEFAULT_JETSON = "jetson-agx-orin"
 
@@ -36,20 +36,14 @@ class InputModel:
     file: EngineFile | None = None
 
     @classmethod
-    def from_file(cls, path: Path, config: BuilderConfig, source: StrPath | None = None) -> "InputModel":
-        if is_engine_file(path):
-            return cls.from_engine(read_any(path), str(path), config, source)
-        return cls(path.name, Network.load(path), config)
-
-    @classmethod
-    def from_engine(
-        cls, file: EngineFile, origin: str, config: BuilderConfig, source: StrPath | None = None
-    ) -> "InputModel":
-        from trtserve.prepared_model import stored_network, with_stored_options
-
+    def load(cls, name: str, model: Exportable, config: BuilderConfig, source: Path | None = None) -> "InputModel":
+        """An engine's stored shapes apply unless `config` has others."""
+        check_source(model, source)
+        if (file := engine_of(model)) is None:
+            return cls(Path(name).name, network_of(model), config)
         stored = with_stored_options(config, file)
-        shapes = BuilderConfig(**{name: getattr(stored, name) for name in SHAPE_AND_BATCH_OPTIONS})
-        return cls(Path(origin).name, stored_network(file, origin, source), shapes, file.info, file)
+        shapes = BuilderConfig(**{key: getattr(stored, key) for key in SHAPE_AND_BATCH_OPTIONS})
+        return cls(Path(name).name, stored_network(file, name, source), shapes, file.info, file)
 
     def analyze(self, options: AnalysisOptions) -> Analysis:
         options, notes = _with_dla_defaults(replace(options, built=self.built))

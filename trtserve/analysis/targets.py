@@ -1,7 +1,6 @@
 """The target devices of `analyze`, read from targets.json and from the user's own files."""
 
 import os
-from collections.abc import Iterator
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Annotated, Literal
@@ -76,8 +75,8 @@ def list_targets() -> dict[str, Target]:
         for name, device in trtserve.list_targets().items():
             print(name, device.title, device.ram, device.tensorrt)
     """
-    targets: dict[str, Target] = {}
-    for path in _files():
+    targets, user_files = dict[str, Target](), filter(None, os.environ.get(TARGETS_VARIABLE, "").split(os.pathsep))
+    for path in (Path(__file__).with_suffix(".json"), *map(Path, user_files)):
         content = read_limited(path, MAX_FILE_BYTES, InputError)
         try:
             targets |= {_normalized(name): each for name, each in _FILE.validate_json(decoded(content)).items()}
@@ -92,11 +91,6 @@ def list_targets() -> dict[str, Target]:
 
 def _normalized(name: str) -> str:
     return name.lower().replace("_", "-").replace(" ", "-")
-
-
-def _files() -> Iterator[Path]:
-    yield Path(__file__).with_suffix(".json")
-    yield from (Path(each) for each in os.environ.get(TARGETS_VARIABLE, "").split(os.pathsep) if each)
 
 
 def find_target(name: str) -> Target:

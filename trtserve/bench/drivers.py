@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
-from typing import Protocol
 
 from trtserve.bench.inputs import BenchmarkInputs
 from trtserve.bench.local import LocalLoop
@@ -19,18 +18,12 @@ MAX_STREAMS = 256
 _DEFAULT_CONNECTIONS = 4
 
 
-class Driver(Protocol):
-    is_served: bool
-
-    def record(self, requests: Sequence[Arrays], load: Load, span: RoundLength) -> Recording: ...
-
-
 @dataclass(frozen=True, eq=False)
 class EngineUnderTest:
     name: str
     info: EngineInfo
     inputs: BenchmarkInputs
-    driver: Driver
+    driver: "LocalDriver | RemoteDriver"
 
     def workload(self, load: Load) -> Workload:
         """Describe a run under `load`, or raise if this engine cannot take it."""
@@ -38,14 +31,13 @@ class EngineUnderTest:
             raise InputError(f"{option('rate')} needs a server, and {self.name} is local: give grpc://host:port/model")
         if not self.driver.is_served and (load.concurrency or 0) > MAX_STREAMS:
             raise InputError(f"an engine takes up to {MAX_STREAMS} streams, not {load.concurrency}")
-        requests = self.inputs.at(load.batch)
         return Workload(
             engine=self.name,
             backend=self.info.backend,
             precision=self.info.precision,
-            shapes={name: array.shape for name, array in requests.arrays[0].items()},
+            shapes={name: array.shape for name, array in self.inputs.at(load.batch)[0].items()},
             generated_inputs=self.inputs.is_generated,
-            batch=requests.batch,
+            batch=load.batch or self.inputs.default_batch,
             concurrency=load.concurrency,
             rate=load.rate,
             poisson=load.poisson,
@@ -53,7 +45,7 @@ class EngineUnderTest:
         )
 
     def record(self, load: Load, span: RoundLength) -> Recording:
-        return self.driver.record(self.inputs.at(load.batch).arrays, load, span)
+        return self.driver.record(self.inputs.at(load.batch), load, span)
 
 
 class LocalDriver:

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from itertools import cycle, islice
 
 import numpy as np
@@ -23,12 +22,6 @@ MAX_REQUESTS, MAX_BYTES = 256, 256 << 20  # Limits on how much of the user's dat
 _ZEROS = re.compile(r"token_?type|segment|pad.*mask|mask.*pad", re.IGNORECASE)  # In a padding mask, 1 hides a token.
 _LENGTHS = re.compile(r"(^|_)(len|lens|length|lengths)($|_)", re.IGNORECASE)
 Run = Callable[[Arrays], Arrays]
-
-
-@dataclass(frozen=True)
-class RequestSet:
-    arrays: list[Arrays]  # The load generator cycles through them.
-    batch: int
 
 
 class BenchmarkInputs:
@@ -63,9 +56,10 @@ class BenchmarkInputs:
             size *= 2
         yield self._info.max_batch
 
-    def at(self, batch: int | None) -> RequestSet:
+    def at(self, batch: int | None) -> list[Arrays]:
+        """Return the requests for the load generator to cycle through. None keeps their own batch size."""
         if batch in (None, self.default_batch):
-            return RequestSet(self._requests, self.default_batch)
+            return self._requests
         if not self._batched:
             raise InputError(
                 f"{option('batch')} needs inputs and outputs that share their first dimension: use {option('shapes')}"
@@ -79,10 +73,10 @@ class BenchmarkInputs:
         alike = [each for each in self._requests if all(each[name].shape == first[name].shape for name in first)]
         taken, needed = cycle(alike), -(-batch // self.default_batch)
         groups = [list(islice(taken, needed)) for _ in range(max(1, len(alike) // needed))]
-        return RequestSet([{**group[0], **self._stacked(group, batch)} for group in groups], batch)
-
-    def _stacked(self, group: list[Arrays], batch: int) -> dict[str, Array]:
-        return {name: np.concatenate([each[name] for each in group])[:batch] for name in self._batched}
+        return [
+            {**group[0], **{name: np.concatenate([each[name] for each in group])[:batch] for name in self._batched}}
+            for group in groups
+        ]
 
 
 def _read(data: Data, info: EngineInfo, build_log: BuildLog) -> list[Arrays]:

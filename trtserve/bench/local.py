@@ -73,7 +73,7 @@ class LocalLoop:
             start = clock()
             phases = query(request)
             end = clock()
-            if end >= warmed_up:  # A query that crosses the end of the warmed_up-up counts in part.
+            if end >= warmed_up:  # A query that crosses the end of the warm-up counts in part.
                 starts.append(start)
                 ends.append(end)
                 if type(phases) is Phases:

@@ -1,7 +1,7 @@
 """`trtserve analyze`."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -17,13 +17,10 @@ def _list_targets(wanted: bool) -> None:
         raise typer.Exit
 
 
+@options.with_options(options.shape_options)
 def analyze(
     model: Annotated[Path, typer.Argument(help="An ONNX file or an engine file.")],
-    shapes: options.Shapes = None,
-    min_shapes: options.MinShapes = None,
-    opt_shapes: options.OptShapes = None,
-    max_shapes: options.MaxShapes = None,
-    max_batch: options.MaxBatch = None,
+    *,
     target: Annotated[
         str | None, option("NAME", "The device to check the fit on, such as jetson-agx-orin, t4 or stm32h743.")
     ] = None,
@@ -49,33 +46,16 @@ def analyze(
         Path | None, option("DATA", f"Inputs to measure each layer's error on, for --html. {DATA_HELP}", "--input")
     ] = None,
     json: options.Json = False,
+    **shared: Any,
 ) -> None:
     """Count a model's operations and memory, and check whether it fits a device or a DLA, without running it."""
+    keywords = options.keywords(locals(), "list_targets")
+
     import trtserve
     from trtserve.report import terminal
     from trtserve.report.analysis import analysis_text
 
-    analysis = trtserve.analyze(
-        model,
-        shapes=shapes,
-        min_shapes=min_shapes,
-        opt_shapes=opt_shapes,
-        max_shapes=max_shapes,
-        max_batch=max_batch,
-        target=target,
-        ram=ram,
-        flash=flash,
-        fp16=fp16,
-        int8=int8,
-        compression=compression,
-        dla_core=dla_core,
-        allow_gpu_fallback=bool(allow_gpu_fallback),
-        source=source,
-        output=output,
-        html=html,
-        against=against,
-        input=input,
-    )
+    analysis = trtserve.analyze(**keywords)
     if json:
         terminal.show_json(analysis.to_dict())
     else:

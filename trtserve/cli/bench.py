@@ -13,6 +13,7 @@ from trtserve.cli.options import VERDICT_FAILED, Json, option
 from trtserve.core.errors import InputError
 
 
+@options.with_options(options.gpu_options)
 def bench(
     engines: Annotated[
         list[str],
@@ -50,13 +51,16 @@ def bench(
         float | None, option("FRACTION", "The change from --baseline to accept. Default: 0.1.")
     ] = None,
     html: Annotated[Path | None, option("FILE", "Also write an HTML plot of latency against throughput.")] = None,
-    device: options.Device = None,
-    plugins: options.Plugins = None,
-    allow_host_code: options.AllowHostCode = False,
+    *,
     cuda_graphs: options.CudaGraphs = True,
     json: Json = False,
+    **shared: Any,
 ) -> None:
     """Measure latency and throughput, compare engines, and find the best settings for a server."""
+    keywords = options.keywords(locals(), "engines")
+    for name, kind in (("batch", int), ("concurrency", int), ("rate", float)):
+        keywords[name] = _numbers(f"--{name}", keywords[name], kind)
+
     import trtserve
     from trtserve.report import terminal
     from trtserve.report.bench import show_benchmark
@@ -66,29 +70,7 @@ def bench(
         if latency_budget is not None:  # Unwind on SIGTERM, so that the search stops its trial server.
             previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
             stack.callback(signal.signal, signal.SIGTERM, previous)
-        result = trtserve.benchmark(
-            engines,
-            shapes=shapes,
-            input=input,
-            preprocess=preprocess,
-            batch=_numbers("--batch", batch, int),
-            concurrency=_numbers("--concurrency", concurrency, int),
-            rate=_numbers("--rate", rate, float),
-            poisson=poisson,
-            connections=connections,
-            duration=duration,
-            warm_up=warm_up,
-            rounds=rounds,
-            latency_budget=latency_budget,
-            baseline=baseline,
-            tolerance=tolerance,
-            html=html,
-            device=device,
-            plugins=plugins,
-            allow_host_code=allow_host_code,
-            cuda_graphs=cuda_graphs,
-            progress=stack.enter_context(showing_progress()),
-        )
+        result = trtserve.benchmark(engines, progress=stack.enter_context(showing_progress()), **keywords)
     terminal.note(*result.notes)
     terminal.show_json(result.to_dict()) if json else show_benchmark(result)
     terminal.warn(*result.warnings)

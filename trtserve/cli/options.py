@@ -1,14 +1,13 @@
-"""Options that several commands share. Build options have the names of `BuilderConfig`'s fields."""
+"""Options that several commands share. A parameter has the name of the Python keyword that it is passed to."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from inspect import Signature, signature
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any, TypeVar
 
 import typer
 
-if TYPE_CHECKING:
-    from trtserve.core.config import BuilderConfig
-
+_Command = TypeVar("_Command", bound=Callable[..., None])
 VERDICT_FAILED, BAD_INPUT = 1, 2
 DATA_HELP = "An .npy file, an .npz file keyed by input name, an image, or a folder of these."
 
@@ -25,54 +24,18 @@ Html = Annotated[Path | None, option("FILE", "Also write an interactive HTML rep
 Against = Annotated[str | None, option("ENGINE", "A second engine to show side by side in the HTML report.")]
 Source = Annotated[Path | None, option("FILE", "The ONNX model of an engine that was built with --no-source.")]
 
-Shapes = Annotated[
-    str | None,
-    typer.Option(
-        "--shapes", metavar="SHAPES", help="The input shapes, as in a:1x3x224x224,b:1x8. Alone, it makes them static."
-    ),
-]
 GeneratedShapes = Annotated[
     str | None, option("SHAPES", "The shapes of the generated inputs, as in a:1x3x224x224,b:1x8.", "--shapes")
 ]
 RealInputs = Annotated[
     Path | None, option("DATA", f"Real inputs, instead of generated ones. {DATA_HELP}", "--input", "-i")
 ]
-MinShapes = Annotated[str | None, option("SHAPES", "Dynamic shapes: the optimization profile's minimum.")]
-OptShapes = Annotated[str | None, option("SHAPES", "Dynamic shapes: the shapes to optimize for.")]
-MaxShapes = Annotated[str | None, option("SHAPES", "Dynamic shapes: the optimization profile's maximum.")]
-MaxBatch = Annotated[int | None, option("N", "Accept batch sizes from 1 to N.")]
-ShapeValues = Annotated[str | None, option("RANGES", "The value ranges of shape tensor inputs, as in size:1x1..64x64.")]
 Preprocess = Annotated[str | None, option("SPEC", "The preprocessing for image files, such as imagenet.")]
-ClassNames = Annotated[Path | None, option("FILE", "The class names: a text file with one per line, JSON or YAML.")]
-Fp16 = Annotated[bool, typer.Option("--fp16", help="Use FP16, except in layers that would overflow or underflow.")]
-Int8 = Annotated[bool, typer.Option("--int8", help="Quantize convolutions and matrix multiplications to INT8.")]
-Calib = Annotated[Path | None, option("DATA", f"Calibration data. {DATA_HELP}")]
-CalibMethod = Annotated[
-    str | None, option("NAME", "The INT8 calibration method: mse (default), minmax, percentile or entropy.")
-]
-CalibCache = Annotated[
-    Path | None, option("FILE", "A TensorRT calibration cache to read, or to write if it does not exist.")
-]
-TimingOnly = Annotated[
-    bool, typer.Option("--timing-only", help="Skip INT8 calibration, to measure speed. The outputs will be wrong.")
-]
-Eval = Annotated[Path | None, option("DATA", "Evaluation data to measure the error on, separate from --calib.")]
 MaxError = Annotated[float | None, option("X", "The largest relative L2 error to accept, such as 0.02.")]
 MinAgreement = Annotated[
     float | None, option("X", "The lowest top-1 agreement with the source model to accept, such as 0.97.")
 ]
-LayerPrecision = Annotated[
-    list[str] | None,
-    option("GLOB=TYPE", "Force matching nodes to fp32, fp16 or int8. Repeatable; the last match wins."),
-]
-
-DlaCore = Annotated[int | None, option("N", "Build for this DLA core. In a rebuild, -1 stops using the DLA.")]
 AllowGpuFallback = Annotated[bool | None, typer.Option(help="Run layers that the DLA does not support on the GPU.")]
-DlaPools = Annotated[
-    str | None, option("SIZES", "The DLA's memory pool sizes, as in sram=1MiB,local=1GiB,global=512MiB.")
-]
-Workspace = Annotated[str | None, option("SIZE", "TensorRT's workspace limit (GPU scratch memory), such as 2GiB.")]
-Tf32 = Annotated[bool | None, typer.Option(help="Use TF32 for FP32 math on Ampere and later GPUs. Default: on.")]
 
 Device = Annotated[int | None, typer.Option(min=0, metavar="N", help="The GPU to use, by its CUDA index.")]
 Plugins = Annotated[
@@ -84,11 +47,87 @@ AllowHostCode = Annotated[
 CudaGraphs = Annotated[bool, typer.Option(help="Use CUDA graphs for input shapes that repeat.")]
 
 
-def config_from(arguments: Mapping[str, Any], **others: Any) -> "BuilderConfig":
-    """Make a BuilderConfig from the parsed arguments that have its fields' names."""
-    from dataclasses import fields
+def shape_options(
+    shapes: Annotated[
+        str | None,
+        option("SHAPES", "The input shapes, as in a:1x3x224x224,b:1x8. Alone, it makes them static.", "--shapes"),
+    ] = None,
+    min_shapes: Annotated[str | None, option("SHAPES", "Dynamic shapes: the optimization profile's minimum.")] = None,
+    opt_shapes: Annotated[str | None, option("SHAPES", "Dynamic shapes: the shapes to optimize for.")] = None,
+    max_shapes: Annotated[str | None, option("SHAPES", "Dynamic shapes: the optimization profile's maximum.")] = None,
+    max_batch: Annotated[int | None, option("N", "Accept batch sizes from 1 to N.")] = None,
+) -> None:
+    """The input shapes of a model."""
 
-    from trtserve.core.config import BuilderConfig
 
-    names = [field.name for field in fields(BuilderConfig) if field.name in arguments]
-    return BuilderConfig(**{name: arguments[name] for name in names} | others)
+def model_options(
+    shape_values: Annotated[
+        str | None, option("RANGES", "The value ranges of shape tensor inputs, as in size:1x1..64x64.")
+    ] = None,
+    preprocess: Preprocess = None,
+    class_names: Annotated[
+        Path | None, option("FILE", "The class names: a text file with one per line, JSON or YAML.")
+    ] = None,
+    fp16: Annotated[
+        bool, typer.Option("--fp16", help="Use FP16, except in layers that would overflow or underflow.")
+    ] = False,
+    int8: Annotated[
+        bool, typer.Option("--int8", help="Quantize convolutions and matrix multiplications to INT8.")
+    ] = False,
+    calib: Annotated[Path | None, option("DATA", f"Calibration data. {DATA_HELP}")] = None,
+    calib_method: Annotated[
+        str | None, option("NAME", "The INT8 calibration method: mse (default), minmax, percentile or entropy.")
+    ] = None,
+    calib_cache: Annotated[
+        Path | None, option("FILE", "A TensorRT calibration cache to read, or to write if it does not exist.")
+    ] = None,
+    timing_only: Annotated[
+        bool, typer.Option("--timing-only", help="Skip INT8 calibration, to measure speed. The outputs will be wrong.")
+    ] = False,
+    eval: Annotated[
+        Path | None, option("DATA", "Evaluation data to measure the error on, separate from --calib.")
+    ] = None,
+    max_error: MaxError = None,
+    min_agreement: MinAgreement = None,
+    layer_precision: Annotated[
+        list[str] | None,
+        option("GLOB=TYPE", "Force matching nodes to fp32, fp16 or int8. Repeatable; the last match wins."),
+    ] = None,
+    dla_core: Annotated[
+        int | None, option("N", "Build for this DLA core. In a rebuild, -1 stops using the DLA.")
+    ] = None,
+    allow_gpu_fallback: AllowGpuFallback = None,
+    dla_pools: Annotated[
+        str | None, option("SIZES", "The DLA's memory pool sizes, as in sram=1MiB,local=1GiB,global=512MiB.")
+    ] = None,
+    workspace: Annotated[
+        str | None, option("SIZE", "TensorRT's workspace limit (GPU scratch memory), such as 2GiB.")
+    ] = None,
+    tf32: Annotated[
+        bool | None, typer.Option(help="Use TF32 for FP32 math on Ampere and later GPUs. Default: on.")
+    ] = None,
+    source: Source = None,
+) -> None:
+    """The options that `build` and `export` share."""
+
+
+def gpu_options(device: Device = None, plugins: Plugins = None, allow_host_code: AllowHostCode = False) -> None:
+    """How to load an engine file."""
+
+
+def with_options(*groups: Callable[..., None]) -> Callable[[_Command], _Command]:
+    """Add the parameters of `groups` to a command, before its keyword-only ones. It receives them as `**shared`."""
+
+    def decorate(command: _Command) -> _Command:
+        own = [each for each in signature(command).parameters.values() if each.kind is not each.VAR_KEYWORD]
+        shared = [each for group in groups for each in signature(group).parameters.values()]
+        command.__signature__ = Signature(sorted([*own, *shared], key=lambda each: each.kind))  # type: ignore[attr-defined]
+        return command
+
+    return decorate
+
+
+def keywords(arguments: Mapping[str, Any], *others: str) -> dict[str, Any]:
+    """Return a command's `locals()`, without `others`, as the keywords of the function that does its work."""
+    given = {**arguments, **arguments.get("shared", {})}
+    return {name: value for name, value in given.items() if name not in ("shared", "json", *others)}

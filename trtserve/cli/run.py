@@ -1,7 +1,7 @@
 """`trtserve run`."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -9,6 +9,7 @@ from trtserve.cli import options
 from trtserve.cli.options import DATA_HELP, EngineOrModel, Json
 
 
+@options.with_options(options.gpu_options)
 def run(
     engine: EngineOrModel,
     input: Annotated[Path | None, typer.Option("--input", "-i", metavar="DATA", help=DATA_HELP)] = None,
@@ -16,20 +17,17 @@ def run(
     output: Annotated[
         Path | None, typer.Option("--output", "-o", metavar="FILE.npz", help="Save the outputs, keyed by name.")
     ] = None,
-    device: options.Device = None,
-    plugins: options.Plugins = None,
-    allow_host_code: options.AllowHostCode = False,
+    *,
     json: Json = False,
+    **shared: Any,
 ) -> None:
     """Run one inference. For a classifier, print the top five classes."""
-    from trtserve.commands.loading import gpu_options
     from trtserve.commands.run import run_once
     from trtserve.report import terminal
     from trtserve.report.outputs import outputs_document, show_outputs, top_classes
 
-    load = gpu_options(device, plugins, allow_host_code)
     with terminal.showing_messages() as log:
-        info, outputs, images = run_once(engine, load, log, input=input, preprocess=preprocess, output=output)
+        info, outputs, images = run_once(engine, log, input=input, preprocess=preprocess, output=output, **shared)
     rankings, saved_to = top_classes(info, outputs, images), None if output is None else str(output)
     if json:
         terminal.show_json(outputs_document(info, outputs, rankings, saved_to))

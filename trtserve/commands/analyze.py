@@ -10,7 +10,8 @@ from trtserve.analysis.input_model import InputModel
 from trtserve.analysis.results import Analysis
 from trtserve.analysis.targets import find_target
 from trtserve.commands.keywords import check_number, optional_path, optional_shapes, path_if_any, require
-from trtserve.commands.loading import check_source, file_behind
+from trtserve.commands.loading import file_behind, name_of
+from trtserve.commands.model_report import analyzed_model
 from trtserve.core.config import BuilderConfig, Data
 from trtserve.core.errors import InputError, ModelError
 from trtserve.core.files import StrPath
@@ -18,9 +19,11 @@ from trtserve.core.option_names import option
 from trtserve.core.progress import BuildLog, Progress
 from trtserve.core.shapes import ShapesLike
 from trtserve.core.sizes import parse_size
-from trtserve.data.destination import check_destination
+from trtserve.data.destination import check_destinations
+from trtserve.exporters.exportable import OpenEngine
 from trtserve.graph.network import Network
 from trtserve.report.analysis import OUTPUT_SUFFIXES, write_analysis
+from trtserve.report.model_page import write_model_page
 from trtserve.runtime.engine import Engine, loaded_engine
 
 
@@ -78,17 +81,15 @@ def analyze(
     require("input", input, "html", html)
     if output is not None and output.suffix.lower() not in OUTPUT_SUFFIXES:
         raise InputError(f"{output} has no known format: end its name with {', '.join(OUTPUT_SUFFIXES)}")
-    if output is not None and html is not None and output.resolve() == html.resolve():
-        raise InputError(f"{option('output')} and {option('html')} would both write {html}: name two files")
-    for written in filter(None, (output, html)):
-        check_destination(written, source, *map(file_behind, (model, against, input)))
+    written = {option("output"): output, option("html"): html}
+    check_destinations(written, source, *map(file_behind, (model, against, input)))
     options = AnalysisOptions(
         memory=_memory_budget(target, ram, flash, uses_dla=dla_core is not None),
         fp16=fp16,
         int8=int8,
         compression=compression,
         dla_core=None if dla_core is None else int(dla_core),
-        allow_gpu_fallback=allow_gpu_fallback,
+        allow_gpu_fallback=bool(allow_gpu_fallback),
     )
     config = BuilderConfig(
         shapes=optional_shapes("shapes", shapes),
@@ -101,13 +102,9 @@ def analyze(
     log = BuildLog(progress)
     analyses = [each.analyze(options) for each in log.track("Analyzing", models, len(models))]
     if html is not None:
-        from trtserve.commands.model_report import analyzed_model
-        from trtserve.report.model_page import write_model_page
-
         data = list(input) if isinstance(input, Iterator) else input  # Each model reads it.
-        write_model_page(
-            html, [analyzed_model(*each, options, data, log) for each in zip(models, analyses, strict=True)]
-        )
+        reported = [analyzed_model(*each, options, data, log) for each in zip(models, analyses, strict=True)]
+        write_model_page(html, reported)
     analysis = replace(analyses[0], notes=(*analyses[0].notes, *log.notes))
     if output is not None:
         write_analysis(output, analysis)
@@ -136,15 +133,11 @@ def _size(name: str, given: int | str | None) -> int | None:
 
 def _open(model: Network | Engine | StrPath, config: BuilderConfig, source: Path | None) -> InputModel:
     if isinstance(model, Engine):
-        loaded = loaded_engine(model)
-        return InputModel.from_engine(loaded.file, loaded.origin, config, source)
+        return InputModel.load(name_of(model), OpenEngine(loaded_engine(model).file, None), config, source)
     if isinstance(model, Network):
-        if source is not None:
-            raise InputError(f"{option('source')} is for an engine that lacks its model, not a Network: leave it out")
         if not model.outputs:
             raise ModelError("the network has no output: call mark_output on a layer's result")
-        return InputModel(model.name, model, config)
+        return InputModel.load(model.name, model, config, source)
     if (path := path_if_any(model)) is None:
         raise InputError(f"expected a Network, an Engine or a path, not {type(model).__name__}")
-    check_source(path, source)
-    return InputModel.from_file(path, config, source)
+    return InputModel.load(str(path), path, config, source)

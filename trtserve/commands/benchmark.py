@@ -1,6 +1,5 @@
 """`benchmark`: measure engines and servers, compare them, and search for the best server options."""
 
-import os
 import shlex
 import tempfile
 from collections.abc import Iterable, Iterator, Sequence
@@ -12,7 +11,7 @@ from pathlib import Path
 from trtserve.backends.base import LoadOptions
 from trtserve.bench.baseline import Baseline
 from trtserve.bench.compare import compare, measure
-from trtserve.bench.drivers import Driver, EngineUnderTest, LocalDriver, RemoteDriver
+from trtserve.bench.drivers import EngineUnderTest, LocalDriver, RemoteDriver
 from trtserve.bench.inputs import BenchmarkInputs, Run
 from trtserve.bench.results import (
     BaselineCheck,
@@ -34,7 +33,15 @@ from trtserve.commands.keywords import (
     path_if_any,
     require,
 )
-from trtserve.commands.loading import connect, file_behind, gpu_options, is_address, open_engine, with_preprocessing
+from trtserve.commands.loading import (
+    connect,
+    file_behind,
+    is_address,
+    load_options_for,
+    name_of,
+    open_engine,
+    with_preprocessing,
+)
 from trtserve.core.config import BuilderConfig, Data
 from trtserve.core.errors import InputError, ModelError
 from trtserve.core.files import StrPath
@@ -45,7 +52,8 @@ from trtserve.core.progress import BuildLog, Progress
 from trtserve.core.shapes import Shape, ShapesLike, format_shapes
 from trtserve.data.destination import check_destination
 from trtserve.enginefile.container import is_engine_file
-from trtserve.runtime.engine import Engine, loaded_engine
+from trtserve.report.bench_page import write_bench_page
+from trtserve.runtime.engine import Engine
 from trtserve.runtime.loaded import LoadedEngine
 
 _SECONDS, _SWEEP_SECONDS = 3, 1
@@ -105,8 +113,11 @@ def benchmark(
         print(result.queries_per_second, result.latency_ms.p99)
     """
     engines = list(engine) if isinstance(engine, Sequence) and not isinstance(engine, str | bytes) else [engine]
-    options = gpu_options(device, plugins, allow_host_code, cuda_graphs)
-    _check_engines(engines, options, connections, latency_budget)
+    options = load_options_for(engines, device, plugins, allow_host_code, cuda_graphs)
+    if latency_budget is not None and engines[1:]:
+        raise InputError(f"{option('latency_budget')} tunes one engine: give one at a time")
+    if connections is not None and not any(map(is_address, engines)):
+        raise InputError(f"{option('connections')} needs a server: give grpc://host:port/model")
     check_number("connections", connections, 1, 256, whole=True)
     check_number("duration", duration, 1e-3, 86400)
     check_number("warm_up", warm_up, 0, 3600)
@@ -146,28 +157,8 @@ def benchmark(
         else:
             result = session.tune(engines[0], session.budget_ms, concurrencies)
     if page is not None:
-        from trtserve.report.bench_page import write_bench_page
-
         write_bench_page(page, result)
     return result
-
-
-def _check_engines(
-    engines: Sequence[object], options: LoadOptions, connections: int | None, latency_budget: float | None
-) -> None:
-    for each in engines or [engines]:
-        if not isinstance(each, Engine) and path_if_any(each) is None:
-            raise InputError(f"expected an Engine, a path or grpc://host:port/model, not {type(each).__name__}")
-    if latency_budget is not None and engines[1:]:
-        raise InputError(f"{option('latency_budget')} tunes one engine: give one at a time")
-    if connections is not None and not any(map(is_address, engines)):
-        raise InputError(f"{option('connections')} needs a server: give grpc://host:port/model")
-    if options != LoadOptions() and all(isinstance(each, Engine) or is_address(each) for each in engines):
-        is_served = all(map(is_address, engines))
-        raise InputError(
-            f"{'the server has already loaded its models' if is_served else 'the engine is already loaded'}, "
-            f"so give the GPU options to {'`trtserve serve`' if is_served else 'Engine.load'} instead"
-        )
 
 
 def _loads(
@@ -252,36 +243,30 @@ class _Session:
     def _open(self, given: Engine | StrPath) -> EngineUnderTest:
         if is_address(given):
             return self.resources.enter_context(self._served(str(given), str(given)))
-        if isinstance(given, Engine):
-            loaded = loaded_engine(given)
-            self._names.append(name := loaded.origin)
-            if (count := self._names.count(name)) > 1:  # Engines that were built from one model share its name.
-                name += f" #{count}"
-            for warning in loaded.info.warnings:
-                self.log.warn(warning)
-        else:
-            self._names.append(name := os.fspath(given))
-            loaded = self._load(Path(given))
+        self._names.append(name := name_of(given))
+        if isinstance(given, Engine) and (count := self._names.count(name)) > 1:
+            name += f" #{count}"  # Engines that were built from one model share its name.
+        loaded = self._load(given)
         driver = LocalDriver(loaded)
         return self._under_test(name, loaded.info, driver.run, driver)
 
-    def _load(self, path: Path) -> LoadedEngine:
+    def _load(self, given: Engine | StrPath) -> LoadedEngine:
         """Load an engine file, or build a model file for the batch sizes that will be measured."""
         shapes = self.shapes
         max_batch = max(self.batches) if self.batches else _SEARCHED_BATCH if self.budget_ms and shapes else None
         if max_batch and shapes:  # Batches are cut from inputs of these shapes, so the engine must accept them too.
             max_batch = max(max_batch, min((shape[0] for shape in shapes.values() if shape), default=max_batch))
-        if not is_engine_file(path):
+        if not isinstance(given, Engine) and not is_engine_file(Path(given)):
             self._build_flags = ["--shapes", format_shapes(shapes)] if shapes else []
             try:
-                engine = open_engine(path, BuilderConfig(shapes=shapes, max_batch=max_batch), self.options, self.log)
+                engine = open_engine(given, BuilderConfig(shapes=shapes, max_batch=max_batch), self.options, self.log)
                 self._build_flags += ["--max-batch", str(max_batch)] if max_batch else []
                 return engine
             except (InputError, ModelError) as error:
                 if self.batches or not max_batch:  # Otherwise the batch size was only the search's guess.
                     message = str(error).replace(option("max_batch", max_batch), option("batch", max_batch))
                     raise type(error)(message.replace(option("max_batch"), option("batch"))) from None
-        return open_engine(path, BuilderConfig(shapes=shapes), self.options, self.log)
+        return open_engine(given, BuilderConfig(shapes=shapes), self.options, self.log)
 
     @contextmanager
     def _served(self, name: str, url: str) -> Iterator[EngineUnderTest]:
@@ -289,12 +274,12 @@ class _Session:
         from trtserve.client.client import channel_config
         from trtserve.client.model_metadata import request_totals
 
-        with connect(url, LoadOptions(), self.log) as (client, model, info):
+        with connect(url, self.log) as (client, model, info):
             connect_all = partial(open_connections, channel_config(client), model)
             driver = RemoteDriver(connect_all, partial(request_totals, client, model), self.connections)
             yield self._under_test(name, info, partial(client.infer, model), driver)
 
-    def _under_test(self, name: str, info: EngineInfo, run: Run, driver: Driver) -> EngineUnderTest:
+    def _under_test(self, name: str, info: EngineInfo, run: Run, driver: LocalDriver | RemoteDriver) -> EngineUnderTest:
         info = with_preprocessing(info, self.preprocess)
         return EngineUnderTest(name, info, BenchmarkInputs(info, run, self.data, self.shapes, self.log), driver)
 
@@ -324,7 +309,7 @@ class _Session:
         if isinstance(given, Engine):  # One that was built in memory is named after its model, and has no file yet.
             served = "model.engine" if engine.origin == engine.info.source_name else engine.origin
         else:
-            served = str(Path(given).with_suffix(".engine")) if self._build_flags else os.fspath(given)
+            served = str(Path(given).with_suffix(".engine")) if self._build_flags else name_of(given)
         commands = [["build", str(given), "-o", served, *self._build_flags]] if self._build_flags else []
         commands.append(["serve", served, *_serve_flags(engine.options, choice.contexts, choice.max_batch)])
         return [shlex.join(["trtserve", *words]) for words in commands]

@@ -1,14 +1,26 @@
-"""`trtserve inspect`: read an engine file on a machine that may be unable to run it."""
+"""`inspect`: read an engine file on a machine that may be unable to run it."""
 
 from dataclasses import replace
 from pathlib import Path
 
 from trtserve.core.errors import InputError, TrtserveError
+from trtserve.core.files import StrPath
+from trtserve.core.info import EngineInfo
 from trtserve.enginefile.bare import read_any
 from trtserve.enginefile.container import EngineFile
 
 
-def read_engine_file(name: str | Path, *, verify: bool) -> EngineFile:
+def inspect(path: StrPath) -> EngineInfo:
+    """Describe an engine file and check it for corruption, as `trtserve inspect` does. It needs no GPU.
+
+    Example:
+        info = trtserve.inspect("model.engine")
+        print(info.backend, info.precision, info.inputs)
+    """
+    return read_engine_file(path, verify=True).info
+
+
+def read_engine_file(name: StrPath, *, verify: bool) -> EngineFile:
     """Read an engine's description. `verify` also checks the hash of every member."""
     if isinstance(name, str) and "://" in name:
         raise InputError(f"inspect reads a file, and {name} is a server's model: give the file that it serves")

@@ -1,7 +1,7 @@
-"""Open a command's ENGINE argument: an engine file, a model file to build in memory, or a model on a server."""
+"""Open an `engine` argument: an Engine, an engine file, a model file to build in memory, or a model on a server."""
 
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
@@ -14,7 +14,6 @@ from trtserve.core.config import BuilderConfig
 from trtserve.core.errors import InputError
 from trtserve.core.files import StrPath, open_to_read
 from trtserve.core.info import EngineInfo
-from trtserve.core.option_names import option
 from trtserve.core.progress import BuildLog
 from trtserve.core.tensors import Arrays
 from trtserve.core.timing import Profile
@@ -39,23 +38,35 @@ class ModelHandle:
     file: EngineFile | None = None  # Only for a local engine.
 
 
-def gpu_options(
-    device: int | None, plugins: StrPath | Iterable[StrPath] | None, allow_host_code: bool, cuda_graphs: bool = True
+def load_options_for(
+    engines: Sequence[object],
+    device: int | None,
+    plugins: StrPath | Iterable[StrPath] | None,
+    allow_host_code: bool,
+    cuda_graphs: bool = True,
 ) -> LoadOptions:
-    return load_options(None, device, plugins, allow_host_code, cuda_graphs)
+    """Check the engine arguments, and return the options for loading those that are paths."""
+    for each in engines or [engines]:
+        if not isinstance(each, Engine) and path_if_any(each) is None:
+            raise InputError(f"expected an Engine, a path or grpc://host:port/model, not {type(each).__name__}")
+    options = load_options(None, device, plugins, allow_host_code, cuda_graphs)
+    if options != LoadOptions() and all(isinstance(each, Engine) or is_address(each) for each in engines):
+        loader = "`trtserve serve`" if all(map(is_address, engines)) else "Engine.load"
+        raise InputError(f"the engine is already loaded, so give the GPU options to {loader} instead")
+    return options
 
 
 @contextmanager
 def open_model(
-    name: str, config: BuilderConfig, options: LoadOptions, preprocess: str | None, log: BuildLog
+    given: Engine | StrPath, config: BuilderConfig, options: LoadOptions, preprocess: str | None, log: BuildLog
 ) -> Iterator[ModelHandle]:
-    """Open a path or an address. `config` applies only to a model file, and `preprocess` overrides the engine's."""
-    if not is_address(name):
-        context = open_engine(Path(name), config, options, log).create_context()
+    """`config` applies only to a model file, and `preprocess` overrides the engine's."""
+    if not is_address(given):
+        context = open_engine(given, config, options, log).create_context()
         info = with_preprocessing(context.engine.info, preprocess)
         yield ModelHandle(info, context.run, context.profile, file=replace(context.engine.file, info=info))
         return
-    with connect(name, options, log) as (client, model, info):
+    with connect(str(given), log) as (client, model, info):
         yield ModelHandle(
             with_preprocessing(info, preprocess),
             partial(client.infer, model),
@@ -64,9 +75,11 @@ def open_model(
         )
 
 
-def open_engine(path: Path, config: BuilderConfig, options: LoadOptions, log: BuildLog) -> LoadedEngine:
-    """Load an engine file, or build a model file in memory."""
-    if is_engine_file(path):
+def open_engine(given: Engine | StrPath, config: BuilderConfig, options: LoadOptions, log: BuildLog) -> LoadedEngine:
+    """Load an engine file, or build a model file in memory. Add the engine's warnings to `log`."""
+    if isinstance(given, Engine):
+        engine = loaded_engine(given)
+    elif is_engine_file(path := Path(given)):
         engine = LoadedEngine(read_any(path), options, str(path))
     else:
         from trtserve.builder import build_engine
@@ -82,10 +95,8 @@ def open_engine(path: Path, config: BuilderConfig, options: LoadOptions, log: Bu
 
 
 @contextmanager
-def connect(url: str, options: LoadOptions, log: BuildLog) -> Iterator[tuple["Client", str, EngineInfo]]:
+def connect(url: str, log: BuildLog) -> Iterator[tuple["Client", str, EngineInfo]]:
     """Connect to grpc://host:port/model. Yield the client, the model's name and its description."""
-    if options != LoadOptions():
-        raise InputError("a server has already loaded its models, so give the GPU options to `trtserve serve` instead")
     from trtserve.client.client import Client
     from trtserve.client.model_metadata import describe
 
@@ -109,24 +120,21 @@ def is_address(name: object) -> bool:
     return isinstance(name, str) and "://" in name
 
 
-def file_behind(argument: object) -> Path | None:
-    """Return the file that an argument names, or that an Engine was loaded from, so that no report overwrites it."""
-    return Path(loaded_engine(argument).origin) if isinstance(argument, Engine) else path_if_any(argument)
+def name_of(given: Engine | StrPath) -> str:
+    return loaded_engine(given).origin if isinstance(given, Engine) else os.fspath(given)
 
 
-def check_exists(name: str) -> None:
+def file_behind(argument: object) -> object:
+    """Replace an Engine by the file that it was loaded from, so that no report overwrites that."""
+    return name_of(argument) if isinstance(argument, Engine) else argument
+
+
+def check_exists(given: Engine | StrPath) -> None:
     """Reject a missing file or a malformed address, without loading or connecting."""
-    if is_address(name):
-        _parse_url(name)
-    else:
-        open_to_read(Path(name), InputError).close()
-
-
-def check_source(model: Path, source: Path | None) -> None:
-    if source is not None and not is_engine_file(model):
-        raise InputError(
-            f"{option('source')} is for an engine that lacks its model, and {model} is not an engine: leave it out"
-        )
+    if is_address(given):
+        _parse_url(str(given))
+    elif not isinstance(given, Engine):
+        open_to_read(Path(given), InputError).close()
 
 
 def _parse_url(url: str) -> tuple[str, str, dict[str, str]]:

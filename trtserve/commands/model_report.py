@@ -13,6 +13,7 @@ from trtserve.core.errors import InputError, ModelError
 from trtserve.core.progress import BuildLog
 from trtserve.core.timing import Profile
 from trtserve.enginefile.container import EngineFile
+from trtserve.exporters.exportable import OpenEngine
 from trtserve.report.model_page import ReportedModel
 
 
@@ -29,7 +30,7 @@ def profiled_model(
     """A served model, or an engine that does not store its source, gets only its measured layers."""
     if file is None or not file.source:
         return ReportedModel(name=name, views={}, info=file.info if file else None, profile=profile)
-    model = InputModel.from_engine(file, name, BuilderConfig(shapes=profile.shapes or None))
+    model = InputModel.load(name, OpenEngine(file, None), BuilderConfig(shapes=profile.shapes or None))
     options = AnalysisOptions(memory=MemoryBudget())
     reported = analyzed_model(model, model.analyze(options), options, data if file.plan else None, log)
     return replace(reported, profile=profile)

@@ -1,52 +1,111 @@
-"""`trtserve profile`: measure the time of each layer, or read a server's samples of its real traffic."""
+"""`profile`: measure the time of each layer, or read a server's samples of its real traffic."""
 
-from pathlib import Path
+import json
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict, dataclass
+from typing import Any
 
-from trtserve.backends.base import LoadOptions
-from trtserve.commands.keywords import require
-from trtserve.commands.loading import ModelHandle, check_exists, open_model
+from trtserve.commands.keywords import check_number, exclude, optional_path, optional_shapes, path_if_any, require
+from trtserve.commands.loading import ModelHandle, check_exists, file_behind, load_options_for, name_of, open_model
 from trtserve.core.config import BuilderConfig
 from trtserve.core.errors import InputError
+from trtserve.core.files import StrPath
 from trtserve.core.option_names import option
-from trtserve.core.progress import BuildLog
+from trtserve.core.progress import BuildLog, Progress
+from trtserve.core.shapes import ShapesLike
 from trtserve.core.timing import Profile
 from trtserve.data.destination import check_destination
 from trtserve.data.samples import read_batch
 from trtserve.enginefile.container import EngineFile
+from trtserve.runtime.engine import Engine
+from trtserve.runtime.loaded import MAX_PROFILE_RUNS
 
 
-def profile_engine(
-    engine: str,
-    options: LoadOptions,
-    log: BuildLog,
+@dataclass(frozen=True, kw_only=True)
+class ProfileResult(Profile):
+    """The result of `profile`: a Profile, with the engine's warnings and any notes on its build and its inputs.
+
+    Example:
+        result = trtserve.profile("model.onnx", runs=3)
+        print(result.mean_ms, result.notes, result.warnings)
+    """
+
+    generated_inputs: bool
+    notes: tuple[str, ...]
+    warnings: tuple[str, ...]
+
+    def to_dict(self) -> dict[str, Any]:
+        """Return the JSON report, as `trtserve profile --json` prints it. There, a layer's `ms` is `mean_ms`."""
+        layers = [{"name": layer.name, "nodes": layer.nodes, "mean_ms": layer.ms} for layer in self.layers]
+        return dict(json.loads(json.dumps(asdict(self) | {"layers": layers})))
+
+
+def profile(
+    engine: Engine | StrPath,
     *,
-    shapes: str | None,
-    input: Path | None,
-    preprocess: str | None,
-    runs: int | None,
-    live: float | None,
-    html: Path | None,
-    against: str | None,
-) -> Profile:
-    def measure(name: str) -> tuple[str, EngineFile | None, Profile]:
-        with open_model(name, BuilderConfig(shapes=shapes), options, preprocess, log) as model:
-            inputs = None if input is None else read_batch(input, model.info, log.note)
-            sampled = _sampled_profile(model, live, has_run_options=(shapes, input, runs) != (None, None, None))
-            return name, model.file, sampled or model.profile(inputs, shapes=shapes, runs=runs)
+    shapes: ShapesLike | None = None,
+    input: StrPath | Mapping[str, Any] | None = None,
+    preprocess: str | None = None,
+    runs: int | None = None,
+    live: float | None = None,
+    html: StrPath | None = None,
+    against: Engine | StrPath | None = None,
+    device: int | None = None,
+    plugins: StrPath | Iterable[StrPath] | None = None,
+    allow_host_code: bool = False,
+    cuda_graphs: bool = True,
+    progress: Progress | None = None,
+) -> ProfileResult:
+    """Measure the time of each layer, as `trtserve profile` does.
 
-    require("preprocess", preprocess, "input", input)
+    A server with `sample_layers` reports its real traffic, unless `shapes`, `input` or `runs` is given.
+
+    Args:
+        engine: An Engine, the path of an engine or a model, or "grpc://host:port/model".
+        shapes: The shapes of the generated inputs.
+        input: One real request to use instead: a path, or a dict of arrays.
+        preprocess: The preprocessing for image files in `input`, if not the engine's own.
+        runs: The runs to average. The default is as many as fit in a second, up to 100.
+        live: Sample a server's real traffic for this many seconds.
+        html: Write an interactive report to this file.
+        against: A second engine to show beside the first in the HTML report.
+        device, plugins, allow_host_code, cuda_graphs: How to load a path, as in `Engine.load`.
+        progress: Called as `progress(step, done, total)` while a model file is built.
+
+    Example:
+        result = trtserve.profile("int8.engine", input={"input": x}, runs=3, against="model.engine", html="layers.html")
+        print(result.mean_ms, max(result.layers, key=lambda layer: layer.ms).name)
+    """
+    engines, log = [engine] if against is None else [engine, against], BuildLog(progress)
+    options = load_options_for(engines, device, plugins, allow_host_code, cuda_graphs)
+    config, files = BuilderConfig(shapes=optional_shapes("shapes", shapes)), path_if_any(input)
+    if files is None and not isinstance(input, Mapping | None):
+        raise InputError(f"{option('input')} is of type {type(input).__name__}, expected a path or a dict of arrays")
+    check_number("runs", runs, 1, MAX_PROFILE_RUNS, whole=True)
+    check_number("live", live, 0, 86400)
+    require("preprocess", preprocess, "input", files)
     require("against", against, "html", html)
-    if html is not None:
-        check_destination(html, engine, against, input, *options.plugins)
+    exclude("shapes", shapes, input=input)
+    if (page := optional_path("html", html)) is not None:
+        check_destination(page, *map(file_behind, engines), files, *options.plugins)
     if against is not None:
         check_exists(against)
-    profiles = [measure(name) for name in (engine, against) if name is not None]
-    if html is not None:
+
+    def measure(given: Engine | StrPath) -> tuple[str, EngineFile | None, Profile]:
+        with open_model(given, config, options, preprocess, log) as model:
+            inputs = input if files is None else read_batch(files, model.info, log.note)
+            sampled = _sampled_profile(model, live, has_run_options=(shapes, input, runs) != (None, None, None))
+            return name_of(given), model.file, sampled or model.profile(inputs, shapes=shapes, runs=runs and int(runs))
+
+    measured = [measure(each) for each in engines]
+    if page is not None:
         from trtserve.commands.model_report import profiled_model
         from trtserve.report.model_page import write_model_page
 
-        write_model_page(html, [profiled_model(*each, input, log) for each in profiles])
-    return profiles[0][2]
+        write_model_page(page, [profiled_model(*each, input, log) for each in measured])
+    _, _, first = measured[0]
+    is_generated = input is None and not first.sampled
+    return ProfileResult(**vars(first), generated_inputs=is_generated, notes=(*log.notes,), warnings=(*log.warnings,))
 
 
 def _sampled_profile(model: ModelHandle, seconds: float | None, *, has_run_options: bool) -> Profile | None:

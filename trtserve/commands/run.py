@@ -1,11 +1,10 @@
 """`trtserve run`: one inference, from input files to an .npz file."""
 
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any
 
-from trtserve.backends.base import LoadOptions
 from trtserve.commands.keywords import require
-from trtserve.commands.loading import open_model
+from trtserve.commands.loading import load_options_for, open_model
 from trtserve.core.config import BuilderConfig
 from trtserve.core.errors import InputError
 from trtserve.core.info import EngineInfo
@@ -18,15 +17,11 @@ from trtserve.data.samples import data_files, read_batch, save_arrays
 from trtserve.processing.preprocessors.image_files import is_image
 
 
-class RunResult(NamedTuple):
-    info: EngineInfo
-    outputs: Arrays
-    images: list[Path]  # The input files, if all of them are images.
-
-
 def run_once(
-    engine: str, options: LoadOptions, log: BuildLog, *, input: Path | None, preprocess: str | None, output: Path | None
-) -> RunResult:
+    engine: str, log: BuildLog, *, input: Path | None, preprocess: str | None, output: Path | None, **gpu_options: Any
+) -> tuple[EngineInfo, Arrays, list[Path]]:
+    """Return the engine's description, its outputs, and the input files if all of them are images."""
+    options = load_options_for([engine], **gpu_options)
     require("preprocess", preprocess, "input", input)
     if output is not None:
         if output.suffix.lower() != ".npz":
@@ -39,4 +34,4 @@ def run_once(
     if output is not None:
         save_arrays(output, outputs, log.note)
     files = [] if input is None else data_files(input)
-    return RunResult(model.info, outputs, files if all(map(is_image, files)) else [])
+    return model.info, outputs, files if all(map(is_image, files)) else []

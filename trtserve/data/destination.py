@@ -1,24 +1,49 @@
 """Check an output path before any slow work: it must be writable, and must not overwrite an input."""
 
+import os
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
+from trtserve.core.config import BuilderConfig
 from trtserve.core.errors import InputError
-from trtserve.core.files import StrPath, check_writable, real_path
+from trtserve.core.files import check_writable, real_path
 from trtserve.core.fingerprints import external_files, fingerprint
+from trtserve.core.gpu_options import plugin_paths
 from trtserve.data.samples import data_files, is_sample
 
 
-def check_destination(output: Path, *read: StrPath | None) -> None:
-    """`read` lists the inputs. An ONNX model's external weights count too, as do the samples in a folder."""
+def check_destination(output: Path, *read: object) -> None:
+    """`read` lists the inputs, of which only paths count. So do an ONNX model's weights and a folder's samples."""
     check_writable(output)
-    for each in map(Path, filter(None, read)):
+    for each in (Path(each) for each in read if isinstance(each, str | os.PathLike) and each):
         if _is_same(output, each):
-            raise InputError(f"{output} is also read by this command, and would be lost: name another file")
+            raise InputError(f"{output} is also read as an input, and would be lost: name another file")
         if each.is_dir():
             _check_no_sample(output, each)
         elif output.exists() and any(_is_same(output, file) for file in external_files(each, fingerprint(each)) or ()):
             raise InputError(f"{output} holds the weights of {each}, which would be lost: name another file")
+
+
+def check_destinations(outputs: Mapping[str, Path | None], *read: object) -> None:
+    """Check several outputs, keyed by the option that names them. No two may be the same file."""
+    writers: dict[Path, str] = {}
+    for name, output in outputs.items():
+        if output is not None:
+            check_destination(output, *read)
+            if (first := writers.setdefault(output.resolve(), name)) != name:
+                raise InputError(f"{first} and {name} would both write {output}: name two files")
+
+
+def check_build_destinations(config: BuilderConfig, source: Path | None, model: Path | None, *outputs: Path) -> None:
+    """Check the outputs of a build or an export, and the caches that it writes, against every file that it reads."""
+    read = (source, model, config.class_names, config.calib, config.eval, *plugin_paths(config.plugins))
+    for output in outputs:
+        check_destination(output, *read, config.calib_cache, config.timing_cache)
+    if not isinstance(config.timing_cache, bool):
+        check_destination(Path(config.timing_cache), *read, config.calib_cache)
+    if config.calib_cache is not None and config.calib is not None:  # Without data, this cache is only read.
+        check_destination(Path(config.calib_cache), *read)
 
 
 def _check_no_sample(output: Path, data: Path) -> None:

@@ -1,4 +1,4 @@
-"""Read the engine or the model that an export starts from."""
+"""Read the engine or the model that an export or an analysis starts from."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -6,6 +6,7 @@ from pathlib import Path
 from trtserve.backends.selection import CPU
 from trtserve.core.config import BuilderConfig, needs_precision_plan, with_dla_precision
 from trtserve.core.errors import InputError
+from trtserve.core.option_names import option
 from trtserve.core.progress import BuildLog, Progress
 from trtserve.enginefile.bare import read_any
 from trtserve.enginefile.container import EngineFile, is_engine_file
@@ -28,6 +29,15 @@ Exportable = Path | Network | OpenEngine  # A path names an engine file, a bare 
 def label_of(model: Exportable) -> str:
     """Return what messages call `model`."""
     return str(model) if isinstance(model, Path) else "the network" if isinstance(model, Network) else "the engine"
+
+
+def check_source(model: Exportable, source: Path | None) -> None:
+    """Refuse a `source` for anything but an engine."""
+    if source is not None and (isinstance(model, Network) or (isinstance(model, Path) and not is_engine_file(model))):
+        raise InputError(
+            f"{option('source')} is for an engine that does not store its model, "
+            f"and {label_of(model)} is not an engine: leave it out"
+        )
 
 
 def default_name(model: Exportable) -> str:

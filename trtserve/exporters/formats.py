@@ -16,11 +16,10 @@ from trtserve.core.info import EngineInfo
 from trtserve.core.option_names import option
 from trtserve.core.progress import Progress
 from trtserve.core.shapes import ShapesLike
-from trtserve.data.destination import check_destination
-from trtserve.enginefile.container import is_engine_file
+from trtserve.data.destination import check_build_destinations
 from trtserve.exporters.bare_plan import export_plan
 from trtserve.exporters.deepstream import export_deepstream
-from trtserve.exporters.exportable import Exportable, OpenEngine, default_name, engine_of, label_of
+from trtserve.exporters.exportable import Exportable, OpenEngine, check_source, default_name, engine_of, label_of
 from trtserve.exporters.folder import check_empty
 from trtserve.exporters.triton import export_triton, model_folder
 from trtserve.exporters.trtexec import export_trtexec
@@ -142,11 +141,7 @@ def export(
     config, path, source = BuilderConfig(**options), Path(path), None if source is None else Path(source)
     chosen = _checked_format(format, config, name, source)
     _check_destinations(model, chosen, path, config, source)
-    if source is not None and (isinstance(model, Network) or (isinstance(model, Path) and not is_engine_file(model))):
-        raise InputError(
-            f"{option('source')} is for an engine that does not store its model, "
-            f"and {label_of(model)} is not an engine: leave it out"
-        )
+    check_source(model, source)
     if chosen.destination == "folder":
         check_empty(path)
     elif chosen.destination == "repository":
@@ -183,18 +178,13 @@ def _check_destinations(
         raise InputError(f"the model is saved as an ONNX file, so {path} needs the suffix .onnx")
     if not is_onnx and path.suffix.lower() == ".onnx":
         raise InputError(f"{path} is the name of a model, which the export would replace: give it another suffix")
-    data = (source, config.class_names, config.calib, config.eval)
-    inputs = [each for each in data if isinstance(each, str | os.PathLike)]
-    if is_onnx or chosen.destination == "file":
-        own = model.path if isinstance(model, OpenEngine) else model if isinstance(model, Path) else None
-        for file in (path, *filter(Path.is_file, _weights_files(chosen, path))):
-            check_destination(file, own, *inputs, config.calib_cache)
+    own = model.path if isinstance(model, OpenEngine) else model if isinstance(model, Path) else None
+    files = [path] if is_onnx or chosen.destination == "file" else []
+    check_build_destinations(config, source, own, *files, *filter(Path.is_file, _weights_files(chosen, path)))
     if isinstance(model, OpenEngine) and _is_engine_file(path):  # It may be this engine, saved or moved there.
         raise InputError(f"{path} is an engine file, and would be lost: name another file")
     if is_onnx and path.exists() and _is_source_of(model, path):
         raise InputError(f"{path} is the model that {label_of(model)} came from, and would be lost: name another file")
-    if config.calib_cache is not None and config.calib is not None:  # Without data, the cache is only read.
-        check_destination(Path(config.calib_cache), *inputs)
 
 
 def _weights_files(chosen: ExportFormat, path: Path) -> list[Path]:

@@ -3,13 +3,13 @@
 from pathlib import Path
 from typing import Any
 
-import jinja2
-
 from trtserve.core.files import atomic_write
 from trtserve.core.version import VERSION
 
 
 def write_page(path: Path, template: str, **values: Any) -> None:
+    import jinja2  # Imported here, since most runs write no page.
+
     pages = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).with_name("pages")),
         autoescape=True,

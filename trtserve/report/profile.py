@@ -1,8 +1,6 @@
-"""The terminal and JSON output of `profile`."""
+"""The terminal output of `profile`."""
 
 from collections.abc import Sequence
-from dataclasses import asdict
-from typing import Any
 
 from rich.table import Table
 
@@ -12,11 +10,6 @@ from trtserve.core.timing import OPTIMIZED_AWAY, LayerTime, Profile
 from trtserve.report import terminal
 
 _BAR_WIDTH = 12
-
-
-def profile_document(profile: Profile, *, generated_inputs: bool) -> dict[str, Any]:
-    layers = [{"name": layer.name, "nodes": layer.nodes, "mean_ms": layer.ms} for layer in profile.layers]
-    return asdict(profile) | {"generated_inputs": generated_inputs, "layers": layers}
 
 
 def layer_table(layers: Sequence[LayerTime]) -> Table:

@@ -1,1 +1,1 @@
-"""`trtserve exec`: the flags and the lines of trtexec 10, over our own builder and benchmark."""
+"""`trtserve exec`: accept the flags of trtexec 10 and print its output, using trtserve's builder and benchmark."""

@@ -1,8 +1,9 @@
-"""From trtexec's flags to a build."""
+"""Translate trtexec's flags into a BuilderConfig."""
 
 import glob
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,11 +15,11 @@ from trtserve.core.errors import InputError
 from trtserve.core.gpu_options import DLA_POOLS
 from trtserve.core.shapes import DYNAMIC, Shape, format_shape
 from trtserve.core.text import quoted
-from trtserve.graph.network import Network, Tensor, model_of
+from trtserve.graph.network import Network, Tensor, model_of, network_from
 from trtserve.graph.passes.retype_io import retype_io
-from trtserve.trtexec.flags import Flags
-from trtserve.trtexec.log import Log
-from trtserve.trtexec.names import holds_values, matching, pairs, shapes_by_input
+from trtserve.graph.shape_inference.inference import ShapeInference
+from trtserve.trtexec.flags import TrtexecFlags, is_shape_tensor, matching
+from trtserve.trtexec.log import TrtexecLog
 
 _POOLS = {theirs: ours for ours, theirs in DLA_POOLS.items()}
 _UNITS = {"B": 1, "K": 1 << 10, "M": 1 << 20, "G": 1 << 30}
@@ -33,15 +34,13 @@ _TUNING = (
 _QUANTIZED = ("QuantizeLinear", "DequantizeLinear", "QLinearConv", "QLinearMatMul")
 
 
-def configure(network: Network, flags: Flags, backend: Backend, log: Log) -> BuilderConfig:
-    """It may also change the types of the network's inputs and outputs."""
-    _apply_io_formats(network, flags, log)
-    on_dla = "useDLACore" in flags
-    log.warn(*([] if on_dla else flags.without_effect(["allowGPUFallback"], "there is no --useDLACore")))
+def builder_config(network: Network, flags: TrtexecFlags, backend: Backend, log: TrtexecLog) -> BuilderConfig:
+    if not (on_dla := "useDLACore" in flags):
+        flags.warn_unused(["allowGPUFallback"], "there is no --useDLACore")
     tuning: dict[str, Any] = _memory(flags, log) | {
         "tf32": "noTF32" not in flags,
         "allow_narrowing": True,  # As trtexec does. The build still warns.
-        "opt_level": flags.whole("builderOptimizationLevel", 0, 5),
+        "opt_level": flags.integer("builderOptimizationLevel", 0, 5),
         "version_compatible": "versionCompatible" in flags,
         "hardware_compatible": flags.choice("hardwareCompatibilityLevel", "none", "ampere+") != "none",
         "timing_cache": flags.text("timingCacheFile") or "noBuilderCache" not in flags,
@@ -49,40 +48,38 @@ def configure(network: Network, flags: Flags, backend: Backend, log: Log) -> Bui
     shapes = _shapes(network.inputs, flags, log)
     if backend.name == RTX:
         del tuning["timing_cache"]
-        log.warn(*flags.without_effect(["timingCacheFile"], "TensorRT-RTX times nothing while it builds"))
+        flags.warn_unused(["timingCacheFile"], "TensorRT-RTX has no timing cache")
     elif backend.name == "cpu":
         tuning = {}
         del shapes["shape_values"]
-        log.warn(*flags.without_effect(_TUNING, "only TensorRT takes it"))
+        flags.warn_unused(_TUNING, "it applies only to TensorRT")
     elif "timingCacheFile" in flags:
-        log.warn(*flags.without_effect(["noBuilderCache"], "--timingCacheFile names a cache"))
+        flags.warn_unused(["noBuilderCache"], "--timingCacheFile names a cache")
     return BuilderConfig(
         backend=backend.name,
-        device=flags.whole("device", 0, 1023),
-        dla_core=flags.whole("useDLACore", 0, 1023),
+        device=flags.integer("device", 0, 1023),
+        dla_core=flags.integer("useDLACore", 0, 1023),
         allow_gpu_fallback=on_dla and "allowGPUFallback" in flags,
-        plugins=flags.every("plugins"),
+        plugins=flags.all_values("plugins"),
         **shapes,
         **_precision(network, flags, log),
         **tuning,
     )
 
 
-def _shapes(inputs: Sequence[Tensor], flags: Flags, log: Log) -> dict[str, Any]:
-    """A bound that is not given takes that of another, as in trtexec."""
+def _shapes(inputs: Sequence[Tensor], flags: TrtexecFlags, log: TrtexecLog) -> dict[str, Any]:
+    """Return the optimization profile's options. As in trtexec, a missing bound defaults to one that is given."""
     names = [tensor.name for tensor in inputs]
-    low, usual, high, wanted = (
-        shapes_by_input(flag, flags.text(flag), names) for flag in ("minShapes", "optShapes", "maxShapes", "shapes")
-    )
-    batch, most = (flags.whole(flag, 1, 2**31 - 1) for flag in ("batch", "maxBatch"))
+    low, opt, high, wanted = (flags.shapes(flag, names) for flag in ("minShapes", "optShapes", "maxShapes", "shapes"))
+    batch, most = (flags.integer(flag, 1, 2**31 - 1) for flag in ("batch", "maxBatch"))
     bounds: dict[str, tuple[Shape, ...]] = {}
     values, is_batched = [], False
     for tensor in inputs:
         name, declared = tensor.name, tensor.shape
-        middle = next((each[name] for each in (usual, high, low, wanted) if name in each), None)
+        middle = next((each[name] for each in (opt, high, low, wanted) if name in each), None)
         if middle is not None:
             given = low.get(name, middle), middle, high.get(name, middle)
-            if holds_values(tensor.dtype, declared, middle):
+            if is_shape_tensor(tensor.dtype, declared, middle):
                 values.append(f"'{name}':{'..'.join(map(format_shape, given))}")
             else:
                 bounds[name] = given
@@ -94,18 +91,18 @@ def _shapes(inputs: Sequence[Tensor], flags: Flags, log: Log) -> dict[str, Any]:
                 bounds[name] = tuple((size or 1, *ones[1:]) for size in rows)
             if DYNAMIC in declared[bool(batch or most) :]:
                 log.warn(f"No shapes were given for the dynamic input {name}, so it is {format_shape(bounds[name][1])}")
-    if not is_batched:  # Whether --batch applies to a run is told by the run.
-        idle = ["batch", "maxBatch"] if "skipInference" in flags else ["maxBatch"]
-        log.warn(*flags.without_effect(idle, "the model, or its shapes, fix the batch"))
+    if not is_batched:  # --batch may still apply to the run, which warns if it does not.
+        unused = ["batch", "maxBatch"] if "skipInference" in flags else ["maxBatch"]
+        flags.warn_unused(unused, "the model or the shapes fix the batch size")
     options = ("min_shapes", "opt_shapes", "max_shapes")
     by_option = {option: {name: each[index] for name, each in bounds.items()} for index, option in enumerate(options)}
     return (by_option if bounds else {}) | {"shape_values": ",".join(values) or None}
 
 
-def _precision(network: Network, flags: Flags, log: Log) -> dict[str, Any]:
+def _precision(network: Network, flags: TrtexecFlags, log: TrtexecLog) -> dict[str, Any]:
     if "stronglyTyped" in flags:
-        idle = ("fp16", "int8", "best", "calib", "precisionConstraints", "layerPrecisions", "layerOutputTypes")
-        log.warn(*flags.without_effect(idle, "with --stronglyTyped the model keeps its own types"))
+        unused = ("fp16", "int8", "best", "calib", "precisionConstraints", "layerPrecisions", "layerOutputTypes")
+        flags.warn_unused(unused, "with --stronglyTyped the model keeps its own types")
         return {}
     options: dict[str, Any] = {
         "fp16": "fp16" in flags or "best" in flags,
@@ -113,9 +110,9 @@ def _precision(network: Network, flags: Flags, log: Log) -> dict[str, Any]:
     }
     wants_int8, cache = "int8" in flags or "best" in flags, flags.text("calib")
     if any(node.op_type in _QUANTIZED for node in model_of(network).model.graph.all_nodes()):
-        log.warn(*flags.without_effect(["calib"], "the model is already quantized, and keeps its own scales"))
+        flags.warn_unused(["calib"], "the model is already quantized, and keeps its own scales")
     elif not (wants_int8 or "int8" in options["layer_precision"].values()):
-        log.warn(*flags.without_effect(["calib"], "there is no --int8"))
+        flags.warn_unused(["calib"], "there is no --int8")
     elif cache and Path(cache).exists():
         options |= {"int8": wants_int8, "calib_cache": cache}
     else:
@@ -127,30 +124,27 @@ def _precision(network: Network, flags: Flags, log: Log) -> dict[str, Any]:
     return options
 
 
-def _pins(network: Network, flags: Flags, log: Log) -> dict[str, str]:
+def _pins(network: Network, flags: TrtexecFlags, log: TrtexecLog) -> dict[str, str]:
     if flags.choice("precisionConstraints", "none", "prefer", "obey") == "none":
-        idle = "--precisionConstraints is none"
-        log.warn(*flags.without_effect(["layerPrecisions", "layerOutputTypes"], idle))
+        flags.warn_unused(["layerPrecisions", "layerOutputTypes"], "--precisionConstraints is none")
         return {}
     names, pins = [node.name or "" for node in model_of(network).model.graph], dict[str, str]()
-    for pattern, precision in pairs("layerPrecisions", flags.text("layerPrecisions")):
-        if not (is_there := matching(pattern, names)) or precision not in PRECISIONS:
-            reason = f"a layer can be pinned only to {', '.join(PRECISIONS)}" if is_there else "no node has that name"
+    for pattern, precision in flags.pairs("layerPrecisions"):
+        if not (nodes := matching(pattern, names)) or precision not in PRECISIONS:
+            reason = f"a layer can be pinned only to {', '.join(PRECISIONS)}" if nodes else "no node has that name"
             log.warn(f"{pattern}:{precision} of --layerPrecisions has no effect: {reason}")
             continue
         spelled = pattern if pattern in names else "*".join(map(glob.escape, pattern.split("*", 1)))
         pins = {other: each for other, each in pins.items() if other != spelled} | {spelled: precision}
-    if set(pairs("layerOutputTypes", flags.text("layerOutputTypes"))) - set(
-        pairs("layerPrecisions", flags.text("layerPrecisions"))
-    ):
-        log.warn(*flags.without_effect(["layerOutputTypes"], "a layer's output has the type of its --layerPrecisions"))
+    if set(flags.pairs("layerOutputTypes")) - set(flags.pairs("layerPrecisions")):
+        flags.warn_unused(["layerOutputTypes"], "a layer's output has the type of its --layerPrecisions")
     return pins
 
 
-def _memory(flags: Flags, log: Log) -> dict[str, Any]:
-    given = dict(pairs("memPoolSize", flags.text("memPoolSize")))
+def _memory(flags: TrtexecFlags, log: TrtexecLog) -> dict[str, Any]:
+    given = dict(flags.pairs("memPoolSize"))
     if "workspace" in given:
-        log.warn(*flags.without_effect(["workspace"], "--memPoolSize replaces it"))
+        flags.warn_unused(["workspace"], "--memPoolSize replaces it")
     given = ({"workspace": flags.text("workspace")} if "workspace" in flags else {}) | given
     sizes = {name: _bytes(text, log) for name, text in given.items()}
     if unknown := [name for name in sizes if name not in ("workspace", "tacticSharedMem", *_POOLS)]:
@@ -162,7 +156,7 @@ def _memory(flags: Flags, log: Log) -> dict[str, Any]:
     return {"workspace": sizes.get("workspace"), "dla_pools": spelled or None}
 
 
-def _bytes(text: str, log: Log) -> int:
+def _bytes(text: str, log: TrtexecLog) -> int:
     if (found := re.fullmatch(r"(\d{1,15}(?:\.\d*)?)(?:(B)|([KMG])(i?B)?)?", text, re.ASCII)) is None:
         raise InputError(f"cannot read the size {text!r}: write MiB as a number, or end it with B, K, M or G")
     if found[4]:
@@ -170,7 +164,8 @@ def _bytes(text: str, log: Log) -> int:
     return int(float(found[1]) * _UNITS[found[2] or found[3] or "M"])
 
 
-def _apply_io_formats(network: Network, flags: Flags, log: Log) -> None:
+def with_io_formats(network: Network, flags: TrtexecFlags, log: TrtexecLog) -> Network:
+    """Cast the inputs and outputs to the types in --inputIOFormats and --outputIOFormats."""
     wanted = {}
     for flag, tensors in (("inputIOFormats", network.inputs), ("outputIOFormats", network.outputs)):
         entries = flags.text(flag).split(",") if flag in flags else []
@@ -182,16 +177,14 @@ def _apply_io_formats(network: Network, flags: Flags, log: Log) -> None:
                 raise InputError(
                     f"--{flag}={entry} is not supported: give the layout chw, and one of {', '.join(_IO_TYPES)}"
                 )
-            is_for_all = len(entries) < len(tensors)
-            if kind and (
-                tensor.dtype == "string" or (is_for_all and tensor.dtype in _INDICES and kind not in _INDICES)
-            ):
-                log.warn(
-                    f"--{flag}={entry} has no effect on {tensor.name}: its {tensor.dtype} values would not survive"
-                )
+            # One format for all tensors must not turn indices into floats.
+            keeps_indices = len(entries) < len(tensors) and tensor.dtype in _INDICES and kind not in _INDICES
+            if kind and (tensor.dtype == "string" or keeps_indices):
+                log.warn(f"--{flag}={entry} has no effect on {tensor.name}: it would corrupt {tensor.dtype} values")
             elif kind and _IO_TYPES[kind] != tensor.dtype:
                 wanted[tensor.name] = dtypes.BY_NAME[_IO_TYPES[kind]]
-    if wanted:
-        facts = network._facts()
-        retype_io(network._model, facts, wanted)
-        network._adopt(network._model, None, network._notes)
+    if not wanted:
+        return network
+    model = model_of(network).model.clone()
+    retype_io(model, ShapeInference(model), wanted)
+    return network_from(network.name, replace(model_of(network), model=model, sha256=None))

@@ -1,4 +1,4 @@
-"""Layers and tensors, as trtexec dumps and exports them."""
+"""Format layers, profiles and tensors for trtexec's --dump and --export flags."""
 
 import json
 import math
@@ -16,13 +16,13 @@ from trtserve.core.text import dotted
 from trtserve.core.timing import OPTIMIZED_AWAY, Trace
 from trtserve.data.destination import check_destination
 from trtserve.protocol.codec import to_raw
-from trtserve.trtexec.log import Log
+from trtserve.trtexec.log import TrtexecLog
 
 _SHORT_TYPES = {"float32": "fp32", "float16": "fp16", "bfloat16": "bf16"}
 _LONGEST_FILE_NAME = 150
 
 
-def write_array(path: str, entries: Iterable[Any]) -> None:
+def write_json_array(path: str, entries: Iterable[Any]) -> None:
     with atomic_write(Path(path)) as file:
         file.write(b"[")
         for index, entry in enumerate(entries):
@@ -31,6 +31,7 @@ def write_array(path: str, entries: Iterable[Any]) -> None:
 
 
 def profile_entries(trace: Trace) -> list[dict[str, Any]]:
+    """Return the run count, an entry for each layer, and the total."""
     ran = [
         (layer.name, ms) for layer, ms in zip(trace.layers, trace.runs_ms, strict=True) if layer.name != OPTIMIZED_AWAY
     ]
@@ -54,7 +55,7 @@ def profile_lines(entries: list[dict[str, Any]]) -> Iterator[str]:
 
 
 def layer_document(inspected: str, *, is_detailed: bool) -> str:
-    """Our engines always hold the details, and trtexec gives them only when asked."""
+    """Reduce the layer information to names unless `is_detailed`. trtserve's engines always store the details."""
     if is_detailed:
         return inspected
     whole = json.loads(inspected)
@@ -66,7 +67,7 @@ def layer_document(inspected: str, *, is_detailed: bool) -> str:
     return json.dumps(whole | names, indent=2)
 
 
-def output_entries(outputs: Arrays, log: Log) -> Iterator[dict[str, Any]]:
+def output_entries(outputs: Arrays, log: TrtexecLog) -> Iterator[dict[str, Any]]:
     for name, array in outputs.items():
         values = [None if isinstance(each, float) and not math.isfinite(each) else each for each in _values(array)]
         if lost := values.count(None):
@@ -83,14 +84,12 @@ def output_lines(outputs: Arrays) -> Iterator[str]:
 
 def _values(array: Array) -> list[Any]:
     is_plain = array.dtype.kind in "iuO" or array.dtype == np.float64
-    values: list[Any] = (
-        (array if is_plain else array.astype(np.float32 if "float" in array.dtype.name else int)).ravel().tolist()
-    )
-    return values
+    plain = array if is_plain else array.astype(np.float32 if "float" in array.dtype.name else int)
+    return list(plain.ravel().tolist())
 
 
-def write_raw(role: str, arrays: Arrays, log: Log, read: Sequence[str] = ()) -> None:
-    """Into the working folder. No name from a model can lead out of it, or replace one of the files `read`."""
+def write_raw(role: str, arrays: Arrays, log: TrtexecLog, read: Sequence[str] = ()) -> None:
+    """Write each tensor into the working folder. A tensor's name cannot escape it, or overwrite a file in `read`."""
     for name, array in arrays.items():
         dimensions, kind = dotted(array.shape), _SHORT_TYPES.get(array.dtype.name, array.dtype.name)
         file_name = re.sub(r"[^\w.,-]", "_", f"{name}.{role}.{dimensions}.{kind}.raw", flags=re.ASCII)

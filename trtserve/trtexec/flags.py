@@ -1,10 +1,14 @@
-"""trtexec's flags, from TensorRT 5 to 11, and what becomes of each."""
+"""Parse trtexec's flags, from TensorRT 5 to 11. Each is supported, ignored with a warning, or refused."""
 
 import math
-from collections.abc import Sequence
+import re
+from collections.abc import Collection, Iterator, Sequence
 from difflib import get_close_matches
 
 from trtserve.core.errors import InputError
+from trtserve.core.shapes import Shape, parse_shapes
+from trtserve.core.text import quoted
+from trtserve.trtexec.log import TrtexecLog
 
 BUILD_VALUES = (
     *("minShapes", "optShapes", "maxShapes", "maxBatch", "calib", "precisionConstraints", "layerPrecisions"),
@@ -30,8 +34,8 @@ _ALIASES = {
     "staticPlugins": "plugins",
     "dynamicPlugins": "plugins",
 }
-# They ask for what happens anyway. Some do only with this value.
-_ALREADY_SO = (
+# Flags that ask for what this command always does. Some qualify only with the value shown.
+_REDUNDANT = (
     *("explicitBatch", "explicitPrecision", "separateProfileRun", "exposeDMA", "threads", "noCudaGraph", "noSpinWait"),
     *("includeDataTransfers", "sparsity=disable", "profile=0", "useProfile=0", "calibProfile=0", "useRuntime=full"),
     "runtimePlatform=SameAsBuild",
@@ -52,9 +56,9 @@ _NO_EFFECT = {
         "reportCapabilityDLA",
     ),
 }
-# To go on without one of these would make another engine than the script counts on.
+# Ignoring one of these would build a different engine from the one that the calling script expects.
 _REFUSED = {
-    "Caffe and UFF models are gone from TensorRT. Convert the model, and give --onnx": (
+    "TensorRT no longer parses Caffe or UFF. Convert the model, and give --onnx": (
         *("deploy", "model", "output", "uff", "uffInput", "uffNHWC"),
     ),
     "an engine here has one optimization profile. Give one range of shapes": ("profile", "useProfile", "calibProfile"),
@@ -65,22 +69,24 @@ _REFUSED = {
         *("uint8AsymmetricQuantizationDLA", "markDebug", "markUnfusedTensorsAsDebugTensors", "saveDebugTensors"),
         "saveAllDebugTensors",
     ),
-    "`trtserve inspect` tells that": ("getPlanVersionOnly",),
+    "`trtserve inspect` shows the version": ("getPlanVersionOnly",),
     "`trtserve validate` compares outputs": ("loadRefOutputs", "refPair", "accuracyThreshold", "atol", "rtol"),
 }
+_PAIR = re.compile(r"""(?:'([^']+)'|"([^"]+)"|([^,]+?)):((?:[A-Za-z]:[\\/])?[^:,]+)(?:,|$)""")
 
 
-class Flags:
-    """By their names in TensorRT 10, without the dashes."""
+class TrtexecFlags:
+    """The parsed flags, looked up by their TensorRT 10 names without the dashes."""
 
-    def __init__(self, words: Sequence[str]) -> None:
+    def __init__(self, words: Sequence[str], log: TrtexecLog) -> None:
         self._given: dict[str, list[str]] = {}
-        self.warnings: list[str] = []
+        self._log = log
+        self.warnings: list[str] = []  # About the syntax. They are printed after the RUNNING line.
         for word in words:
             self._add({"-v": "--verbose", "-h": "--help"}.get(word, word))
-        if "engine" in self._given:  # In TensorRT 5, it was written if there was a model, and else read.
+        if "engine" in self._given:  # TensorRT 5 wrote this file if there was a model, and otherwise read it.
             newer = "saveEngine" if "onnx" in self._given else "loadEngine"
-            self.warnings += self.without_effect(["engine"], f"--{newer} replaces it") if newer in self else []
+            self.warnings += [f"--engine has no effect: --{newer} replaces it"] if newer in self else []
             self._given.setdefault(newer, self._given["engine"])
         for name, values in self._given.items():
             if len(set(values)) > 1 and name != "plugins":
@@ -90,14 +96,14 @@ class Flags:
         spelled, equals, value = word.removeprefix("--").partition("=")
         name = _ALIASES.get(spelled, spelled)
         if not word.startswith("--"):
-            raise InputError(f"{word!r} is no flag: write each as --name or --name=value, as for trtexec")
+            raise InputError(f"{word!r} is not a flag: write each as --name or --name=value, as for trtexec")
         if name in _VALUES and not value:
             raise InputError(f"--{spelled} has no value: write --{spelled}=VALUE")
         if name in _SWITCHES and equals:
             self.warnings.append(f"--{spelled} takes no value, so {word} turns it on, as in trtexec")
         if name in (*_VALUES, *_SWITCHES):
             self._given.setdefault(name, []).append(value if name in _VALUES else "")
-        elif name in _ALREADY_SO or word[2:] in _ALREADY_SO:
+        elif name in _REDUNDANT or word[2:] in _REDUNDANT:
             self.warnings.append(f"{word} is not needed: that is how this command works")
         elif reason := next((reason for reason, names in _NO_EFFECT.items() if name in names), None):
             self.warnings.append(f"{word} has no effect: {reason}")
@@ -110,22 +116,22 @@ class Flags:
     def __contains__(self, name: str) -> bool:
         return name in self._given
 
-    def text(self, name: str, usual: str = "") -> str:
-        return self._given.get(name, [usual])[-1]
+    def text(self, name: str, default: str = "") -> str:
+        return self._given.get(name, [default])[-1]
 
-    def every(self, name: str) -> list[str]:
+    def all_values(self, name: str) -> list[str]:
         return self._given.get(name, [])
 
     def choice(self, name: str, *known: str) -> str:
-        """The first is the default."""
+        """Return the flag's value, which must be in `known`. The first of those is the default."""
         if (value := self.text(name, known[0])) not in known:
             raise InputError(f"--{name} is {value!r}, expected one of {', '.join(known)}")
         return value
 
-    def number(self, name: str, usual: float, least: float, most: float) -> float:
-        return _number(name, self.text(name), least, most) if name in self else usual
+    def number(self, name: str, default: float, least: float, most: float) -> float:
+        return _number(name, self.text(name), least, most) if name in self else default
 
-    def whole(self, name: str, least: int, most: int) -> int | None:
+    def integer(self, name: str, least: int, most: int) -> int | None:
         if name in self and not (number := _number(name, self.text(name), least, most)).is_integer():
             raise InputError(f"--{name} is {self.text(name)!r}, expected a whole number")
         return int(number) if name in self else None
@@ -133,8 +139,45 @@ class Flags:
     def percentiles(self) -> list[float]:
         return [_number("percentile", each, 0, 100) for each in self.text("percentile", "90,95,99").split(",")]
 
-    def without_effect(self, names: Sequence[str], reason: str) -> list[str]:
-        return [f"--{name} has no effect: {reason}" for name in names if name in self]
+    def pairs(self, flag: str) -> Iterator[tuple[str, str]]:
+        """Parse a comma-separated list of NAME:VALUE. A name may be quoted."""
+        text, position = self.text(flag), 0
+        while position < len(text):
+            if (pair := _PAIR.match(text, position)) is None:
+                raise InputError(f"cannot read --{flag} at {text[position:][:60]!r}: write NAME:VALUE,NAME:VALUE")
+            yield pair[1] or pair[2] or pair[3], pair[4]
+            position = pair.end()
+
+    def shapes(self, flag: str, inputs: Sequence[str]) -> dict[str, Shape]:
+        """Return a shape flag's shapes by input name. An exact name overrides a wildcard."""
+        given = sorted(
+            parse_shapes(self.text(flag)).items() if flag in self else (), key=lambda pair: pair[0] in inputs
+        )
+        return {name: shape for pattern, shape in given for name in matching_inputs(flag, pattern, inputs)}
+
+    def warn_unused(self, names: Sequence[str], reason: str) -> None:
+        """Warn about each of `names` that was given."""
+        self._log.warn(*(f"--{name} has no effect: {reason}" for name in names if name in self))
+
+
+def matching(pattern: str, names: Collection[str]) -> list[str]:
+    """Return the names that match `pattern`, which may have one `*` wildcard."""
+    start, star, end = pattern.partition("*")
+    if pattern in names or not star:
+        return [pattern] if pattern in names else []
+    return [name for name in names if name.startswith(start) and name[len(start) :].endswith(end)]
+
+
+def matching_inputs(flag: str, pattern: str, inputs: Sequence[str]) -> list[str]:
+    if not (found := matching(pattern, inputs)):
+        raise InputError(f"--{flag} names {pattern!r}, which is not an input: the model's inputs are {quoted(inputs)}")
+    return found
+
+
+def is_shape_tensor(dtype: str | None, declared: Shape | None, given: Shape) -> bool:
+    """Return whether `given` is an input's values. trtexec takes those in place of a shape tensor's shape."""
+    has_that_length = declared == (len(given),) or (declared == () and len(given) <= 1)
+    return dtype in ("int32", "int64") and declared != given and has_that_length
 
 
 def _number(name: str, text: str, least: float, most: float) -> float:
@@ -152,6 +195,6 @@ def help_lines() -> list[str]:
         f"With a value, as --name=value: {' '.join(f'--{name}' for name in _VALUES)}",
         f"Switches: {' '.join(f'--{name}' for name in _SWITCHES)}",
         f"Other spellings: {' '.join(f'--{name}' for name in _ALIASES)}",
-        "They mean what they do for trtexec 10. --backend, which is ours, is auto, tensorrt, tensorrt-rtx or cpu.",
+        "They mean what they do for trtexec 10. trtserve adds --backend: auto, tensorrt, tensorrt-rtx or cpu.",
         "Any other flag of trtexec is reported as having no effect, or is refused.",
     ]

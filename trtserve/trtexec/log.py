@@ -1,4 +1,4 @@
-"""Lines as trtexec prints them."""
+"""Print log lines in trtexec's format, which scripts parse."""
 
 import logging
 import sys
@@ -10,15 +10,15 @@ from trtserve.backends.nvidia import release_number
 from trtserve.core.text import printable
 
 
-class Log(logging.Handler):
+class TrtexecLog(logging.Handler):
     def __init__(self, words: Sequence[str]) -> None:
         super().__init__()
         self._command = printable(" ".join(["trtserve", "exec", *words]))
         self._release = "[TensorRT v0]"
-        self._said: set[str] = set()
+        self._warned: set[str] = set()
 
-    def name_backend(self, backend: str, versions: dict[str, str]) -> None:
-        """Scripts expect a release of TensorRT, so where none ran it is 0."""
+    def set_backend(self, backend: str, versions: dict[str, str]) -> None:
+        """Set the version in the status lines. Scripts expect a TensorRT version, so other backends report 0."""
         if backend in versions:
             self._release = f"[TensorRT v{release_number(versions[backend])}]"
         else:
@@ -31,8 +31,8 @@ class Log(logging.Handler):
         self._write("I", lines)
 
     def warn(self, *lines: str) -> None:
-        self._write("W", [line for line in lines if line not in self._said])
-        self._said.update(lines)
+        self._write("W", [line for line in lines if line not in self._warned])
+        self._warned.update(lines)
 
     def error(self, message: str) -> None:
         self._write("E", message.split("\n"))
@@ -42,7 +42,7 @@ class Log(logging.Handler):
         self._write("V" if record.levelno < logging.WARNING else "W", [origin + record.getMessage()])
 
     @contextmanager
-    def listening(self, *, verbose: bool) -> Iterator[None]:
+    def capturing_library_logs(self, *, verbose: bool) -> Iterator[None]:
         logger = logging.getLogger("trtserve")
         level = logger.level
         logger.setLevel(logging.DEBUG if verbose else logging.WARNING)

@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from trtserve.analysis.cost import operators
 from trtserve.analysis.cost.extra_shapes import known_shape
-from trtserve.analysis.cost.operators import is_contrib_op, known_op_type
+from trtserve.analysis.cost.operators import known_op_type
 from trtserve.analysis.cost.sizes import TensorShapes
 from trtserve.core.shapes import Shape
 from trtserve.graph.shape_inference.facts import NodeContext, UnknownValue, operator_of
@@ -39,17 +39,18 @@ class OperationCount:
 
     @property
     def macc(self) -> int | None:
-        return None if self.macs is None or self.others is None else self.macs + self.others
+        return sum_if_known([self.macs, self.others])
 
     def __add__(self, other: "OperationCount") -> "OperationCount":
-        macs, others = (
-            None if None in pair else sum(each or 0 for each in pair)
-            for pair in ((self.macs, other.macs), (self.others, other.others))
-        )
+        macs, others = sum_if_known([self.macs, other.macs]), sum_if_known([self.others, other.others])
         return OperationCount(macs, others, tuple(dict.fromkeys((*self.remarks, *other.remarks))))
 
     def times(self, count: int) -> "OperationCount":
         return OperationCount(self.macs and self.macs * count, self.others and self.others * count, self.remarks)
+
+
+def sum_if_known(counts: list[int | None]) -> int | None:
+    return None if None in counts else sum(count or 0 for count in counts)
 
 
 def _unknown(reason: str, macs: int | None = None) -> OperationCount:
@@ -60,7 +61,7 @@ def work_of(node: ir.Node, sizes: TensorShapes, body_work: Callable[[ir.Graph], 
     kind, site = known_op_type(node), sizes.site(node)
     if kind in ("If", "Loop", "Scan"):
         return _control_flow(node, sizes, [body_work(body) for body in subgraphs_of(node)])
-    rule = _rule_for(kind, node)
+    rule = _fused_attention if kind == "Attention" and node.domain else _RULES.get(kind)
     if rule is None:
         return _unknown(f"there is no rule for {operator_of(node)}")
     try:
@@ -72,7 +73,7 @@ def work_of(node: ir.Node, sizes: TensorShapes, body_work: Callable[[ir.Graph], 
 
 @dataclass(frozen=True)
 class _Output:
-    """A node's first output. An unknown shape raises Unknown only in a rule that needs it."""
+    """A node's first output. An unknown shape raises UnknownValue only in a rule that needs it."""
 
     known: Shape | None
 
@@ -85,12 +86,6 @@ class _Output:
     @property
     def size(self) -> int:
         return math.prod(self.shape)
-
-
-def _rule_for(kind: str, node: ir.Node) -> Callable[[NodeContext, _Output], OperationCount] | None:
-    if kind == "Attention":
-        return _fused_attention if is_contrib_op(node) else _attention
-    return _RULES.get(kind)
 
 
 def _size(site: NodeContext, index: int | None) -> int:
@@ -176,6 +171,7 @@ _RULES: dict[str, Callable[[NodeContext, _Output], OperationCount]] = {
     **dict.fromkeys(operators.RECURRENT, _recurrent),
     **dict.fromkeys((*operators.WINDOW_POOLS, "LRN"), _sliding_window),
     **dict.fromkeys(("GridSample", "Resize", "Upsample"), _resample),
+    "Attention": _attention,
     "Einsum": _einsum,
     "EmbedLayerNormalization": lambda site, output: OperationCount(0, (_NORMALIZATION + 2) * output.size),
 }

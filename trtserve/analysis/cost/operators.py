@@ -2,7 +2,6 @@
 
 import onnx_ir as ir
 
-_ORT = "com.microsoft"
 # Convolutions and matrix products, with the input indices of their weights and bias.
 MATRIX_OPS: dict[str, tuple[int, int | None]] = {
     **dict.fromkeys(("Conv", "ConvTranspose", "Gemm"), (1, 2)),
@@ -40,8 +39,4 @@ DATA_MOVEMENT = {
 
 def known_op_type(node: ir.Node) -> str:
     """Return the operator type, or "" for a custom domain, where a standard name may mean anything."""
-    return node.op_type if node.domain in ("", _ORT) else ""
-
-
-def is_contrib_op(node: ir.Node) -> bool:
-    return node.domain == _ORT
+    return node.op_type if node.domain in ("", "com.microsoft") else ""

@@ -12,7 +12,7 @@ from tests.bench.fakes import workload
 from trtserve import InputError
 from trtserve.bench import tuning
 from trtserve.bench.baseline import Baseline
-from trtserve.bench.compare import compare, measure
+from trtserve.bench.drivers import compare, measure
 from trtserve.bench.results import Load, Recording, RoundLength
 from trtserve.bench.tuning import Tuner
 

@@ -2,14 +2,14 @@
 
 import json
 import re
-from dataclasses import fields
+from dataclasses import fields, replace
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 from tests.backends.tensorrt.models import DENSE, dense_answer
-from tests.standin.cuda import A100, ORIN
+from tests.standin.cuda import ORIN, T4
 from tests.support import floats, model, run, save
 from trtserve import BuilderConfig, Engine
 from trtserve.core import formats
@@ -262,7 +262,7 @@ def test_a_library_error_advises_trtexecs_flags(trtexec, machine, tmp_path, grap
 
 
 def test_notes_name_trtexecs_flags_or_point_to_the_build_command(trtexec, cli, machine):
-    machine.install(gpus=[A100])
+    machine.install(gpus=[replace(T4, capability=(8, 0))])
     assert "give `trtserve build --calib DATA`" in trtexec("--onnx=m.onnx", "--fp16", "--skipInference").out
     assert "--noTF32 turns that off" in trtexec("--onnx=m.onnx", "--skipInference").out
     assert "--no-tf32" in cli("build", "m.onnx", "-o", "m.engine").out

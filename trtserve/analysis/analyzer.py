@@ -208,7 +208,11 @@ class Analyzer:
         needs = memory.needs(
             totals.weight_bytes, totals.ram_bytes - totals.input_output_bytes, totals.input_output_bytes
         )
-        obstacles, lacking = list(fit.shortages(needs, self._applied_options())), dict[str, tuple[str, ...]]()
+        applied = [name for name in ("fp16", "int8", "compression") if getattr(options, name)]
+        obstacles, lacking = (
+            list(fit.shortages(needs, {*applied, *self._precisions.values()})),
+            dict[str, tuple[str, ...]](),
+        )
         fits = False if obstacles else True if needs and totals.is_memory_complete else None
         if target is not None and target.release is not None:
             lacking = fit.lacking_operators(self._graph, self._origins, target.release)
@@ -225,11 +229,6 @@ class Analyzer:
             lacking_operators=lacking,
             obstacles=tuple(obstacles),
         )
-
-    def _applied_options(self) -> set[str]:
-        """Return the size-reducing options that were given, and the precisions that the model already has."""
-        given = [name for name in ("fp16", "int8", "compression") if getattr(self._options, name)]
-        return {*given, *self._precisions.values()}
 
     def _largest_batch(self, needs: tuple[MemoryRequirement, ...], totals: Totals) -> int | None:
         ram = next((need for need in needs if need.memory == "RAM"), None)

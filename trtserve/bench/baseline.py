@@ -5,7 +5,7 @@ from operator import attrgetter
 from pathlib import Path
 from typing import Annotated
 
-from pydantic import BaseModel, Field, ValidationError
+from pydantic import AliasPath, BaseModel, Field, ValidationError
 
 from trtserve.bench.results import BaselineCheck, Benchmark, BenchmarkRun, Workload
 from trtserve.bench.statistics import unpaired_ratio
@@ -18,10 +18,6 @@ from trtserve.core.text import decoded, dotted
 MAX_BYTES = 16 << 20
 _load = attrgetter("shapes", "concurrency", "rate", "poisson", "is_served")
 _Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
-
-
-class _Latency(BaseModel):
-    p50: _Positive
 
 
 class _Block(BaseModel):
@@ -38,7 +34,7 @@ class _EarlierRun(BaseModel):
     poisson: bool = False
     is_served: bool
     queries_per_second: _Positive
-    latency_ms: _Latency
+    p50_ms: _Positive = Field(validation_alias=AliasPath("latency_ms", "p50"))
     failures: dict[str, int]
     blocks: list[_Block]
 
@@ -91,7 +87,7 @@ class Baseline:
             [each.queries_per_second for each in earlier.blocks],
         )
         medians = [each.p50_ms for each in run.blocks], [each.p50_ms for each in earlier.blocks]
-        p50 = unpaired_ratio(run.latency_ms.p50 / earlier.latency_ms.p50, *medians)
+        p50 = unpaired_ratio(run.latency_ms.p50 / earlier.p50_ms, *medians)
         check = BaselineCheck(index, rate, p50, [], [])
         for what, ratio, change in (
             ("throughput fell", rate, 1 - rate.value),

@@ -1,4 +1,4 @@
-"""Drivers that apply a load to an engine in this process, or to a model on a server."""
+"""Apply a load to an engine in this process or to a model on a server, and compare engines under it."""
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
@@ -7,10 +7,12 @@ from dataclasses import dataclass, replace
 from trtserve.bench.inputs import BenchmarkInputs
 from trtserve.bench.local import LocalLoop
 from trtserve.bench.remote import ModelConnection, RemoteLoop
-from trtserve.bench.results import Load, Recording, RoundLength, Workload
+from trtserve.bench.results import BenchmarkRun, EngineComparison, Load, Recording, RoundLength, Workload, summarize
+from trtserve.bench.statistics import paired_ratio
 from trtserve.core.errors import InputError
 from trtserve.core.info import EngineInfo
 from trtserve.core.option_names import option
+from trtserve.core.progress import Progress
 from trtserve.core.tensors import Arrays
 from trtserve.runtime.loaded import LoadedContext, LoadedEngine
 
@@ -98,3 +100,29 @@ class RemoteDriver:
             return recording
         queue, compute = ((after[part] - before[part]) / (after[0] - before[0]) / 1e6 for part in (1, 2))
         return replace(recording, mean_parts_ms={"queue": queue, "compute": compute})
+
+
+def measure(
+    engines: Sequence[EngineUnderTest], loads: Sequence[Load], span: RoundLength, rounds: int, progress: Progress
+) -> list[BenchmarkRun]:
+    """Return the runs, by load and then by engine. The rounds share `span`, and are interleaved to cancel noise."""
+    workloads = [[engine.workload(load) for engine in engines] for load in loads]  # Reject a bad load before any runs.
+    each_round, runs = replace(span, seconds=span.seconds / rounds), list[BenchmarkRun]()
+    total, done = len(loads) * rounds * len(engines), 0
+    for load, described in zip(loads, workloads, strict=True):
+        recordings: dict[EngineUnderTest, list[Recording]] = {engine: [] for engine in engines}
+        for number in range(rounds):
+            for engine in engines[:: -1 if number % 2 else 1]:
+                progress("Measuring", done, total)
+                recordings[engine].append(engine.record(load, each_round))
+                done += 1
+        runs += map(summarize, described, recordings.values())
+    return runs
+
+
+def compare(runs: Sequence[BenchmarkRun], run: int, against: int) -> EngineComparison:
+    """Compare two of `runs`, round by round."""
+    pair = runs[run], runs[against]
+    rates = ([block.queries_per_second * each.batch for block in each.blocks] for each in pair)
+    medians = ([block.p50_ms for block in each.blocks] for each in pair)
+    return EngineComparison(run, against, paired_ratio(*rates), paired_ratio(*medians))

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import typer
 
 from trtserve.cli import options
-from trtserve.cli.options import DATA_HELP, VERDICT_FAILED, option
+from trtserve.cli.options import DATA_HELP, VERDICT_FAILED, option, switch
 
 
 def _list_targets(wanted: bool) -> None:
@@ -29,8 +29,8 @@ def analyze(
     ] = False,
     ram: Annotated[str | None, option("SIZE", "The device's RAM, such as 6MiB. Overrides --target's.", "--ram")] = None,
     flash: Annotated[str | None, option("SIZE", "A microcontroller's flash size, for the weights.")] = None,
-    fp16: Annotated[bool, typer.Option("--fp16", help="Estimate the sizes in FP16.")] = False,
-    int8: Annotated[bool, typer.Option("--int8", help="Estimate the sizes with INT8 quantization.")] = False,
+    fp16: Annotated[bool, switch("--fp16", "Estimate the sizes in FP16.")] = False,
+    int8: Annotated[bool, switch("--int8", "Estimate the sizes with INT8 quantization.")] = False,
     compression: Annotated[
         int | None, option("4|8", "Estimate the sizes with dense layers' weights compressed by this factor.")
     ] = None,

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import typer
 
 from trtserve.cli import options
-from trtserve.cli.options import VERDICT_FAILED, Json, option
+from trtserve.cli.options import VERDICT_FAILED, Json, option, switch
 from trtserve.core.errors import InputError
 
 
@@ -32,7 +32,7 @@ def bench(
     rate: Annotated[
         str | None, option("R[,R]", "Send a server this many queries per second, without waiting for responses.")
     ] = None,
-    poisson: Annotated[bool, typer.Option("--poisson", help="With --rate, send at random intervals.")] = False,
+    poisson: Annotated[bool, switch("--poisson", "With --rate, send at random intervals.")] = False,
     connections: Annotated[int | None, option("N", "Connections to a server. Default: up to 4.")] = None,
     duration: Annotated[
         float | None, option("SECONDS", "Time to measure each engine and load. Default: 3, or 1 in a sweep or search.")

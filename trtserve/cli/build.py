@@ -6,17 +6,15 @@ from typing import Annotated, Any
 import typer
 
 from trtserve.cli import options
-from trtserve.cli.options import option
+from trtserve.cli.options import option, switch
 from trtserve.core.errors import InputError
 
 
 @options.with_options(options.shape_options, options.model_options)
 def build(
     model: Annotated[Path, typer.Argument(help="An ONNX file, or an engine to rebuild for this machine.")],
-    output: Annotated[Path, typer.Option("--output", "-o", metavar="FILE", help="The engine file to write.")],
-    backend: Annotated[
-        str, typer.Option(metavar="NAME", help="The backend: auto, tensorrt, tensorrt-rtx or cpu.")
-    ] = "auto",
+    output: Annotated[Path, option("FILE", "The engine file to write.", "--output", "-o")],
+    backend: Annotated[str, option("NAME", "The backend: auto, tensorrt, tensorrt-rtx or cpu.")] = "auto",
     *,
     device: options.Device = None,
     opt_level: Annotated[
@@ -37,9 +35,9 @@ def build(
     timing_cache: Annotated[
         Path | None, option("FILE", "TensorRT's timing cache. Default: a file in the user's cache folder.")
     ] = None,
-    no_timing_cache: Annotated[bool, typer.Option("--no-timing-cache", help="Do not use a timing cache.")] = False,
+    no_timing_cache: Annotated[bool, switch("--no-timing-cache", "Do not use a timing cache.")] = False,
     no_source: Annotated[
-        bool, typer.Option("--no-source", help="Do not store the model in the engine. A rebuild then needs --source.")
+        bool, switch("--no-source", "Do not store the model in the engine. A rebuild then needs --source.")
     ] = False,
     json: options.Json = False,
     **shared: Any,
@@ -53,11 +51,12 @@ def build(
     from trtserve.commands.build import build_file
     from trtserve.commands.inspect import read_engine_file
     from trtserve.report import terminal
-    from trtserve.report.engine import show_engine_file
+    from trtserve.report.engine import engine_document, show_engine
     from trtserve.report.progress import showing_progress
 
     config = BuilderConfig(**keywords, keep_source=not no_source, timing_cache=timing_cache or not no_timing_cache)
     with terminal.showing_messages():  # It prints the warnings that the Builder logs.
         with showing_progress() as progress:
             build_file(model, output, config, shared["source"], progress)
-        show_engine_file(output, read_engine_file(output, verify=False), json=json)
+        file = read_engine_file(output, verify=False)
+        terminal.show_json(engine_document(output, file)) if json else show_engine(output, file)

@@ -5,11 +5,11 @@ from typing import Annotated
 
 import typer
 
-from trtserve.cli.options import VERDICT_FAILED, Device, Json
+from trtserve.cli.options import VERDICT_FAILED, Device, Json, switch
 from trtserve.core.errors import InputError
 
 _SelfTest = Annotated[
-    bool, typer.Option("--self-test", help="Build and run small models here, and print a report for a bug tracker.")
+    bool, switch("--self-test", "Build and run small models here, and print a report for a bug tracker.")
 ]
 
 

@@ -6,6 +6,7 @@ from typing import Annotated, Any
 import typer
 
 from trtserve.cli import options
+from trtserve.cli.options import option
 
 _FORMATS_HELP = (
     "plan: a bare TensorRT plan. onnx: an ONNX model with FP16 types and Q/DQ nodes, for a strongly typed build. "
@@ -17,13 +18,9 @@ _FORMATS_HELP = (
 @options.with_options(options.shape_options, options.model_options)
 def export(
     engine: Annotated[Path, typer.Argument(help="An engine file, or an ONNX file to export with build options.")],
-    format: Annotated[str, typer.Option(metavar="NAME", help=_FORMATS_HELP)],
-    output: Annotated[
-        Path, typer.Option("--output", "-o", metavar="PATH", help="The output folder, or the file for plan and onnx.")
-    ],
-    name: Annotated[
-        str | None, typer.Option("--name", metavar="NAME", help="The model's name in Triton. Default: the file name.")
-    ] = None,
+    format: Annotated[str, option("NAME", _FORMATS_HELP)],
+    output: Annotated[Path, option("PATH", "The output folder, or the file for plan and onnx.", "--output", "-o")],
+    name: Annotated[str | None, option("NAME", "The model's name in Triton. Default: the file name.", "--name")] = None,
     **shared: Any,
 ) -> None:
     """Export an engine or a model for TensorRT, trtexec, Triton or DeepStream."""

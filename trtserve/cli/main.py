@@ -19,21 +19,10 @@ from trtserve.core.version import VERSION
 app = typer.Typer(
     name="trtserve", no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None
 )
-_COMMANDS = (
-    demo.demo,
-    doctor.doctor,
-    build.build,
-    inspect.inspect,
-    run.run,
-    validate.validate,
-    analyze.analyze,
-    profile.profile,
-    bench.bench,
-    serve.serve,
-    export.export,
-)
-for _command in _COMMANDS:
-    app.command(cls=serve.ServeCommand if _command is serve.serve else None)(_command)
+# Each module has a function of its own name. --help lists them in this order.
+for _module in (demo, doctor, build, inspect, run, validate, analyze, profile, bench, serve, export):
+    _name = _module.__name__.rpartition(".")[2]
+    app.command(cls=serve.ServeCommand if _module is serve else None)(getattr(_module, _name))
 app.command("exec", cls=exec.ExecCommand)(exec.execute)
 
 

@@ -16,7 +16,12 @@ def option(metavar: str, text: str, *names: str, **limits: Any) -> Any:
     return typer.Option(*names, metavar=metavar, help=text, **limits)
 
 
-Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
+def switch(flag: str, text: str) -> Any:
+    """An option with no value, and no --no- form."""
+    return typer.Option(flag, help=text)
+
+
+Json = Annotated[bool, switch("--json", "Print the result as JSON.")]
 EngineOrModel = Annotated[
     str, typer.Argument(metavar="ENGINE", help="An engine file, an ONNX file, or grpc://host:port/model.")
 ]
@@ -38,11 +43,9 @@ MinAgreement = Annotated[
 AllowGpuFallback = Annotated[bool | None, typer.Option(help="Run layers that the DLA does not support on the GPU.")]
 
 Device = Annotated[int | None, typer.Option(min=0, metavar="N", help="The GPU to use, by its CUDA index.")]
-Plugins = Annotated[
-    list[Path] | None, typer.Option("--plugin", metavar="FILE", help="A TensorRT plugin library to load. Repeatable.")
-]
+Plugins = Annotated[list[Path] | None, option("FILE", "A TensorRT plugin library to load. Repeatable.", "--plugin")]
 AllowHostCode = Annotated[
-    bool, typer.Option("--allow-host-code", help="Allow the native code inside a version-compatible engine to run.")
+    bool, switch("--allow-host-code", "Allow the native code inside a version-compatible engine to run.")
 ]
 CudaGraphs = Annotated[bool, typer.Option(help="Use CUDA graphs for input shapes that repeat.")]
 
@@ -68,12 +71,8 @@ def model_options(
     class_names: Annotated[
         Path | None, option("FILE", "The class names: a text file with one per line, JSON or YAML.")
     ] = None,
-    fp16: Annotated[
-        bool, typer.Option("--fp16", help="Use FP16, except in layers that would overflow or underflow.")
-    ] = False,
-    int8: Annotated[
-        bool, typer.Option("--int8", help="Quantize convolutions and matrix multiplications to INT8.")
-    ] = False,
+    fp16: Annotated[bool, switch("--fp16", "Use FP16, except in layers that would overflow or underflow.")] = False,
+    int8: Annotated[bool, switch("--int8", "Quantize convolutions and matrix multiplications to INT8.")] = False,
     calib: Annotated[Path | None, option("DATA", f"Calibration data. {DATA_HELP}")] = None,
     calib_method: Annotated[
         str | None, option("NAME", "The INT8 calibration method: mse (default), minmax, percentile or entropy.")
@@ -82,7 +81,7 @@ def model_options(
         Path | None, option("FILE", "A TensorRT calibration cache to read, or to write if it does not exist.")
     ] = None,
     timing_only: Annotated[
-        bool, typer.Option("--timing-only", help="Skip INT8 calibration, to measure speed. The outputs will be wrong.")
+        bool, switch("--timing-only", "Skip INT8 calibration, to measure speed. The outputs will be wrong.")
     ] = False,
     eval: Annotated[
         Path | None, option("DATA", "Evaluation data to measure the error on, separate from --calib.")

@@ -2,10 +2,8 @@
 
 from typing import Annotated, Any
 
-import typer
-
 from trtserve.cli import options
-from trtserve.cli.options import EngineOrModel, Json
+from trtserve.cli.options import EngineOrModel, Json, option
 
 
 @options.with_options(options.gpu_options)
@@ -15,12 +13,9 @@ def profile(
     input: options.RealInputs = None,
     preprocess: options.Preprocess = None,
     runs: Annotated[
-        int | None,
-        typer.Option(metavar="N", help="The runs to average. Default: as many as fit in a second, up to 100."),
+        int | None, option("N", "The runs to average. Default: as many as fit in a second, up to 100.")
     ] = None,
-    live: Annotated[
-        float | None, typer.Option(metavar="SECONDS", help="Sample a server's real traffic for this long.")
-    ] = None,
+    live: Annotated[float | None, option("SECONDS", "Sample a server's real traffic for this long.")] = None,
     html: options.Html = None,
     against: options.Against = None,
     *,

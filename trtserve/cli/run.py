@@ -3,20 +3,16 @@
 from pathlib import Path
 from typing import Annotated, Any
 
-import typer
-
 from trtserve.cli import options
-from trtserve.cli.options import DATA_HELP, EngineOrModel, Json
+from trtserve.cli.options import DATA_HELP, EngineOrModel, Json, option
 
 
 @options.with_options(options.gpu_options)
 def run(
     engine: EngineOrModel,
-    input: Annotated[Path | None, typer.Option("--input", "-i", metavar="DATA", help=DATA_HELP)] = None,
+    input: Annotated[Path | None, option("DATA", DATA_HELP, "--input", "-i")] = None,
     preprocess: options.Preprocess = None,
-    output: Annotated[
-        Path | None, typer.Option("--output", "-o", metavar="FILE.npz", help="Save the outputs, keyed by name.")
-    ] = None,
+    output: Annotated[Path | None, option("FILE.npz", "Save the outputs, keyed by name.", "--output", "-o")] = None,
     *,
     json: Json = False,
     **shared: Any,

@@ -6,18 +6,16 @@ from typing import Annotated, Any
 import typer
 
 from trtserve.cli import options
+from trtserve.cli.options import option
 
 
 @options.with_options(options.gpu_options)
 def validate(
     engine: Annotated[Path, typer.Argument(help="An engine file.")],
-    data: Annotated[Path, typer.Option("--data", metavar="DATA", help=options.DATA_HELP)],
-    labels: Annotated[
-        Path | None, typer.Option(metavar="CSV", help="Measure accuracy with this CSV file of file,label rows.")
-    ] = None,
+    data: Annotated[Path, option("DATA", options.DATA_HELP, "--data")],
+    labels: Annotated[Path | None, option("CSV", "Measure accuracy with this CSV file of file,label rows.")] = None,
     lowering: Annotated[
-        str | None,
-        typer.Option(metavar="NAME", help="Set to tensorrt to simulate the TensorRT graph on the CPU, with no GPU."),
+        str | None, option("NAME", "Set to tensorrt to simulate the TensorRT graph on the CPU, with no GPU.")
     ] = None,
     max_error: options.MaxError = None,
     min_agreement: options.MinAgreement = None,

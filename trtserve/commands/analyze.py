@@ -114,9 +114,8 @@ def analyze(
 def _memory_budget(
     target: str | None, ram: int | str | None, flash: int | str | None, *, uses_dla: bool
 ) -> MemoryBudget:
-    budget = MemoryBudget(
-        None if target is None else find_target(str(target)), _size("ram", ram), _size("flash", flash)
-    )
+    found = None if target is None else find_target(str(target))
+    budget = MemoryBudget(found, _size("ram", ram), _size("flash", flash))
     if flash is not None and (uses_dla or not budget.is_microcontroller):
         device = "a device with a DLA" if uses_dla else target
         raise InputError(

@@ -10,19 +10,9 @@ from pathlib import Path
 
 from trtserve.backends.base import LoadOptions
 from trtserve.bench.baseline import Baseline
-from trtserve.bench.compare import compare, measure
-from trtserve.bench.drivers import EngineUnderTest, LocalDriver, RemoteDriver
+from trtserve.bench.drivers import EngineUnderTest, LocalDriver, RemoteDriver, compare, measure
 from trtserve.bench.inputs import BenchmarkInputs, Run
-from trtserve.bench.results import (
-    BaselineCheck,
-    Benchmark,
-    BenchmarkRun,
-    EngineComparison,
-    Load,
-    RoundLength,
-    TuningChoice,
-    merged_warnings,
-)
+from trtserve.bench.results import Benchmark, BenchmarkRun, Load, RoundLength, TuningChoice, merged_warnings
 from trtserve.bench.tuning import Tuner
 from trtserve.commands.keywords import (
     check_number,
@@ -204,7 +194,9 @@ class _Session:
             warnings.insert(0, "the engines were given inputs of different names or shapes")
         if baseline is not None and baseline.machine != processor():
             warnings.append(f"the baseline comes from {baseline.machine}, and this is {processor()}")
-        return self._result(runs, warnings, [compare(runs, *pair) for pair in pairs if rounds > 1], checks)
+        comparisons = [compare(runs, *pair) for pair in pairs if rounds > 1]
+        passed = not any(each.regressions for each in checks)
+        return replace(self._result(runs, warnings, None), comparisons=comparisons, baseline=checks, passed=passed)
 
     def tune(self, given: Engine | StrPath, budget_ms: float, concurrencies: list[int] | None) -> Benchmark:
         engine, tuner = self._open(given), Tuner(budget_ms, self.span, self.log.report)
@@ -217,24 +209,17 @@ class _Session:
             serve = partial(self._trial_server, self._engine_file(given, loaded), loaded.options)
             if choice := tuner.tune_engine(engine, serve, self.batches, concurrencies):
                 choice = replace(choice, commands=self._commands(given, loaded, choice))
-        return self._result(tuner.runs, tuner.runs[choice.run].warnings if choice else [], choice=choice)
+        return self._result(tuner.runs, tuner.runs[choice.run].warnings if choice else [], choice)
 
-    def _result(
-        self,
-        runs: list[BenchmarkRun],
-        warnings: list[str],
-        comparisons: Sequence[EngineComparison] = (),
-        checks: Sequence[BaselineCheck] = (),
-        choice: TuningChoice | None = None,
-    ) -> Benchmark:
+    def _result(self, runs: list[BenchmarkRun], warnings: list[str], choice: TuningChoice | None) -> Benchmark:
         return Benchmark(
             **vars(replace(runs[choice.run if choice else 0], warnings=[*warnings, *self.log.warnings])),
             machine=processor(),
             data=None if (path := path_if_any(self.data)) is None else str(path),
-            passed=(self.budget_ms is None or choice is not None) and not any(each.regressions for each in checks),
+            passed=choice is not None,
             runs=runs,
-            comparisons=list(comparisons),
-            baseline=list(checks),
+            comparisons=[],
+            baseline=[],
             latency_budget_ms=self.budget_ms,
             choice=choice,
             notes=self.log.notes,
@@ -246,9 +231,8 @@ class _Session:
         self._names.append(name := name_of(given))
         if isinstance(given, Engine) and (count := self._names.count(name)) > 1:
             name += f" #{count}"  # Engines that were built from one model share its name.
-        loaded = self._load(given)
-        driver = LocalDriver(loaded)
-        return self._under_test(name, loaded.info, driver.run, driver)
+        driver = LocalDriver(self._load(given))
+        return self._under_test(name, driver.engine.info, driver.run, driver)
 
     def _load(self, given: Engine | StrPath) -> LoadedEngine:
         """Load an engine file, or build a model file for the batch sizes that will be measured."""

@@ -26,18 +26,13 @@ def read_engine_file(name: StrPath, *, verify: bool) -> EngineFile:
         raise InputError(f"inspect reads a file, and {name} is a server's model: give the file that it serves")
     file = read_any(Path(name))
     if file.info.bare_plan and not file.info.outputs:
-        file = _load_bare_plan(file, str(Path(name)))
+        from trtserve.runtime.loaded import LoadedEngine, load_options
+
+        try:  # Only TensorRT can read a bare plan's inputs and outputs.
+            file = LoadedEngine(file, load_options(), str(Path(name))).file
+        except TrtserveError as error:
+            warning = f"only the header is shown, because the rest is known only once the plan loads: {error}"
+            file = replace(file, info=replace(file.info, warnings=(warning,)))
     if verify:
         file.verify()
     return file
-
-
-def _load_bare_plan(file: EngineFile, origin: str) -> EngineFile:
-    """Add the inputs and outputs, which only TensorRT can read from a bare plan."""
-    from trtserve.runtime.loaded import LoadedEngine, load_options
-
-    try:
-        return LoadedEngine(file, load_options(), origin).file
-    except TrtserveError as error:
-        warning = f"only the header is shown, because the rest is known only once the plan loads: {error}"
-        return replace(file, info=replace(file.info, warnings=(warning,)))

@@ -16,7 +16,8 @@ _Number = TypeVar("_Number", int, float)
 
 def check_number(name: str, value: object, low: float, high: float = math.inf, *, whole: bool = False) -> None:
     """Raise unless `value` is None, or a finite number from `low` to `high`."""
-    if value is None or (_is_number(value, whole) and low <= value <= high and value != math.inf):  # type: ignore[operator]
+    is_number = isinstance(value, Integral if whole else Real) and not isinstance(value, bool)
+    if value is None or (is_number and low <= value <= high and value != math.inf):  # type: ignore[operator]
         return
     limits = f"of at least {low:g}" if high == math.inf else f"from {low:g} to {high:,.0f}"
     raise InputError(f"{option(name)} is {value!r}, expected a {'whole ' * whole}number {limits}")
@@ -66,7 +67,3 @@ def exclude(name: str, value: object, **others: object) -> None:
 
 def _is_given(value: object) -> bool:
     return value is not None and value is not False
-
-
-def _is_number(value: object, whole: bool) -> bool:
-    return isinstance(value, Integral if whole else Real) and not isinstance(value, bool)

@@ -15,6 +15,7 @@ from trtserve.core.timing import Profile
 from trtserve.enginefile.container import EngineFile
 from trtserve.exporters.exportable import OpenEngine
 from trtserve.report.model_page import ReportedModel
+from trtserve.validation import node_errors
 
 
 def analyzed_model(
@@ -67,6 +68,4 @@ def _layer_errors(model: InputModel, data: Data | None, log: BuildLog) -> dict[s
     if model.file is None or not model.file.plan:
         log.note(f"{model.name} is not an FP16 or INT8 engine, so its layers have no error to measure")
         return {}
-    from trtserve.validation import node_errors
-
     return node_errors(model.file, model.network, data)

@@ -41,7 +41,7 @@ _BUILD_OPTIONS = ("tf32", "workspace", "dla_pools", "opt_level", "version_compat
 
 
 def export_deepstream(
-    model: Exportable, folder: Path, config: BuilderConfig, *, source: Path | None, progress: Progress | None
+    model: Exportable, folder: Path, config: BuilderConfig, source: Path | None, progress: Progress | None
 ) -> EngineInfo:
     stored, nvinfer = engine_with_signature(model), NvinferConfig()
     if stored is not None and PLAN in stored.payload:

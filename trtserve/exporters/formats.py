@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal, Protocol, TypedDict
+from typing import TYPE_CHECKING, Literal, TypedDict
 
 from trtserve.core.config import BuilderConfig, Data, changed_options, given_options
 from trtserve.core.errors import InputError, ModelError
@@ -81,12 +81,8 @@ class ExportResult:
     info: EngineInfo
 
 
-class Exporter(Protocol):
-    """Writes `model` to `path`, and returns the description of what it wrote."""
-
-    def __call__(
-        self, model: Exportable, path: Path, config: BuilderConfig, /, *, source: Path | None, progress: Progress | None
-    ) -> EngineInfo: ...
+# Takes the model, the output path, the config, `source` and `progress`. Returns the description of what it wrote.
+Exporter = Callable[[Exportable, Path, BuilderConfig, Path | None, Progress | None], EngineInfo]
 
 
 @dataclass(frozen=True)
@@ -107,7 +103,7 @@ def _unused_by_triton(config: BuilderConfig) -> tuple[str, ...]:
 
 
 FORMATS = {
-    "plan": ExportFormat(lambda model, path, _, **__: export_plan(model, path), "file", changed_options),
+    "plan": ExportFormat(lambda model, path, *_: export_plan(model, path), "file", changed_options),
     "onnx": ExportFormat(export_onnx, "onnx file", lambda _: (*_TENSORRT_OPTIONS, "class_names")),
     "trtexec": ExportFormat(export_trtexec, "folder", lambda _: ("class_names",)),
     "triton": ExportFormat(export_triton, "repository", _unused_by_triton, takes_source=False),
@@ -140,15 +136,17 @@ def export(
     model = model if isinstance(model, Network | OpenEngine) else Path(model)
     config, path, source = BuilderConfig(**options), Path(path), None if source is None else Path(source)
     chosen = _checked_format(format, config, name, source)
-    _check_destinations(model, chosen, path, config, source)
+    # An ONNX model that is too large for one file keeps its weights in a second.
+    weights_files = [path.with_name(f"{path.name}.data")] if chosen.destination == "onnx file" else []
+    _check_destinations(model, chosen, path, weights_files, config, source)
     check_source(model, source)
     if chosen.destination == "folder":
         check_empty(path)
     elif chosen.destination == "repository":
         path = model_folder(path, default_name(model) if name is None else name)
 
-    weights = {file: fingerprint(file) for file in _weights_files(chosen, path)}
-    info = chosen.write(model, path, config, source=source, progress=progress)
+    weights = {file: fingerprint(file) for file in weights_files}
+    info = chosen.write(model, path, config, source, progress)
     files = sorted(file for file in path.rglob("*") if file.is_file()) if path.is_dir() else [path]
     files += [file for file, before in weights.items() if fingerprint(file) != before]
     return ExportResult(path, tuple(files), info.notes, info.warnings, info)
@@ -170,7 +168,12 @@ def _checked_format(format: str, config: BuilderConfig, name: str | None, source
 
 
 def _check_destinations(
-    model: Exportable, chosen: ExportFormat, path: Path, config: BuilderConfig, source: Path | None
+    model: Exportable,
+    chosen: ExportFormat,
+    path: Path,
+    weights_files: list[Path],
+    config: BuilderConfig,
+    source: Path | None,
 ) -> None:
     """Refuse a wrong suffix, and any output that would overwrite an input."""
     is_onnx = chosen.destination == "onnx file"
@@ -180,16 +183,11 @@ def _check_destinations(
         raise InputError(f"{path} is the name of a model, which the export would replace: give it another suffix")
     own = model.path if isinstance(model, OpenEngine) else model if isinstance(model, Path) else None
     files = [path] if is_onnx or chosen.destination == "file" else []
-    check_build_destinations(config, source, own, *files, *filter(Path.is_file, _weights_files(chosen, path)))
+    check_build_destinations(config, source, own, *files, *filter(Path.is_file, weights_files))
     if isinstance(model, OpenEngine) and _is_engine_file(path):  # It may be this engine, saved or moved there.
         raise InputError(f"{path} is an engine file, and would be lost: name another file")
     if is_onnx and path.exists() and _is_source_of(model, path):
         raise InputError(f"{path} is the model that {label_of(model)} came from, and would be lost: name another file")
-
-
-def _weights_files(chosen: ExportFormat, path: Path) -> list[Path]:
-    """Return the file that holds the weights of an ONNX model too large for one file."""
-    return [path.with_name(f"{path.name}.data")] if chosen.destination == "onnx file" else []
 
 
 def _is_engine_file(path: Path) -> bool:

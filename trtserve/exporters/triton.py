@@ -44,7 +44,7 @@ def model_folder(repository: Path, name: str) -> Path:
 
 
 def export_triton(
-    model: Exportable, folder: Path, config: BuilderConfig, *, source: Path | None, progress: Progress | None
+    model: Exportable, folder: Path, config: BuilderConfig, source: Path | None, progress: Progress | None
 ) -> EngineInfo:
     stored, repository, name = engine_with_signature(model), folder.parent, folder.name
     if stored is not None and (unused := given_options(config, *changed_options(config))):

@@ -46,7 +46,7 @@ version=$(echo "$help" | sed -n 's/.*\[TensorRT v\([0-9]*\)\].*/\1/p' | head -n 
 
 
 def export_trtexec(
-    model: Exportable, folder: Path, config: BuilderConfig, *, source: Path | None, progress: Progress | None
+    model: Exportable, folder: Path, config: BuilderConfig, source: Path | None, progress: Progress | None
 ) -> EngineInfo:
     prepared_model, planned, config = prepare_for_export(model, config, source, progress)
     check_dla_options(config)

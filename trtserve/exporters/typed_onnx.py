@@ -21,7 +21,7 @@ _MAX_LISTED = 20
 
 
 def export_onnx(
-    model: Exportable, output: Path, config: BuilderConfig, *, source: Path | None, progress: Progress | None
+    model: Exportable, output: Path, config: BuilderConfig, source: Path | None, progress: Progress | None
 ) -> EngineInfo:
     prepared_model, planned, _ = prepare_for_export(model, config, source, progress)
     graph = lower(planned.graph, planned.plan, "tensorrt")

@@ -16,7 +16,7 @@ from trtserve.graph.shape_inference.facts import operator_of
 from trtserve.graph.shape_inference.inference import infer_with_subgraphs
 from trtserve.precision.calibration.cache import write_cache
 from trtserve.precision.lowering.lower import lower
-from trtserve.precision.plan import FP32, INT8, PrecisionPlan
+from trtserve.precision.plan import FP32, INT8
 from trtserve.precision.planner import PlannedGraph
 
 MODEL, CACHE = "model.onnx", "calibration.cache"
@@ -31,13 +31,11 @@ def float_graph(
     plan, has_int8 = planned.plan, bool(planned.plan.nodes_in(INT8))
     graph = lower(planned.graph, plan, "tensorrt-ranges" if has_int8 or uses_dla(config) else "tensorrt-pins")
     assert graph.hints is not None
-    hints = graph.hints if fp16_with_int8 or not has_int8 else _without_fp16(graph.hints, plan)
+    hints = graph.hints
+    if has_int8 and not fp16_with_int8:
+        # Pin only the nodes that the user or an accuracy budget kept out of INT8. JetPack 4 cannot pin any.
+        hints = replace(hints, fp16=False, pins={name: to for name, to in hints.pins.items() if name in plan.reasons})
     return graph, _expand_operators(graph, hints)
-
-
-def _without_fp16(hints: TypeHints, plan: PrecisionPlan) -> TypeHints:
-    """Pin only the nodes that the user or an accuracy budget kept out of INT8. JetPack 4 cannot pin any."""
-    return replace(hints, fp16=False, pins={name: kind for name, kind in hints.pins.items() if name in plan.reasons})
 
 
 def layer_pins(model: ir.Model, hints: TypeHints) -> dict[str, str]:

@@ -8,7 +8,7 @@ from rich.console import RenderableType
 from trtserve.bench.results import Benchmark, describe_load, latency_parts
 from trtserve.core.text import printable
 from trtserve.report import terminal
-from trtserve.report.bench_summary import COLUMNS, cells, conclusions, describe_backend, describe_inputs
+from trtserve.report.bench_page import COLUMNS, cells, conclusions, describe_backend, describe_inputs
 from trtserve.report.formatting import format_number
 
 _BAR_WIDTH = 36

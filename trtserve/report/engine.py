@@ -18,7 +18,7 @@ from trtserve.report.formatting import describe_evidence
 _MAX_REASONS, _MAX_NODES = 12, 8
 
 
-def _engine_document(path: Path, file: EngineFile) -> dict[str, Any]:
+def engine_document(path: Path, file: EngineFile) -> dict[str, Any]:
     return {
         "path": str(path),
         "file_bytes": path.stat().st_size,
@@ -30,11 +30,7 @@ def _engine_document(path: Path, file: EngineFile) -> dict[str, Any]:
     }
 
 
-def show_engine_file(path: Path, file: EngineFile, *, json: bool) -> None:
-    terminal.show_json(_engine_document(path, file)) if json else _show_engine(path, file)
-
-
-def _show_engine(path: Path, file: EngineFile) -> None:
+def show_engine(path: Path, file: EngineFile) -> None:
     info = file.info
     built_for = ", ".join(f"{key.replace('_', ' ')} {value}" for key, value in info.built_for.items())
     merged = f"requests can be merged, up to {info.max_batch} rows" if info.batching.mergeable else None

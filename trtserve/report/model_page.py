@@ -10,7 +10,7 @@ from trtserve.analysis.results import Analysis, LayerCost
 from trtserve.core.info import EngineInfo
 from trtserve.core.text import printable
 from trtserve.core.timing import OPTIMIZED_AWAY, Profile
-from trtserve.report.analysis import describe_verdict, summary_rows, verdict_rows
+from trtserve.report.analysis import summary_rows, verdict_rows
 from trtserve.report.formatting import describe_evidence, describe_shape
 from trtserve.report.page import write_page
 
@@ -43,9 +43,7 @@ def _views(model: ReportedModel) -> Iterator[dict[str, Any]]:
             "name": printable(model.name),
             "unit": unit,
             "times": list(_times(model, profile, analysis, is_first_view=not number)),
-            "verdict": describe_verdict(analysis)
-            if analysis and (analysis.verdict.needs or analysis.verdict.obstacles)
-            else None,
+            "verdict": dict(facts).get("Verdict"),
             "fits": analysis and analysis.verdict.fits,
             "facts": [[label, printable(text)] for label, text in facts if label != "Verdict"],
             "warnings": list(map(printable, analysis.warnings if analysis else ())),

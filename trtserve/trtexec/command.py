@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 from trtserve.backends.base import Backend, LoadOptions
 from trtserve.backends.selection import availability, choose_backend
@@ -17,7 +18,7 @@ from trtserve.core.files import atomic_write
 from trtserve.core.option_names import using_spelling
 from trtserve.core.tensors import Arrays
 from trtserve.core.timing import OPTIMIZED_AWAY
-from trtserve.data.destination import check_destination, check_destinations
+from trtserve.data.destination import check_destinations
 from trtserve.enginefile.bare import read_any
 from trtserve.exporters.bare_plan import plan_differences
 from trtserve.runtime.loaded import MAX_PROFILE_RUNS, LoadedEngine, load_options
@@ -28,7 +29,7 @@ from trtserve.trtexec.log import TrtexecLog
 from trtserve.trtexec.option_names import as_trtexec_flag
 from trtserve.trtexec.timing import TimingMethod
 
-_WRITTEN = ("saveEngine", "exportTimes", "exportProfile", "exportOutput", "exportLayerInfo")
+_WRITTEN = ("saveEngine", "timingCacheFile", "exportTimes", "exportProfile", "exportOutput", "exportLayerInfo")
 _VERBOSITIES = ("layer_names_only", "detailed", "none", "default", "verbose")  # The last two are from older versions.
 
 
@@ -88,13 +89,11 @@ def _execute(flags: TrtexecFlags, log: TrtexecLog) -> None:
 def _check_files(flags: TrtexecFlags) -> None:
     if ("onnx" in flags) == ("loadEngine" in flags):
         raise InputError("give either --onnx=FILE or --loadEngine=FILE")
-    if cache := flags.text("timingCacheFile"):
-        check_destination(Path(cache), *_files_read(flags, but="timingCacheFile"))
     check_destinations({f"--{name}": Path(flags.text(name)) for name in _WRITTEN if name in flags}, *_files_read(flags))
 
 
-def _files_read(flags: TrtexecFlags, but: str = "") -> list[str]:
-    named = [flags.text(name) for name in ("onnx", "loadEngine", "calib", "timingCacheFile") if name != but]
+def _files_read(flags: TrtexecFlags) -> list[str]:
+    named = [flags.text(name) for name in ("onnx", "loadEngine", "calib")]
     return [*named, *flags.all_values("plugins"), *(file for _, file in flags.pairs("loadInputs"))]
 
 
@@ -175,14 +174,19 @@ def _report_layers(
     if inspected is None:  # The CPU backend knows its layers only after a run.
         layers = driver.contexts(1)[0].trace(inputs()).layers
         described = [{"Name": each.name, "Nodes": each.nodes} for each in layers if each.name != OPTIMIZED_AWAY]
-        inspected = json.dumps({"Layers": described, "Bindings": [each.name for each in (*info.inputs, *info.outputs)]})
-    document = dumps.layer_document(inspected, is_detailed=is_detailed)
+        document: dict[str, Any] = {
+            "Layers": described,
+            "Bindings": [each.name for each in (*info.inputs, *info.outputs)],
+        }
+    else:
+        document = json.loads(inspected)
+    document = document if is_detailed else dumps.only_names(document)
     if "dumpLayerInfo" in flags:
-        lines = (each if isinstance(each, str) else json.dumps(each) for each in json.loads(document)["Layers"])
+        lines = (each if isinstance(each, str) else json.dumps(each) for each in document["Layers"])
         log.info("Layer Information:", "Layers:", *lines)
     if "exportLayerInfo" in flags:
         with atomic_write(Path(flags.text("exportLayerInfo"))) as file:
-            file.write(document.encode(errors="replace"))
+            file.write(json.dumps(document, indent=2).encode())
 
 
 def _run(driver: LocalDriver, inputs: Arrays, method: TimingMethod, flags: TrtexecFlags, log: TrtexecLog) -> None:

@@ -54,17 +54,13 @@ def profile_lines(entries: list[dict[str, Any]]) -> Iterator[str]:
     yield ""
 
 
-def layer_document(inspected: str, *, is_detailed: bool) -> str:
-    """Reduce the layer information to names unless `is_detailed`. trtserve's engines always store the details."""
-    if is_detailed:
-        return inspected
-    whole = json.loads(inspected)
-    names = {
+def only_names(layer_info: dict[str, Any]) -> dict[str, Any]:
+    """Reduce the layers and bindings to their names, as trtexec does unless it is asked for details."""
+    return layer_info | {
         key: [each.get("Name", "") if isinstance(each, dict) else each for each in entries]
-        for key, entries in whole.items()
+        for key, entries in layer_info.items()
         if isinstance(entries, list)
     }
-    return json.dumps(whole | names, indent=2)
 
 
 def output_entries(outputs: Arrays, log: TrtexecLog) -> Iterator[dict[str, Any]]:

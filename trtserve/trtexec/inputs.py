@@ -7,6 +7,7 @@ import numpy as np
 from trtserve.bench.inputs import BenchmarkInputs, Run
 from trtserve.core import dtypes
 from trtserve.core.errors import InputError
+from trtserve.core.files import open_to_read
 from trtserve.core.info import EngineInfo
 from trtserve.core.progress import BuildLog
 from trtserve.core.shapes import DYNAMIC, Shape, format_shape

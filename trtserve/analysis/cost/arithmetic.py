@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 
 import onnx_ir as ir
@@ -11,7 +12,7 @@ from trtserve.analysis.cost.extra_shapes import known_shape
 from trtserve.analysis.cost.operators import known_op_type
 from trtserve.analysis.cost.sizes import TensorShapes
 from trtserve.core.shapes import Shape
-from trtserve.graph.shape_inference.facts import NodeContext, UnknownValue, operator_of
+from trtserve.graph.shape_inference.facts import NodeContext, operator_of
 from trtserve.graph.shape_inference.inference import RULE_FAILURES
 from trtserve.graph.walk import subgraphs_of
 
@@ -61,53 +62,39 @@ def work_of(node: ir.Node, sizes: TensorShapes, body_work: Callable[[ir.Graph], 
     kind, site = known_op_type(node), sizes.site(node)
     if kind in ("If", "Loop", "Scan"):
         return _control_flow(node, sizes, [body_work(body) for body in subgraphs_of(node)])
+    if kind in operators.DATA_MOVEMENT:
+        return OperationCount()
     rule = _fused_attention if kind == "Attention" and node.domain else _RULES.get(kind)
     if rule is None:
         return _unknown(f"there is no rule for {operator_of(node)}")
-    try:
-        return rule(site, _Output(sizes.shape(node.outputs[0])))
-    except RULE_FAILURES:
-        has_no_macs = rule in (_elementwise, _per_input_element, _sliding_window, _resample)
-        return _unknown("one of its shapes is unknown", 0 if has_no_macs else None)
-
-
-@dataclass(frozen=True)
-class _Output:
-    """A node's first output. An unknown shape raises UnknownValue only in a rule that needs it."""
-
-    known: Shape | None
-
-    @property
-    def shape(self) -> Shape:
-        if self.known is None:
-            raise UnknownValue
-        return self.known
-
-    @property
-    def size(self) -> int:
-        return math.prod(self.shape)
+    output = sizes.shape(node.outputs[0])
+    if output is not None or rule in (_per_input_element, _recurrent):  # These two ignore the output.
+        with suppress(*RULE_FAILURES):
+            return rule(site, output or ())
+    has_no_macs = rule in (_elementwise, _per_input_element, _sliding_window, _resample)
+    return _unknown("one of its shapes is unknown", 0 if has_no_macs else None)
 
 
 def _size(site: NodeContext, index: int | None) -> int:
     return math.prod(known_shape(site, index)) if index is not None and site.has(index) else 0
 
 
-def _matrix_op(site: NodeContext, output: _Output) -> OperationCount:
+def _matrix_op(site: NodeContext, output: Shape) -> OperationCount:
     kind = site.node.op_type
     weights, bias = operators.MATRIX_OPS[kind]
     if "Conv" in kind:
-        positions = _size(site, 0) if kind == "ConvTranspose" else output.size
+        positions = _size(site, 0) if kind == "ConvTranspose" else math.prod(output)
         return OperationCount(positions * math.prod(known_shape(site, weights)[1:]), _size(site, bias))
     inner = known_shape(site)[0 if site.attribute("transA", 0) else -1]
-    return OperationCount(output.size * inner, _size(site, bias))
+    return OperationCount(math.prod(output) * inner, _size(site, bias))
 
 
-def _einsum(site: NodeContext, output: _Output) -> OperationCount:
+def _einsum(site: NodeContext, output: Shape) -> OperationCount:
     operands = site.attribute("equation").replace(" ", "").partition("->")[0].split(",")
     if len(operands) > 2:
         return _unknown("it depends on the order in which its operands are multiplied")
     if len(operands) == 1:
-        return OperationCount(0, _size(site, 0) if output.size < _size(site, 0) else 0)
+        return OperationCount(0, _size(site, 0) if math.prod(output) < _size(site, 0) else 0)
     sizes: dict[str | int, int] = {}
     for index, labels in enumerate(operands):
         before, _, after = labels.partition("...")
@@ -116,10 +103,10 @@ def _einsum(site: NodeContext, output: _Output) -> OperationCount:
         for label, size in zip((*before, *between, *after), shape, strict=True):
             sizes[label] = max(size, sizes.get(label, 0))
     steps = math.prod(sizes.values())
-    return OperationCount(steps) if steps > output.size else OperationCount(0, steps)
+    return OperationCount(steps) if steps > math.prod(output) else OperationCount(0, steps)
 
 
-def _recurrent(site: NodeContext, output: _Output) -> OperationCount:
+def _recurrent(site: NodeContext, output: Shape) -> OperationCount:
     directions, _, hidden = known_shape(site, 2)
     *steps, width = known_shape(site)
     gates, operations = _GATES[site.node.op_type]
@@ -128,43 +115,42 @@ def _recurrent(site: NodeContext, output: _Output) -> OperationCount:
     return OperationCount(units * gates * (width + hidden), units * operations + _size(site, 3), (remark,))
 
 
-def _attention(site: NodeContext, output: _Output) -> OperationCount:
+def _attention(site: NodeContext, output: Shape) -> OperationCount:
     query, keys = known_shape(site), known_shape(site, 1)[-2] + (known_shape(site, 4)[-2] if site.has(4) else 0)
     rows = math.prod(query[:-1]) * (site.attribute("q_num_heads", 1) if len(query) == 3 else 1)
-    return OperationCount((math.prod(query) + output.size) * keys, _SOFTMAX * rows * keys)
+    return OperationCount((math.prod(query) + math.prod(output)) * keys, _SOFTMAX * rows * keys)
 
 
-def _fused_attention(site: NodeContext, output: _Output) -> OperationCount:
+def _fused_attention(site: NodeContext, output: Shape) -> OperationCount:
     """ONNX Runtime's Attention, which includes the query, key and value projections."""
     batch, length, _ = known_shape(site)
     keys = length + (known_shape(site, 4)[-2] if site.has(4) else 0)
-    query = site.attribute("qkv_hidden_sizes", [output.shape[-1]])[0]
-    macs = batch * length * (_size(site, 1) + keys * (query + output.shape[-1]))
+    query = site.attribute("qkv_hidden_sizes", [output[-1]])[0]
+    macs = batch * length * (_size(site, 1) + keys * (query + output[-1]))
     return OperationCount(macs, _SOFTMAX * batch * site.attribute("num_heads") * length * keys + _size(site, 2))
 
 
-def _elementwise(site: NodeContext, output: _Output) -> OperationCount:
+def _elementwise(site: NodeContext, output: Shape) -> OperationCount:
     is_variadic = site.node.op_type in ("Max", "Mean", "Min", "Sum")
-    return OperationCount(0, output.size * (len(site.inputs) - 1 if is_variadic else 1))
+    return OperationCount(0, math.prod(output) * (len(site.inputs) - 1 if is_variadic else 1))
 
 
-def _per_input_element(site: NodeContext, output: _Output) -> OperationCount:
+def _per_input_element(site: NodeContext, output: Shape) -> OperationCount:
     return OperationCount(0, _size(site, 0) * _OPS_PER_INPUT_ELEMENT[site.node.op_type])
 
 
-def _sliding_window(site: NodeContext, output: _Output) -> OperationCount:
-    return OperationCount(0, output.size * math.prod(site.attribute("kernel_shape") or [site.attribute("size")]))
+def _sliding_window(site: NodeContext, output: Shape) -> OperationCount:
+    return OperationCount(0, math.prod(output) * math.prod(site.attribute("kernel_shape") or [site.attribute("size")]))
 
 
-def _resample(site: NodeContext, output: _Output) -> OperationCount:
+def _resample(site: NodeContext, output: Shape) -> OperationCount:
     is_grid = site.node.op_type == "GridSample"
     taps = _TAPS.get(site.attribute("mode", "linear" if is_grid else "nearest"), 0)
-    changed = sum(old != new for old, new in zip(known_shape(site), output.shape, strict=True))
-    return OperationCount(0, output.size * taps ** (len(output.shape) - 2 if is_grid else changed) if taps else 0)
+    changed = sum(old != new for old, new in zip(known_shape(site), output, strict=True))
+    return OperationCount(0, math.prod(output) * taps ** (len(output) - 2 if is_grid else changed) if taps else 0)
 
 
-_RULES: dict[str, Callable[[NodeContext, _Output], OperationCount]] = {
-    **dict.fromkeys(operators.DATA_MOVEMENT, lambda site, output: OperationCount()),
+_RULES: dict[str, Callable[[NodeContext, Shape], OperationCount]] = {
     **dict.fromkeys(operators.ELEMENTWISE, _elementwise),
     **dict.fromkeys(_OPS_PER_INPUT_ELEMENT, _per_input_element),
     **dict.fromkeys(operators.MATRIX_OPS, _matrix_op),
@@ -173,7 +159,7 @@ _RULES: dict[str, Callable[[NodeContext, _Output], OperationCount]] = {
     **dict.fromkeys(("GridSample", "Resize", "Upsample"), _resample),
     "Attention": _attention,
     "Einsum": _einsum,
-    "EmbedLayerNormalization": lambda site, output: OperationCount(0, (_NORMALIZATION + 2) * output.size),
+    "EmbedLayerNormalization": lambda site, output: OperationCount(0, (_NORMALIZATION + 2) * math.prod(output)),
 }
 
 

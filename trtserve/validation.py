@@ -1,7 +1,7 @@
 """Compare an engine with the model that it was built from."""
 
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 
@@ -13,8 +13,7 @@ from trtserve.core.evidence import LOWERINGS, ON_DEVICE, Validation
 from trtserve.core.files import StrPath
 from trtserve.core.option_names import option
 from trtserve.core.progress import BuildLog, Progress
-from trtserve.core.tensors import Arrays
-from trtserve.data.dataset import Dataset, Request
+from trtserve.data.dataset import Dataset
 from trtserve.data.labels import Labels
 from trtserve.enginefile import container
 from trtserve.enginefile.container import EngineFile
@@ -24,9 +23,10 @@ from trtserve.precision.accuracy.comparison import Comparison, ReferenceModel
 from trtserve.precision.accuracy.divergence import first_jump, tensor_errors
 from trtserve.precision.accuracy.top1 import Top1Counts
 from trtserve.precision.lowering.lower import probe_lowering
+from trtserve.precision.probe import TensorProbe
 from trtserve.prepared_model import PreparedModel, stored_network, with_stored_options
 from trtserve.runtime.engine import Engine, loaded_engine
-from trtserve.runtime.loaded import LoadedEngine, load_options
+from trtserve.runtime.loaded import LoadedContext, LoadedEngine, load_options
 
 MAX_CONFUSION_CLASSES = 20
 _ERROR_SAMPLES = 8
@@ -85,15 +85,17 @@ def validate(
     if lowering != own and prepared_model.planned is None:
         prepared_model = prepared_model.with_new_plan(BuilderConfig(), BuildLog())
     reference = ReferenceModel(prepared_model.graph.model, only_outputs=lowering == ON_DEVICE)
+    runner: LoadedContext | TensorProbe
     if lowering == own or (planned := prepared_model.planned) is None:
-        run = _context_runner(loaded)
+        runner = loaded.create_context()
     else:
-        run = probe_lowering(planned.graph, planned.plan, lowering, reference.parts).run
+        runner = probe_lowering(planned.graph, planned.plan, lowering, reference.parts)
     comparison = Comparison(reference)
     postprocess = loaded.postprocessor.postprocess
     for expected in build_log.track("Validating", reference.run_all(samples), len(samples)):
-        contexts = expected.request.contexts
-        outputs = postprocess(dict(run(expected.request)), contexts)
+        request, contexts = expected.request, expected.request.contexts
+        found = runner.execute(request.arrays) if isinstance(runner, LoadedContext) else runner.run(request)
+        outputs = postprocess(dict(found), contexts)
         expected = replace(expected, outputs=postprocess(dict(expected.outputs), contexts))
         comparison.add(expected, outputs, table.of if table else None)
         if table is not None and not comparison.is_classifier:
@@ -160,11 +162,6 @@ def node_errors(stored: EngineFile, network: Network, data: Data) -> dict[str, f
 
 def _prepared_model_of(stored: EngineFile, network: Network) -> PreparedModel:
     return PreparedModel.of(network, with_stored_options(BuilderConfig(), stored), CPU).with_stored_plan(stored)
-
-
-def _context_runner(engine: LoadedEngine) -> Callable[[Request], Arrays]:
-    context = engine.create_context()
-    return lambda request: context.execute(request.arrays)
 
 
 def _check_label_range(tally: Top1Counts, table: Labels) -> None:

@@ -37,9 +37,9 @@ def check_destinations(outputs: Mapping[str, Path | None], *read: object) -> Non
 
 def check_build_destinations(config: BuilderConfig, source: Path | None, model: Path | None, *outputs: Path) -> None:
     """Check the outputs of a build or an export, and the caches that it writes, against every file that it reads."""
-    read = (source, model, config.class_names, config.calib, config.eval, *plugin_paths(config.plugins))
+    read = (source, config.class_names, config.calib, config.eval, *plugin_paths(config.plugins))
     for output in outputs:
-        check_destination(output, *read, config.calib_cache, config.timing_cache)
+        check_destination(output, model, *read, config.calib_cache, config.timing_cache)
     if not isinstance(config.timing_cache, bool):
         check_destination(Path(config.timing_cache), *read, config.calib_cache)
     if config.calib_cache is not None and config.calib is not None:  # Without data, this cache is only read.

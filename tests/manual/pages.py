@@ -1,7 +1,12 @@
 """The manual's pages, and the steps in them that a reader without a GPU can take."""
 
+import inspect
 import re
+import textwrap
+from functools import cache
 from pathlib import Path
+
+import trtserve
 
 ROOT = Path(__file__).resolve().parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
@@ -28,3 +33,17 @@ def blocks(page):
 
 def steps(page):
     return [(kind, text) for kind, text in blocks(page) if not any(re.match(each, text) for each in NOT_RUN)]
+
+
+@cache
+def examples():
+    """Each `Example:` section in the docstrings of a public name and its methods, with that name."""
+    found = []
+    for name in trtserve.__all__:
+        public = getattr(trtserve, name)
+        methods = [each for key, each in vars(public).items() if key[0] != "_"] if inspect.isclass(public) else []
+        for text in (inspect.cleandoc(each.__doc__ or "") for each in (public, *methods)):
+            found += [
+                (name, textwrap.dedent(code)) for code in re.findall(r"^Example:\n((?: {4}.*\n?|\n)+)", text, re.M)
+            ]
+    return found

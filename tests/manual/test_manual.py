@@ -10,7 +10,7 @@ import pytest
 from PIL import Image
 
 from tests.installs import perf_analyzer
-from tests.manual.pages import GETTING_STARTED, NOT_RUN, PAGES, ROOT, blocks, steps
+from tests.manual.pages import GETTING_STARTED, NOT_RUN, PAGES, ROOT, blocks, examples, steps
 from tests.namespace import isolated
 from tests.support import build, floats, model, put_model, save
 
@@ -69,6 +69,21 @@ def test_the_commands_run(page, readers_files, tmp_path):
         (tmp_path / "perf_analyzer").chmod(0o755)
     path = os.pathsep.join([str(tmp_path), str(Path(sys.executable).parent), os.environ["PATH"]])
     environment = os.environ | {"PATH": path, "PYTHONPATH": str(ROOT)}
+    print(isolated(sys.executable, "-m", "tests.manual.reader", page, cwd=folder, env=environment))
+
+
+@pytest.mark.slow
+def test_the_docstrings_examples_run(readers_files, tmp_path):
+    """Each runs in a fresh copy of the reader's folder, with only the names that the manual's reader has."""
+    page, folder = tmp_path / "examples.md", shutil.copytree(readers_files, tmp_path / "home")
+    start = "import numpy as np, os, shutil, tempfile, trtserve"
+    enter = f"os.chdir(shutil.copytree({str(readers_files)!r}, tempfile.mkdtemp(dir={str(tmp_path)!r}) + '/home'))"
+    programs = [
+        f"# localhost:\n{start}",
+        *(f"{enter}\nexec({code!r}, dict(np=np, trtserve=trtserve, x=x, samples=samples))" for _, code in examples()),
+    ]
+    page.write_text("".join(f"```python\n{program}\n```\n" for program in programs))
+    environment = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}", "PYTHONPATH": str(ROOT)}
     print(isolated(sys.executable, "-m", "tests.manual.reader", page, cwd=folder, env=environment))
 
 

@@ -89,7 +89,7 @@ def serve(
         list[str] | None, option("NAME", "Also accept this Host header, or * for any. It may be repeated.")
     ] = None,
     allow_origin: Annotated[
-        list[str] | None, option("URL", "CORS: also accept this origin, or * for any. It may be repeated.")
+        list[str] | None, option("URL", "Also accept web pages of this origin, or * for any. It may be repeated.")
     ] = None,
     allow_shared_memory: Annotated[
         bool, typer.Option("--allow-shared-memory", help="Let clients pass tensors in system shared memory.")

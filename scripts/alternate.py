@@ -1,8 +1,10 @@
-"""Time several callables side by side on a noisy machine."""
+"""Measure several programs side by side on a noisy machine."""
 
 import statistics
+import sys
 import time
 from collections.abc import Callable, Mapping
+from pathlib import Path
 
 _SPIN_DOWN_SECONDS = 0.1  # An idle ONNX Runtime session's threads keep spinning, and would slow the next entrant.
 
@@ -26,3 +28,9 @@ def ratio(numerators: list[float], denominators: list[float]) -> str:
     """The median of the rounds' ratios, and their quartiles."""
     low, middle, high = statistics.quantiles([a / b for a, b in zip(numerators, denominators, strict=True)], n=4)
     return f"{middle:.3f} ({low:.3f} to {high:.3f})"
+
+
+def trtserve_command(checkout: Path | None = None) -> list[str]:
+    """The `trtserve` command of this checkout or of another. The latter runs in that folder, so pass absolute paths."""
+    other = [] if checkout is None else ["env", "-C", str(checkout), f"PYTHONPATH={checkout.resolve()}"]
+    return [*other, sys.executable, "-m", "trtserve"]

@@ -26,6 +26,7 @@ from pathlib import Path
 
 import grpc
 import psutil
+from alternate import trtserve_command
 
 from trtserve.protocol.messages import INFERENCE_SERVICE, inference
 
@@ -104,11 +105,15 @@ def race(args: argparse.Namespace, models: Path) -> dict[tuple[str, str], list[d
         return [sys.executable, str(args.peers / "peers.py"), command, *map(str, words)]
 
     subprocess.run(peers("setup", args.work), check=True)
-    serve = [sys.executable, "-m", "trtserve", "serve", str(models), "--http-port", "0", *shlex.split(args.serve)]
-    metrics_port = free_port()
-    entrants = {"trtserve": [*serve, "--metrics-port", str(metrics_port), "--grpc-port"]}
+    serve = ["serve", str(models), "--http-port", "0", *shlex.split(args.serve)]
+    checkouts = {"trtserve": None} | ({"baseline": args.baseline} if args.baseline else {})
+    metrics_ports = {name: free_port() for name in checkouts}
+    entrants = {
+        name: [*trtserve_command(checkout), *serve, "--metrics-port", str(metrics_ports[name]), "--grpc-port"]
+        for name, checkout in checkouts.items()
+    }
     if GRPCIO in args.against:
-        entrants[GRPCIO] = [*serve, "--metrics-port", "0", "--transport", "grpcio", "--grpc-port"]
+        entrants[GRPCIO] = [*trtserve_command(), *serve, "--metrics-port", "0", "--transport", "grpcio", "--grpc-port"]
     for peer in (name for name in args.against if name != GRPCIO):
         entrants[peer] = peers("serve", peer, args.work, models, "--port")
         if HEAVY_CASE in args.cases:
@@ -128,7 +133,7 @@ def race(args: argparse.Namespace, models: Path) -> dict[tuple[str, str], list[d
                 for name in names[:: -1 if number % 2 else 1]:
                     load = f"--port {ports[name]} --model {model} --concurrency {concurrency} --seconds {args.seconds}"
                     before = *usage(servers[name], ports[name], model), client_seconds()
-                    with scraping(metrics_port) if name == "trtserve" else nullcontext():
+                    with scraping(metrics_ports[name]) if name in checkouts else nullcontext():
                         result = json.loads(subprocess.check_output(peers("load", args.work, *load.split())))
                     after = *usage(servers[name], ports[name], model), client_seconds()
                     own, requests, clients = map(operator.sub, after, before)
@@ -161,6 +166,7 @@ def main() -> None:
     parser.add_argument("--models", type=Path, required=True)
     parser.add_argument("--work", type=Path, default=Path(".cache/peers"), help="where the peers are installed")
     parser.add_argument("--against", nargs="*", choices=PEERS, default=PEERS)
+    parser.add_argument("--baseline", type=Path, help="a checkout of another commit, to race as well")
     parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--seconds", type=float, default=5, help="of each measurement")

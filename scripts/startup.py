@@ -11,23 +11,25 @@ import os
 import re
 import statistics
 import subprocess
-import sys
 import tempfile
 import time
+from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import psutil
+from alternate import ratio, trtserve_command
 
 import trtserve
 from trtserve.data.generate import generate_inputs
 
 CLIENTS, REQUESTS = 4, 40
+CASES = ("Engines", "ONNX files, the first time", "ONNX files, after that")
 
 
-def measure(paths: list[Path], cache: Path) -> tuple[float, float, float]:
+def measure(checkout: Path | None, paths: list[Path], cache: Path) -> tuple[float, float, float]:
     """Seconds from the start of the process until it is ready, and its resident megabytes then and after use."""
-    command = [sys.executable, "-m", "trtserve", "serve", *map(str, paths), "--grpc-port", "0"]
+    command = [*trtserve_command(checkout), "serve", *map(str, paths), "--grpc-port", "0"]
     started = time.perf_counter()
     with subprocess.Popen(
         command, stderr=subprocess.PIPE, text=True, env=os.environ | {"XDG_CACHE_HOME": str(cache)}
@@ -50,20 +52,32 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("models", type=Path, nargs="+")
     parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--baseline", type=Path, help="a checkout of another commit, to measure as well")
     args = parser.parse_args()
-    compileall.compile_dir(Path(trtserve.__file__).parent, quiet=1)  # As an installed package is.
+    models, checkouts = [model.resolve() for model in args.models], [None, *filter(None, [args.baseline])]
+    results = defaultdict(list)
     with tempfile.TemporaryDirectory() as folder:
-        engines = [Path(folder) / f"{model.stem}.engine" for model in args.models]
-        for model, engine in zip(args.models, engines, strict=True):
-            trtserve.Builder().build(trtserve.Network.from_onnx(model)).save(engine)
-        caches = [Path(folder) / str(number) for number in range(args.rounds)]
-        rounds = [[measure(paths, cache) for paths in (engines, args.models, args.models)] for cache in caches]
+        engines = {}
+        for checkout in checkouts:
+            compileall.compile_dir(checkout / "trtserve" if checkout else trtserve.__path__[0], quiet=1)  # As pip does.
+            engines[checkout] = [Path(tempfile.mkdtemp(dir=folder)) / f"{model.stem}.engine" for model in models]
+            for model, engine in zip(models, engines[checkout], strict=True):
+                subprocess.run(
+                    [*trtserve_command(checkout), "build", model, "-o", engine], check=True, capture_output=True
+                )
+        for number in range(args.rounds):
+            caches = {checkout: Path(tempfile.mkdtemp(dir=folder)) for checkout in checkouts}
+            for case in CASES:
+                for checkout in checkouts[:: -1 if number % 2 else 1]:
+                    paths = engines[checkout] if case == "Engines" else models
+                    results[case, checkout].append(measure(checkout, paths, caches[checkout]))
     print("| Served from | Ready after, s | Resident then, MB | After use, MB |\n|---|---|---|---|")
-    for name, results in zip(
-        ("Engines", "ONNX files, the first time", "ONNX files, after that"), zip(*rounds, strict=True), strict=True
-    ):
-        seconds, at_start, after_use = map(statistics.median, zip(*results, strict=True))
-        print(f"| {name} | {seconds:.2f} | {at_start:.0f} | {after_use:.0f} |")
+    for case in CASES:
+        ours = list(zip(*results[case, None], strict=True))
+        print("| {} | {:.2f} | {:.0f} | {:.0f} |".format(case, *map(statistics.median, ours)))
+        if args.baseline:
+            theirs = zip(*results[case, args.baseline], strict=True)
+            print(f"| The same, as a ratio to the baseline | {' | '.join(map(ratio, ours, theirs))} |")
 
 
 if __name__ == "__main__":

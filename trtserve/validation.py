@@ -50,7 +50,7 @@ def validate(
     """Run `data` through an engine and through its source. The result's `failures` is empty if it passed.
 
     Example:
-        result = trtserve.validate("int8.engine", "photos/", labels="labels.csv")
+        result = trtserve.validate("int8.engine", "images/", labels="labels.csv")
         print(result.relative_error, result.accuracy, result.failures)
 
     Args:

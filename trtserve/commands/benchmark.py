@@ -282,8 +282,11 @@ class _Session:
         from trtserve.bench.server_process import trial_server
 
         name = shlex.join(["serve", *_serve_flags(LoadOptions(), contexts, max_batch)])
+        loading = {
+            key: getattr(options, key) for key in ("threads", "devices", "plugins", "allow_host_code", "cuda_graphs")
+        }
         with (
-            trial_server([str(path), *_serve_flags(options, contexts, max_batch)]) as address,
+            trial_server([str(path)], contexts=contexts, max_batch=max_batch, **loading) as address,
             self._served(name, f"grpc://{address}/{path.stem}") as served,
         ):
             yield served

@@ -12,8 +12,8 @@ import trtserve
 from tests.manual.pages import ROOT, examples
 from tests.manual.test_troubleshooting import strings_in
 
-# These run only for a command, or write about other tools' flags.
-COMMAND_ONLY = ("cli/", "report/", "trtexec/", "doctor/", "core/option_names.py")
+# These run only for a command, or put a whole command together from parts.
+COMMAND_ONLY = ("cli/", "report/", "trtexec/", "doctor/", "exporters/trtexec.py", "runtime/loaded.py")
 
 
 def test_each_public_name_has_an_example_and_each_method_a_docstring():
@@ -52,6 +52,8 @@ def test_the_library_spells_no_flag_outside_a_whole_command(flags):
     found = []
     for file in (ROOT / "trtserve").rglob("*.py"):
         if not (name := file.relative_to(ROOT / "trtserve").as_posix()).startswith(COMMAND_ONLY):
-            prose = [text for text in strings_in(file) if "trtserve " not in text and " " in text.strip()]
+            prose = [
+                text for text in strings_in(file) if not re.search("trtserve |python -m ", text) and " " in text.strip()
+            ]
             found += [f"{name}: {text}" for text in prose if flags.intersection(re.findall(r"--[a-z0-9-]+", text))]
-    assert found == []
+    assert not found, "\n".join(found)

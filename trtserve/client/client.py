@@ -100,7 +100,7 @@ class Client(_BaseClient):
             layer_times: Measure each layer on this request, into `InferResult.layer_times`.
         """
         request = messages.infer_request(model, inputs, outputs, layer_times, version, request_id, priority)
-        return self._send(messages.infer(request), timeout)
+        return self._send(Rpc("ModelInfer", request, messages.infer_result), timeout)
 
     def is_ready(
         self, model: str | None = None, *, version: int | str | None = None, timeout: float | None = 5
@@ -191,7 +191,7 @@ class AsyncClient(_BaseClient):
     ) -> InferResult:
         """Run one inference, and return its outputs by name. See `Client.infer`."""
         request = messages.infer_request(model, inputs, outputs, layer_times, version, request_id, priority)
-        return await self._send(messages.infer(request), timeout)
+        return await self._send(Rpc("ModelInfer", request, messages.infer_result), timeout)
 
     async def is_ready(
         self, model: str | None = None, *, version: int | str | None = None, timeout: float | None = 5

@@ -37,10 +37,6 @@ class Rpc(Generic[T]):
     on_error: Callable[[ServerError], T] = _raise
 
 
-def infer(request: Message) -> Rpc[InferResult]:
-    return Rpc("ModelInfer", request, infer_result)
-
-
 def is_ready(model: str | None, version: int | str | None) -> Rpc[bool]:
     def on_error(error: ServerError) -> bool:
         if error.status not in ("UNAVAILABLE", "DEADLINE_EXCEEDED", "NOT_FOUND"):

@@ -9,7 +9,6 @@ from trtserve.core.option_names import option
 from trtserve.core.progress import Progress
 from trtserve.doctor import isolation
 from trtserve.doctor.anonymize import anonymized
-from trtserve.doctor.steps import StepResult
 from trtserve.doctor.system_info import BackendStatus, SystemInfo
 
 PASSED, FAILED, SKIPPED = "passed", "failed", "skipped"
@@ -60,12 +59,10 @@ def _test(system: SystemInfo, state: BackendStatus, device: int, progress: Progr
     with tempfile.TemporaryDirectory(prefix="trtserve-") as folder:
         arguments = {"backend": state.name, "device": device, "folder": folder, "can_run": state.usable}
         for result in isolation.run_steps(_CHECKS, arguments, _SECONDS_FOR_A_CHECK, report):
-            yield _check_result(state.name, result)
+            if result.error is not None:
+                yield CheckResult(state.name, result.name, FAILED, result.error, result.log)
+            else:
+                status = SKIPPED if result.skipped else PASSED
+                yield CheckResult(state.name, result.name, status, result.skipped or result.value)
     if not state.usable:
         yield CheckResult(state.name, "every run", SKIPPED, f"engines were only built: {state.detail}")
-
-
-def _check_result(backend: str, result: StepResult) -> CheckResult:
-    if result.error is not None:
-        return CheckResult(backend, result.name, FAILED, result.error, result.log)
-    return CheckResult(backend, result.name, SKIPPED if result.skipped else PASSED, result.skipped or result.value)

@@ -99,7 +99,7 @@ def collect_system_info() -> SystemInfo:
         driver_cuda=_dotted(cuda.get("cuda") or gpus.get("cuda")),
         cuda_library=cuda.get("library"),
         usable_dla_cores=values.get(DLA, 0),
-        board=_board_model(),
+        board=_read("proc/device-tree/model").strip("\0\n ") or None,
         power_mode=_power_mode(),
         auto=AutoChoice(**values[AUTO]) if AUTO in values else AutoChoice(None, failure(AUTO)),
         fixes=[*_gpu_fixes(gpus, cuda), *_install_fixes(results, libraries)],
@@ -147,10 +147,6 @@ def _install_fixes(results: Mapping[str, StepResult], libraries: Mapping[str, st
         else:
             what = f"the {name} backend" if name in BACKEND_NAMES else name
             yield f"{what} does not load ({result.error}): install it again"
-
-
-def _board_model() -> str | None:
-    return _read("proc/device-tree/model").strip("\0\n ") or None
 
 
 def _driver_version() -> str | None:

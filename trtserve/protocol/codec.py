@@ -1,7 +1,6 @@
 """Convert between arrays and KServe's two tensor encodings: raw bytes and typed `contents` fields."""
 
 import math
-from collections.abc import Sequence
 
 import numpy as np
 
@@ -37,7 +36,7 @@ def from_raw(name: str, dtype: DType, shape: Shape, raw: bytes | memoryview) -> 
     """Decode a tensor's raw bytes. A numeric array is a read-only view of `raw`."""
     count = math.prod(shape)
     if dtype is dtypes.STRING:
-        return _reshaped(name, _strings(name, _split(name, bytes(raw), count)), shape)
+        return _reshaped(name, as_text(name, _split(name, bytes(raw), count)), shape)
     if len(raw) != (expected := count * dtype.numpy.itemsize):
         raise InputError(
             f"input {name!r} has {len(raw)} bytes, expected {expected} for {dtype.wire} of shape {list(shape)}"
@@ -62,7 +61,7 @@ def from_typed(name: str, dtype: DType, shape: Shape, contents: Message) -> Arra
             f"in {field} or as raw_input_contents"
         )
     if dtype is dtypes.STRING:
-        return _reshaped(name, _strings(name, values), shape)
+        return _reshaped(name, as_text(name, list(values)), shape)
     if count and dtype.numpy.kind in "iu" and dtype.numpy.itemsize < 4:
         limits = np.iinfo(dtype.numpy)
         if min(values) < limits.min or max(values) > limits.max:
@@ -84,10 +83,6 @@ def _reshaped(name: str, flat: Array, shape: Shape) -> Array:
         return flat.reshape(shape)
     except ValueError:  # The byte count does not limit the rank or the other dimensions of an empty tensor.
         raise InputError(f"input {name!r} has shape {list(shape)}, expected fewer or smaller dimensions") from None
-
-
-def _strings(name: str, items: Sequence[bytes]) -> Array:
-    return as_text(name, list(items))
 
 
 def _split(name: str, raw: bytes, count: int) -> list[bytes]:

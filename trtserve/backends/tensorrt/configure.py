@@ -131,7 +131,6 @@ def _pin(layer: Any, data_type: Any) -> None:
     if results or compares:
         layer.precision = data_type
     for index in results:
-        if (
-            data_type.name == "FLOAT" or not layer.get_output(index).is_network_output
-        ):  # Network outputs keep their type.
+        # Network outputs keep their type.
+        if data_type.name == "FLOAT" or not layer.get_output(index).is_network_output:
             layer.set_output_type(index, data_type)

@@ -47,7 +47,8 @@ class TensorRtExecutable:
         self._tensors = read_io_tensors(self._plans[0], info, settings, origin)
         self._round_robin = itertools.count()
         # A DLA is driven from the host and needs registered memory, so it can use neither graphs nor mapped memory.
-        self._gpu_only = info.dla_core is None and not (info.bare_plan and self._may_use_dla())
+        may_use_dla = info.bare_plan and devices[0].gpu.integrated and self._plans[0].dla_cores > 0
+        self._gpu_only = info.dla_core is None and not may_use_dla
         self._graphs = options.cuda_graphs and self._gpu_only
         is_dynamic = any(tensor.is_dynamic or tensor.on_host for tensor in self._tensors.inputs)
         # Without profile sharing, as in a bare TensorRT 8.6 plan, each further context needs its own copy of the plan.
@@ -68,10 +69,6 @@ class TensorRtExecutable:
 
     def describe_layers(self) -> str:
         return self._plans[0].describe_layers()
-
-    def _may_use_dla(self) -> bool:
-        plan = self._plans[0]
-        return plan.device.gpu.integrated and plan.dla_cores > 0
 
     def _create_context(self, position: int, *, graphs: bool) -> TensorRtContext:
         with self._lock:

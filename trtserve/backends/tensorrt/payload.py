@@ -1,5 +1,6 @@
 """The files of the TensorRT payload: the plan, and the metadata to run and profile it without the graph."""
 
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 from pydantic import TypeAdapter, ValidationError
@@ -41,11 +42,7 @@ SETTINGS_JSON = TypeAdapter(PlanMetadata)
 
 
 def read_metadata(payload: Files, origin: str) -> PlanMetadata:
-    try:
-        if PLAN in payload:
-            return (
-                SETTINGS_JSON.validate_json(bytes(payload[SETTINGS].read())) if SETTINGS in payload else PlanMetadata()
-            )
-    except ValidationError:
-        pass
+    if PLAN in payload:
+        with suppress(ValidationError):
+            return SETTINGS_JSON.validate_json(bytes(payload[SETTINGS].read()) if SETTINGS in payload else b"{}")
     raise EngineError(f"{origin} has a faulty TensorRT payload: build the engine again")

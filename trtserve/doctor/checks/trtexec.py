@@ -33,12 +33,13 @@ def beside_trtexec(target: BackendUnderTest) -> str:
     export_plan(target.saved(models.FP32), folder / _PLAN)
     inputs["x"].tofile(folder / _INPUT)
     finished = _run([program, *_flags(release, target.device.gpu.index, graphs=target.device.graphs)], folder)
+    last_lines = finished.stdout.splitlines()[-LOG_LINES:]
     if finished.returncode:
-        raise CheckError(f"trtexec ended with status {finished.returncode}", _tail(finished.stdout))
+        raise CheckError(f"trtexec ended with status {finished.returncode}", last_lines)
     throughput = re.search(r"\] Throughput: ([\d.e+-]+) qps", finished.stdout)
     compute = re.search(r"\] GPU Compute Time: .*?median = ([\d.e+-]+) ms", finished.stdout)
     if throughput is None or compute is None:
-        raise CheckError("trtexec printed no performance summary", _tail(finished.stdout))
+        raise CheckError("trtexec printed no performance summary", last_lines)
     difference = relative_error(_read_outputs(folder / _OUTPUT), context.run(inputs), _LIMIT)
     ours = context.profile(inputs)
     return (
@@ -90,10 +91,6 @@ def _run(command: list[str], folder: Path) -> "subprocess.CompletedProcess[str]"
         )
     except subprocess.TimeoutExpired:
         raise CheckError(f"trtexec had not finished after {_SECONDS} s, and was stopped") from None
-
-
-def _tail(printed: str) -> list[str]:
-    return printed.splitlines()[-LOG_LINES:]
 
 
 def _read_outputs(path: Path) -> dict[str, Array]:

@@ -30,9 +30,7 @@ class Dispatcher:
         self.ready: deque[Work] = deque()
         self.deferred: deque[Work] = deque()
         self.unflushed: dict[Flushable, None] = {}
-        self.is_scheduled = (
-            False  # Whether `run_pending` is running or scheduled, so that new work need not wake the loop.
-        )
+        self.is_scheduled = False  # `run_pending` is running or scheduled, so new work need not wake the loop.
 
     def post(self, work: Work) -> None:
         """Run `work` on the loop's thread. Thread-safe."""

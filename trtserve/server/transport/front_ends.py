@@ -43,11 +43,11 @@ class FrontEnds:
         try:
             self.loop = loop = EventLoopThread(limits)
             if is_on_the_loop and GRPC in sockets:
-                from trtserve.server.transport.http2.service import Http2Service
+                from trtserve.server.transport.http2.connection import Http2Service
 
                 loop.add(GRPC, Http2Service(routes, policy, limits, loop.dispatcher), sockets[GRPC], for_grpc)
             if sockets.keys() - {GRPC}:
-                from trtserve.server.transport.http1.service import Http1Service
+                from trtserve.server.transport.http1.connection import Http1Service
         except ImportError as error:
             raise UnavailableError(f"a network library does not import ({error}): reinstall trtserve") from None
         if HTTP in sockets:

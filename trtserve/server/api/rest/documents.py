@@ -73,10 +73,10 @@ def as_document(message: Message) -> dict[str, Any]:
         if field.message_type is not None and field.message_type.GetOptions().map_entry:
             entry = field.message_type.fields_by_name["value"]
             document[field.name] = {str(key): _value(entry, value[key]) for key in sorted(value)}
+        elif field.is_repeated:
+            document[field.name] = [_value(field, each) for each in value]
         else:
-            document[field.name] = (
-                [_value(field, each) for each in value] if field.is_repeated else _value(field, value)
-            )
+            document[field.name] = _value(field, value)
     return document
 
 

@@ -1,7 +1,6 @@
 """Turn an HTTP body into a ModelInferRequest, so that it is validated by the same code as a gRPC request."""
 
 import math
-from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import chain
@@ -34,7 +33,7 @@ class HttpInferRequest:
     raws: list[Content] = field(default_factory=list)
     is_all_binary: bool = True  # Every input's values follow the JSON, in order.
     binary_by_default: bool = False
-    binary_by_output: Mapping[str, bool] = field(default_factory=dict)
+    binary_by_output: dict[str, bool] = field(default_factory=dict)
 
 
 def read_request(header: bytes, tail: memoryview) -> HttpInferRequest:
@@ -46,19 +45,15 @@ def read_request(header: bytes, tail: memoryview) -> HttpInferRequest:
         set_parameters(document, message)
         for given in _tensors(document.get("inputs"), "'inputs'"):
             tail = _add_input(request, given, tail)
-        by_output = {}
         for given in _tensors(document.get("outputs") or [], "'outputs'"):
             set_parameters(given, message.outputs.add(name=given["name"]))
             if (is_binary := _parameter(given, "binary_data", bool)) is not None:
-                by_output[given["name"]] = is_binary
+                request.binary_by_output[given["name"]] = is_binary
     except ValueError as error:  # From protobuf, for half a surrogate pair or a size past 64 bits.
         raise InputError(f"the request holds a name or a number that cannot be one ({error})") from None
     if tail:
         raise InputError(f"{len(tail):,} bytes follow the last input, expected just each binary_data_size")
-    request.binary_by_default, request.binary_by_output = (
-        bool(_parameter(document, "binary_data_output", bool)),
-        by_output,
-    )
+    request.binary_by_default = bool(_parameter(document, "binary_data_output", bool))
     return request
 
 

@@ -1,4 +1,4 @@
-"""One HTTP/1.1 connection: parse its requests, and answer them one at a time, in order."""
+"""The connections of an HTTP/1.1 port. Each parses its requests, and answers them one at a time, in order."""
 
 import asyncio
 from collections import deque
@@ -11,8 +11,10 @@ from httptools import HttpParserError, HttpParserUpgrade, HttpRequestParser
 from trtserve.core.errors import ServerError
 from trtserve.core.sizes import format_size
 from trtserve.server.api.rest.exchange import HttpError, Reply, Router
+from trtserve.server.transport.dispatcher import Dispatcher
 from trtserve.server.transport.http1.request import SMALL_BODY_BYTES, Http1Request
-from trtserve.server.transport.limits import MAX_COPIED_BYTES, too_large
+from trtserve.server.transport.limits import MAX_COPIED_BYTES, TransportLimits, too_large
+from trtserve.server.transport.origins import OriginPolicy
 from trtserve.server.transport.service import Service
 
 _STATUS_LINES = {status.value: f"HTTP/1.1 {status.value} {status.phrase}\r\n".encode() for status in HTTPStatus}
@@ -22,16 +24,28 @@ _PARSE_BYTES = 16 << 10  # Parsed at a time outside a body, so that a burst cann
 _LINGER_SECONDS = 2  # Closing a socket that has unread bytes resets it, and the client could lose its last reply.
 
 
+class Http1Service(Service):
+    def __init__(
+        self,
+        router: Router,
+        policy: OriginPolicy,
+        limits: TransportLimits,
+        dispatcher: Dispatcher,
+        *,
+        may_run_models: bool,
+    ) -> None:
+        super().__init__(policy, limits, dispatcher, decompressors=1)
+        self.router, self.may_run_models = router, may_run_models
+
+    def connect(self) -> "Http1Connection":
+        return Http1Connection(self)
+
+
 class Http1Connection(asyncio.Protocol):
     """The parser calls the `on_*` methods."""
 
-    def __init__(self, service: Service, router: Router, may_run_models: bool) -> None:
-        self._service, self._limits, self._router, self._may_run_models = (
-            service,
-            service.limits,
-            router,
-            may_run_models,
-        )
+    def __init__(self, service: Http1Service) -> None:
+        self._service, self._limits, self._router = service, service.limits, service.router
         self._last_active = monotonic()  # When it opened, or last made progress with a request or a reply.
         self._parser: Any = HttpRequestParser(self)
         self._transport: Any = None
@@ -83,9 +97,8 @@ class Http1Connection(asyncio.Protocol):
             self._decline_upgrade(bytes(piece[upgrade.args[0] :]))
         except HttpParserError as error:
             self._fail(HttpError(400, f"the request is not HTTP/1.1 ({error}): is this the right port?"))
-        if (
-            self._unended_bytes > self._limits.header_bytes + 2 * _PARSE_BYTES
-        ):  # The parser holds a header until it ends.
+        # The parser holds a header until it ends.
+        if self._unended_bytes > self._limits.header_bytes + 2 * _PARSE_BYTES:
             self._fail(self._too_many_headers())
 
     def _decline_upgrade(self, rest: bytes) -> None:
@@ -110,10 +123,8 @@ class Http1Connection(asyncio.Protocol):
 
     def on_header(self, name: bytes, value: bytes) -> None:
         self._head_bytes += len(name) + len(value) + _HEADER_OVERHEAD
-        if (
-            request := self._arriving
-        ) is not None and not self._has_head:  # Ignore trailers: they arrive after the checks.
-            request.headers[name.lower()] = value.rstrip()
+        if self._arriving is not None and not self._has_head:  # Ignore trailers: they arrive after the checks.
+            self._arriving.headers[name.lower()] = value.rstrip()
 
     def on_headers_complete(self) -> None:
         request, parser = self._arriving, self._parser
@@ -161,7 +172,7 @@ class Http1Connection(asyncio.Protocol):
             self._discards_input, self._arriving = self._arriving.is_last, None
 
     def _new_request(self) -> Http1Request:
-        return Http1Request(self._service, self._send_reply, self._may_run_models)
+        return Http1Request(self._service, self._send_reply, self._service.may_run_models)
 
     def _too_many_headers(self) -> HttpError:
         return HttpError(431, f"the headers are over {format_size(self._limits.header_bytes)}: send fewer")

@@ -1,4 +1,4 @@
-"""One HTTP/2 connection: turn its frames into gRPC calls, send their replies, and enforce its timeouts."""
+"""The connections of the gRPC port. Each turns HTTP/2 frames into calls, sends their replies and enforces timeouts."""
 
 import asyncio
 import logging
@@ -15,10 +15,12 @@ from trtserve.protocol.auth import check_authorization
 from trtserve.protocol.calls import Route
 from trtserve.protocol.payloads import unknown_method
 from trtserve.server.transport.compression import ENCODINGS, unsupported_encoding
-from trtserve.server.transport.dispatcher import Work
+from trtserve.server.transport.dispatcher import Dispatcher, Work
 from trtserve.server.transport.http2 import headers
 from trtserve.server.transport.http2.call import Http2Call
 from trtserve.server.transport.http2.messages import PREFIX_BYTES
+from trtserve.server.transport.limits import TransportLimits
+from trtserve.server.transport.origins import OriginPolicy
 from trtserve.server.transport.service import Service
 
 log = logging.getLogger("trtserve")
@@ -31,9 +33,21 @@ _GOAWAY_SECONDS = 0.5  # How long a client has to acknowledge the first GOAWAY, 
 _NO_ROUTE = Route(None, lambda request, call: None)
 
 
+class Http2Service(Service):
+    def __init__(
+        self, routes: Mapping[str, Route], policy: OriginPolicy, limits: TransportLimits, dispatcher: Dispatcher
+    ) -> None:
+        super().__init__(policy, limits, dispatcher, decompressors=2)
+        self.routes = {path.encode(): route for path, route in routes.items()}
+        self.read_buffer = memoryview(bytearray(2 << 20))  # Shared, since each read is consumed before the next.
+
+    def connect(self) -> "Http2Connection":
+        return Http2Connection(self)
+
+
 class Http2Connection(asyncio.BufferedProtocol):
-    def __init__(self, service: Service, routes: Mapping[bytes, Route], read_buffer: memoryview) -> None:
-        self._service, self._routes, self._read_buffer = service, routes, read_buffer
+    def __init__(self, service: Http2Service) -> None:
+        self._service, self._routes, self._read_buffer = service, service.routes, service.read_buffer
         self._dispatcher, self._limits = service.dispatcher, service.limits
         self._calls: dict[int, Http2Call] = {}
         self._opened = self._last_received = self._last_call = monotonic()
@@ -43,9 +57,7 @@ class Http2Connection(asyncio.BufferedProtocol):
         self._transport: Any = None
         self._is_paused = self._has_settings = self._sent_final_goaway = False
         self._blocked: dict[Http2Call, None] = {}  # Complete requests that wait for the client to read earlier replies.
-        self._pending_writes: dict[
-            int, Work
-        ] = {}  # By stream: the callback of a `write` that flow control is delaying.
+        self._pending_writes: dict[int, Work] = {}  # By stream: the callback of a `write` that flow control delays.
         self._to_reset: dict[int, bool] = {}  # Answered streams that are still sending: whether the reply has a body.
         settings = ngh2.Configuration(
             max_inbound_header_list_size=self._limits.header_bytes, stream_reset_rate_limit=_RESET_LIMIT
@@ -169,7 +181,7 @@ class Http2Connection(asyncio.BufferedProtocol):
             with suppress(NGH2Error):  # The stream was reset, and that event is still to be handled.
                 self._send(call, content)
                 self._pending_writes[call.stream] = then
-            if self._is_written(call.stream):  # Http2Call back now, so that many small replies share one socket write.
+            if self._is_written(call.stream):  # Call back now, so that many small replies share one socket write.
                 self._pending_writes.pop(call.stream, None)
                 then()
             self._dispatcher.unflushed[self] = None

@@ -167,9 +167,10 @@ def _build_file(
     source_weights, graph_weights, plan = _pack_weights(model, graph, backend)
     payload, info = backend.compile(CompileJob(graph, config, model.info, build_log), graph_weights)
     source = _source_files(model.source, source_weights)
+    stored_sha256 = hashlib.sha256("".join(blob.sha256 for blob in source.values()).encode()).hexdigest()
     info = replace(
         info,
-        source_sha256=info.source_sha256 or _digest(source),
+        source_sha256=info.source_sha256 or stored_sha256,
         weight_bytes=_weight_bytes(model, graph, backend),
         build_ms=(time.perf_counter() - started) * 1000,
         notes=tuple(build_log.notes),
@@ -246,7 +247,3 @@ def _public_engine(engine: LoadedEngine) -> Engine:
 def _source_files(source: ir.Model, weight_file: WeightFile) -> Files:
     graph = serialize(source, weight_file).SerializeToString()
     return {onnx_importer.SOURCE_FILE: MemoryBlob(graph), weight_file.name: weight_file.blob}
-
-
-def _digest(files: Files) -> str:
-    return hashlib.sha256("".join(blob.sha256 for blob in files.values()).encode()).hexdigest()

@@ -44,13 +44,8 @@ class InputValidator:
 
     def _remedy(self, name: str, shape: Sequence[int]) -> str:
         limits, declared = self._ranges[name], self._specs[name].shape
-        if (
-            shape
-            and declared
-            and declared[0] == DYNAMIC
-            and limits.admits([limits.max[0], *shape[1:]])
-            and shape[0] > 0
-        ):
+        has_batch = bool(shape and declared and declared[0] == DYNAMIC)
+        if has_batch and limits.admits([limits.max[0], *shape[1:]]) and shape[0] > 0:
             larger = option("max_batch", max(shape[0], limits.max[0]))
             return f": send a batch in that range, or build an engine with {larger}"
         return ""

@@ -43,8 +43,6 @@ def usable_cores() -> int:
 def package_version(*names: str) -> str | None:
     """Return the version of the first of these packages that is installed."""
     for name in names:
-        try:
+        with suppress(metadata.PackageNotFoundError):
             return metadata.version(name)
-        except metadata.PackageNotFoundError:
-            continue
     return None

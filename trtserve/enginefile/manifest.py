@@ -60,8 +60,7 @@ def decode(text: bytes, origin: str) -> Manifest:
         first = error.errors()[0]
         problem: str | None = f"{dotted(first['loc'])}: {first['msg']}"
     else:
-        problem = _inconsistency(manifest)
-        if problem is None:
+        if (problem := _inconsistency(manifest)) is None:
             return manifest
     raise EngineError(f"{origin} has a faulty manifest ({problem}): build the engine again")
 

@@ -1,7 +1,7 @@
-"""Add nodes and constants to a model under unique names."""
+"""Look up a node's operands and neighbors, and add nodes and constants to a model under unique names."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import onnx_ir as ir
@@ -17,8 +17,19 @@ def constant_of(value: ir.Value | None) -> Array | None:
     return None if tensor is None else tensor.numpy()
 
 
+def constant_value(name: str, tensor: ir.TensorProtocol) -> ir.Value:
+    shape = ir.Shape(tensor.shape.numpy())
+    return ir.Value(name=name, type=ir.TensorType(tensor.dtype), shape=shape, const_value=tensor)
+
+
 def input_of(node: ir.Node, index: int) -> ir.Value | None:
     return node.inputs[index] if index < len(node.inputs) else None
+
+
+def producer_of(value: ir.Value | None, *op_types: str) -> ir.Node | None:
+    """Return the node that computes `value`, if there is one and it has one of these operator types."""
+    node = None if value is None else value.producer()
+    return node if node is not None and node.op_type in op_types else None
 
 
 def only_consumer(value: ir.Value) -> ir.Node | None:
@@ -27,6 +38,28 @@ def only_consumer(value: ir.Value) -> ir.Node | None:
     if len(uses) != 1 or value.is_graph_output() or uses[0].node.graph is not value.graph:
         return None
     return uses[0].node
+
+
+class _Named(Protocol):
+    name: str | None
+
+    @property
+    def op_type(self) -> str: ...
+
+
+def name_nodes(nodes: Sequence[_Named]) -> int:
+    """Name unnamed nodes after their operator and position, and rename duplicates. Return how many changed.
+
+    The first node with a name keeps it, and a generated name never collides with a later node's.
+    """
+    taken = {node.name for node in nodes if node.name}
+    kept: set[str] = set()
+    for position, node in enumerate(nodes):
+        if node.name and node.name not in kept:
+            kept.add(node.name)
+        else:
+            node.name = unique_name(f"{node.name or node.op_type}_{position}", taken)
+    return len(nodes) - len(kept)
 
 
 class Editor:
@@ -40,8 +73,7 @@ class Editor:
     def constant(self, name: str, content: Array | np.generic | ir.TensorProtocol) -> ir.Value:
         is_array = isinstance(content, np.ndarray | np.generic)
         tensor: Any = ir.Tensor(np.array(content, order="C")) if is_array else content
-        value = ir.Value(name=self.new_name(name), type=ir.TensorType(tensor.dtype), const_value=tensor)
-        value.shape = ir.Shape(tensor.shape.numpy())
+        value = constant_value(self.new_name(name), tensor)
         self.model.graph.register_initializer(value)
         return value
 

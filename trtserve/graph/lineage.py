@@ -1,7 +1,6 @@
 """Record the graph that a backend compiles, so that its kernels can be traced back to the source nodes."""
 
 from collections.abc import Hashable
-from dataclasses import dataclass
 
 import onnx_ir as ir
 
@@ -13,9 +12,15 @@ from trtserve.graph.walk import values_read_by
 
 def record(prepared: PreparedGraph) -> Lineage:
     graph, origins = prepared.model.graph, prepared.origins()
-    duplicates = _DuplicateTensors({}, {})
+    same_as: dict[str, str] = {}  # Tensors that are computed identically, of which a backend may keep only one.
+    by_key: dict[Hashable, str] = {}
+
+    def register(name: str, key: Hashable) -> None:
+        if name and (first := by_key.setdefault(key, name)) != name:
+            same_as[name] = first
+
     for name, value in graph.initializers.items():
-        duplicates.register(name, _tensor_key(value.const_value))
+        register(name, _tensor_key(value.const_value))
     constant, steps = set(graph.initializers), []
     for node in graph:
         inputs = tuple(value.name or "" for value in values_read_by(node))
@@ -27,28 +32,13 @@ def record(prepared: PreparedGraph) -> Lineage:
         step = CompiledNode(node.name or "", node.op_type, origins[node], inputs, outputs, foldable, absorbed)
         steps.append(step)
         if step.passes_through:
-            duplicates.same_as[outputs[0]] = duplicates.first(inputs[0])
+            same_as[outputs[0]] = same_as.get(inputs[0], inputs[0])
             continue
         attributes = tuple(sorted((name, _attribute_key(each)) for name, each in node.attributes.items()))
         for index, output in enumerate(outputs):
-            key = (operator_of(node), attributes, tuple(map(duplicates.first, inputs)), index)
-            duplicates.register(output, attributes[0][1] if node.op_type == "Constant" and attributes else key)
-    return Lineage(tuple(node.name or "" for node in prepared.source), tuple(steps), duplicates.same_as)
-
-
-@dataclass
-class _DuplicateTensors:
-    """Finds tensors that are computed identically, of which a backend may keep only one."""
-
-    same_as: dict[str, str]
-    _by_key: dict[Hashable, str]
-
-    def first(self, name: str) -> str:
-        return self.same_as.get(name, name)
-
-    def register(self, name: str, key: Hashable) -> None:
-        if name and (first := self._by_key.setdefault(key, name)) != name:
-            self.same_as[name] = first
+            key = (operator_of(node), attributes, tuple(same_as.get(name, name) for name in inputs), index)
+            register(output, attributes[0][1] if node.op_type == "Constant" and attributes else key)
+    return Lineage(tuple(node.name or "" for node in prepared.source), tuple(steps), same_as)
 
 
 def _tensor_key(tensor: ir.TensorProtocol | None) -> Hashable:

@@ -14,6 +14,7 @@ from trtserve.core.errors import ModelError
 from trtserve.core.files import StrPath
 from trtserve.core.shapes import DYNAMIC
 from trtserve.core.text import quoted, unique_name
+from trtserve.graph.edit import constant_value
 from trtserve.graph.importers import onnx_importer
 from trtserve.graph.importers.table import ImportedModel, importer_for
 from trtserve.graph.shape_inference.facts import TensorInfo
@@ -292,8 +293,7 @@ class Network:
         if array.dtype == np.float64 and not isinstance(operand, np.ndarray | np.generic):
             array = array.astype(np.float32)
         name = unique_name(name, self._tensor_names)
-        tensor = ir.serde.deserialize_tensor(onnx.numpy_helper.from_array(array, name))
-        return ir.Value(name=name, type=ir.TensorType(tensor.dtype), shape=ir.Shape(array.shape), const_value=tensor)
+        return constant_value(name, ir.serde.deserialize_tensor(onnx.numpy_helper.from_array(array, name)))
 
     def _spatial_rank(self, input: Tensor) -> int:
         self._own(input)

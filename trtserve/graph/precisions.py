@@ -5,6 +5,7 @@ from collections import Counter
 import onnx_ir as ir
 
 from trtserve.core import dtypes
+from trtserve.graph.edit import producer_of
 from trtserve.graph.operators import READS_ONLY_SIZES, WEIGHTED
 from trtserve.graph.passes.prepare import PreparedGraph
 from trtserve.graph.shape_inference.inference import ShapeInference
@@ -23,10 +24,9 @@ def quantized_nodes(graph: ir.Graph) -> list[ir.Node]:
     """Return the nodes that are already quantized to 8 bits, as integer operators or with Q/DQ."""
 
     def is_dequantized(value: ir.Value | None) -> bool:
-        producer = None if value is None else value.producer()
-        if producer is not None and producer.op_type in ("Flatten", "Identity", "MaxPool", "Reshape", "Transpose"):
+        if producer := producer_of(value, "Flatten", "Identity", "MaxPool", "Reshape", "Transpose"):
             return is_dequantized(producer.inputs[0])
-        if producer is None or producer.op_type != "DequantizeLinear":
+        if (producer := producer_of(value, "DequantizeLinear")) is None:
             return False
         typed = [each for each in producer.inputs[::2] if each is not None and each.const_value is not None]
         return all(each.const_value.dtype in _BYTES for each in typed if each.const_value)

@@ -10,6 +10,7 @@ import onnx_ir as ir
 from trtserve.core.blob import MemoryBlob
 from trtserve.core.errors import ModelError
 from trtserve.core.text import unique_name
+from trtserve.graph.edit import constant_value
 from trtserve.graph.shape_inference.facts import operator_of
 from trtserve.graph.walk import tensor_names
 
@@ -39,15 +40,13 @@ def constants(model: ir.Model) -> Iterator[ir.TensorProtocol]:
     for graph in model.graphs():
         yield from (value.const_value for value in graph.initializers.values() if value.const_value is not None)
         for node in graph:
-            if operator_of(node) == "Constant":
-                tensor = ir.convenience.get_const_tensor(node.outputs[0])
-                if tensor is not None:
-                    yield tensor
+            tensor = ir.convenience.get_const_tensor(node.outputs[0]) if operator_of(node) == "Constant" else None
+            if tensor is not None:
+                yield tensor
 
 
 def weight_bytes(model: ir.Model) -> int:
-    tensors = list(constants(model))
-    return sum(map(_size_of, {id(tensor): tensor for tensor in tensors}.values()))
+    return sum(map(_size_of, {id(tensor): tensor for tensor in constants(model)}.values()))
 
 
 def lift_constants(model: ir.Model) -> None:
@@ -55,9 +54,7 @@ def lift_constants(model: ir.Model) -> None:
     taken = tensor_names(model.graph)
 
     def lift(value: ir.Value, tensor: ir.TensorProtocol) -> ir.Value:
-        name = unique_name(f"{value.name}.weight", taken)
-        lifted = ir.Value(name=name, type=ir.TensorType(tensor.dtype), const_value=tensor)
-        lifted.shape = ir.Shape(tensor.shape.numpy())
+        lifted = constant_value(unique_name(f"{value.name}.weight", taken), tensor)
         model.graph.register_initializer(lifted)
         return lifted
 

@@ -7,10 +7,9 @@ import onnx_ir as ir
 
 from trtserve.core.tensors import Array
 from trtserve.core.text import unique_name
-from trtserve.graph.edit import Editor, constant_of, only_consumer
+from trtserve.graph.edit import Editor, constant_of, name_nodes, only_consumer
 from trtserve.graph.passes import opsets
 from trtserve.graph.passes.fold_constants import fold_constants
-from trtserve.graph.passes.naming import name_nodes
 from trtserve.graph.passes.prepare import PreparedGraph, forget_recorded_shapes, remove_dead_nodes
 from trtserve.graph.shape_inference.facts import operator_of
 from trtserve.graph.walk import subgraphs_of

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from trtserve.graph.edit import constant_of, input_of
+from trtserve.graph.edit import constant_of, input_of, producer_of
 from trtserve.graph.operators import COMPARISONS, MOVEMENT, READS_ONLY_SIZES, WEIGHTED
 from trtserve.graph.shape_inference.inference import ShapeInference
 from trtserve.graph.walk import subgraphs_of
@@ -172,8 +172,8 @@ def _needs_exact_input(node: ir.Node) -> str | None:
 
 
 def _holds_a_product(value: ir.Value | None, depth: int = _REACH) -> bool:
-    node = None if value is None or not depth else value.producer()
-    if node is None or node.op_type not in (*_BEFORE_DIVISOR, *MOVEMENT, "Min", "Mul", "Relu", "Sub"):
+    node = producer_of(value, *_BEFORE_DIVISOR, *MOVEMENT, "Min", "Mul", "Relu", "Sub")
+    if node is None or not depth:
         return False
     if node.op_type == "Mul" and all(constant_of(each) is None for each in node.inputs):
         return not any(map(_is_a_gate, node.predecessors()))
@@ -199,10 +199,8 @@ def _arithmetic_up_to(last: ir.Node) -> set[ir.Node]:
 
 
 def _same_values(one: ir.Value | None, other: ir.Value | None) -> bool:
-    first, second = (None if value is None else value.producer() for value in (one, other))
-    if first is None or second is None or one is other:
-        return one is other
-    return first.op_type == second.op_type == "Sub" and tuple(first.inputs) == tuple(second.inputs)
+    first, second = producer_of(one, "Sub"), producer_of(other, "Sub")
+    return one is other or (first is not None and second is not None and tuple(first.inputs) == tuple(second.inputs))
 
 
 def _feeds_arithmetic(node: ir.Node, depth: int = 4) -> bool:
@@ -216,8 +214,7 @@ def _feeds_arithmetic(node: ir.Node, depth: int = 4) -> bool:
 
 def _keep_mean_subtraction(square: ir.Node, kept: dict[str, str]) -> None:
     """Keep all of a decomposed layer normalization in FP32, so that a backend still recognizes the pattern."""
-    centered = None if square.inputs[0] is None else square.inputs[0].producer()
-    if centered is not None and centered.op_type == "Sub":
+    if centered := producer_of(square.inputs[0], "Sub"):
         for mean in centered.predecessors():
             if mean.op_type == "ReduceMean":
                 kept.update(dict.fromkeys((mean.name or "", centered.name or ""), _SQUARES))
@@ -245,8 +242,8 @@ def _has_tiny_variance(node: ir.Node) -> bool:
 
 
 def _is_large_size(value: ir.Value, sizes: set[ir.Value], facts: ShapeInference) -> bool:
-    cast = value.producer()
-    if value not in sizes or cast is None or cast.op_type != "Cast" or cast.inputs[0] is None:
+    cast = producer_of(value, "Cast")
+    if value not in sizes or cast is None or cast.inputs[0] is None:
         return False
     known = facts[cast.inputs[0]].elements
     return known is None or not all(isinstance(size, int) and abs(size) <= 2048 for size in known.flat)

@@ -15,7 +15,7 @@ from trtserve.graph.passes.prepare import PreparedGraph
 from trtserve.graph.shape_inference.inference import infer_with_subgraphs
 from trtserve.precision import fp16_rules
 from trtserve.precision.accuracy.budget import DEFAULT_BUDGET, LOWERING_NAMES, ErrorBudget, large_errors
-from trtserve.precision.accuracy.evaluator import AccuracyEvaluator
+from trtserve.precision.accuracy.comparison import AccuracyEvaluator
 from trtserve.precision.candidates import PrecisionCandidates, find_candidates
 from trtserve.precision.lowering.fp16 import fp16_slots
 from trtserve.precision.plan import FP16, FP32, INT8, PrecisionPlan

@@ -9,7 +9,7 @@ from trtserve.core.progress import BuildLog
 from trtserve.core.text import listed
 from trtserve.data.dataset import Dataset
 from trtserve.precision.accuracy.budget import LOWERING_NAMES, ErrorBudget
-from trtserve.precision.accuracy.evaluator import AccuracyEvaluator
+from trtserve.precision.accuracy.comparison import AccuracyEvaluator
 from trtserve.precision.candidates import PrecisionCandidates
 from trtserve.precision.plan import FP16, INT8, PrecisionPlan
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import onnx_ir as ir
 
-from trtserve.graph.edit import constant_of, input_of
+from trtserve.graph.edit import constant_of, input_of, producer_of
 from trtserve.graph.operators import RANDOM
 from trtserve.graph.shape_inference.dims import Dims
 from trtserve.graph.shape_inference.facts import NodeContext, TensorInfo, UnknownValue, operator_of, whole_numbers
@@ -67,10 +67,7 @@ class DlaLayer:
         return whole_numbers(self.site.shape(index))
 
     def result_shape(self) -> list[int]:
-        shape = self.facts[self.site.node.outputs[0]].shape
-        if shape is None:
-            raise UnknownValue
-        return whole_numbers(shape)
+        return whole_numbers(self.facts[self.site.node.outputs[0]].known_shape())
 
     def is_computed(self, index: int) -> bool:
         value = input_of(self.site.node, index)
@@ -95,7 +92,7 @@ def batch_axes(rank: int) -> int:
 
 def values_of(value: ir.Value | None) -> list[float]:
     """Return a constant's elements, looking through the Casts of a strongly typed graph."""
-    while value is not None and (node := value.producer()) is not None and node.op_type in ("Cast", "Identity"):
+    while node := producer_of(value, "Cast", "Identity"):
         value = node.inputs[0]
     content = constant_of(value)
     if content is None:

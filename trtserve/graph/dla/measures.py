@@ -7,6 +7,7 @@ import onnx_ir as ir
 
 from trtserve.graph.dla.layer import DlaLayer, batch_axes, batch_size, is_resized_by_sizes, resize_scales, values_of
 from trtserve.graph.dla.limits import MeasuredValue
+from trtserve.graph.edit import producer_of
 from trtserve.graph.shape_inference import dims
 from trtserve.graph.shape_inference.facts import UnknownValue, whole_numbers
 
@@ -147,28 +148,16 @@ def weight_rank(layer: DlaLayer) -> int | None:
 # Activations
 
 
-def _clip_bound(layer: DlaLayer, index: int, name: str, default: float) -> float | str:
-    if not layer.site.has(index):
-        return float(layer.site.attribute(name, default))
-    try:
-        return values_of(layer.site.node.inputs[index])[0]
-    except UnknownValue:
-        return "computed"
+def clip_bound(index: int, name: str, default: float) -> Measure:
+    def measure(layer: DlaLayer) -> float | str:
+        if not layer.site.has(index):
+            return float(layer.site.attribute(name, default))
+        try:
+            return values_of(layer.site.node.inputs[index])[0]
+        except UnknownValue:
+            return "computed"
 
-
-def lower_bound(layer: DlaLayer) -> MeasuredValue:
-    return _clip_bound(layer, 1, "min", -math.inf)
-
-
-def upper_bound(layer: DlaLayer) -> MeasuredValue:
-    return _clip_bound(layer, 2, "max", math.inf)
-
-
-def _softmax_sizes(layer: DlaLayer) -> tuple[int, int]:
-    """Return the number of values normalized together, and the number of such groups in one sample."""
-    shape, axis = layer.shape(), _softmax_axis(layer)
-    length = shape[axis] if layer.site.opset >= 13 else math.prod(shape[axis:])
-    return length, math.prod(shape[batch_axes(len(shape)) :]) // max(length, 1)
+    return measure
 
 
 def _softmax_axis(layer: DlaLayer) -> int:
@@ -180,7 +169,10 @@ def softmax_batch_axis(layer: DlaLayer) -> int | None:
 
 
 def repeated_softmax_length(layer: DlaLayer) -> int | None:
-    length, groups = _softmax_sizes(layer)
+    """Return the number of values normalized together, if one sample has several such groups."""
+    shape, axis = layer.shape(), _softmax_axis(layer)
+    length = shape[axis] if layer.site.opset >= 13 else math.prod(shape[axis:])
+    groups = math.prod(shape[batch_axes(len(shape)) :]) // max(length, 1)
     return length if groups > 1 else None
 
 
@@ -194,17 +186,15 @@ def non_cast_consumer(layer: DlaLayer) -> str | None:
 
 
 def unsupported_cast(layer: DlaLayer) -> str | None:
-    source = layer.site.node.inputs[0]
     target = layer.site.attribute("to")
-    producer = None if source is None else source.producer()
-    if producer in layer.earlier_on_dla and producer and producer.op_type in _COMPARISONS and target in _DATA_TYPES:
+    if producer_of(layer.site.node.inputs[0], *_COMPARISONS) in layer.earlier_on_dla and target in _DATA_TYPES:
         return None
     return f"{_type_name(layer.site.fact(0).dtype)} to {_type_name(target)}"
 
 
 def dequantized_input(layer: DlaLayer) -> str | None:
     for value in layer.site.node.inputs:
-        if value is not None and (producer := value.producer()) and producer.op_type == "DequantizeLinear":
+        if producer := producer_of(value, "DequantizeLinear"):
             return repr(producer.name)
     return None
 

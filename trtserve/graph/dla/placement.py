@@ -104,14 +104,8 @@ class _DataflowGraph:
 
     def crossings(self, on_dla: set[str]) -> int:
         """Count the tensors that pass between the DLA and the GPU, other than the model's inputs and outputs."""
-        return len(
-            {
-                value
-                for node, reads in self._reads.items()
-                for value, producer in reads
-                if (producer.name in on_dla) != (node.name in on_dla)
-            }
-        )
+        edges = ((value, producer, node) for node, reads in self._reads.items() for value, producer in reads)
+        return len({value for value, producer, node in edges if (producer.name in on_dla) != (node.name in on_dla)})
 
     def segments(self, on_dla: set[str]) -> list[list[ir.Node]]:
         """Group the DLA's nodes into loadables: connected nodes with the same batch size, in graph order.

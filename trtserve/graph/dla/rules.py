@@ -3,6 +3,8 @@
 One limit is missing, since a graph does not show it: INT8 pooling, Concat and elementwise layers need equal ranges.
 """
 
+import math
+
 from trtserve.core.option_names import option
 from trtserve.graph.dla import measures as m
 from trtserve.graph.dla.limits import Between, Limit, OneOf, Only, OperatorSupport, Remedy, RuleSource
@@ -105,8 +107,8 @@ _INCLUDES_PADDING = Limit(
     generations=("xavier",),
 )
 _CLIP = (
-    Limit("its lower bound is {}", m.lower_bound, OneOf(0), _GUIDE),
-    Limit("its upper bound is {}", m.upper_bound, Between(1, 127), _GUIDE),
+    Limit("its lower bound is {}", m.clip_bound(1, "min", -math.inf), OneOf(0), _GUIDE),
+    Limit("its upper bound is {}", m.clip_bound(2, "max", math.inf), Between(1, 127), _GUIDE),
 )
 _COMPARISON = (
     Limit("it compares in {}", m.precision, OneOf("INT8"), _GUIDE),

@@ -18,7 +18,7 @@ from trtserve.graph.operators import RANDOM, READS_ONLY_SIZES, RECURRENT
 from trtserve.graph.passes.prepare import PreparedGraph
 from trtserve.graph.shape_inference import dims
 from trtserve.graph.shape_inference.dims import Dim, Dims
-from trtserve.graph.shape_inference.facts import NodeContext, UnknownValue, operator_of
+from trtserve.graph.shape_inference.facts import NodeContext, operator_of
 from trtserve.graph.shape_inference.inference import RULE_FAILURES, ShapeInference
 from trtserve.graph.walk import subgraphs_of, values_read_by
 
@@ -123,18 +123,12 @@ class _RowTracker:
         results = self._follow(site, operator) if has_rows else [self._replicated(site, operator)]
         for value, rows in zip(node.outputs, results, strict=False):
             if value.name:
-                self._check_shape(self._shape(value), rows)
+                self._check_shape(self.facts[value].known_shape(), rows)
                 self.rows[value] = rows
 
     def _holds_batch_size(self, value: ir.Value) -> bool:
         elements = self.facts[value].elements
         return elements is not None and value not in self.rows and any(map(dims.mentions_batch, elements.flat))
-
-    def _shape(self, value: ir.Value | None) -> Dims:
-        shape = None if value is None else self.facts[value].shape
-        if shape is None:
-            raise UnknownValue
-        return shape
 
     def _follow(self, site: NodeContext, operator: str) -> list[_BatchLayout]:
         node = site.node
@@ -144,7 +138,7 @@ class _RowTracker:
             return self._recurrent(site)
         if operator not in ROW_RULES:
             raise _RowsNotIndependent("is an operator for which trtserve cannot prove that rows stay independent")
-        result = self._shape(node.outputs[0])
+        result = self.facts[node.outputs[0]].known_shape()
         rows, size = self._aligned(site, ROW_RULES[operator](site, len(result)))
         if result[rows.axis] != size:
             raise _RowsNotIndependent(_MIXES_ROWS)
@@ -175,7 +169,7 @@ class _RowTracker:
             raise _RowsNotIndependent("takes its shape from the data")
         if operator == "Squeeze" and not site.axes(1):
             raise _RowsNotIndependent("drops the batch axis when there is one row")
-        rows, result = self.rows[source], self._shape(site.node.outputs[0])
+        rows, result = self.rows[source], self.facts[site.node.outputs[0]].known_shape()
         axis = _batch_axis(result)
         before = dims.multiply(dims.product(site.shape()[: rows.axis]), rows.outer)
         outer = dims.divide_exactly(before, dims.product(result[:axis]))
@@ -194,7 +188,7 @@ class _RowTracker:
         """Return the layout of a shared tensor that is repeated once for each row."""
         if operator not in ("Expand", "Tile", "ConstantOfShape"):
             raise _RowsNotIndependent(_USES_BATCH_SIZE)
-        return _BatchLayout(_batch_axis(self._shape(site.node.outputs[0])))
+        return _BatchLayout(_batch_axis(self.facts[site.node.outputs[0]].known_shape()))
 
     def _check_shape(self, shape: Dims, rows: _BatchLayout) -> None:
         size = dims.per_row(shape[rows.axis])

@@ -86,11 +86,8 @@ def _axis_ranges(spec: TensorSpec, low: Shape | None, opt: Shape | None, high: S
             axes.append(AxisRange.fixed(size))
             continue
         upper = high[axis] if high is not None else size if len(given) > 1 else DYNAMIC
-        axes.append(
-            AxisRange(
-                min(size, 1) if low is None else low[axis], size, upper, (low is not None, True, upper != DYNAMIC)
-            )
-        )
+        lower = min(size, 1) if low is None else low[axis]
+        axes.append(AxisRange(lower, size, upper, (low is not None, True, upper != DYNAMIC)))
     return axes
 
 

@@ -1,9 +1,8 @@
 """Validate an ONNX model's external data files, and point each tensor at its file's resolved path."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Protocol
 
 import onnx
 import onnx_ir as ir
@@ -16,12 +15,8 @@ from trtserve.graph.weights import stays_in_graph
 _CHUNK = 16 << 20
 
 
-class _Digest(Protocol):
-    def update(self, data: bytes, /) -> None: ...
-
-
-def resolve(model: onnx.ModelProto, path: Path | None, digest: _Digest) -> None:
-    """Resolve all external tensors, and hash them into `digest`. Large weights stay on disk; the rest are inlined."""
+def resolve(model: onnx.ModelProto, path: Path | None, update_hash: Callable[[bytes], None]) -> None:
+    """Resolve all external tensors, and hash their bytes. Large weights stay on disk; the rest are inlined."""
     for tensor, is_weight in _tensors(model):
         if tensor.data_location != onnx.TensorProto.EXTERNAL:
             continue
@@ -32,7 +27,7 @@ def resolve(model: onnx.ModelProto, path: Path | None, digest: _Digest) -> None:
             data.seek(offset)
             for start in range(0, length, _CHUNK):
                 chunk = data.read(min(_CHUNK, length - start))
-                digest.update(chunk)
+                update_hash(chunk)
                 if inline:
                     chunks.append(chunk)
         del tensor.external_data[:]

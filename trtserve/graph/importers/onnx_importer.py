@@ -16,9 +16,9 @@ from trtserve.core.errors import ModelError
 from trtserve.core.files import open_to_read
 from trtserve.core.option_names import option
 from trtserve.core.text import quoted
+from trtserve.graph.edit import name_nodes
 from trtserve.graph.importers import external_data
 from trtserve.graph.importers.table import ImportedModel
-from trtserve.graph.passes.naming import name_nodes
 from trtserve.graph.walk import proto_graphs, values_read_by
 from trtserve.graph.weights import WEIGHTS_FILE, constants, large_weights
 
@@ -55,7 +55,7 @@ def from_file(path: Path) -> ImportedModel:
 def from_bytes(content: bytes, path: Path | None = None) -> ImportedModel:
     proto = _parse(content, path)
     digest = hashlib.sha256(content)
-    external_data.resolve(proto, path, digest)
+    external_data.resolve(proto, path, digest.update)
     return from_proto(proto, str(path or "the model"), digest.hexdigest())
 
 

@@ -8,9 +8,9 @@ from onnx_ir.passes.common import InlinePass, RemoveUnusedOpsetsPass
 
 from trtserve.core.errors import ModelError
 from trtserve.core.shapes import DYNAMIC, Shape
+from trtserve.graph.edit import name_nodes
 from trtserve.graph.passes import opsets
 from trtserve.graph.passes.fold_if import fold_ifs
-from trtserve.graph.passes.naming import name_nodes
 from trtserve.graph.walk import subgraphs_of, values_read_by
 from trtserve.graph.weights import lift_constants
 
@@ -117,7 +117,6 @@ def remove_dead_nodes(graph: ir.Graph) -> None:
             for body in subgraphs_of(node):
                 remove_dead_nodes(body)
             needed.update(values_read_by(node))
-    for name in [
-        name for name, value in graph.initializers.items() if value not in needed and not value.is_graph_input()
-    ]:
-        del graph.initializers[name]
+    for name, value in list(graph.initializers.items()):
+        if value not in needed and not value.is_graph_input():
+            del graph.initializers[name]

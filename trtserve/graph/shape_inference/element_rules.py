@@ -29,9 +29,7 @@ Rule = Callable[[NodeContext, TensorInfo], Elements]
 
 
 def _shape_of(result: TensorInfo) -> list[int]:
-    if result.shape is None:
-        raise UnknownValue
-    return whole_numbers(result.shape)
+    return whole_numbers(result.known_shape())
 
 
 def _each(function: Callable[..., Dim]) -> Rule:

@@ -1,4 +1,4 @@
-"""What shape inference knows about a tensor (Fact), and about a node's inputs and attributes (Site)."""
+"""What shape inference knows about a tensor (TensorInfo), and about a node's inputs and attributes (NodeContext)."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -31,6 +31,11 @@ class TensorInfo:
     elements: Elements | None = None  # The values of a small integer tensor, such as a shape.
     constant: ir.TensorProtocol | None = None
     other_type: onnx.TypeProto | None = None  # Set for a sequence, a map or an optional.
+
+    def known_shape(self) -> Dims:
+        if self.shape is None:
+            raise UnknownValue
+        return self.shape
 
 
 def elements_of(values: Any) -> Elements:
@@ -72,10 +77,7 @@ class NodeContext:
         return fact
 
     def shape(self, index: int = 0) -> Dims:
-        shape = self.fact(index).shape
-        if shape is None:
-            raise UnknownValue
-        return shape
+        return self.fact(index).known_shape()
 
     def rank(self, index: int = 0) -> int:
         return len(self.shape(index))

@@ -190,11 +190,8 @@ def _constant_fact(tensor: ir.TensorProtocol) -> TensorInfo:
         return fact
     if fact.dtype not in TRACKED_TYPES:
         return replace(fact, constant=tensor)
-    return replace(
-        fact,
-        constant=tensor,
-        elements=elements_of(tensor.numpy().astype(np.int64).tolist()).reshape(tensor.shape.numpy()),
-    )
+    elements = elements_of(tensor.numpy().astype(np.int64).tolist()).reshape(tensor.shape.numpy())
+    return replace(fact, constant=tensor, elements=elements)
 
 
 def _may_track_elements(site: NodeContext, result: TensorInfo) -> bool:

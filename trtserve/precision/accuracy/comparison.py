@@ -1,21 +1,27 @@
 """Compare a model's outputs with those of its source model, one request at a time."""
 
 from collections.abc import Callable, Collection, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import onnx_ir as ir
 
 from trtserve.core.errors import ModelError
 from trtserve.core.evidence import Evidence, OutputError
 from trtserve.core.option_names import option
+from trtserve.core.progress import BuildLog
 from trtserve.core.tensors import Array, Arrays
 from trtserve.data.dataset import Dataset, Request
+from trtserve.graph.passes.prepare import PreparedGraph
+from trtserve.precision.accuracy.budget import LOWERING_NAMES
 from trtserve.precision.accuracy.error_sums import ErrorSums
 from trtserve.precision.accuracy.output_parts import OutputParts
 from trtserve.precision.accuracy.top1 import Top1Counts, class_outputs, wilson_interval
+from trtserve.precision.lowering.lower import probe_lowering
+from trtserve.precision.plan import INT8, PrecisionPlan
 from trtserve.precision.probe import TensorProbe, measurable_outputs
 
 _WORST_KEPT = 4
+_CACHE_BYTES = 128 << 20
 
 
 @dataclass(frozen=True)
@@ -124,3 +130,31 @@ class Comparison:
             agreement_output=least,
             non_finite=sum(error.non_finite for error, _ in results),
         )
+
+
+class AccuracyEvaluator:
+    """Measures the error of precision plans against the source model."""
+
+    def __init__(
+        self, source: PreparedGraph, graph: PreparedGraph, data: Dataset, build_log: BuildLog, *, held_out: bool
+    ) -> None:
+        self._reference = ReferenceModel(source.model, _CACHE_BYTES)
+        self._graph, self._data, self._build_log, self._held_out = graph, data, build_log, held_out
+        self.is_classifier = False
+
+    def evidence(self, plan: PrecisionPlan, step: str = "Checking") -> Iterator[Evidence]:
+        """Measure each lowering lazily. TensorRT's comes first: its symmetric ranges make it likelier to fail."""
+        found = None
+        for lowering in ("tensorrt", "cpu"):
+            if found is None or plan.nodes_in(INT8):  # Without INT8 both lowerings compute the same.
+                comparison = self.compare(plan, lowering, self._data, f"{step} {LOWERING_NAMES[lowering]}")
+                found = comparison.evidence(lowering, held_out=self._held_out)
+                self.is_classifier = comparison.is_classifier
+            yield replace(found, lowering=lowering)
+
+    def compare(self, plan: PrecisionPlan, lowering: str, data: Dataset, step: str | None = None) -> Comparison:
+        probe = probe_lowering(self._graph, plan, lowering, self._reference.parts)
+        comparison, answers = Comparison(self._reference), self._reference.run_all(data)
+        for expected in self._build_log.track(step, answers, len(data)) if step else answers:
+            comparison.add(expected, probe.run(expected.request))
+        return comparison

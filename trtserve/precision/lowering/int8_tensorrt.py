@@ -6,7 +6,7 @@ import numpy as np
 import onnx_ir as ir
 
 from trtserve.core.tensors import Array
-from trtserve.graph.edit import Editor, only_consumer
+from trtserve.graph.edit import Editor, only_consumer, producer_of
 from trtserve.graph.passes.prepare import PreparedGraph
 from trtserve.graph.shape_inference.inference import ShapeInference
 from trtserve.precision.int8_placement import float_operands, rectifier_after
@@ -26,8 +26,7 @@ def add_pair(editor: Editor, reader: ir.Node, value: ir.Value, scales: Array | f
 def fused_operand(add: ir.Node, is_int8: Callable[[ir.Node], bool]) -> int | None:
     """Return the index of a residual Add's input from an INT8 Conv. A Q/DQ pair there would prevent their fusion."""
     for index, value in enumerate(add.inputs):
-        producer = None if value is None else value.producer()
-        if value and producer is not None and producer.op_type == "Conv" and is_int8(producer) and only_consumer(value):
+        if value and (conv := producer_of(value, "Conv")) and is_int8(conv) and only_consumer(value):
             return index
     return None
 

@@ -71,7 +71,7 @@ def lower_unplanned(prepared: PreparedGraph, lowering: str) -> PreparedGraph:
 
 
 def probe_lowering(graph: PreparedGraph, plan: PrecisionPlan, lowering: str, tensors: Collection[str]) -> TensorProbe:
-    """Return a Probe that runs the CPU lowering as it is, or simulates the TensorRT lowering on the CPU."""
+    """Return a probe that runs the CPU lowering as it is, or simulates the TensorRT lowering on the CPU."""
     lowered = _apply_plan(graph, plan, lowering, emulate=True)
     return TensorProbe(lowered.model, tensors, exact=lowered.literal_qdq or lowering != "cpu")
 

@@ -6,11 +6,10 @@ The bugs were found in onnx-tensorrt 10.1, the public source nearest to JetPack 
 import numpy as np
 import onnx_ir as ir
 
-from trtserve.graph.edit import Editor, input_of
+from trtserve.graph.edit import Editor, input_of, name_nodes, producer_of
 from trtserve.graph.operators import COMPARISONS, MOVEMENT, READS_ONLY_SIZES, RECURRENT
 from trtserve.graph.passes import opsets
 from trtserve.graph.passes.fold_constants import known_content
-from trtserve.graph.passes.naming import name_nodes
 from trtserve.graph.passes.prepare import PreparedGraph, forget_recorded_shapes, remove_dead_nodes
 from trtserve.graph.shape_inference.facts import operator_of
 from trtserve.graph.shape_inference.inference import ShapeInference, infer_with_subgraphs
@@ -75,16 +74,15 @@ def _add_loop_conditions(model: ir.Model) -> None:
     for node in model.graph.all_nodes():
         if operator_of(node) == "Loop" and input_of(node, 1) is None:
             body = node.attributes["body"].as_graph()
-            last = body.outputs[0].producer()
-            if body.inputs[1] is (last.inputs[0] if last and last.op_type == "Identity" else body.outputs[0]):
+            alias = producer_of(body.outputs[0], "Identity")
+            if body.inputs[1] is (alias.inputs[0] if alias else body.outputs[0]):
                 editor.set_input(node, 1, editor.constant(f"{node.name}/condition", np.array(True)))
 
 
 def _comes_from_a_cast(value: ir.Value | None) -> bool:
-    node = None if value is None else value.producer()
-    if node is not None and node.op_type in MOVEMENT:
-        return _comes_from_a_cast(node.inputs[0])
-    return node is not None and node.op_type == "Cast" and node.attributes.get_int("to") == _FLOAT
+    while node := producer_of(value, *MOVEMENT):
+        value = node.inputs[0]
+    return (cast := producer_of(value, "Cast")) is not None and cast.attributes.get_int("to") == _FLOAT
 
 
 def _has_old_shrinking_resize(model: ir.Model) -> bool:

@@ -6,7 +6,7 @@ import numpy as np
 import onnx_ir as ir
 
 from trtserve.core.tensors import Array
-from trtserve.graph.edit import Editor, constant_of, input_of
+from trtserve.graph.edit import Editor, constant_of, input_of, producer_of
 from trtserve.graph.operators import WEIGHTED
 from trtserve.graph.passes.prepare import PreparedGraph, remove_dead_nodes
 from trtserve.graph.shape_inference.facts import operator_of
@@ -79,8 +79,7 @@ def _convert_activation(quantize: ir.Node, editor: Editor) -> None:
                 return
     (low, high), scale = params.bounds, np.float32(params.scale.item())
     # Quantizers drop a Relu or Clip that saturation makes redundant. A symmetric range needs it back.
-    producer = source.producer()
-    if low == 0 and (producer is None or producer.op_type != "Relu"):
+    if low == 0 and producer_of(source, "Relu") is None:
         source = editor.add(quantize, "Relu", [source], f"{source.name}/rectified")
     elif low not in (0, -128):
         limits = [editor.constant(f"{source.name}/limit", np.float32(bound * scale)) for bound in (low, high)]
@@ -118,8 +117,7 @@ def _convert_constant(dequantize: ir.Node, editor: Editor) -> None:
 
 def _constant_integers(value: ir.Value | None) -> Array | None:
     """Return the constant's integers, evaluating a QuantizeLinear of constant floats if there is one."""
-    producer = None if value is None else value.producer()
-    if producer is None or producer.op_type != "QuantizeLinear":
+    if (producer := producer_of(value, "QuantizeLinear")) is None:
         return constant_of(value)
     floats, params = constant_of(producer.inputs[0]), _QdqParams.of(producer)
     if floats is None or params is None or not floats.ndim:

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 import numpy as np
 import onnx_ir as ir
 
-from trtserve.graph.edit import constant_of, input_of
+from trtserve.graph.edit import constant_of, input_of, producer_of
 from trtserve.graph.operators import WEIGHTED
 from trtserve.graph.precisions import is_integer_operator
 from trtserve.graph.shape_inference.facts import describe
@@ -33,8 +33,7 @@ def int8_faults(model: ir.Model) -> tuple[tuple[str, str], ...]:
 
 
 def _is_of_bytes(node: ir.Node) -> bool:
-    producer = None if node.inputs[0] is None else node.inputs[0].producer()
-    if node.op_type == DQ and producer is not None and producer.op_type == Q:
+    if node.op_type == DQ and (producer := producer_of(node.inputs[0], Q)):
         return _is_of_bytes(producer)
     typed = constant_of(input_of(node, 2))
     typed = constant_of(node.inputs[0]) if typed is None and node.op_type == DQ else typed
@@ -89,8 +88,7 @@ def _scale_faults(node: ir.Node, opset: int) -> Iterator[str]:
 def _quantized_by(value: ir.Value | None) -> ir.Value | None:
     """Return the input of the Q/DQ pair that produces `value`, or None if no pair does."""
     for operator in (DQ, Q):
-        producer = None if value is None else value.producer()
-        if producer is None or producer.op_type != operator:
+        if (producer := producer_of(value, operator)) is None:
             return None
         value = producer.inputs[0]
     return value
@@ -103,6 +101,4 @@ def _weights_behind(node: ir.Node) -> np.ndarray | None:
 
 def _is_quantized_convolution(value: ir.Value | None) -> bool:
     """Whether `value` comes from a Conv through a Q/DQ pair, and has only one reader."""
-    source = _quantized_by(value)
-    producer = None if source is None else source.producer()
-    return producer is not None and producer.op_type == "Conv" and value is not None and len(value.uses()) == 1
+    return value is not None and producer_of(_quantized_by(value), "Conv") is not None and len(value.uses()) == 1

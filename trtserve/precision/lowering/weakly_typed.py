@@ -2,7 +2,7 @@
 
 import onnx_ir as ir
 
-from trtserve.graph.edit import Editor, constant_of, only_consumer
+from trtserve.graph.edit import Editor, constant_of, only_consumer, producer_of
 from trtserve.graph.passes.prepare import PreparedGraph, TypeHints, remove_dead_nodes
 from trtserve.graph.shape_inference.facts import operator_of
 from trtserve.graph.shape_inference.inference import infer_with_subgraphs
@@ -34,12 +34,8 @@ def add_hints(graph: PreparedGraph, plan: PrecisionPlan, *, as_ranges: bool) -> 
             continue
         used = {types[value] for value in (*node.inputs, *node.outputs) if value}
         reads_ranged = any(value in ranges for value in node.inputs)
-        if (
-            planned == FP32
-            and fp16
-            and ir.DataType.FLOAT16 not in used
-            and used & {ir.DataType.FLOAT, ir.DataType.DOUBLE}
-        ):
+        is_wide = ir.DataType.FLOAT16 not in used and used & {ir.DataType.FLOAT, ir.DataType.DOUBLE}
+        if planned == FP32 and fp16 and is_wide:
             pins[name] = FP32
         elif planned == FP16 and reads_ranged and node.op_type not in _KEEPS_RANGE and not plan.prequantized:
             pins[name] = FP16
@@ -60,8 +56,8 @@ def _strip_pairs(model: ir.Model) -> dict[ir.Value, float]:
     graph, editor = model.graph, Editor(model)
     ranges: dict[ir.Value, float] = {}
     for node in list(graph):
-        quantize = node.inputs[0].producer() if node.op_type == DQ and node.inputs[0] is not None else None
-        source = quantize.inputs[0] if quantize is not None and quantize.op_type == Q else None
+        quantize = producer_of(node.inputs[0], Q) if node.op_type == DQ else None
+        source = None if quantize is None else quantize.inputs[0]
         scale = constant_of(node.inputs[1]) if source is not None else None
         if source is None or scale is None:
             continue

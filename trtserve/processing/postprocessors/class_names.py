@@ -87,9 +87,7 @@ def _parse_yaml(text: str, path: Path) -> Any:
     if len(text) > _MAX_YAML_BYTES:
         raise InputError(f"{path} is over {format_size(_MAX_YAML_BYTES)} of YAML: give one name on each line")
     try:
-        return yaml.load(
-            text, yaml.BaseLoader
-        )  # This loader makes only strings, so a class may be called `no` or `007`.
+        return yaml.load(text, yaml.BaseLoader)  # It makes only strings, so a class may be called `no` or `007`.
     except (yaml.YAMLError, RecursionError) as error:
         raise InputError(f"{path} is not YAML ({' '.join(str(error).split())[:200]}), expected {_FORMS}") from None
 

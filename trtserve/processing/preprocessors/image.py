@@ -16,7 +16,7 @@ from trtserve.core.shapes import DYNAMIC
 from trtserve.core.sizes import MAX_PIXELS
 from trtserve.core.tensors import Array, Arrays
 from trtserve.processing.preprocessors.base import Preprocessed
-from trtserve.processing.preprocessors.image_files import as_files, import_readers, is_jpeg_or_png, open_image
+from trtserve.processing.preprocessors.image_files import as_files, is_jpeg_or_png, open_image
 from trtserve.processing.preprocessors.image_transform import ImageTransform
 
 _BASE64_STARTS = (b"/9j/", b"iVBORw0KGg")  # JSON cannot hold bytes, so HTTP clients send a JPEG or PNG as base64.
@@ -39,7 +39,11 @@ class ImagePreprocessor:
         self._min_batch, self._max_batch = (max(limits.min[0], 1), limits.max[0]) if self._has_batch else (1, 1)
 
     def load_libraries(self) -> None:
-        import_readers()
+        """Import the image decoders now. Otherwise the first image takes a tenth of a second longer."""
+        import simplejpeg  # noqa: F401
+        from PIL import Image
+
+        Image.preinit()
 
     def as_items(self, value: object) -> Array | None:
         return as_files(value)

@@ -56,14 +56,6 @@ def as_files(value: object) -> Array | None:
     return np.array(items, object).reshape(shape)
 
 
-def import_readers() -> None:
-    """Import the image decoders now. Otherwise the first image takes a tenth of a second longer."""
-    import simplejpeg  # noqa: F401
-    from PIL import Image
-
-    Image.preinit()
-
-
 @cache
 def _formats() -> tuple[str, ...]:
     from PIL import Image

@@ -22,14 +22,6 @@ def _own_cache(tmp_path_factory):
         yield
 
 
-@pytest.fixture(scope="session", autouse=True)
-def _flags_in_messages():
-    from trtserve.core.option_names import as_flag, using_spelling
-
-    with using_spelling(as_flag):
-        yield
-
-
 @pytest.fixture
 def machine(monkeypatch, tmp_path):
     """`machine.install(...)` puts in a stand-in GPU and TensorRT. Any misuse or leak then fails the test."""

@@ -74,8 +74,8 @@ def test_a_convolution_that_cannot_run_does_not_fit(layer, good, bad, words):
 @pytest.mark.parametrize(
     ("asked", "for_ram", "for_flash"),
     [
-        ({}, "smaller shapes, --fp16 or --int8", "--int8 or --compression"),
-        ({"int8": True}, "smaller shapes or --fp16", "--compression"),
+        ({}, "smaller shapes, fp16=True or int8=True", "int8=True or `compression`"),
+        ({"int8": True}, "smaller shapes or fp16=True", "`compression`"),
         ({"int8": True, "fp16": True, "compression": 8}, "smaller shapes", "a smaller model"),
     ],
 )

@@ -209,7 +209,7 @@ def test_field_cases_1_and_5_names_and_shapes():
     source = model("(float[N,3,H,W] x) => (float[] y) { a = Relu(x)  b = Neg(a)  c = Abs(b)  y = Relu(c) }")
     for node, name in zip(source.graph.node, ("", "n", "n", ""), strict=True):
         node.name = name
-    with pytest.raises(InputError, match="--shapes x:1x3xHxW"):
+    with pytest.raises(InputError, match="shapes='x:1x3xHxW'"):
         analyzed(source)
     layers = analyzed(source, "x:1x3x2x2").layers
     assert len({each.name for each in layers}) == 4 and layers[2].connected_to == (layers[1].name,)

@@ -61,7 +61,7 @@ def test_data_is_taken_in_turn_and_stacked_into_batches(tmp_path):
     for batch, expected in ((None, rows[:, None]), (3, rows[:6].reshape(2, 3, 4)), (9, [rows[np.arange(9) % 7]])):
         np.testing.assert_array_equal([each["x"] for each in inputs.at(batch)], expected)
     assert list(inputs.batches()) == [1, 2, 4, 8, 16, 32]
-    with pytest.raises(InputError, match="--max-batch 33"):
+    with pytest.raises(InputError, match="max_batch=33"):
         inputs.at(33)
 
 

@@ -52,7 +52,7 @@ def test_a_percentile_is_the_element_that_trtexec_picks(count, share, index):
 def test_a_slow_model_still_runs_the_minimum_number_of_queries():
     result = timed_locally(itertools.repeat(2000), 0.5, warm_up=0.2, min_queries=10)
     assert (result.queries, result.queries_per_second) == (10, approx(0.5))
-    assert result.warnings == ["p99 is just the slowest query, of only 10: give a longer --duration"]
+    assert result.warnings == ["p99 is just the slowest query, of only 10: give a longer `duration`"]
 
 
 def test_idle_time_lowers_the_rate_and_not_the_latency():

@@ -56,7 +56,7 @@ def test_a_heavy_node_dominates_over_grpc(client):
 @pytest.mark.parametrize(
     ("options", "words"),
     [
-        ({}, "--shapes x:N"),
+        ({}, "shapes='x:N'"),
         ({"shapes": "x:999999999999"}, "over the limit of 256 MiB"),
         ({"shapes": "x:1", "runs": 5000}, "1 to 1000"),
     ],
@@ -78,7 +78,7 @@ def test_a_request_over_the_limit_is_refused(models, size, transport):
         serving(models / "size.onnx", max_request_bytes=1024, transport=transport) as server,
         Client(server.address) as client,
     ):
-        with pytest.raises(ServerError, match="--max-request-size") as refusal:
+        with pytest.raises(ServerError, match="`max_request_size`") as refusal:
             client.infer("size", {"x": np.zeros(size, np.uint8)})
         assert refusal.value.status == "RESOURCE_EXHAUSTED"
         assert client.infer("size", {"x": np.zeros(1024, np.uint8)})["y"] == 1024

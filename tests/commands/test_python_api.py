@@ -15,16 +15,9 @@ from trtserve.cli.analyze import analyze as analyze_command
 from trtserve.cli.bench import bench as bench_command
 from trtserve.cli.profile import profile as profile_command
 from trtserve.cli.validate import validate as validate_command
-from trtserve.core.option_names import as_keyword, using_spelling
 
 BRIEF = {"duration": 0.02, "warm_up": 0}
 DENSE = model("(float[N,32] x) => (float[N,32] y) { y = MatMul(x, w) }", w=floats(32, 32))
-
-
-@pytest.fixture(autouse=True)
-def _keywords_in_messages():
-    with using_spelling(as_keyword):
-        yield
 
 
 @pytest.fixture(scope="module")

@@ -29,7 +29,7 @@ def test_faulty_configuration(options):
     ],
 )
 def test_errors_name_python_keywords(options, words):
-    with using_spelling(as_keyword), pytest.raises(InputError, match=re.escape(words)):
+    with pytest.raises(InputError, match=re.escape(words)):
         build(RELU, **options)
 
 

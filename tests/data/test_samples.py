@@ -48,7 +48,7 @@ def test_values_that_would_change_are_refused(tmp_path, kind, values):
         ("a.npz", lambda path: np.savez(path, other=floats(4)), "'other', and the model's inputs are 'x'"),
         ("a.npy", lambda path: path.touch(), "empty"),
         ("a.csv", lambda path: path.write_text("1,2,3,4"), "numpy.save"),
-        ("a.png", lambda path: Image.new("RGB", (4, 4)).save(path), "--preprocess"),
+        ("a.png", lambda path: Image.new("RGB", (4, 4)).save(path), "preprocess='imagenet'"),
         ("folder", lambda path: path.mkdir(), "holds no"),
         ("absent.npy", lambda path: None, "does not exist"),
     ],

@@ -12,7 +12,7 @@ from tests.precision.rtx import plan_of
 from tests.support import RELU, build, f32, floats, reference, run, save
 from trtserve import BudgetError, Builder, BuilderConfig, Engine, InputError, ModelError, Network
 from trtserve.cli.export import export as command
-from trtserve.core.option_names import as_flag, as_keyword, using_spelling
+from trtserve.core.option_names import as_flag, using_spelling
 from trtserve.exporters.formats import FORMATS, ExportOptions, export
 from trtserve.graph import onnx_file
 from trtserve.runtime.engine import loaded_engine
@@ -21,10 +21,8 @@ IMAGES = "(float[N,3,4,4] x) => (float[N,3,4,4] y) { y = Relu(x) }"
 
 
 @pytest.fixture(autouse=True)
-def _python_caller(monkeypatch, tmp_path):
+def _in_an_empty_folder(monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
-    with using_spelling(as_keyword):
-        yield
 
 
 def contents(folder):

@@ -248,7 +248,7 @@ def test_qdq_needs_the_strongly_typed_release():
     newest, older = predict(made, {"y": "int8"}, "orin"), predict(made, {"y": "int8"}, "orin", JETPACK_6_2)
     assert (on_dla(newest), newest.folded) == (["q", "d", "y"], {"k"})
     assert on_dla(older) == []
-    assert all("build the float model with --int8" in reason for (reason,) in older.reasons.values())
+    assert all("build the float model with int8=True" in reason for (reason,) in older.reasons.values())
 
 
 def test_arithmetic_on_constants_and_fixed_shapes_runs_nowhere():

@@ -277,10 +277,10 @@ def test_a_model_with_nothing_to_quantize_is_refused():
 @pytest.mark.parametrize(
     ("options", "words"),
     [
-        ({"calib": "x.npy"}, "no effect without --int8 or --fp16"),
-        ({"fp16": True, "calib": "x.npy", "calib_method": "mse"}, "no effect without --int8"),
+        ({"calib": "x.npy"}, "no effect without int8=True or fp16=True"),
+        ({"fp16": True, "calib": "x.npy", "calib_method": "mse"}, "no effect without int8=True"),
         ({"int8": True, "calib": "x.npy", "calib_method": "best"}, "no calibration method"),
-        ({"int8": True, "calib": "x.npy", "timing_only": True}, "cannot go with --calib"),
+        ({"int8": True, "calib": "x.npy", "timing_only": True}, "cannot go with `calib`"),
         ({"fp16": True, "max_error": 0}, "needs data"),
         ({"fp16": True, "eval": "x.npy", "min_agreement": 97}, "fraction"),
         ({"fp16": True, "eval": "x.npy", "max_error": float("nan")}, "0 or more"),

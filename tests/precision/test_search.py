@@ -69,7 +69,7 @@ def test_held_out_samples_do_not_reach_calibration():
     with pytest.raises(BudgetError):
         build(with_one_fragile_layer(), int8=True, calib=data, max_error=0.2)
     info = build(with_one_fragile_layer(), int8=True, calib=data, eval=data, max_error=0.2).info
-    assert (info.evidence[0].held_out, "also in --calib" in info.warnings[0]) == (False, True)
+    assert (info.evidence[0].held_out, "also in `calib`" in info.warnings[0]) == (False, True)
 
 
 def test_an_impossible_budget_exits_1_and_writes_nothing(cli, tmp_path):

@@ -9,7 +9,6 @@ from tests.precision.models import attention, exported, images, relative_error, 
 from tests.support import build, model, run, save, serving
 from trtserve import Builder, BuilderConfig, Client, Engine, InputError, validate
 from trtserve.core.blob import MemoryBlob
-from trtserve.core.option_names import as_keyword, using_spelling
 from trtserve.enginefile import container
 from trtserve.precision.store import read_plan
 
@@ -50,7 +49,7 @@ def test_a_rebuild_for_larger_shapes_raises_what_would_now_overflow(tmp_path):
     assert (short.info.precisions["t"], long.info.precisions["t"]) == ("fp16", "fp32")
     assert run(long, x=np.full((1, 9000), 100, np.float32))["y"][0, 0] == 9000
     assert any("before the shapes changed" in note for note in long.info.notes)
-    with pytest.raises(InputError, match="would drop the engine's --fp16"):
+    with pytest.raises(InputError, match="would drop the engine's fp16=True"):
         Builder().rebuild(tmp_path / "a.engine", BuilderConfig(layer_precision="t=fp32"))
 
 
@@ -93,5 +92,5 @@ def test_a_plan_stored_without_warnings_takes_the_engines(entry, wanted):
 
 
 def test_a_rebuild_names_options_as_python_keywords():
-    with using_spelling(as_keyword), pytest.raises(InputError, match=r"`layer_precision` .* int8=True and fp16=True"):
+    with pytest.raises(InputError, match=r"`layer_precision` .* int8=True and fp16=True"):
         Builder().rebuild(GOLDEN, BuilderConfig(layer_precision="down=fp16"))

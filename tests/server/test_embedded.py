@@ -18,15 +18,8 @@ from tests.server.local import occupied
 from tests.standin.cuda import T4
 from tests.support import RELU, adding, ask_http, build, floats, metric, put_model, save, scrape, served, wait_until
 from trtserve import Client, Engine, InputError, ModelError, Network, Server, ServerError, UnavailableError
-from trtserve.core.option_names import as_keyword, using_spelling
 
 X = np.zeros((1, 4), np.float32)
-
-
-@pytest.fixture(autouse=True)
-def _python_spelling():
-    with using_spelling(as_keyword):
-        yield
 
 
 @pytest.fixture(scope="module")

@@ -34,7 +34,7 @@ def test_every_blocker_is_listed_before_any_calibration(backend):
         w=floats(4, 3, 1, 1),
     )
     found = blockers(source, backend, int8=True, calib="absent.npy")
-    assert "Give --opt-shapes x:1x3xTYPICAL_HxTYPICAL_W --max-shapes x:1x3xLARGEST_HxLARGEST_W with a" in found[0]
+    assert "Give opt_shapes='x:1x3xTYPICAL_HxTYPICAL_W' max_shapes='x:1x3xLARGEST_HxLARGEST_W' with a" in found[0]
     assert any(line.startswith("node 'a' (Det): it lacks this operator. Export") for line in found)
     assert any(line.startswith("node 'b', 'c' (Mystery): it lacks this operator.") for line in found)
     assert any(line.startswith("node 'd' (Relu): it ignores domains") for line in found)
@@ -63,7 +63,7 @@ def test_field_case_7_branches_of_different_rank(backend):
 
 def test_an_input_that_decides_a_shape_needs_bounds(backend):
     source = "(float[4] x, int64[2] s) => (float[] y) { y = Reshape(x, s) }"
-    assert "as in --shape-values s:1x1..64x64" in blockers(source, backend)[0]
+    assert "as in shape_values='s:1x1..64x64'" in blockers(source, backend)[0]
     with pytest.raises(InputError, match="names 'x', which is not a shape tensor"):
         build(source, backend=backend, shape_values="s:2x2,x:1")
     assert build(source, backend=backend, shape_values="s:2x2").info.shape_values["s"].opt == (2, 2)
@@ -94,7 +94,7 @@ def test_the_real_parser_takes_what_was_smoothed_for_it(source):
 
 def test_what_real_rtx_lacks():
     require_rtx()
-    assert "use --backend tensorrt" in blockers("(float[4] x) => (int64[] y) { y = NonZero(x) }", "tensorrt-rtx")[0]
+    assert "use backend='tensorrt'" in blockers("(float[4] x) => (int64[] y) { y = NonZero(x) }", "tensorrt-rtx")[0]
     (line,) = blockers("(uint8[4] x) => (uint8[4] y) { y = Add(x, x) }", "tensorrt-rtx")
     assert line.startswith("node 'y' (Add): y: ElementWiseOperation SUM requires inputs")
     assert "But type is UInt8. Export" in line
@@ -115,7 +115,7 @@ def test_8_6_refuses_constants_past_int32_and_arithmetic_that_could_pass_it(mach
     line, _ = blockers(model("(int64[1] k) => (int64[1] y) { y = Mul(k, wide) }", wide=[2**33]), "tensorrt")
     assert line.startswith("node 'y' (Mul): it has no int64, and a constant here is past int32")
     squaring = "(int32[1] k) => (int64[1] y) { wide = Cast<to=7>(k)  y = Mul(wide, wide) }"
-    assert "--allow-narrowing" in blockers(model(squaring), "tensorrt")[0]
+    assert "allow_narrowing=True" in blockers(model(squaring), "tensorrt")[0]
     assert run(build(squaring), k=np.int32([2**20]))["y"].tolist() == [2**40]
     info = build(squaring, allow_narrowing=True).info
     assert (info.precisions["y"], "narrows 'y'" in info.warnings[0]) == ("int32", True)

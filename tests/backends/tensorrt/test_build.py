@@ -16,7 +16,6 @@ from tests.standin.tensorrt import Plugin
 from tests.support import RELU, build, f32, floats, model, reference, run, save
 from trtserve import BudgetError, Engine, EngineError, InputError, ModelError, UnavailableError, validate
 from trtserve.backends.tensorrt import configure
-from trtserve.core.option_names import as_keyword, using_spelling
 from trtserve.precision.accuracy import device_check
 
 A100 = replace(T4, name="A100", capability=(8, 0))
@@ -114,7 +113,7 @@ def test_fp64_is_computed_in_fp32_only_when_asked(machine):
     machine.install()
     text = "(double[2] x) => (double[2] y) { y = Neg(x) }"
     assert run(build(text), x=np.array([1e9 + 0.5, 0]))["y"][0] == -1e9 - 0.5
-    with pytest.raises(ModelError, match="--allow-narrowing"):
+    with pytest.raises(ModelError, match="allow_narrowing=True"):
         build(text, backend="tensorrt")
     engine = build(text, allow_narrowing=True)
     assert (engine.info.precision, "has no FP64" in engine.info.warnings[0]) == ("fp32", True)
@@ -168,7 +167,7 @@ def test_options_that_cannot_work_are_refused(machine, cli, tmp_path, version, o
 
 
 def test_the_cpu_says_which_options_it_ignores():
-    assert any("ignores --workspace and --no-tf32" in note for note in build(RELU, workspace=1, tf32=False).info.notes)
+    assert any("ignores `workspace` and tf32=False" in note for note in build(RELU, workspace=1, tf32=False).info.notes)
 
 
 @each_version
@@ -196,7 +195,7 @@ def test_a_version_compatible_engine_runs_its_code_only_when_allowed(machine, tm
     machine.install("10.3")
     build(DENSE, version_compatible=True).save(tmp_path / "m.engine")
     trt = machine.install("10.13").trt
-    with pytest.raises(EngineError, match=r"native code. If you trust the file, give --allow-host-code"):
+    with pytest.raises(EngineError, match=r"native code. If you trust the file, give allow_host_code=True"):
         Engine.load(tmp_path / "m.engine")
     assert not trt.loads
     x = floats(2, 16)
@@ -216,7 +215,7 @@ def test_a_detector_that_ends_in_a_plugin(machine, version, options):
     source.graph.output.add(name="scores")
     assert (engine.info.backend, outputs["count"].tolist(), outputs["kept"].shape) == ("tensorrt", [[5]], (1, 5, 4))
     assert outputs["best"][0, 0] == pytest.approx(reference(source, x=x)["scores"].max(), abs=0.02)
-    with pytest.raises(ModelError, match=r"comes from a plugin.*--lowering tensorrt"):
+    with pytest.raises(ModelError, match=r"comes from a plugin.*lowering='tensorrt'"):
         validate(engine, x)
 
 
@@ -262,7 +261,7 @@ def test_auto_passes_over_a_tensorrt_that_cannot_run(machine, monkeypatch):
 
     monkeypatch.setattr("trtserve.backends.cuda.loader.load_driver", no_bindings)
     assert "CPU backend was chosen, because TensorRT cannot be used: cuda-bindings is not" in build(RELU).info.notes[0]
-    with pytest.raises(UnavailableError, match="--device needs TensorRT, which cannot be used"):
+    with pytest.raises(UnavailableError, match="`device` needs TensorRT, which cannot be used"):
         build(RELU, device=0)
 
 
@@ -288,5 +287,5 @@ def test_auto_gives_the_cpu_what_tensorrt_cannot_take_and_warns(machine, cli, tm
 )
 def test_python_callers_are_advised_in_keywords(machine, version, options, advice):
     backend = machine.install(version).backend
-    with using_spelling(as_keyword), pytest.raises(UnavailableError, match=advice):
+    with pytest.raises(UnavailableError, match=advice):
         build(RELU, backend=backend, **options)

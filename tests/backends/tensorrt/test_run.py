@@ -77,7 +77,7 @@ def test_copies_and_compute_are_timed_apart(machine, cli, tmp_path):
 def test_values_outside_their_bounds_are_refused_and_generated_ones_lie_inside(machine):
     machine.install()
     engine = build("(float[1] x, int64[2] s) => (float[] y) { y = Expand(x, s) }", shape_values="s:2x2..3x4..8x8")
-    with pytest.raises(InputError, match=r"holds \[9, 2\], expected from \[2, 2\] to \[8, 8\]: .* --shape-values"):
+    with pytest.raises(InputError, match=r"holds \[9, 2\], expected from \[2, 2\] to \[8, 8\]: .* `shape_values`"):
         run(engine, x=f32([1]), s=np.array([9, 2]))
     assert engine.create_context().profile(runs=1).layers
 

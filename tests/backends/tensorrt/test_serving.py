@@ -123,7 +123,7 @@ def test_rebuild_builds_once_and_leaves_the_file_alone(machine, path, caplog, mo
     machine.install("8.6", [ORIN])
     build(DENSE, max_batch=3, version_compatible=True).save(path)
     content, trt = path.read_bytes(), machine.install("10.3").trt
-    with pytest.raises(ModelError, match="Or serve it with --rebuild"), serving(path):
+    with pytest.raises(ModelError, match="Or serve it with rebuild=True"), serving(path):
         pass
     for _ in range(2):
         with serving(path, rebuild=True) as server, Client(server.address) as client:

@@ -121,7 +121,7 @@ def test_an_overflow_that_the_simulation_shares_is_no_agreement(machine):
     text = "(float[1,8] x) => (float[1,8] y) { a = MatMul(x, up)  b = MatMul(a, up)  y = MatMul(b, down) }"
     source = model(text, up=1000 * np.eye(8, dtype="f"), down=np.eye(8, dtype="f") / 1000)
     machine.install()
-    with pytest.raises(BudgetError, match="--calib DATA"):
+    with pytest.raises(BudgetError, match="calib=DATA"):
         build(source, fp16=True)
     assert build(source, fp16=True, calib=np.ones((1, 8), "f")).info.device_evidence.non_finite == 0
 

@@ -91,7 +91,7 @@ def test_a_first_axis_that_is_no_batch_stays_open(source):
 def test_the_default_batch(monkeypatch):
     engine = build(RELU)
     assert (ranges(engine), engine.info.shape_ranges["x"].opt) == ({"x": "[1..32, 4]"}, (1, 4))
-    with pytest.raises(InputError, match=r"\[33, 4\], expected \[1..32, 4\].*--max-batch 33"):
+    with pytest.raises(InputError, match=r"\[33, 4\], expected \[1..32, 4\].*max_batch=33"):
         run(engine, x=floats(33, 4))
     monkeypatch.setattr(machine, "is_jetson", lambda: True)
     assert build(RELU).info.max_batch == 8

@@ -132,7 +132,7 @@ def test_classification_gives_the_engines_class_names(server):
         ("pixels", [sample_image(progressive=True)[:-2] + b"\xff\xda\0\2" * 500], "over 500 scans"),
         ("pixels", [sample_image()] * 5, "holds 5 files, expected 1 to 4"),
         ("pixels", np.array([[sample_image()] * 2], object), "in the shape [1, 2], expected [N]"),
-        ("plain", [sample_image()], "only an engine that was built with --preprocess"),
+        ("plain", [sample_image()], "only an engine that was built with `preprocess`"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

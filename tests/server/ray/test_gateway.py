@@ -18,7 +18,7 @@ from tests.server.local import occupied
 from tests.standin.cuda import ILLEGAL_ADDRESS, ORIN, T4
 from tests.support import RELU, adding, ask_http, build, f32, floats, metric, model, put_model, save, scrape, wait_until
 from trtserve import Client, ModelError, ServerError, UnavailableError
-from trtserve.core.option_names import as_keyword, current_spelling, using_spelling
+from trtserve.core.option_names import as_flag, as_keyword, current_spelling, using_spelling
 from trtserve.core.version import VERSION
 from trtserve.server.control.model_host import summed
 from trtserve.server.options import ServerOptions
@@ -326,6 +326,10 @@ def test_options_that_cannot_apply_are_refused(cli, tmp_path, monkeypatch, optio
 
 
 def test_a_replica_names_options_as_the_gateway_does(repository):
-    with on_cluster(repository, replicas=1, batching=False) as running, using_spelling(as_keyword):
+    with (
+        using_spelling(as_flag),
+        on_cluster(repository, replicas=1, batching=False) as running,
+        using_spelling(as_keyword),
+    ):
         running.replica_set.add()  # Like a new process, it starts with Python's spelling.
         assert "--no-batching" in running.replica_set.models()[-1].settings.unbatched_because

@@ -313,6 +313,6 @@ def test_a_model_that_cannot_reach_the_servers_max_batch_is_named(tmp_path, engi
     with serving(tmp_path, max_batch=64) as server, Client(server.address) as client:
         assert client.is_ready() and client.infer("coupled", {"x": floats(100, 4)})["y"].shape == (100, 4)
     built, configured, coupled, fixed = (each.getMessage() for each in caplog.records if each.levelname == "WARNING")
-    assert "--max-batch 64 is not reached, because it takes 8 rows: build it with --max-batch 64" in built
+    assert "max_batch=64 is not reached, because it takes 8 rows: build it with max_batch=64" in built
     assert "takes 4 rows: raise max_batch_size" in configured
     assert "requests are not merged" in coupled and "requests are not merged" in fixed

@@ -254,7 +254,7 @@ def test_faulty_starts(tmp_path):
     with pytest.raises(InputError, match=r"holds no \.engine"):
         unloaded_server(tmp_path)
     put_model(tmp_path / "a/m", RELU)
-    with pytest.raises(InputError, match="--load-model names 'n', expected one of 'm'"):
+    with pytest.raises(InputError, match="`load_model` names 'n', expected one of 'm'"):
         unloaded_server(tmp_path / "a", start_with=("n",))
     with pytest.raises(InputError, match="both be served as 'm'"):
         unloaded_server(tmp_path / "a", put_model(tmp_path / "b/m", RELU))

@@ -31,8 +31,8 @@ def refusal(answer):
 @pytest.mark.parametrize(
     ("config", "options", "words"),
     [
-        (None, {"max_queue_requests": 3}, "3 requests: try again later, or raise --max-queue"),
-        (None, {"max_queue_bytes": 3 * ROW.nbytes}, "--max-queue-size"),
+        (None, {"max_queue_requests": 3}, "3 requests: try again later, or raise `max_queue`"),
+        (None, {"max_queue_bytes": 3 * ROW.nbytes}, "`max_queue_size`"),
         (batching("default_queue_policy { max_queue_size: 3 }"), {}, "max_queue_size in its config.pbtxt"),
     ],
 )

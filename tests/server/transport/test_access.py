@@ -107,16 +107,16 @@ def test_beyond_loopback_it_warns_and_lets_nobody_load_or_see_paths(path, tmp_pa
     (tmp_path / "bad.onnx").touch()
     with serving(tmp_path, strict_readiness=False) as server, triton.InferenceServerClient(server.address) as client:
         for change in (client.load_model, client.unload_model):
-            with pytest.raises(InferenceServerException, match=r"PERMISSION_DENIED.*--model-control"):
+            with pytest.raises(InferenceServerException, match=r"PERMISSION_DENIED.*model_control=True"):
                 change("m")
         assert client.get_model_repository_index().models[0].reason == "see the server's log"
     (warning,) = warnings(caplog)
-    assert "anyone who can reach 127.0.0.1 can run the models: give --token-file" in warning
+    assert "anyone who can reach 127.0.0.1 can run the models: give `token_file`" in warning
 
 
 @pytest.mark.usefixtures("exposed")
 @pytest.mark.parametrize(
-    ("options", "words"), [({"token": TOKEN.encode()}, "give --tls-cert"), ({"model_control": True}, "load and unload")]
+    ("options", "words"), [({"token": TOKEN.encode()}, "give `tls_cert`"), ({"model_control": True}, "load and unload")]
 )
 def test_beyond_loopback_a_token_or_the_flag_allows_loading(path, caplog, options, words):
     with serving(path, **options) as server:
@@ -151,9 +151,9 @@ def test_on_loopback_every_port_refuses_a_foreign_host_or_origin(path, transport
         assert statuses(server.addresses, "page.example:8001", "http://page.example:8001") == {403}
         assert statuses(server.addresses, origin="https://page.example") == {403}
         body = {"inputs": [{"name": "x", "datatype": "FP32", "shape": [1, 4], "data": [0] * 4}]}
-        for name, flag in (("Host", "--allow-host"), ("Origin", "--allow-origin")):
+        for name, keyword in (("Host", "`allow_host`"), ("Origin", "`allow_origin`")):
             status, reply = ask_http(server.addresses["http"], "POST", "/v2/models/m/infer", body, {name: "null"})
-            assert (status, flag in reply["error"]) == (403, True)
+            assert (status, keyword in reply["error"]) == (403, True)
 
 
 @pytest.mark.slow

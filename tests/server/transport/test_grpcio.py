@@ -131,7 +131,7 @@ def test_a_taken_port_is_refused_and_a_server_that_never_started_releases_its_ow
 def test_it_warns_that_it_cannot_check_the_allowed_hosts(probe, caplog):
     with front_end(probe, "grpcio", allowed_hosts=("models.example",)):
         (warning,) = (each.getMessage() for each in caplog.records if each.levelno == logging.WARNING)
-    assert "--allow-host does not apply to the gRPC port" in warning
+    assert "`allow_host` does not apply to the gRPC port" in warning
 
 
 @pytest.mark.slow

@@ -112,7 +112,7 @@ def test_a_message_over_the_limit_is_refused_at_its_prefix(client):
     client.send(exchange, framed(bytes(LARGEST + 1))[:5])
     client.wait(lambda: exchange.reset is not None)
     assert (exchange.status, exchange.reset) == (raw.RESOURCE_EXHAUSTED, 0)
-    assert "--max-request-size" in exchange.words
+    assert "`max_request_size`" in exchange.words
 
 
 @pytest.mark.parametrize("limit", [1000, 200_000])

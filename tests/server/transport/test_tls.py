@@ -75,8 +75,8 @@ def test_faulty_files_are_refused(probe, transport, tls, tmp_path):
     form = serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8, serialization.BestAvailableEncryption(b"word")
     encrypted.write_bytes(serialization.load_pem_private_key(tls.key.read_bytes(), None).private_bytes(*form))
     for cert, key, words in [
-        (tls.cert, None, "both --tls-cert and --tls-key"),
-        (None, tls.key, "both --tls-cert and --tls-key"),
+        (tls.cert, None, "both `tls_cert` and `tls_key`"),
+        (None, tls.key, "both `tls_cert` and `tls_key`"),
         (tls.cert, other, "do not belong together"),
         (tls.cert, encrypted, "is encrypted"),
         (junk, tls.key, "not valid PEM"),

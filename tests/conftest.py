@@ -1,3 +1,4 @@
+import gc
 import json
 import os
 import sys
@@ -20,6 +21,16 @@ def _own_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
         yield
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _quick_garbage_collection(request):
+    """Freeze the heap. Every server start runs a full collection, which would walk all imported modules and tests."""
+    if hasattr(request.module, "gc"):  # The module tests the garbage collector's state, so it gets the default one.
+        gc.unfreeze()
+    else:
+        gc.collect()
+        gc.freeze()
 
 
 @pytest.fixture

@@ -172,10 +172,14 @@ def test_names_stay_text_in_every_form(cli, tmp_path):
     assert "Parameters" in (tmp_path / "m.txt").read_text(encoding="utf-8")
 
 
+@pytest.fixture(scope="module")
+def mobilenet_on_a_dla():
+    return analyzed(real_model("mobilenetv2-7"), target="jetson-agx-orin", dla_core=0)
+
+
 @pytest.mark.parametrize("width", [70, 80, 100, 160])
-def test_it_fits_the_terminal(width):
-    found = analyzed(real_model("mobilenetv2-7"), target="jetson-agx-orin", dla_core=0)
-    text = analysis_text(found, width, "#")
+def test_it_fits_the_terminal(mobilenet_on_a_dla, width):
+    text = analysis_text(mobilenet_on_a_dla, width, "#")
     assert max(map(len, text.splitlines())) <= width and "11,239,456" in text and ("From" in text) == (width >= 100)
 
 

@@ -203,12 +203,12 @@ def test_a_saved_engine_gives_the_same_answers(build, tmp_path):
 
 
 def test_a_heavy_node_dominates_the_profile(build):
-    profile = build(heavy_model()).create_context().profile(runs=5)
+    profile = build(heavy_model()).create_context().profile(runs=3)
     slowest = max(profile.layers, key=lambda layer: layer.ms)
     assert "heavy" in slowest.nodes
     assert slowest.ms > sum(layer.ms for layer in profile.layers) / 2
     assert min(profile.mean_ms, profile.first_run_ms, profile.load_ms, profile.build_ms) > 0
-    assert (profile.runs, profile.shapes) == (5, {"x": (1, 512)})
+    assert (profile.runs, profile.shapes) == (3, {"x": (1, 512)})
 
 
 @pytest.mark.parametrize("kind", ["int32", "int64"])

@@ -72,7 +72,7 @@ def test_a_gpus_copies_and_compute(cli, machine, tmp_path):
 def test_a_server_behind_tls_and_a_token(cli, tmp_path, tls, monkeypatch, transport, load):  # noqa: F811
     monkeypatch.setenv("TRTSERVE_TOKEN", "word")
     monkeypatch.setenv("TRTSERVE_TLS_CA", str(tls.authority))
-    path = save(tmp_path / "m.onnx", "(float[N,L] x) => (float[N,L] y) { y = Relu(x) }")
+    build("(float[N,L] x) => (float[N,L] y) { y = Relu(x) }").save(path := tmp_path / "m.engine")
     with serving(path, transport=transport, tls_cert=tls.cert, tls_key=tls.key, token=b"word") as server:
         flags = "--shapes", "x:2x150000" if load[1] == 5 else "x:2x4", *load, "--duration", 0.1, "--warm-up", 0
         document = cli("bench", f"grpcs://{server.address}/m", *flags, "--json").json

@@ -200,6 +200,7 @@ def test_an_address_without_a_model(cli, address):
     assert "grpc://host:port/model" in cli("profile", address).refusal
 
 
+@pytest.mark.slow
 def test_doctor(cli):
     report = cli("doctor", "--json").json
     assert {backend["name"]: backend["usable"] for backend in report["backends"]}["cpu"]

@@ -132,7 +132,7 @@ LAYERS = {
 
 
 @pytest.mark.parametrize(("body", "shape"), LAYERS.values(), ids=LAYERS)
-@pytest.mark.parametrize("pins", [None, "*=int8"])
+@pytest.mark.parametrize("pins", [None, pytest.param("*=int8", marks=pytest.mark.slow)])
 def test_every_kind_of_layer_stays_close_in_both_lowerings(tmp_path, body, shape, pins):
     sizes = {
         "line": [1, 8, 36],

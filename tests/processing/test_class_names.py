@@ -94,7 +94,7 @@ def test_the_data_yaml_of_coco():
         (b'{"0": 5}', "holds no class names"),
         (b'{"0": "a"', "is not JSON"),
         (b"{0: 'a'", "is not YAML"),
-        (b"names: " + b"[" * 5000, "is not YAML"),
+        (b"names: " + b"[\n" * 5000, "is not YAML"),
         (b"names: coco.names", "holds no class names"),
         (b"1 cat\n2 dog", "do not start at 0"),
         (b"0 cat\n1 dog\n1 fox", "repeat"),

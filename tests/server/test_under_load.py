@@ -87,7 +87,9 @@ def traffic(address, http, names="m", forgiven=()):
 
 
 @pytest.mark.parametrize(
-    "flags", [(), ("--transport", "grpcio"), ("--workers", 2)], ids=["nghttp2", "grpcio", "workers"]
+    "flags",
+    [(), ("--transport", "grpcio"), pytest.param(("--workers", 2), marks=pytest.mark.slow)],
+    ids=["nghttp2", "grpcio", "workers"],
 )
 def test_reloading_fails_no_request_and_a_failed_reload_keeps_the_old_model(tmp_path, engines, flags):
     folder, log = put_model(tmp_path / "models/m", engines[1]), tmp_path / "log"

@@ -205,7 +205,11 @@ def test_a_version_compatible_engine_runs_its_code_only_when_allowed(machine, tm
 
 
 @each_version
-@pytest.mark.parametrize("options", [{}, {"int8": True, "fp16": True, "calib": images(16)}], ids=["fp32", "int8"])
+@pytest.mark.parametrize(
+    "options",
+    [{}, pytest.param({"int8": True, "fp16": True, "calib": images(16)}, marks=pytest.mark.slow)],
+    ids=["fp32", "int8"],
+)
 def test_a_detector_that_ends_in_a_plugin(machine, version, options):
     machine.install(version)
     source, x = detector(), images(1)

@@ -27,10 +27,10 @@ def fragile(cli, tmp_path):
     [
         ("build", "-o", "out.engine"),
         ("build", "-o", "out.engine", "--layer-precision", "first=fp32"),
-        ("build", "-o", "out.engine", "--layer-precision", "first=fp16"),
+        pytest.param(("build", "-o", "out.engine", "--layer-precision", "first=fp16"), marks=pytest.mark.slow),
         ("export", "--format", "onnx", "-o", "out.onnx"),
-        ("export", "--format", "trtexec", "-o", "out"),
-        ("export", "--format", "triton", "-o", "out"),
+        pytest.param(("export", "--format", "trtexec", "-o", "out"), marks=pytest.mark.slow),
+        pytest.param(("export", "--format", "triton", "-o", "out"), marks=pytest.mark.slow),
     ],
     ids=" ".join,
 )

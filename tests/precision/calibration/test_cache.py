@@ -12,9 +12,17 @@ from trtserve.precision.calibration.cache import read_cache, write_cache
 TENSORS = ["x", "norm", "act", "pool", "inner", "act2", "outer", "skip", "act3", "down", "average", "flat", "y"]
 
 
+@pytest.fixture(scope="module")
+def written_cache(tmp_path_factory):
+    path = tmp_path_factory.mktemp("calibration") / "c.cache"
+    build(resnet(), int8=True, calib=images(32), calib_method="minmax", calib_cache=path)
+    return path
+
+
 @pytest.fixture
-def cache(tmp_path):
-    build(resnet(), int8=True, calib=images(32), calib_method="minmax", calib_cache=tmp_path / "c.cache")
+def cache(written_cache, tmp_path):
+    """A copy that the test may change."""
+    (tmp_path / "c.cache").write_bytes(written_cache.read_bytes())
     return tmp_path / "c.cache"
 
 

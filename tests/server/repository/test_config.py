@@ -255,7 +255,7 @@ def test_a_size_of_minus_one_admits_empty_tensors(tmp_path, protocol, prebuilt):
     dims = 'input [{ name: "x" dims: [-1, -1] }, { name: "s" dims: -1 }, { name: "b" dims: -1 }]'
     put_model(tmp_path / "m", build(source) if prebuilt else source, config=f"max_batch_size: 0 {dims}")
     put_model(tmp_path / "relu", build(RELU) if prebuilt else RELU, config=X.replace("[4]", "[-1, 4]"))
-    put_model(tmp_path / "batched", RELU, config=f"max_batch_size: 4 {X}")
+    put_model(tmp_path / "batched", build(RELU) if prebuilt else RELU, config=f"max_batch_size: 4 {X}")
     triton = importlib.import_module(f"tritonclient.{protocol}")
 
     def infer(name, **arrays):

@@ -78,7 +78,7 @@ def test_a_change_that_noise_could_explain_is_only_a_warning(baseline):
 def test_a_baseline_of_something_else_is_refused(baseline, tmp_path):
     with pytest.raises(InputError, match="no run of the shapes x:2x4 at concurrency=1"):
         baseline.matching_run(workload(shapes={"x": (2, 4)}))
-    for changes, words in (({"is_served": True}, "on a server"), ({"poisson": True}, "--poisson")):
+    for changes, words in (({"is_served": True}, "on a server"), ({"poisson": True}, "poisson=True")):
         with pytest.raises(InputError, match=f"no run of .* {words}"):
             baseline.matching_run(workload(**changes))
     for content in ("", "[]", '{"machine": "a", "runs": [{}]}', "[" * 10_000):

@@ -4,6 +4,9 @@ import asyncio
 import gc
 import io
 import signal
+import subprocess
+import sys
+import textwrap
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -16,7 +19,20 @@ from PIL import Image
 
 from tests.server.local import occupied
 from tests.standin.cuda import T4
-from tests.support import RELU, adding, ask_http, build, floats, metric, put_model, save, scrape, served, wait_until
+from tests.support import (
+    RELU,
+    adding,
+    ask_http,
+    build,
+    counting_model,
+    floats,
+    metric,
+    put_model,
+    save,
+    scrape,
+    served,
+    wait_until,
+)
 from trtserve import Client, Engine, InputError, ModelError, Network, Server, ServerError, UnavailableError
 
 X = np.zeros((1, 4), np.float32)
@@ -163,6 +179,7 @@ def test_images_outputs_and_layer_times():
         (X, {}, "must be a dict"),
         ({"x": X}, {"outputs": ["z"]}, "no output 'z'"),
         ({"x": X}, {"priority": -1}, "`priority` must be"),
+        ({"x": X}, {"timeout": float("inf")}, "`timeout` must be"),
     ],
 )
 def test_a_bad_request_is_refused(engine, inputs, keywords, words):
@@ -189,6 +206,8 @@ def test_a_bad_option_is_refused_by_its_keyword(engine, keywords, words):
 
 
 def test_a_failed_start_holds_nothing_and_may_be_tried_again(engine, tmp_path):
+    with pytest.raises(InputError, match="nothing to serve"):
+        Server([])
     with pytest.raises(InputError, match="not Network"):
         Server([Network()])
     with pytest.raises(InputError, match="both be served as 'model'"):
@@ -204,3 +223,79 @@ def test_a_failed_start_holds_nothing_and_may_be_tried_again(engine, tmp_path):
         with pytest.raises(UnavailableError, match=r"choose another with `http_port`$"):
             Server(engine, http_port=server.grpc_port).start()
         assert server.infer("m", {"x": X})["y"].all()
+
+
+def test_a_change_of_directory_does_not_change_the_model(tmp_path, monkeypatch):
+    for amount in (1, 2):
+        (tmp_path / str(amount)).mkdir()
+        build(adding(amount)).save(tmp_path / f"{amount}/m.engine")
+    monkeypatch.chdir(tmp_path / "1")
+    with Server("m.engine") as server:
+        monkeypatch.chdir(tmp_path / "2")
+        server.load_model("m")
+        assert server.infer("m", {"x": X}, priority=None)["y"][0, 0] == 1
+        with pytest.raises(ServerError, match="no model 'n': this server has 'm'"):
+            server.unload_model("n")
+
+
+def test_requests_that_outlast_the_exit_timeout_fail(engine):
+    with ThreadPoolExecutor(1) as pool, Server(engine, contexts=1, exit_timeout=0) as server:
+        with occupied(model := served(server._running, "model")):
+            answer = pool.submit(server.infer, "model", {"x": X}, priority=np.int64(1))
+            wait_until(lambda: model.report().waiting)
+            server.stop()
+            assert answer.exception(30).status == "UNAVAILABLE"
+        assert not model.statistics.counts().runs_by_rows
+
+
+PROGRAMS = {
+    "exits during a run": """
+        server = trtserve.Server(path); server.start()
+        give_up(server)
+    """,
+    "exits during a run that stop cut off": """
+        with trtserve.Server(path, exit_timeout=0) as server:
+            give_up(server)
+    """,
+    "forks": """
+        server = trtserve.Server(path); server.start()
+        if not os.fork():
+            try:
+                server.infer("m", {"steps": np.array(1)}, timeout=30)
+            except trtserve.ServerError as error:
+                server.stop()
+                os._exit("fork" not in str(error))
+        assert os.wait()[1] == 0
+    """,
+    "stops serve_forever from a thread": """
+        def use():
+            while server.grpc_port is None:
+                time.sleep(0.01)
+            answers.append(server.infer("m", {"steps": np.array(3)})["total"])
+            for start in (server.start, server.serve_forever):
+                with contextlib.suppress(trtserve.InputError):
+                    answers.append(start())
+            server.stop()
+
+        server, answers = trtserve.Server(path, grpc_port=0), []
+        threading.Thread(target=use).start()
+        server.serve_forever()
+        assert (answers, server.grpc_port) == ([3], None)
+    """,
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("program", PROGRAMS)
+def test_a_program_ends_cleanly_if_it(program, tmp_path):
+    build(counting_model()).save(tmp_path / "m.engine")
+    start = f"""
+        import contextlib, os, threading, time, numpy as np, trtserve
+        path = {str(tmp_path / "m.engine")!r}
+        def give_up(server):
+            with contextlib.suppress(trtserve.ServerError):
+                server.infer("m", {{"steps": np.array(1_000_000)}}, timeout=0.1)
+    """
+    code = textwrap.dedent(start) + textwrap.dedent(PROGRAMS[program])
+    finished = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, timeout=120)
+    assert (finished.returncode, "Traceback" in finished.stderr) == (0, False), finished.stderr

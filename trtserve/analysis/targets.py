@@ -9,6 +9,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, TypeAdapter,
 
 from trtserve.core.errors import InputError
 from trtserve.core.files import read_limited
+from trtserve.core.option_names import as_keyword, current_spelling
 from trtserve.core.sizes import parse_size
 from trtserve.core.text import decoded, dotted
 
@@ -100,5 +101,6 @@ def find_target(name: str) -> Target:
     if (found := targets.get(wanted) or targets.get(f"jetson-{wanted}")) is None:
         near = get_close_matches(wanted, targets, 3, 0.5)
         hint = f"did you mean {' or '.join(near)}? " if near else ""
-        raise InputError(f"there is no target {name!r}: {hint}`trtserve analyze --list-targets` lists them")
+        listing = "list_targets()" if current_spelling() is as_keyword else "trtserve analyze --list-targets"
+        raise InputError(f"there is no target {name!r}: {hint}`{listing}` lists them")
     return found

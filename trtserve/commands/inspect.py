@@ -1,5 +1,6 @@
 """`inspect`: read an engine file on a machine that may be unable to run it."""
 
+import os
 from dataclasses import replace
 from pathlib import Path
 
@@ -17,6 +18,8 @@ def inspect(path: StrPath) -> EngineInfo:
         info = trtserve.inspect("model.engine")
         print(info.backend, info.precision, info.inputs)
     """
+    if not isinstance(path, str | os.PathLike):
+        raise InputError(f"inspect reads a file, not a {type(path).__name__}: an Engine has the attribute `info`")
     return read_engine_file(path, verify=True).info
 
 

@@ -52,7 +52,7 @@ def show_engine(path: Path, file: EngineFile) -> None:
             for spec in info.inputs
         ),
         *(("Output", f"{spec.name}  {spec.dtype} {_shape(spec)}") for spec in info.outputs),
-        ("Batching", merged or f"requests are not merged: {info.batching.reason}"),
+        ("Batching", merged or f"no dynamic batching: {info.batching.reason}"),
         *([("Images", info.preprocess)] if info.preprocess else []),
         *([("Classes", quoted(info.class_names, 3))] if info.class_names else []),
         *(("Note", note) for note in info.notes),

@@ -101,6 +101,10 @@ class LocalServer:
     def tune_process(self) -> None:
         broadcast(self.manager.workers.hosts, ModelHost.tune_process)
 
+    def wait_for_runs(self) -> None:
+        if isinstance(self._processes, ServerProcess):
+            self._processes.model_host.wait_for_runs()
+
     def check_live(self) -> None:
         fault = None if self.registry is None else self.registry.device_fault  # The supervisor replaces a worker.
         if fault is not None and self._options.exit_on_gpu_fault:

@@ -1,11 +1,13 @@
 """The public `Server`. It imports nothing heavy, so that a build worker can start before the server's own imports."""
 
+import atexit
 import logging
 import os
 import threading
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent import futures
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from numbers import Real
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -13,6 +15,7 @@ from trtserve.core.errors import InputError, ServerError
 from trtserve.core.files import StrPath
 from trtserve.core.gpu_options import parse_devices, plugin_paths
 from trtserve.core.option_names import option
+from trtserve.core.text import quoted
 from trtserve.protocol.auth import checked_token, read_token
 from trtserve.server.options import LARGEST_REQUEST_BYTES, ServerOptions, checked_size
 from trtserve.server.ray.options import cluster_options
@@ -154,39 +157,60 @@ class Server:
             name: Address.checked(name, at, port) for name, (at, port) in ports.items() if port is not None
         }
         self._sources = _sources(models)
+        if not self._sources:
+            raise InputError("there is nothing to serve: pass at least one engine, file or folder")
         if ray is not None or workers > 1:
             self._check_for_other_processes(option("workers") if ray is None else option("ray"))
         self._running: ServerInstance | None = None
-        self._cleanup, self._lifecycle = ExitStack(), threading.Lock()
+        self._cleanup, self._pid = ExitStack(), os.getpid()
+        self._lifecycle, self._stop_requested = threading.Lock(), threading.Event()
 
     def start(self) -> None:
         """Open the ports and load the models. It returns when they are ready, and raises if none can be loaded."""
-        with self._lifecycle, ExitStack() as cleanup:
-            if self._running is not None:
-                raise InputError("the server is already running: stop it before you start it again")
+        with self._starting(), ExitStack() as cleanup:
             instance = self._new_instance(cleanup.enter_context(self._build_worker()))
             cleanup.enter_context(instance)
             instance.load()
+            atexit.register(self._stop_at_exit)
             self._running, self._cleanup = instance, cleanup.pop_all()
 
     def stop(self) -> None:
-        """Shut down gracefully: answer the accepted requests, for up to `exit_timeout` seconds, and free the models."""
+        """Shut down gracefully: answer the accepted requests, and free the models.
+
+        Requests that are still queued after `exit_timeout` seconds fail. A server is also stopped when Python exits.
+        """
+        self._stop_requested.set()
+        if self._pid != os.getpid():  # A forked child has none of the server's threads.
+            return
         with self._lifecycle:
             running, self._running = self._running, None
             self._cleanup.close()
+            atexit.unregister(self._stop_at_exit)
         if running is not None and running.cut_off_calls:
             log.warning("the server stopped with requests that outlasted %s", option("exit_timeout"))
+            atexit.register(running.wait_for_runs)
 
     def serve_forever(self) -> None:
-        """Run as `trtserve serve` does, until SIGINT or SIGTERM. Call it on the main thread, instead of `start`.
+        """Run as `trtserve serve` does, until SIGINT, SIGTERM or `stop`. Call it instead of `start`.
 
-        It is for a process that does nothing else: it handles those signals, logs to standard error, tunes the
-        garbage collector, and ends the process if requests outlast `exit_timeout`.
+        It is for the main thread of a process that does nothing else: it handles those signals, logs to standard
+        error, tunes the garbage collector, and ends the process if requests outlast `exit_timeout`.
         """
-        with self._build_worker() as build_worker:
+
+        def on_ready(instance: "ServerInstance") -> None:
+            self._running = instance
+
+        if threading.current_thread() is not threading.main_thread():
+            raise InputError("serve_forever handles signals, so it needs the main thread: on this one, call start()")
+        with self._starting(), self._build_worker() as build_worker:
             from trtserve.server.signals import serve_until_signal
 
-            serve_until_signal(lambda: self._new_instance(build_worker), self._options)
+            try:
+                serve_until_signal(
+                    lambda: self._new_instance(build_worker), self._options, on_ready, self._stop_requested
+                )
+            finally:
+                self._running = None
 
     def __enter__(self) -> "Server":
         self.start()
@@ -217,7 +241,7 @@ class Server:
         *,
         outputs: Sequence[str] | None = None,
         version: int | str | None = None,
-        priority: int = 0,
+        priority: int | None = None,
         layer_times: bool = False,
         timeout: float | None = None,
     ) -> "InferResult":
@@ -225,7 +249,7 @@ class Server:
 
         The inputs are not copied, so do not change them until the call returns.
         """
-        call = self._submit(model, inputs, outputs, version, priority, layer_times)
+        call = self._submit(model, inputs, outputs, version, priority, layer_times, timeout)
         try:
             return call.future.result(timeout)
         except futures.TimeoutError:
@@ -240,14 +264,14 @@ class Server:
         *,
         outputs: Sequence[str] | None = None,
         version: int | str | None = None,
-        priority: int = 0,
+        priority: int | None = None,
         layer_times: bool = False,
         timeout: float | None = None,
     ) -> "InferResult":
         """As `infer`, for asyncio. Cancelling the task cancels a request that has not started to run."""
         import asyncio
 
-        call = self._submit(model, inputs, outputs, version, priority, layer_times)
+        call = self._submit(model, inputs, outputs, version, priority, layer_times, timeout)
         try:
             return await asyncio.wait_for(asyncio.wrap_future(call.future), timeout)
         except asyncio.TimeoutError:
@@ -261,7 +285,29 @@ class Server:
 
     def unload_model(self, name: str) -> None:
         """Unload a model, once its accepted requests are answered."""
-        self._local_server("unload_model").manager.unload(name)
+        manager = self._local_server("unload_model").manager
+        if name not in (known := {entry.name for entry in manager.index()}):
+            raise ServerError("NOT_FOUND", f"there is no model {name!r}: this server has {quoted(sorted(known))}")
+        manager.unload(name)
+
+    @contextmanager
+    def _starting(self) -> Iterator[None]:
+        """Hold the lifecycle lock, unless the server is in use."""
+        if self._running is not None or not self._lifecycle.acquire(blocking=False):
+            raise InputError("the server is already running: stop it before you start it again")
+        self._pid = os.getpid()
+        self._stop_requested.clear()
+        try:
+            yield
+        finally:
+            self._lifecycle.release()
+
+    def _stop_at_exit(self) -> None:
+        """Python aborts if it exits during an inference, and does not run an exit hook that another one registers."""
+        running = self._running
+        self.stop()
+        if running is not None:
+            running.wait_for_runs()
 
     def _submit(
         self,
@@ -269,15 +315,18 @@ class Server:
         inputs: Mapping[str, Any],
         outputs: Sequence[str] | None,
         version: int | str | None,
-        priority: int,
+        priority: int | None,
         layer_times: bool,
+        timeout: float | None,
     ) -> "InProcessCall":
         from trtserve.server.api.in_process import InProcessCall, submit
         from trtserve.server.models.base import RequestParameters
 
         if (registry := self._local_server("infer").registry) is None:
             raise InputError(f"with {option('workers')} the models run in other processes: call them with a Client")
-        call, parameters = InProcessCall(), RequestParameters(priority, 0, layer_times)
+        if timeout is not None and not (isinstance(timeout, Real) and 0 <= timeout <= threading.TIMEOUT_MAX):
+            raise InputError(f"{option('timeout')} must be a number of seconds, or None for no limit, not {timeout!r}")
+        call, parameters = InProcessCall(), RequestParameters(0 if priority is None else priority, 0, layer_times)
         submit(registry, call, model, "" if version is None else str(version), inputs, outputs, parameters)
         return call
 
@@ -285,7 +334,9 @@ class Server:
         from trtserve.server.local_server import LocalServer
 
         if (running := self._running) is None:
-            raise ServerError("UNAVAILABLE", "the server is not running: call start(), or use it in a `with` block")
+            raise ServerError("UNAVAILABLE", "the server is not running: use it after start(), or in a `with` block")
+        if self._pid != os.getpid():
+            raise ServerError("UNAVAILABLE", "a server does not survive a fork: create and start it in this process")
         if not isinstance(running, LocalServer):
             raise InputError(f"Server.{method} does not work on Ray, where the models run in other processes")
         return running
@@ -325,7 +376,8 @@ def _sources(models: Any) -> list[Path | Source]:
 
 def _source(model: Any, name: str | None) -> Path | Source:
     if isinstance(model, str | os.PathLike):
-        return Path(model) if name is None else named_source(name, Path(model))
+        path = Path(model).absolute()  # The program may change its working directory while the server runs.
+        return path if name is None else named_source(name, path)
     from trtserve.runtime.engine import Engine, loaded_engine
 
     if not isinstance(model, Engine):
@@ -336,7 +388,7 @@ def _source(model: Any, name: str | None) -> Path | Source:
 
 
 def _path(path: StrPath | None) -> Path | None:
-    return None if path is None else Path(path)
+    return None if path is None else Path(path).absolute()
 
 
 def _strings(given: str | Iterable[str] | None) -> tuple[str, ...]:

@@ -4,6 +4,7 @@ import logging
 import os
 import signal
 import sys
+import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -42,16 +43,24 @@ class ServerInstance(Protocol):
     def tune_process(self) -> None:
         """Tune the garbage collector and the allocator. Only for a process that does nothing but serve."""
 
+    def wait_for_runs(self) -> None:
+        """After a shutdown that cut off requests, wait for the inferences that had already started."""
+
     def check_live(self) -> None:
         """Raise if the process should exit in order to be restarted."""
 
 
-def serve_until_signal(make_server: Callable[[], ServerInstance], options: ServerOptions) -> None:
+def serve_until_signal(
+    make_server: Callable[[], ServerInstance],
+    options: ServerOptions,
+    on_ready: Callable[[ServerInstance], None],
+    stop: threading.Event,
+) -> None:
     earlier = {number: signal.getsignal(number) for number in _STOP_SIGNALS}
     try:
         _allow_many_connections()
         with logging_to_stderr(options):
-            _serve(make_server())
+            _serve(make_server(), on_ready, stop)
     finally:
         for number, action in earlier.items():
             signal.signal(number, action)
@@ -67,7 +76,7 @@ def _allow_many_connections() -> None:
             resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, _OPEN_FILES)), hard))
 
 
-def _serve(server: ServerInstance) -> None:
+def _serve(server: ServerInstance, on_ready: Callable[[ServerInstance], None], stop: threading.Event) -> None:
     is_lost = False
     with server:
         try:
@@ -75,7 +84,8 @@ def _serve(server: ServerInstance) -> None:
                 signal.signal(number, _stop)
             server.load()
             server.tune_process()
-            while True:
+            on_ready(server)
+            while not stop.is_set():  # Not `stop.wait`, whose lock a signal handler's exception could leave held.
                 time.sleep(_SIGNAL_POLL_SECONDS)
                 server.check_live()
         except _Stop:

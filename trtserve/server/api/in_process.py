@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
+from numbers import Integral
 from time import perf_counter_ns
 from typing import Any
 
@@ -74,8 +75,10 @@ def submit(
     received, model = perf_counter_ns(), registry.get(name, version)
     try:
         arrays = _checked_inputs(model.signature, inputs)
-        if type(parameters.priority) is not int or parameters.priority < 0:
-            raise InputError(f"{option('priority')} must be a whole number from 0, not {parameters.priority!r}")
+        if not isinstance(parameters.priority, Integral) or parameters.priority < 0:
+            raise InputError(
+                f"{option('priority')} must be a whole number from 1, or None, not {parameters.priority!r}"
+            )
         writer = _ArrayWriter(model.version, _output_names(model, outputs))
         spec = RequestSpec(model, model.request_traits(arrays, parameters), (), writer)
     except Exception as error:

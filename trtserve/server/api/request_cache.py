@@ -1,4 +1,4 @@
-"""The request cache, which lets a repeated request skip parsing and validation.
+"""The request cache, which lets a repeated request skip parsing and validation. It never caches a reply.
 
 A client's requests usually differ only in their id and their tensors' bytes. Once one has passed validation, a request
 whose other bytes are identical reuses its `RequestSpec`, and its tensors are read in place. This module matches gRPC

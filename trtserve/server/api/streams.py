@@ -39,8 +39,8 @@ StreamHandler = Callable[[Message, ReplySlot], None]
 class Stream:
     """One open stream. Its requests are worked on concurrently. Any thread may use it.
 
-    Single replies are sent in the order of their requests. A request with several replies leaves that order with its
-    first, as in Triton's decoupled mode, so that a long one holds up no other.
+    Requests that get one reply are answered in order. A request that gets several is exempt from that order, as in
+    Triton's decoupled mode, so that a long series of replies delays no other request.
     """
 
     def __init__(self, call: Call, handler: StreamHandler | None) -> None:

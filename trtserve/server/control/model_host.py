@@ -96,14 +96,21 @@ class ModelHost:
             model.drain()
 
     def close(self, deadline: float) -> bool:
-        """Unload every model. Return whether all inferences ended by `deadline`, a `time.monotonic` value."""
+        """Unload every model. Return whether all requests ended by this `time.monotonic`. Queued ones then fail."""
         models = [*self._draining, *self.registry.models()]
         for name in self.registry.loaded:
             self.registry.put(name, {})  # A closed model must not be found.
         for model in models:
             model.close()
-        unfinished = [model for model in models if not model.join(deadline)]
-        return not unfinished
+        self._draining = [model for model in models if not model.join(deadline)]
+        for model in self._draining:
+            model.abort()
+        return not self._draining
+
+    def wait_for_runs(self) -> None:
+        """After `close`, wait for the inferences that outlasted it. A forked child has no threads to wait for."""
+        while not all(model.join(time.monotonic() + 1) for model in self._draining):
+            pass
 
     def _load(self, version: Version, statistics: Statistics) -> tuple[Model, list[LogLine]]:
         started = time.monotonic()

@@ -101,6 +101,10 @@ class Model(Protocol):
         """Accept no more requests. The accepted ones are still answered."""
         ...
 
+    def abort(self) -> None:
+        """After `close`, fail the requests that have not started to run."""
+        ...
+
     def join(self, deadline: float) -> bool:
         """After `close`, wait for the accepted requests until this `time.monotonic`. Returns whether all ended."""
         ...

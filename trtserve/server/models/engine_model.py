@@ -196,6 +196,9 @@ class EngineModel:
         else:
             self._pool.close(self._scheduler.close)
 
+    def abort(self) -> None:
+        self._scheduler.abort()
+
     def join(self, deadline: float) -> bool:
         is_preprocessed = self._pool is None or self._pool.join(deadline)
         return is_preprocessed & self._scheduler.join(deadline) & self.sampler.close(deadline)

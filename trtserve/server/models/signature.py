@@ -93,5 +93,5 @@ class ModelSettings:
     @property
     def batching_summary(self) -> str:
         if self.unbatched_because is None:
-            return f"requests are merged, up to {self.scheduling.max_rows} rows"
-        return f"requests are not merged: {self.unbatched_because}"
+            return f"dynamic batching is on, up to {self.scheduling.max_rows} rows"
+        return f"dynamic batching is off: {self.unbatched_because}"

@@ -97,6 +97,9 @@ class ClusterServer:
     def tune_process(self) -> None:
         tune_for_serving()
 
+    def wait_for_runs(self) -> None:
+        """No inference runs in this process."""
+
     def check_live(self) -> None:
         """Ray replaces a replica that has lost its GPU."""
 

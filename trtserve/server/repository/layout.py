@@ -62,9 +62,8 @@ def find_models(paths: ModelSources) -> FoundModels:
             name = source.name or _name(source)
             if (other := found.sources.setdefault(name, source)) != source:
                 found.sources[name] = replace(other, siblings=(*other.siblings, source.path))
-                found.clashes[name] = (
-                    f"{other.path} and {source.path} would both be served as {name!r}: rename one, or name only one"
-                )
+                remedy = "name them in a dict" if source.engine or other.engine else "rename one, or name only one"
+                found.clashes[name] = f"{other.path} and {source.path} would both be served as {name!r}: {remedy}"
     return found
 
 

@@ -15,7 +15,7 @@ class ModelClosedError(Exception):
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class RequestTraits:
-    """What scheduling needs to know of a request. Requests with equal shapes and parameters share one."""
+    """What a scheduler needs to know of a request. It depends only on shapes and parameters, so it can be cached."""
 
     rows: int = 1
     size: int = 0  # Of the input tensors, in bytes.
@@ -54,7 +54,8 @@ class Scheduler(Protocol):
     def submit(self, request: InferenceRequest, on_done: OnDone, *, is_watched: bool = False) -> None:
         """Call `on_done` exactly once, now or later and on any thread, or else raise `ModelClosedError`.
 
-        `is_watched` says that the request has left its caller's thread, and that `caller.watch` was called there.
+        A scheduler calls `caller.watch` for a request that has to wait, in order to learn of its cancellation. Only
+        the dispatch thread may call that, so from any other thread pass `is_watched`, having called it earlier.
         """
         ...
 
@@ -64,6 +65,10 @@ class Scheduler(Protocol):
 
     def close(self) -> None:
         """Accept no more requests. The queued ones still run."""
+        ...
+
+    def abort(self) -> None:
+        """Fail the queued requests and any later ones, because the shutdown has timed out."""
         ...
 
     def join(self, deadline: float) -> bool:

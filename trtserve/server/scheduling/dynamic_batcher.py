@@ -43,7 +43,7 @@ class DynamicBatcher:
         self._queue = RequestQueue(config)
         self._lock = threading.Lock()
         self._changed, self._timeouts_changed = threading.Condition(self._lock), threading.Condition(self._lock)
-        self._closed, self._may_wait = False, True
+        self._closed, self._aborted, self._may_wait = False, False, True
         self._next_sweep = 0
         self._inline_ns = 0 if config.delay_ns else INLINE_NS
         self._inline_context: LoadedContext | None = None  # Created on first use, since a GPU context costs memory.
@@ -89,6 +89,12 @@ class DynamicBatcher:
             self._changed.notify_all()
             self._timeouts_changed.notify()
 
+    def abort(self) -> None:
+        with self._lock:
+            self._aborted, queued = True, self._queue.take_all()
+        for request in queued:
+            request.on_done(request, _stopped(), 0, 0)
+
     def join(self, deadline: float) -> bool:
         for thread in self._threads:
             thread.join(max(0, deadline - time.monotonic()))
@@ -99,7 +105,8 @@ class DynamicBatcher:
         with self._lock:
             if self._closed:
                 raise ModelClosedError
-            if (rejection := queue.rejection(request)) is not None and request.arrived >= self._next_sweep:
+            rejection = _stopped() if self._aborted else queue.rejection(request)
+            if rejection is not None and not self._aborted and request.arrived >= self._next_sweep:
                 ended, rejection = self._sweep(), queue.rejection(request)
             if rejection is None:
                 if timeout_ns and request.arrived + timeout_ns < queue.next_timeout:
@@ -209,6 +216,10 @@ def _without_cancelled(batch: list[InferenceRequest]) -> list[InferenceRequest]:
         else:
             kept.append(request)
     return kept
+
+
+def _stopped() -> ServerError:
+    return ServerError("UNAVAILABLE", "the server stopped before the request could run: send it again")
 
 
 def _fail_unrun(requests: Batch) -> None:

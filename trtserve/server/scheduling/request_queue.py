@@ -85,11 +85,15 @@ class RequestQueue:
         self.count -= len(batch)
         return batch
 
+    def take_all(self) -> list[InferenceRequest]:
+        requests = list(self)
+        self._queues, self.count, self.bytes, self.next_timeout = {}, 0, 0, math.inf
+        return requests
+
     def sweep(self, now: int) -> list[InferenceRequest]:
         """Remove and return the cancelled and timed-out requests. A DELAY policy moves the latter to the back."""
-        requests, ended, late = list(self), [], []
-        self._queues, self.count, self.bytes, self.next_timeout = {}, 0, 0, math.inf
-        for request in requests:
+        ended, late = [], []
+        for request in self.take_all():
             has_timed_out = not request.is_late and 0 < request.traits.timeout_ns <= now - request.arrived
             if request.caller.cancelled or (has_timed_out and not self._config.policy(request.traits.priority).delays):
                 ended.append(request)

@@ -2,13 +2,14 @@
 
 import io
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 import pytest
 from PIL import Image
 
 from tests.support import build, model, serving
-from trtserve import Client, validate
+from trtserve import Client, InputError, validate
 from trtserve.core.tensors import TensorSpec
 from trtserve.processing import pipeline
 from trtserve.processing.preprocessors.image import ImagePreprocessor
@@ -96,3 +97,15 @@ def test_the_geometry_says_where_the_upright_image_lies(resize, orientation, siz
     center = [(weights.sum(axis) * np.arange(32)).sum() for axis in (0, 1)]
     assert geometry.size == size
     np.testing.assert_allclose(center, (np.array(dot) + 0.5) * geometry.scale + geometry.offset - 0.5, atol=0.1)
+
+
+def test_a_bytearray_is_a_file_too(engine):
+    assert is_at_the_dots(engine.create_context().run({"image": [bytearray(dotted(*dot)) for dot in DOTS]})["point"])
+
+
+@pytest.mark.parametrize(
+    "value", [b"RIFF0000WEBP", b"", [b"<html>"], "cat.jpg", Path("cat.jpg"), Image.new("L", (32, 32))]
+)
+def test_what_is_not_an_image_file_is_told_to_be_one(engine, value):
+    with pytest.raises(InputError, match="bytes of a JPEG or PNG file"):
+        engine.create_context().run({"image": value})

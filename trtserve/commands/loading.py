@@ -1,6 +1,7 @@
 """Open an `engine` argument: an Engine, an engine file, a model file to build in memory, or a model on a server."""
 
 import os
+import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -79,6 +80,8 @@ def open_engine(given: Engine | StrPath, config: BuilderConfig, options: LoadOpt
     """Load an engine file, or build a model file in memory. Add the engine's warnings to `log`."""
     if isinstance(given, Engine):
         engine = loaded_engine(given)
+    elif re.match(r"[\w.-]+:\d+/", str(given)) and not Path(given).exists():
+        raise InputError(f"{given} is not a file. For a served model, write grpc://{given}")
     elif is_engine_file(path := Path(given)):
         engine = LoadedEngine(read_any(path), options, str(path))
     else:

@@ -60,10 +60,11 @@ class InputValidator:
         for name, dtype in self.dtypes.items():
             array = as_text(name, inputs[name]) if dtype is dtypes.STRING else as_array(name, inputs[name])
             if array.dtype != dtype.numpy:
-                raise InputError(
-                    f"input {name!r} has type {array.dtype}, expected {dtype.name}: "
-                    f"convert it with .astype({dtype.name!r})"
-                )
+                remedy = f"convert it with .astype({dtype.name!r})"
+                if array.dtype.kind in "SUO" or hasattr(inputs[name], "getbands"):  # Bytes, a path or a Pillow image.
+                    built = f"an engine built with {option('preprocess')}"
+                    remedy = f"pass an array of numbers, or the bytes of a JPEG or PNG file to {built}"
+                raise InputError(f"input {name!r} has type {array.dtype}, expected {dtype.name}: {remedy}")
             self.check_shape(name, array.shape)
             arrays[name] = array
         self.check_batch(arrays)

@@ -110,7 +110,8 @@ def _explain_not_engine(path: Path, head: bytes) -> str:
     if formats.is_onnx(head):
         rename = "" if path.suffix.lower() == ".onnx" else "give it the suffix .onnx, and "
         return (
-            f"{path} is an ONNX model, not an engine: {rename}make one with `trtserve build model.onnx -o model.engine`"
+            f"{path} is an ONNX model, not an engine: {rename}"
+            "make one with `trtserve build model.onnx -o model.engine`, or in Python with Builder"
         )
     return f"{path} is {formats.identify(path, head) or 'not a trtserve engine: make one with `trtserve build`'}"
 

@@ -33,7 +33,7 @@ def engine_document(path: Path, file: EngineFile) -> dict[str, Any]:
 def show_engine(path: Path, file: EngineFile) -> None:
     info = file.info
     built_for = ", ".join(f"{key.replace('_', ' ')} {value}" for key, value in info.built_for.items())
-    merged = f"requests can be merged, up to {info.max_batch} rows" if info.batching.mergeable else None
+    batching = f"dynamic batching of up to {info.max_batch} rows" if info.batching.mergeable else None
     model = [
         *_precision_rows(info),
         *_placement_rows(info),
@@ -52,7 +52,7 @@ def show_engine(path: Path, file: EngineFile) -> None:
             for spec in info.inputs
         ),
         *(("Output", f"{spec.name}  {spec.dtype} {_shape(spec)}") for spec in info.outputs),
-        ("Batching", merged or f"no dynamic batching: {info.batching.reason}"),
+        ("Batching", batching or f"no dynamic batching: {info.batching.reason}"),
         *([("Images", info.preprocess)] if info.preprocess else []),
         *([("Classes", quoted(info.class_names, 3))] if info.class_names else []),
         *(("Note", note) for note in info.notes),

@@ -16,7 +16,7 @@ from trtserve.core.shapes import DYNAMIC
 from trtserve.core.sizes import MAX_PIXELS
 from trtserve.core.tensors import Array, Arrays
 from trtserve.processing.preprocessors.base import Preprocessed
-from trtserve.processing.preprocessors.image_files import as_files, is_jpeg_or_png, open_image
+from trtserve.processing.preprocessors.image_files import is_jpeg_or_png, open_image
 from trtserve.processing.preprocessors.image_transform import ImageTransform
 
 _BASE64_STARTS = (b"/9j/", b"iVBORw0KGg")  # JSON cannot hold bytes, so HTTP clients send a JPEG or PNG as base64.
@@ -46,7 +46,13 @@ class ImagePreprocessor:
         Image.preinit()
 
     def as_items(self, value: object) -> Array | None:
-        return as_files(value)
+        if isinstance(value, np.ndarray) and value.dtype.kind != "O":
+            return None
+        given = value.ravel().tolist() if isinstance(value, np.ndarray) else value
+        items = given if isinstance(given, list | tuple) else [given]
+        if items and all(isinstance(item, bytes | bytearray) for item in items):
+            return np.array([bytes(item) for item in items], object).reshape(getattr(value, "shape", ()) or -1)
+        return None
 
     def count_items(self, shape: Sequence[int], max_batch: int = 0) -> int:
         subject = f"input {self.input_name!r} holds"

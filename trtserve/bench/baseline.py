@@ -69,7 +69,7 @@ class Baseline:
         named = [each for each in alike if each.engine == workload.engine]
         if not named and len(alike) != 1:
             load = option("rate", workload.rate) if workload.rate else option("concurrency", workload.concurrency)
-            load += f" {option('poisson', True)}" * workload.poisson
+            load += f" and {option('poisson', True)}" * workload.poisson
             load += " on a server" if workload.is_served else " without a server"
             engine = f"{workload.engine} with " if alike else ""
             raise InputError(

@@ -86,7 +86,7 @@ def open_inputs(path: Path, info: EngineInfo) -> Iterator[tuple[Mapping[str, Row
         elif info.preprocess is None:
             raise InputError(
                 f"{path} is an image, and the engine has no preprocessing for images: "
-                f"give {option('preprocess', 'imagenet')} or other settings to build, run, profile or bench"
+                f"build it with {option('preprocess', 'imagenet')}, or with the settings that the model needs"
             )
         else:
             sample, contexts = ImagePreprocessor(info).preprocess_file(file.read(), str(path))

@@ -34,7 +34,7 @@ def test_every_blocker_is_listed_before_any_calibration(backend):
         w=floats(4, 3, 1, 1),
     )
     found = blockers(source, backend, int8=True, calib="absent.npy")
-    assert "Give opt_shapes='x:1x3xTYPICAL_HxTYPICAL_W' max_shapes='x:1x3xLARGEST_HxLARGEST_W' with a" in found[0]
+    assert "Give opt_shapes='x:1x3xTYPICAL_HxTYPICAL_W' and max_shapes='x:1x3xLARGEST_HxLARGEST_W' with a" in found[0]
     assert any(line.startswith("node 'a' (Det): it lacks this operator. Export") for line in found)
     assert any(line.startswith("node 'b', 'c' (Mystery): it lacks this operator.") for line in found)
     assert any(line.startswith("node 'd' (Relu): it ignores domains") for line in found)

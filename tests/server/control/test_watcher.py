@@ -75,7 +75,7 @@ def test_it_respects_an_unload(watched, tmp_path):
 @pytest.mark.parametrize("watched", [0.01], indirect=True)
 def test_a_repository_that_is_gone_unloads_nothing(watched, tmp_path, caplog):
     (tmp_path / "models").rename(tmp_path / "away")
-    wait_until(lambda: "watch=True cannot see the models" in caplog.text)
+    wait_until(lambda: "cannot watch the models" in caplog.text)
     assert watched.added(0) == 1
 
 

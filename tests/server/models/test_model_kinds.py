@@ -71,6 +71,9 @@ class Counter:
     def close(self):
         pass
 
+    def abort(self):
+        pass
+
     def join(self, deadline):
         for thread in self.threads:
             thread.join(max(0, deadline - time.monotonic()))

@@ -315,4 +315,4 @@ def test_a_model_that_cannot_reach_the_servers_max_batch_is_named(tmp_path, engi
     built, configured, coupled, fixed = (each.getMessage() for each in caplog.records if each.levelname == "WARNING")
     assert "max_batch=64 is not reached, because it takes 8 rows: build it with max_batch=64" in built
     assert "takes 4 rows: raise max_batch_size" in configured
-    assert "requests are not merged" in coupled and "requests are not merged" in fixed
+    assert "dynamic batching is off" in coupled and "dynamic batching is off" in fixed

@@ -107,7 +107,7 @@ def _shape_tensor_blockers(parsed: ParsedNetwork, info: EngineInfo, shape_values
 def _node_blockers(parsed: ParsedNetwork) -> Iterator[Blocker]:
     release, model = parsed.library.release, parsed.graph.model
     plugins, facts = release.plugin_names(), None
-    requantize = f"start from the FP32 model, with {option('int8', True)} {option('calib', 'DATA')}"
+    requantize = f"start from the FP32 model, with {option('int8', True)} and {option('calib', 'DATA')}"
     for node in model.graph.all_nodes():
         is_built_in = parsed.parser.supports_operator(node.op_type)
         if node.op_type in release.unbuildable_operators:

@@ -30,4 +30,4 @@ def how_to_bound(info: EngineInfo) -> str:
 
     opt, largest = option("opt_shapes", spelled("opt", "typical_")), option("max_shapes", spelled("max", "largest_"))
     fixed = option("shapes", spelled("opt"))
-    return f"give {opt} {largest} with a number for each name, or {fixed} for one fixed shape"
+    return f"give {opt} and {largest} with a number for each name, or {fixed} for one fixed shape"

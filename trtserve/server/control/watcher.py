@@ -11,7 +11,6 @@ from pathlib import Path
 
 from trtserve.core.errors import InputError, TrtserveError
 from trtserve.core.fingerprints import Fingerprints, fingerprint, model_fingerprints
-from trtserve.core.option_names import option
 from trtserve.server.control.model_manager import ModelManager
 from trtserve.server.repository.layout import ModelSources, Source, find_models
 
@@ -74,7 +73,7 @@ class Watcher:
                 last_error = None
             except (TrtserveError, OSError) as error:  # A folder that cannot be read is no reason to unload.
                 if str(error) != last_error:
-                    log.warning("%s cannot see the models: %s", option("watch", True), last_error := str(error))
+                    log.warning("cannot watch the models' files: %s", last_error := str(error))
 
     def _scan(self) -> dict[str, Fingerprints]:
         if gone := [folder for folder in self._folders if not folder.is_dir()]:

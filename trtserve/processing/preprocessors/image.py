@@ -5,6 +5,7 @@ import math
 import threading
 from collections.abc import Sequence
 from contextlib import nullcontext, suppress
+from typing import Any
 
 import numpy as np
 
@@ -49,7 +50,7 @@ class ImagePreprocessor:
         if isinstance(value, np.ndarray) and value.dtype.kind != "O":
             return None
         given = value.ravel().tolist() if isinstance(value, np.ndarray) else value
-        items = given if isinstance(given, list | tuple) else [given]
+        items: Sequence[Any] = given if isinstance(given, list | tuple) else [given]
         if items and all(isinstance(item, bytes | bytearray) for item in items):
             return np.array([bytes(item) for item in items], object).reshape(getattr(value, "shape", ()) or -1)
         return None

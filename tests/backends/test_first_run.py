@@ -119,12 +119,12 @@ def test_a_trial_is_repeated_when_cores_go_offline(monkeypatch, tmp_path):
     monkeypatch.setattr(library, "_CORES", tmp_path)
     (tmp_path / "present").write_text("0-11")
     (tmp_path / "online").write_text("0-11")
-    assert library.onnxruntime_problem.__wrapped__() is None
+    assert library._trial.__wrapped__() is None
     with monkeypatch.context() as patch:
         patch.setattr(library, "subprocess", None)
-        assert library.onnxruntime_problem.__wrapped__() is None
+        assert library._trial.__wrapped__() is None
     (tmp_path / "online").write_text("0-7")
-    assert "Only cores 0-7 of 0-11 are online" in library.onnxruntime_problem.__wrapped__()
+    assert "Only cores 0-7 of 0-11 are online" in library._trial.__wrapped__()
 
 
 @pytest.mark.parametrize(

@@ -11,6 +11,7 @@ from numbers import Real
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from trtserve.backends.cpu.library import start_trial
 from trtserve.core.errors import InputError, ServerError
 from trtserve.core.files import StrPath
 from trtserve.core.gpu_options import parse_devices, plugin_paths
@@ -354,6 +355,9 @@ class Server:
             raise InputError(f"{cause} runs the models in other processes: save each Engine, and pass its path")
 
     def _build_worker(self) -> AbstractContextManager[BuildWorker | None]:
+        """Start the child processes that prepare for loading, while this one imports the server."""
+        if self._cluster is None:
+            start_trial()
         builds_here = self._cluster is None and self._options.workers == 1 and self._options.start_with != ()
         return open_build_worker([each for each in self._sources if isinstance(each, Path)] if builds_here else ())
 

@@ -57,6 +57,7 @@ class CpuExecutable:
         self._as_ort_values = {
             name: dtype for name, dtype in self._input_types.items() if not (dtype.native and self._native_outputs)
         }
+        self._run_options = ort.RunOptions()  # Given none, ONNX Runtime makes new ones for each run.
         self._concurrent_session: Session | None = None
         self._runs_in_progress: list[None] = []  # A counter that needs no lock.
         self._solo_runs = _SOLO_RUNS
@@ -108,12 +109,12 @@ class CpuExecutable:
             if self._as_ort_values:
                 inputs = {**inputs, **{name: to_value(inputs[name], to) for name, to in self._as_ort_values.items()}}
             if self._native_outputs:
-                arrays = session.run(self._output_names, inputs)
+                arrays = session.run(self._output_names, inputs, self._run_options)
             else:
                 arrays = list(map(from_value, session.run_with_ort_values(self._output_names, inputs)))
         except _RUN_ERRORS as error:
             raise _failure(error, has_inputs=bool(inputs)) from None
-        outputs = dict(zip(self._output_names, arrays, strict=True))
+        outputs = dict(zip(self._output_names, arrays))  # noqa: B905  Passing `strict` is measurably slower.
         for name in self._passed_through:  # Older ONNX Runtime versions return the caller's own buffer.
             outputs[name] = outputs[name].copy()
         return outputs

@@ -9,6 +9,7 @@ import platform
 import signal
 import subprocess
 import sys
+import threading
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -23,6 +24,7 @@ INTEGER_PRODUCT = bytes.fromhex(
     "08073a3e0a180a01780a0177120179220d4d61744d756c496e74656765721201705a090a017812040a0208025a090a017712"
     "040a02080362090a017912040a02080642040a00100d"
 )
+_trial_lock = threading.Lock()
 _CORES = Path("/sys/devices/system/cpu")
 _ELSEWHERE = (
     "TensorRT needs it only to calibrate and to validate, so you can also do that on another machine, "
@@ -38,9 +40,19 @@ def load_onnxruntime() -> Any:
     return onnxruntime
 
 
-@cache
+def start_trial() -> None:
+    """Try the import in the background, so that the trial does not delay a server whose cache folder is empty."""
+    threading.Thread(target=onnxruntime_problem, name="trtserve-onnxruntime-trial", daemon=True).start()
+
+
 def onnxruntime_problem() -> str | None:
     """Return why ONNX Runtime cannot be used, with the remedy, or None if it works."""
+    with _trial_lock:
+        return _trial()
+
+
+@cache
+def _trial() -> str | None:
     if sys.modules.get("onnxruntime") is not None:
         return None
     if (spec := importlib.util.find_spec("onnxruntime")) is None or spec.origin is None:

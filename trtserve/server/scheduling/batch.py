@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from time import perf_counter_ns
-from typing import Any
 
 import numpy as np
 
@@ -19,25 +18,30 @@ def execute(context: LoadedContext, batch: Batch, on_run: Callable[[Batch, int, 
 
     `on_run` gets the requests, the rows and the nanoseconds of each plain inference that succeeds.
     """
-    first, started = batch[0], perf_counter_ns()
-    task = first.traits.task
-    results: Sequence[Any] = ()
-    try:
-        if len(batch) > 1:
-            results = _run_merged(context, batch)
-        else:
-            results = (task(context, first.inputs) if task else context.execute(first.inputs),)
-    except Exception as error:
-        if len(batch) == 1:
-            first.on_done(first, error, started, 0)
+    started = perf_counter_ns()
+    if len(batch) == 1:
+        request = batch[0]
+        task = request.traits.task
+        try:
+            result = task(context, request.inputs) if task else context.execute(request.inputs)
+        except Exception as error:
+            request.on_done(request, error, started, 0)
             return
-    if not results:
+        compute_ns = perf_counter_ns() - started
+        if task is None:
+            on_run(batch, request.traits.rows, compute_ns)
+        request.on_done(request, result, started, compute_ns)
+        return
+    try:
+        rows, results = _run_merged(context, batch)
+    except Exception:
+        results = []
+    if not results:  # Outside the handler, so that the failed batch's tensors are freed first.
         for request in batch:
             execute(context, (request,), on_run)
         return
     compute_ns = perf_counter_ns() - started
-    if task is None:
-        on_run(batch, sum([request.traits.rows for request in batch]), compute_ns)
+    on_run(batch, rows, compute_ns)
     for request, result in zip(batch, results, strict=True):
         request.on_done(request, result, started, compute_ns)
 
@@ -46,7 +50,8 @@ def merged(inputs: Sequence[Arrays]) -> Arrays:
     return {name: np.concatenate([each[name] for each in inputs]) for name in inputs[0]} if inputs[1:] else inputs[0]
 
 
-def _run_merged(context: LoadedContext, batch: Batch) -> list[dict[str, Array]]:
+def _run_merged(context: LoadedContext, batch: Batch) -> tuple[int, list[dict[str, Array]]]:
+    """Return the batch's rows, and each request's outputs."""
     outputs = context.execute(merged([request.inputs for request in batch]))
     results, end = [], 0
     for request in batch:
@@ -54,4 +59,4 @@ def _run_merged(context: LoadedContext, batch: Batch) -> list[dict[str, Array]]:
         results.append({name: array[start:end] for name, array in outputs.items()})
     if any(len(array) != end for array in outputs.values()):
         raise ExecutionError("a batched run did not return one entry for each row")
-    return results
+    return end, results

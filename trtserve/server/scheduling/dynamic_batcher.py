@@ -169,8 +169,10 @@ class DynamicBatcher:
 
     def _run_inline_batches(self) -> None:
         waiting = self._inline_requests
+        if len(waiting) == 1 and not waiting[0].caller.cancelled:  # The usual case at low load.
+            self._run_inline((waiting.pop(),))
         while waiting:
-            batch = next_batch(waiting, self._max_rows, len(waiting))[0] if len(waiting) > 1 else [waiting[0]]
+            batch = next_batch(waiting, self._max_rows, len(waiting))[0]
             for request in batch:
                 waiting.remove(request)
             if batch := _without_cancelled(batch):

@@ -5,6 +5,7 @@ Its aarch64 wheels abort on some Jetsons, which no `except` can catch. So a chil
 
 import hashlib
 import importlib.util
+import os
 import platform
 import signal
 import subprocess
@@ -59,7 +60,11 @@ def _trial() -> str | None:
         return "ONNX Runtime is not installed: run `pip install onnxruntime`"
     record = _success_marker(Path(spec.origin))
     if not record.exists():
-        trial = subprocess.run(python_command(__name__, "_start"), stdin=subprocess.DEVNULL, capture_output=True)
+        command, env = (
+            python_command(__name__, "_start"),
+            os.environ | {"OPENBLAS_NUM_THREADS": "1"},
+        )
+        trial = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, env=env)
         if trial.returncode < 0:
             cause = signal.Signals(-trial.returncode).name
             return f"ONNX Runtime crashes as it starts ({cause}). {_remedy_for_crash()}"
@@ -77,6 +82,7 @@ def _start() -> None:
     import onnxruntime
 
     onnxruntime.InferenceSession(INTEGER_PRODUCT, providers=["CPUExecutionProvider"])
+    os._exit(0)  # The parent need not wait for the interpreter's teardown.
 
 
 def _success_marker(module: Path) -> Path:

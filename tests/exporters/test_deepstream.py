@@ -18,6 +18,7 @@ from tests.support import IMAGENET, RELU, build, model, real_model, reference, s
 from trtserve.core.tensors import TensorSpec
 from trtserve.enginefile import container
 from trtserve.precision.calibration.cache import read_cache
+from trtserve.processing.preprocessors.image_files import open_image
 from trtserve.processing.preprocessors.image_transform import ImageTransform
 from trtserve.runtime.engine import loaded_engine
 
@@ -64,7 +65,8 @@ def as_nvinfer(image):
 
 def preprocessed(preprocess, spec, image):
     image.save(content := io.BytesIO(), "PNG")
-    return ImageTransform.parse(preprocess).apply(content.getvalue(), spec, "the image")[None]
+    opened = open_image(content.getvalue(), "the image")
+    return ImageTransform.parse(preprocess).apply(opened, content.getvalue(), spec, "the image")[0][None]
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,7 @@ from PIL import Image
 
 from tests.support import build
 from trtserve import InputError, TensorSpec, validate
+from trtserve.processing.preprocessors.image_files import open_image
 from trtserve.processing.preprocessors.image_transform import ImageTransform
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (48, 64, 3), dtype=np.uint8)
@@ -21,7 +22,8 @@ def encoded(image, kind="PNG", **options):
 
 
 def prepared(content, recipe="scale=1", shape=(3, 48, 64), dtype="float32"):
-    return ImageTransform.parse(recipe).apply(content, TensorSpec("x", dtype, (1, *shape)), "the image")
+    opened, spec = open_image(content, "the image"), TensorSpec("x", dtype, (1, *shape))
+    return ImageTransform.parse(recipe).apply(opened, content, spec, "the image")[0]
 
 
 def deep_gray(value, kind="PNG", **options):

@@ -17,6 +17,7 @@ from trtserve.bench.tuning import Tuner
 from trtserve.commands.keywords import (
     check_number,
     exclude,
+    is_address,
     number_list,
     optional_path,
     optional_shapes,
@@ -26,7 +27,6 @@ from trtserve.commands.keywords import (
 from trtserve.commands.loading import (
     connect,
     file_behind,
-    is_address,
     load_options_for,
     name_of,
     open_engine,

@@ -1,9 +1,9 @@
 """`inspect`: read an engine file on a machine that may be unable to run it."""
 
-import os
 from dataclasses import replace
 from pathlib import Path
 
+from trtserve.commands.keywords import is_address, path_if_any
 from trtserve.core.errors import InputError, TrtserveError
 from trtserve.core.files import StrPath
 from trtserve.core.info import EngineInfo
@@ -18,14 +18,14 @@ def inspect(path: StrPath) -> EngineInfo:
         info = trtserve.inspect("model.engine")
         print(info.backend, info.precision, info.inputs)
     """
-    if not isinstance(path, str | os.PathLike):
+    if path_if_any(path) is None:
         raise InputError(f"inspect reads a file, not a {type(path).__name__}: an Engine has the attribute `info`")
     return read_engine_file(path, verify=True).info
 
 
 def read_engine_file(name: StrPath, *, verify: bool) -> EngineFile:
     """Read an engine's description. `verify` also checks the hash of every member."""
-    if isinstance(name, str) and "://" in name:
+    if is_address(name):
         raise InputError(f"inspect reads a file, and {name} is a server's model: give the file that it serves")
     file = read_any(Path(name))
     if file.info.bare_plan and not file.info.outputs:

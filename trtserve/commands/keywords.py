@@ -52,6 +52,10 @@ def path_if_any(value: object) -> Path | None:
     return Path(value) if isinstance(value, str | os.PathLike) else None
 
 
+def is_address(name: object) -> bool:
+    return isinstance(name, str) and "://" in name
+
+
 def require(name: str, value: object, other: str, other_value: object) -> None:
     """Raise if the option `name` is given without the option `other`."""
     if _is_given(value) and not _is_given(other_value):

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from trtserve.backends.base import LoadOptions
-from trtserve.commands.keywords import path_if_any
+from trtserve.commands.keywords import is_address, path_if_any
 from trtserve.core.config import BuilderConfig
 from trtserve.core.errors import InputError
 from trtserve.core.files import StrPath, open_to_read
@@ -117,10 +117,6 @@ def with_preprocessing(info: EngineInfo, preprocess: str | None) -> EngineInfo:
         return info
     ImageTransform.parse(preprocess).check(info.inputs)
     return replace(info, preprocess=preprocess)
-
-
-def is_address(name: object) -> bool:
-    return isinstance(name, str) and "://" in name
 
 
 def name_of(given: Engine | StrPath) -> str:

@@ -1,21 +1,34 @@
 """Check a request against an engine's inputs. Local runs and the server share these rules and messages."""
 
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
 from trtserve.core import dtypes
 from trtserve.core.errors import InputError
-from trtserve.core.info import EngineInfo
+from trtserve.core.info import Batching
 from trtserve.core.option_names import option
-from trtserve.core.shapes import DYNAMIC, Shape
-from trtserve.core.tensors import Array, Arrays
+from trtserve.core.shapes import DYNAMIC, Shape, ShapeRange
+from trtserve.core.tensors import Array, Arrays, TensorSpec
 from trtserve.core.text import quoted
 
 
+class DeclaredInputs(Protocol):
+    """What a request is checked against: an `EngineInfo`, or the signature of a served model."""
+
+    @property
+    def inputs(self) -> Sequence[TensorSpec]: ...
+
+    @property
+    def shape_ranges(self) -> Mapping[str, ShapeRange]: ...
+
+    @property
+    def batching(self) -> Batching: ...
+
+
 class InputValidator:
-    def __init__(self, info: EngineInfo) -> None:
+    def __init__(self, info: DeclaredInputs) -> None:
         self.dtypes = {spec.name: dtypes.BY_NAME[spec.dtype] for spec in info.inputs}
         self._ranges = info.shape_ranges
         self._specs = {spec.name: spec for spec in info.inputs}

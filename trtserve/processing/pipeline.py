@@ -26,8 +26,9 @@ def encoded_items(preprocessor: Preprocessor | None, inputs: Mapping[str, Any], 
     if (items := preprocessor.as_items(inputs.get(preprocessor.input_name))) is None:
         return None
     preprocessor.count_items(items.shape, max_batch)
-    preprocessor.check_items(items.ravel().tolist())
-    return items.ravel()
+    flat = items.ravel()
+    preprocessor.check_items(flat.tolist())
+    return flat
 
 
 def preprocess(preprocessor: Preprocessor | None, inputs: Mapping[str, Any]) -> Mapping[str, Any]:

@@ -60,10 +60,8 @@ def _trial() -> str | None:
         return "ONNX Runtime is not installed: run `pip install onnxruntime`"
     record = _success_marker(Path(spec.origin))
     if not record.exists():
-        command, env = (
-            python_command(__name__, "_start"),
-            os.environ | {"OPENBLAS_NUM_THREADS": "1"},
-        )
+        command = python_command(__name__, "_start")
+        env = os.environ | {"OPENBLAS_NUM_THREADS": "1"}  # The trial has no use for NumPy's thread pool.
         trial = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, env=env)
         if trial.returncode < 0:
             cause = signal.Signals(-trial.returncode).name

@@ -91,7 +91,7 @@ class ImagePreprocessor:
         is_large = self._transform.peak_pixels(image.size, self._spec) > self._small_pixels
         with _large_image if is_large else nullcontext():
             try:
-                sample, geometry = self._transform.apply_to(image, content, self._spec, origin, self._max_pixels)
+                sample, geometry = self._transform.apply(image, content, self._spec, origin, self._max_pixels)
             finally:
                 image.close()
         return sample, (geometry,)

@@ -15,7 +15,7 @@ from trtserve.core.shapes import DYNAMIC, format_shape
 from trtserve.core.sizes import MAX_PIXELS
 from trtserve.core.tensors import Array, TensorSpec
 from trtserve.core.text import quoted
-from trtserve.processing.preprocessors.image_files import WHITE_16_BITS, decoded, has_16_bits, open_image, white_level
+from trtserve.processing.preprocessors.image_files import WHITE_16_BITS, decoded, has_16_bits, white_level
 
 _USAGE = (
     "use `imagenet`, settings such as `resize=stretch,scale=255,mean=0.5,std=0.5,order=bgr,size=224x224`, "
@@ -91,14 +91,10 @@ class ImageTransform:
             raise InputError(f"input {spec.name!r} is {spec.dtype}: images need a float type, or uint8 with `scale=1`")
         return height, width, channels, first
 
-    def apply(self, content: bytes, spec: TensorSpec, origin: str) -> Array:
-        """Turn an image file into one sample, without a batch axis."""
-        return self.apply_to(open_image(content, origin), content, spec, origin)[0]
-
-    def apply_to(
+    def apply(
         self, opened: Any, content: bytes, spec: TensorSpec, origin: str, max_pixels: int = MAX_PIXELS
     ) -> tuple[Array, ImageGeometry]:
-        """As `apply`, for an image that `open_image` has opened from `content`. It also returns the geometry."""
+        """Turn an image that `open_image` has opened from `content` into a sample without a batch, and its geometry."""
         height, width, channels, first = self.geometry(spec)
         keeps_16_bits = has_16_bits(opened) and self._takes_16_bits(spec, channels, origin)
         white = white_level(opened) if keeps_16_bits else 255

@@ -59,14 +59,15 @@ class EngineModel:
         else:
             needs_preprocessing, tensors = False, reshaped(inputs, signature.input_reshapes)
         merge_key: Hashable = self._engine_validator.merge_key(tensors)
-        cost_key, task = merge_key, None
+        cost_key = merge_key
+        task: Callable[[LoadedContext, Arrays], Any] | None = None
         if merge_key is None and self.info.steady:
             cost_key = "unbatched", *(tensors[spec.name].shape for spec in self.engine.info.inputs)
         is_gpu_batch = self.settings.devices and self.engine.info.batching.mergeable
         if merge_key is None and is_gpu_batch and not any(map(len, tensors.values())):
             task, cost_key = _run_empty_batch, None
         elif parameters.layer_times:
-            task, merge_key, cost_key = _trace, None, None
+            task, merge_key, cost_key = LoadedContext.trace, None, None
         priority, timeout_ns = self.settings.scheduling.resolve(parameters.priority, parameters.timeout_us)
         return RequestTraits(
             rows=max(len(first), 1) if first is not None and signature.max_batch else 1,
@@ -208,10 +209,6 @@ def served_info(info: EngineInfo, signature: ModelSignature) -> EngineInfo:
     """An engine's description, with its tensors as clients see them."""
     tensors = {name: getattr(signature, name) for name in ("inputs", "outputs", "shape_ranges", "batching")}
     return replace(info, **tensors)
-
-
-def _trace(context: LoadedContext, arrays: Arrays) -> Any:
-    return context.trace(arrays)
 
 
 def _run_empty_batch(context: LoadedContext, arrays: Arrays) -> Any:

@@ -3,7 +3,6 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, cast
 
 from trtserve.core import dtypes
 from trtserve.core.errors import ExecutionError, InputError
@@ -56,7 +55,7 @@ class ModelSignature:
 
     @cached_property
     def validator(self) -> InputValidator:
-        return InputValidator(cast(Any, self))
+        return InputValidator(self)
 
     @cached_property
     def output_datatypes(self) -> dict[str, str]:

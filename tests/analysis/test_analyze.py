@@ -9,9 +9,14 @@ import pytest
 from tests.analysis.analyzed import analyzed
 from tests.backends.tensorrt.models import DENSE, field_case_17
 from tests.support import build, floats, model, real_model, save
-from trtserve import ModelError
+from trtserve import ModelError, Network, analyze
+from trtserve.analysis.analyzer import AnalysisOptions
+from trtserve.analysis.fit import MemoryBudget
+from trtserve.analysis.input_model import InputModel
 from trtserve.analysis.targets import list_targets
 from trtserve.analysis.tensorrt_operators import FIRST_RELEASE
+from trtserve.core.config import BuilderConfig
+from trtserve.core.info import TIMING_ONLY
 from trtserve.report.analysis import analysis_text
 
 WIDE = model(
@@ -159,6 +164,31 @@ def test_an_engine_has_its_own_precisions(cli, tmp_path):
     build(DENSE, int8=True, calib=floats(16, 16)).save(tmp_path / "m.engine")
     (layer,) = cli("analyze", "m.engine", "--json").json["layers"]
     assert (layer["precision"], layer["weight_bytes"]) == ("int8", 128 + 32)
+
+
+def test_an_analysis_says_what_its_figures_rest_on():
+    built = analyze(build(DENSE, int8=True, timing_only=True))
+    assert (built.precision, built.warnings) == ("int8, as built", (TIMING_ONLY,))
+    assert analyzed(WIDE).precision == "fp32, as in the model"
+    assert analyzed(WIDE, int8=True).precision == "int8, estimated for int8=True"
+
+
+def test_a_layer_lists_each_tensor_that_it_reads():
+    source = "(float[2,6] x) => (float[] y) { a, b = Split<axis=1>(x, s)  y = Concat<axis=1>(a, x, b) }"
+    last = analyzed(model(source, s=[2, 4])).layers[-1]
+    assert (last.input_shapes, last.input_sources) == (((2, 2), (2, 6), (2, 4)), ("a", "x", "a"))
+    assert last.connected_to == ("a", "x")
+
+
+@pytest.mark.parametrize(
+    ("kernels", "layers"),
+    [({"b": 0}, ["aby"]), ({"a": 0, "y": 1}, ["ab", "y"]), ({"a": 0, "b": 1, "y": 1}, ["a", "b", "y"])],
+)
+def test_no_layer_spans_two_kernels(kernels, layers):
+    source = "(float[1,3,5] x) => (float[] y) { a = Conv(x, w)  b = Relu(a)  y = GlobalMaxPool(b) }"
+    loaded = InputModel.load("m", Network.from_onnx(model(source, w=floats(2, 3, 3))), BuilderConfig())
+    analysis = loaded.analyze(AnalysisOptions(memory=MemoryBudget(), kernels=kernels))
+    assert ["".join(each.nodes) for each in analysis.layers] == layers
 
 
 def test_names_stay_text_in_every_form(cli, tmp_path):

@@ -1,7 +1,7 @@
 """Compute the layers, totals and verdict of a prepared graph at fixed shapes."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
 
 import onnx_ir as ir
@@ -46,6 +46,7 @@ class AnalysisOptions:
     allow_gpu_fallback: bool = False
     built: EngineInfo | None = None  # An engine's precisions and placement apply unless the options override them.
     on_dla: DlaPlan | None = None  # What a build for the DLA would decide, unless `built` is such a build.
+    kernels: Mapping[str, int] = field(default_factory=dict)  # By source node, its profile row. No layer spans two.
 
 
 class Analyzer:
@@ -68,7 +69,12 @@ class Analyzer:
         self._reasons: dict[ir.Node, tuple[str, ...]] = {}
         self._segments: tuple[int, int] | tuple[None, None] = None, None
         self._batch_notes: tuple[str, ...] = ()
-        self._tally = GraphCost(self._graph, sizes, self._lowering, self._place())
+        kernels = {
+            node: options.kernels[self._origins[node]]
+            for node in self._graph
+            if self._origins[node] in options.kernels and node.op_type not in ("QuantizeLinear", "DequantizeLinear")
+        }
+        self._tally = GraphCost(self._graph, sizes, self._lowering, self._place(), kernels)
 
     def analysis(self, name: str, sha256: str, notes: tuple[str, ...]) -> Analysis:
         tally, options = self._tally, self._options
@@ -82,6 +88,7 @@ class Analyzer:
             params=sum(each.params for each in layers),
             macs=sum_if_known([each.macs for each in layers]),
             macc=sum_if_known([each.macc for each in layers]),
+            known_macs=sum(each.macs or 0 for each in layers),
             known_macc=sum(each.macc or each.macs or 0 for each in layers),
             weight_bytes=sum(each.weight_bytes for each in layers),
             activation_bytes=tally.arena_bytes[0],
@@ -97,6 +104,7 @@ class Analyzer:
             source_sha256=sha256,
             inputs=tuple(map(self._spec, self._graph.inputs)),
             outputs=tuple(map(self._spec, self._graph.outputs)),
+            precision=self._describe_precision(layers),
             target=self._target,
             dla_core=options.dla_core,
             layers=layers,
@@ -120,6 +128,17 @@ class Analyzer:
         planned = {node: decided.get(self._origins[node], own[node]) for node in self._graph}
         by_node = {node: each for node, each in planned.items() if each != own[node] and each in SCHEMES}
         return AssumedPrecisions(by_node, next((each for each in HALF if each in by_node.values()), None))
+
+    def _describe_precision(self, layers: tuple[LayerCost, ...]) -> str:
+        """Name the precisions of the convolutions and matrix products, or else of all layers, and their source."""
+        options = self._options
+        used = {each.precision for each in layers if each.macs} or {each.precision for each in layers} or {FP32}
+        asked = [option(name, True) for name in options.precisions]
+        asked += [option("compression", options.compression)] if options.compression else []
+        if not asked and options.on_dla is not None and options.built is None:
+            asked = ["the DLA"]
+        basis = f"estimated for {' and '.join(asked)}" if asked else "as built" if options.built else "as in the model"
+        return f"{'+'.join(sorted(used & SCHEMES.keys() or used))}, {basis}"
 
     def _place(self) -> dict[ir.Node, str]:
         options, target, built = self._options, self._target, self._options.built
@@ -158,16 +177,17 @@ class Analyzer:
             origins = tuple(dict.fromkeys(filter(None, (self._origins[node] for node in layer.nodes))))
             reasons = [why for node in layer.nodes for why in self._reasons.get(node, ())]
             reasons += [built.precision_reasons[each] for each in origins if built and each in built.precision_reasons]
+            sources = tuple(
+                names[layer_of[producer]] if (producer := each.producer()) in layer_of else each.name or ""
+                for each in read
+            )
             yield LayerCost(
                 name=names[layer],
                 type=" + ".join(node.op_type for node in (head, *layer.tail)),
                 nodes=origins,
-                connected_to=tuple(
-                    dict.fromkeys(
-                        names[layer_of[producer]] if (producer := each.producer()) in layer_of else each.name or ""
-                        for each in read
-                    )
-                ),
+                connected_to=tuple(dict.fromkeys(sources)),
+                input_shapes=tuple(map(self._shape, read)),
+                input_sources=sources,
                 output_shapes=tuple(map(self._shape, results)),
                 params=weighed.params,
                 macs=work.macs,
@@ -281,7 +301,7 @@ class Analyzer:
 
     def _warnings(self, layers: tuple[LayerCost, ...]) -> Iterator[str]:
         if unknown := [each.name for each in layers if each.macc is None]:
-            yield f"the cost of {quoted(unknown, 3)} is unknown, so the total is too"
+            yield f"the cost of {quoted(unknown, 3)} is unknown, so the totals of operations are only lower bounds"
         if unsized := [value.name or "" for value in self._tally.unsized]:
             yield f"the size of {quoted(unsized, 3)} is unknown, so the memory is only a lower bound"
         target, on_dla = self._target, sum(each.device == "dla" for each in layers)

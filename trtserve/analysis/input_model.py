@@ -13,7 +13,7 @@ from trtserve.analysis.targets import find_target
 from trtserve.core.config import SHAPE_AND_BATCH_OPTIONS, BuilderConfig, check_dla_precisions, has_shapes
 from trtserve.core.errors import InputError
 from trtserve.core.import_options import ModelFile
-from trtserve.core.info import MADE_UP_WEIGHTS, EngineInfo
+from trtserve.core.info import MADE_UP_WEIGHTS, TIMING_ONLY, EngineInfo
 from trtserve.core.option_names import option
 from trtserve.core.schemes import INT8
 from trtserve.core.shapes import DYNAMIC, Shape, shapes_needed
@@ -69,6 +69,8 @@ class InputModel:
         analysis = Analyzer(prepared, shapes, options).analysis(self.name, imported.sha256 or "", notes)
         if imported.has_made_up_weights:
             return replace(analysis, has_made_up_weights=True, warnings=(MADE_UP_WEIGHTS, *analysis.warnings))
+        if self.built is not None and self.built.timing_only:
+            return replace(analysis, warnings=(TIMING_ONLY, *analysis.warnings))
         return analysis
 
     def _dla_plan(self, options: AnalysisOptions) -> DlaPlan | None:

@@ -24,6 +24,8 @@ class LayerCost:
     type: str
     nodes: tuple[str, ...]
     connected_to: tuple[str, ...]  # The layers and the inputs that it reads.
+    input_shapes: tuple[Shape | None, ...]  # Those of the tensors that it reads, without the constants.
+    input_sources: tuple[str, ...]  # For each of these tensors, the layer or the input that gives it.
     output_shapes: tuple[Shape | None, ...]  # -1 marks a data-dependent dimension.
     params: int
     macs: int | None
@@ -42,6 +44,7 @@ class Totals:
     params: int
     macs: int | None
     macc: int | None
+    known_macs: int  # These two are lower bounds if the cost of a layer is unknown.
     known_macc: int
     weight_bytes: int
     activation_bytes: int
@@ -87,6 +90,7 @@ class Analysis:
     source_sha256: str
     inputs: tuple[TensorSpec, ...]
     outputs: tuple[TensorSpec, ...]
+    precision: str  # What the figures rest on, such as "fp32, as in the model" or "int8, as built".
     target: Target | None
     dla_core: int | None
     layers: tuple[LayerCost, ...] = field(repr=False)

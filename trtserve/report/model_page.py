@@ -10,9 +10,10 @@ from trtserve.analysis.results import Analysis, LayerCost
 from trtserve.core.info import EngineInfo
 from trtserve.core.text import printable
 from trtserve.core.timing import OPTIMIZED_AWAY, Profile
-from trtserve.report.analysis import summary_rows, verdict_rows
+from trtserve.report.analysis import summary_rows
 from trtserve.report.formatting import describe_evidence, describe_shape
 from trtserve.report.page import write_page
+from trtserve.report.verdict import verdict_rows
 
 
 @dataclass(frozen=True, kw_only=True)

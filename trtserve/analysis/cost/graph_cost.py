@@ -61,10 +61,21 @@ class GraphCost:
     sizes: TensorShapes
     lowering: AssumedPrecisions
     devices: Mapping[ir.Node, str]
+    kernels: Mapping[ir.Node, int]  # The profile row that ran a node. A node without one may join either neighbor.
 
     @cached_property
     def layers(self) -> list[FusedLayer]:
-        return fuse(self.graph, self.sizes, self.devices)
+        layers = fuse(self.graph, self.sizes, self.devices)
+        if not self.kernels:
+            return layers
+        places = {}
+        for layer in layers:
+            chain = (layer.head, *layer.tail)
+            row = next((self.kernels[node] for node in chain if node in self.kernels), None)
+            for node in chain:
+                row = self.kernels.get(node, row)
+                places[node] = f"{self.devices[node]} {row}"
+        return fuse(self.graph, self.sizes, places)
 
     @cached_property
     def lifetimes(self) -> Lifetimes:

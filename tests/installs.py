@@ -13,6 +13,8 @@ import pytest
 
 _CACHE = Path(__file__).resolve().parents[1] / ".cache/clients"
 _NODE_PACKAGES = ("@grpc/grpc-js@1.14.7", "@grpc/proto-loader@0.8.1")
+_NPM_INSTALL = ("install", "--silent", "--no-audit", "--no-fund", "--ignore-scripts", "--prefix")
+_AXE_CORE = "axe-core@4.14.1"
 _PERF_ANALYZER = "perf-analyzer==2.60.0"
 _SILERO_VAD = "silero-vad==6.3"
 _NEWER_GLIBC = ("sysroot_linux-64=2.39", "libstdcxx>=14")
@@ -35,8 +37,12 @@ def installed(name, program, arguments, pins):
 def node_modules():
     if not shutil.which("node"):
         pytest.skip("node is not installed")
-    arguments = ["install", "--silent", "--no-audit", "--no-fund", "--ignore-scripts", "--prefix"]
-    return installed("grpc-js", "npm", arguments, _NODE_PACKAGES) / "node_modules"
+    return installed("grpc-js", "npm", _NPM_INSTALL, _NODE_PACKAGES) / "node_modules"
+
+
+def axe_core():
+    """The script that checks a page's accessibility."""
+    return installed("axe-core", "npm", _NPM_INSTALL, [_AXE_CORE]) / "node_modules/axe-core/axe.min.js"
 
 
 def silero_vad():

@@ -1,8 +1,5 @@
 """The HTML reports, in headless Chromium."""
 
-import shutil
-from pathlib import Path
-
 import numpy as np
 import pytest
 
@@ -10,35 +7,6 @@ from tests.backends.tensorrt.models import field_case_17
 from tests.support import RELU, build, floats, model, save, serving
 
 pytestmark = pytest.mark.slow
-QUIET = ("--disable-quic", "--disable-background-networking", "--disable-component-update", "--disable-sync")
-
-
-@pytest.fixture(scope="module")
-def browser():
-    if (program := shutil.which("chromium") or shutil.which("chromium-browser")) is None:
-        pytest.skip("chromium is not installed")
-    from playwright.sync_api import sync_playwright
-
-    with sync_playwright() as playwright, playwright.chromium.launch(executable_path=program, args=QUIET) as launched:
-        yield launched
-
-
-@pytest.fixture
-def report(browser, cli):
-    """Opens what a command writes. Afterwards, no script may have failed, and nothing else may have been loaded."""
-    page, faults, requests = browser.new_page(), [], []
-    page.on("pageerror", lambda error: faults.append(error))
-    page.on("console", lambda message: faults.append(message.text))
-    page.on("request", lambda request: requests.append(request.url))
-
-    def opened(*arguments):
-        assert cli(*arguments, "--html", "report.html").status in (0, 1)
-        page.goto(Path("report.html").resolve().as_uri())
-        return page
-
-    yield opened
-    page.close()
-    assert faults == [] and all(url.endswith("/report.html") for url in requests)
 
 
 def column(page, title):

@@ -6,6 +6,7 @@ import platform
 import re
 from collections.abc import Iterator
 from contextlib import suppress
+from datetime import datetime
 from importlib import metadata
 from pathlib import Path
 
@@ -33,6 +34,11 @@ def processor() -> str:
         if found := re.search(r"^model name\s*: (.+)", _CPU_INFO.read_text(errors="replace"), re.MULTILINE):
             return f"{found[1]}, {usable_cores()} cores"
     return f"{platform.machine()}, {usable_cores()} cores"
+
+
+def now() -> str:
+    """Return the date of a measurement, in ISO 8601 with the local offset."""
+    return datetime.now().astimezone().isoformat(timespec="seconds")
 
 
 def usable_cores() -> int:

@@ -1,7 +1,12 @@
 """Numbers, shapes and accuracy measurements as text, for both the terminal and the HTML reports."""
 
+import csv
+import io
+from collections.abc import Iterable
+
 from trtserve.core.evidence import Evidence, Measurement
 from trtserve.core.shapes import DYNAMIC, Shape
+from trtserve.core.text import printable
 
 LOWERING_NAMES = {
     "cpu": "the CPU engine",
@@ -18,6 +23,22 @@ def format_number(value: float) -> str:
 
 def format_count(number: int | None) -> str:
     return "unknown" if number is None else f"{number:,}"
+
+
+def csv_line(cells: Iterable[object]) -> str:
+    stream = io.StringIO()
+    csv.writer(stream).writerow(map(_csv_cell, cells))
+    return stream.getvalue()
+
+
+def _csv_cell(cell: object) -> object:
+    """Escape text that a spreadsheet would run as a formula."""
+    if isinstance(cell, list | tuple):
+        cell = "; ".join(cell)
+    if not isinstance(cell, str):
+        return cell
+    text = printable(cell)
+    return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text
 
 
 def describe_shape(shape: Shape | None) -> str:

@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from trtserve.core.files import atomic_write
+from trtserve.core.text import printable
 from trtserve.core.version import VERSION
 
 
@@ -17,6 +18,7 @@ def write_page(path: Path, template: str, **values: Any) -> None:
         trim_blocks=True,
         lstrip_blocks=True,
     )
+    pages.filters["printable"] = printable
     content = pages.get_template(template).render(version=VERSION, **values)
     with atomic_write(path) as file:
         file.write(content.encode(errors="replace"))

@@ -1,15 +1,7 @@
 // The page's state and summary cards. Names from a model are always set as text, never as HTML.
 const sides = JSON.parse(document.getElementById("sides").textContent);
 const state = { unit: 0, picked: null };
-const byId = (id) => document.getElementById(id);
 const views = () => sides.map((side) => side[Math.min(state.unit, side.length - 1)]);
-
-function add(parent, tag, text = "", attributes = {}) {
-  const made = document.createElementNS(parent.namespaceURI, tag);
-  made.textContent = text;
-  for (const [name, value] of Object.entries(attributes)) made.setAttribute(name, value);
-  return parent.appendChild(made);
-}
 
 const whole = (value) => value.toLocaleString("en");
 const digits = (value) => (value >= 100 ? whole(Math.round(value)) : value >= 0.01 ? value.toPrecision(3) : value.toFixed(4));

@@ -29,7 +29,6 @@ if TYPE_CHECKING:  # `as` tells type checkers that a name is exported.
     from trtserve.commands.analyze import analyze as analyze
     from trtserve.commands.benchmark import benchmark as benchmark
     from trtserve.commands.inspect import inspect as inspect
-    from trtserve.commands.profile import ProfileResult as ProfileResult
     from trtserve.commands.profile import profile as profile
     from trtserve.commands.video import detect_video as detect_video
     from trtserve.core.config import BuilderConfig as BuilderConfig
@@ -48,6 +47,7 @@ if TYPE_CHECKING:  # `as` tells type checkers that a name is exported.
     from trtserve.core.tensors import TensorSpec as TensorSpec
     from trtserve.core.timing import LayerTime as LayerTime
     from trtserve.core.timing import Profile as Profile
+    from trtserve.core.timing import ProfileResult as ProfileResult
     from trtserve.exporters.formats import ExportResult as ExportResult
     from trtserve.exporters.formats import export as export
     from trtserve.graph.network import Network as Network
@@ -70,7 +70,7 @@ _HOMES = {
     "commands.analyze": ("analyze",),
     "commands.benchmark": ("benchmark",),
     "commands.inspect": ("inspect",),
-    "commands.profile": ("ProfileResult", "profile"),
+    "commands.profile": ("profile",),
     "commands.video": ("detect_video",),
     "core.config": ("BuilderConfig",),
     "core.errors": (
@@ -81,7 +81,7 @@ _HOMES = {
     "core.infer_result": ("InferResult",),
     "core.info": ("EngineInfo",),
     "core.tensors": ("TensorSpec",),
-    "core.timing": ("LayerTime", "Profile"),
+    "core.timing": ("LayerTime", "Profile", "ProfileResult"),
     "exporters.formats": ("ExportResult", "export"),
     "graph.network": ("Network", "Tensor"),
     "processing.postprocessors.detections": ("Detection", "detections_of"),

@@ -4,6 +4,7 @@ import inspect
 import json
 import shlex
 from concurrent.futures import ThreadPoolExecutor
+from datetime import datetime
 
 import numpy as np
 import pytest
@@ -15,6 +16,7 @@ from trtserve.cli.analyze import analyze as analyze_command
 from trtserve.cli.bench import bench as bench_command
 from trtserve.cli.profile import profile as profile_command
 from trtserve.cli.validate import validate as validate_command
+from trtserve.core.machine import processor
 
 BRIEF = {"duration": 0.02, "warm_up": 0}
 DENSE = model("(float[N,32] x) => (float[N,32] y) { y = MatMul(x, w) }", w=floats(32, 32))
@@ -194,6 +196,16 @@ def test_a_profile_of_a_path_has_the_commands_json_and_the_warnings(cli, tmp_pat
     result = trtserve.profile(path, shapes={"x": (3, 32)}, runs=1)
     assert (result.warnings, result.generated_inputs, result.shapes) == (engine.info.warnings, True, {"x": (3, 32)})
     assert result.to_dict().keys() == cli("profile", path, "--runs", 1, "--json").json.keys()
+
+
+def test_each_engine_of_a_profile_has_its_own_warnings_and_facts(tmp_path):
+    build(DENSE, int8=True, timing_only=True).save(path := tmp_path / "m.engine")
+    np.save(data := tmp_path / "x.npy", floats(2, 32))
+    result = trtserve.profile(build(DENSE), input=data, runs=1, against=path, html=tmp_path / "r.html")
+    second = result.to_dict()["against"]
+    assert not result.warnings and "placeholder ranges" in second["warnings"][0]
+    assert (second["name"], second["input_origin"], second["against"]) == (str(path), "from x.npy", None)
+    assert result.machine == processor() and datetime.fromisoformat(result.date).tzinfo
 
 
 def test_a_profile_of_a_served_model(tmp_path):

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
 
 from trtserve.analysis.analyzer import AnalysisOptions
 from trtserve.analysis.fit import MemoryBudget
@@ -11,10 +12,10 @@ from trtserve.analysis.targets import find_target
 from trtserve.core.config import BuilderConfig, Data
 from trtserve.core.errors import InputError, ModelError
 from trtserve.core.progress import BuildLog
-from trtserve.core.timing import Profile
+from trtserve.core.timing import Profile, ProfileResult
 from trtserve.enginefile.container import EngineFile
 from trtserve.exporters.exportable import OpenEngine
-from trtserve.report.model_page import ReportedModel
+from trtserve.report.model_page import ReportedModel, write_model_page
 from trtserve.validation import node_errors
 
 
@@ -25,7 +26,13 @@ def analyzed_model(
     return ReportedModel(name=model.name, views=views, info=model.built, errors=_layer_errors(model, data, log))
 
 
-def profiled_model(
+def write_profile_page(
+    page: Path, profiled: Sequence[tuple[ProfileResult, EngineFile | None]], data: Data | None, log: BuildLog
+) -> None:
+    write_model_page(page, [_profiled_model(result.name, file, result, data, log) for result, file in profiled])
+
+
+def _profiled_model(
     name: str, file: EngineFile | None, profile: Profile, data: Data | None, log: BuildLog
 ) -> ReportedModel:
     """A served model, or an engine that does not store its source, gets only its measured layers."""

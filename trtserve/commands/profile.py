@@ -1,12 +1,20 @@
 """`profile`: measure the time of each layer, or read a server's samples of its real traffic."""
 
-import json
 from collections.abc import Iterable, Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import replace
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
-from trtserve.commands.keywords import check_number, exclude, optional_path, optional_shapes, path_if_any, require
+from trtserve.commands.keywords import (
+    check_number,
+    exclude,
+    is_address,
+    optional_path,
+    optional_shapes,
+    path_if_any,
+    require,
+)
 from trtserve.commands.loading import (
     ModelHandle,
     check_exists,
@@ -25,7 +33,7 @@ from trtserve.core.option_names import option
 from trtserve.core.progress import BuildLog, Progress
 from trtserve.core.shapes import ShapesLike
 from trtserve.core.tensors import Arrays
-from trtserve.core.timing import Profile
+from trtserve.core.timing import Profile, ProfileResult
 from trtserve.data.destination import check_destination
 from trtserve.data.samples import read_batch
 from trtserve.data.texts import texts_in, tokenized
@@ -35,29 +43,6 @@ from trtserve.runtime.engine import Engine
 from trtserve.runtime.loaded import MAX_PROFILE_RUNS
 
 _MAX_TEXTS = 32
-
-
-@dataclass(frozen=True, kw_only=True)
-class ProfileResult(Profile):
-    """The result of `profile`: a Profile, with the engine's warnings and any notes on its build and its inputs.
-
-    Example:
-        result = trtserve.profile("model.onnx", runs=3)
-        print(result.mean_ms, result.notes, result.warnings)
-    """
-
-    generated_inputs: bool
-    notes: tuple[str, ...]
-    warnings: tuple[str, ...]
-
-    def to_dict(self) -> dict[str, Any]:
-        """Return the JSON report, as `trtserve profile --json` prints it. There, a layer's `ms` is `mean_ms`."""
-        layers = [
-            {"name": layer.name, "nodes": layer.nodes, "mean_ms": layer.ms}
-            | ({"step": layer.step} if layer.step else {})
-            for layer in self.layers
-        ]
-        return dict(json.loads(json.dumps(asdict(self) | {"layers": layers})))
 
 
 def profile(
@@ -95,7 +80,7 @@ def profile(
         runs: The runs to average. The default is as many as fit in a second, up to 100.
         live: Sample a server's real traffic for this many seconds.
         html: Write an interactive report to this file.
-        against: A second engine to show beside the first in the HTML report.
+        against: A second engine to show beside the first in the HTML report. Its result is the first's `against`.
         inputs, outputs, weights: How to import a model file, as in `Network.load`. `allow_host_code` applies too.
         device, plugins, allow_host_code, cuda_graphs: How to load a path, as in `Engine.load`.
         progress: Called as `progress(step, done, total)` while a model file is built.
@@ -104,7 +89,7 @@ def profile(
         result = trtserve.profile("int8.engine", input={"input": x}, runs=3, against="model.engine", html="layers.html")
         print(result.mean_ms, max(result.layers, key=lambda layer: layer.ms).name)
     """
-    engines, log = [engine] if against is None else [engine, against], BuildLog(progress)
+    engines = [engine] if against is None else [engine, against]
     options = load_options_for(engines, device, plugins, allow_host_code, cuda_graphs)
     engines = with_import_options(engines, ImportOptions.of(allow_host_code, inputs, outputs, weights))
     require("max_tokens", max_tokens, "tokenizer", tokenizer)
@@ -122,21 +107,42 @@ def profile(
     if against is not None:
         check_exists(against)
 
-    def measure(given: Engine | StrPath) -> tuple[str, EngineFile | None, Profile]:
+    def measure(given: Engine | StrPath) -> tuple[ProfileResult, EngineFile | None]:
+        log = BuildLog(progress)
         with open_model(given, config, options, preprocess, log) as model:
             request = _request(input, model.info, log)
             sampled = _sampled_profile(model, live, has_run_options=(shapes, input, runs) != (None, None, None))
-            return name_of(given), model.file, sampled or model.profile(request, shapes=shapes, runs=runs and int(runs))
+            measured = sampled or model.profile(request, shapes=shapes, runs=runs and int(runs))
+        result = ProfileResult(
+            **vars(replace(measured, machine=_machine(given, measured))),
+            name=name_of(given),
+            date=datetime.now().astimezone().isoformat(timespec="seconds"),
+            input_origin=_input_origin(input, measured),
+            generated_inputs=input is None and not measured.sampled,
+            notes=tuple(log.notes),
+            warnings=tuple(log.warnings),
+        )
+        return result, model.file
 
-    measured = [measure(each) for each in engines]
+    profiled, page_log = [measure(each) for each in engines], BuildLog(progress)
     if page is not None:
-        from trtserve.commands.model_report import profiled_model
-        from trtserve.report.model_page import write_model_page
+        from trtserve.commands import model_report
 
-        write_model_page(page, [profiled_model(*each, input, log) for each in measured])
-    _, _, first = measured[0]
-    is_generated = input is None and not first.sampled
-    return ProfileResult(**vars(first), generated_inputs=is_generated, notes=(*log.notes,), warnings=(*log.warnings,))
+        model_report.write_profile_page(page, profiled, input, page_log)
+    first, *others = (result for result, _ in profiled)
+    return replace(first, notes=(*first.notes, *page_log.notes), against=next(iter(others), None))
+
+
+def _machine(given: Engine | StrPath, measured: Profile) -> str:
+    if not is_address(given):
+        return measured.machine
+    return ": ".join(filter(None, (f"the server at {str(given).split('/')[2]}", measured.machine)))
+
+
+def _input_origin(data: StrPath | Mapping[str, Any] | None, measured: Profile) -> str:
+    if data is None:
+        return "the last sample of real traffic" if measured.sampled else "generated"
+    return "from memory" if isinstance(data, Mapping) else f"from {Path(data).name or data}"
 
 
 def _request(data: StrPath | Mapping[str, Any] | None, info: EngineInfo, log: BuildLog) -> Arrays | None:

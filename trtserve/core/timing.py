@@ -1,7 +1,8 @@
 """The results of profiling: times per run and per layer."""
 
-from dataclasses import dataclass
-from typing import NamedTuple
+import json
+from dataclasses import asdict, dataclass
+from typing import Any, NamedTuple
 
 from trtserve.core.shapes import Shape
 from trtserve.core.tensors import Array
@@ -52,6 +53,7 @@ class Profile:
 
     On a GPU, `h2d_ms`, `compute_ms` and `d2h_ms` are the input copy, the kernels and the output copy.
     If it is `sampled` from a server's traffic, `runs` counts the samples, and `shapes` are those of the last one.
+    `machine` names the CPU, and the GPU if one ran the engine.
 
     Example:
         profile = trtserve.Engine.load("model.engine").create_context().profile({"input": x}, runs=3)
@@ -71,3 +73,34 @@ class Profile:
     compute_ms: float | None = None
     d2h_ms: float | None = None
     sampled: bool = False
+    machine: str = ""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ProfileResult(Profile):
+    """The result of `profile`: a Profile, with what it was measured on, and the engine's notes and warnings.
+
+    `input_origin` is in words, such as "generated" or "from cat.jpg". `against` is the second engine's result.
+
+    Example:
+        result = trtserve.profile("model.onnx", runs=3)
+        print(result.name, result.date, result.mean_ms, result.notes, result.warnings)
+    """
+
+    name: str
+    date: str
+    input_origin: str
+    generated_inputs: bool
+    notes: tuple[str, ...]
+    warnings: tuple[str, ...]
+    against: "ProfileResult | None" = None
+
+    def to_dict(self) -> dict[str, Any]:
+        """Return the JSON report, as `trtserve profile --json` prints it. There, a layer's `ms` is `mean_ms`."""
+        layers = [
+            {"name": layer.name, "nodes": layer.nodes, "mean_ms": layer.ms}
+            | ({"step": layer.step} if layer.step else {})
+            for layer in self.layers
+        ]
+        values = asdict(self) | {"layers": layers, "against": self.against and self.against.to_dict()}
+        return dict(json.loads(json.dumps(values)))

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from trtserve.backends.base import BatchRunner, Executable, LoadOptions, Padding
+from trtserve.backends.cuda import loader
 from trtserve.backends.selection import GPU_BACKENDS, backend_for
 from trtserve.core.errors import (
     DeviceLostError,
@@ -23,6 +24,7 @@ from trtserve.core.files import StrPath
 from trtserve.core.gpu_options import parse_devices, plugin_paths
 from trtserve.core.info import EngineInfo
 from trtserve.core.input_validation import InputValidator
+from trtserve.core.machine import processor
 from trtserve.core.option_names import option
 from trtserve.core.shapes import ShapesLike
 from trtserve.core.tensors import Array, Arrays
@@ -105,6 +107,14 @@ class LoadedEngine:
     @cached_property
     def tokenizer(self) -> TextTokenizer | None:
         return pipeline.tokenizer_for(self.info)
+
+    @cached_property
+    def machine(self) -> str:
+        """The CPU, and the GPUs that run the engine."""
+        if self.info.backend not in GPU_BACKENDS:
+            return processor()
+        driver = loader.load_driver()
+        return ", ".join([processor(), *dict.fromkeys(driver.gpus[i].name for i in self.options.devices or [0])])
 
     def how_to_rebuild(self, backend: str | None = None) -> str:
         if self.info.bare_plan:
@@ -203,6 +213,7 @@ class LoadedContext:
             precision=engine.info.precision,
             shapes={name: array.shape for name, array in arrays.items()},
             runs=runs,
+            machine=engine.machine,
             build_ms=engine.info.build_ms,
             load_ms=engine.load_ms,
             first_run_ms=engine.first_run_ms or warm_ms,

@@ -198,6 +198,7 @@ class EngineModel(BaseModel):
             mean_ms=samples.run_ms / max(samples.count, 1),
             layers=samples.mean_layers(),
             sampled=True,
+            machine=self.engine.machine,
         )
 
     def check_ready(self, callback: Callable[[bool], None]) -> None:

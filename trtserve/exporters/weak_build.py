@@ -44,10 +44,6 @@ class WeakBuild:
     hints: TypeHints
     info: EngineInfo
 
-    @property
-    def has_pairs(self) -> bool:
-        return self.hints.int8 and not self.hints.ranges
-
     def placement(self) -> Prediction:
         return predict_lowered(self.graph, self.info.precisions, added=FP16 if self.hints.fp16 else FP32)
 

@@ -189,11 +189,9 @@ class ImagePreprocessor:
         batch = {self.input_name: row[np.newaxis] if self._has_batch else row}
         return Preprocessed(batch, (geometry,), self.normalized if as_pixels else None)
 
-    def preprocess_file(
-        self, content: bytes, origin: str, formats: tuple[str, ...] | None = None
-    ) -> tuple[Array, Sequence[object]]:
-        """The model's own tensor without a batch axis, and its context. By default, any format of Pillow's is read."""
-        pixels, geometry = self._read(content, origin, formats)
+    def preprocess_file(self, content: bytes, origin: str) -> tuple[Array, Sequence[object]]:
+        """The model's own tensor without a batch axis, and its context. Any format of Pillow's is read."""
+        pixels, geometry = self._read(content, origin, formats=None)
         return self._input.as_tensor(pixels, geometry.offset), (geometry,)
 
     def normalized(self, pixels: Array) -> Array:

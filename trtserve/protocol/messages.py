@@ -8,6 +8,7 @@ from importlib import resources
 from typing import Any
 
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
+from google.protobuf.descriptor import FieldDescriptor
 
 Message = Any
 
@@ -42,3 +43,26 @@ def message_types(service: str, method: str) -> tuple[Any, Any]:
     """Return a method's request and response classes."""
     found = POOL.FindServiceByName(service).methods_by_name[method]
     return message_factory.GetMessageClass(found.input_type), message_factory.GetMessageClass(found.output_type)
+
+
+def as_document(message: Message) -> dict[str, Any]:
+    """A message as JSON. Unlike protobuf's own form, it includes defaults, and 64-bit numbers are not strings."""
+    document: dict[str, Any] = {}
+    for field in message.DESCRIPTOR.fields:
+        if field.has_presence and not message.HasField(field.name):
+            continue
+        value = getattr(message, field.name)
+        if field.message_type is not None and field.message_type.GetOptions().map_entry:
+            entry = field.message_type.fields_by_name["value"]
+            document[field.name] = {str(key): _value(entry, value[key]) for key in sorted(value)}
+        elif field.is_repeated:
+            document[field.name] = [_value(field, each) for each in value]
+        else:
+            document[field.name] = _value(field, value)
+    return document
+
+
+def _value(field: FieldDescriptor, value: Any) -> Any:
+    if field.enum_type is not None and value in field.enum_type.values_by_number:
+        return field.enum_type.values_by_number[value].name
+    return value if field.message_type is None else as_document(value)

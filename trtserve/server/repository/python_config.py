@@ -1,13 +1,12 @@
 """A Python model's configuration, with the defaults and in the JSON form that Triton gives to model.py."""
 
 import json
-from typing import Any
 
 from google.protobuf import json_format
 
 from trtserve.backends import nvidia
 from trtserve.core.errors import ModelError
-from trtserve.protocol.messages import Message, inference
+from trtserve.protocol.messages import Message, as_document, inference
 from trtserve.server.options import ServerOptions
 from trtserve.server.repository.runtime_config import MAX_CONTEXTS
 
@@ -71,7 +70,7 @@ def as_json(given: Message) -> str:
     for name in ("input_pinned_memory", "output_pinned_memory"):
         if not config.optimization.HasField(name):
             getattr(config.optimization, name).enable = True
-    return json.dumps(_plain(config), ensure_ascii=False, separators=(",", ":"))
+    return json.dumps(as_document(config), ensure_ascii=False, separators=(",", ":"))
 
 
 def complete(config: Message, completed_json: str) -> None:
@@ -87,24 +86,3 @@ def complete(config: Message, completed_json: str) -> None:
     for name in fields:
         config.ClearField(name)
     config.MergeFrom(completed)
-
-
-def _plain(message: Message) -> dict[str, Any]:
-    """Every field under its own name, even if it has its default. Protobuf's own JSON would give an int64 as text."""
-    plain: dict[str, Any] = {}
-    for field in message.DESCRIPTOR.fields:
-        value = getattr(message, field.name)
-        if field.message_type and field.message_type.GetOptions().map_entry:
-            entry = field.message_type.fields_by_name["value"]
-            plain[field.name] = {str(key): _value(entry, value[key]) for key in sorted(value)}
-        elif field.is_repeated:
-            plain[field.name] = [_value(field, each) for each in value]
-        elif not field.has_presence or message.HasField(field.name):
-            plain[field.name] = _value(field, value)
-    return plain
-
-
-def _value(field: Any, value: Any) -> Any:
-    if field.enum_type and value in field.enum_type.values_by_number:
-        return field.enum_type.values_by_number[value].name
-    return _plain(value) if field.message_type else value

@@ -3,8 +3,6 @@
 import json
 from typing import Any
 
-from google.protobuf.descriptor import FieldDescriptor
-
 from trtserve.core.errors import InputError
 from trtserve.core.pacing import PIECE_BYTES, pieces
 from trtserve.core.sizes import format_size
@@ -78,26 +76,3 @@ def set_parameters(holder: dict[str, Any], message: Message) -> None:
         raise InputError(f"there are {len(given):,} parameters, expected at most {_MAX_PARAMETERS}")
     for name, value in given.items():
         set_parameter(message, name, value)
-
-
-def as_document(message: Message) -> dict[str, Any]:
-    """A message as JSON. Unlike protobuf's own form, it includes defaults, and 64-bit numbers are not strings."""
-    document: dict[str, Any] = {}
-    for field in message.DESCRIPTOR.fields:
-        if field.has_presence and not message.HasField(field.name):
-            continue
-        value = getattr(message, field.name)
-        if field.message_type is not None and field.message_type.GetOptions().map_entry:
-            entry = field.message_type.fields_by_name["value"]
-            document[field.name] = {str(key): _value(entry, value[key]) for key in sorted(value)}
-        elif field.is_repeated:
-            document[field.name] = [_value(field, each) for each in value]
-        else:
-            document[field.name] = _value(field, value)
-    return document
-
-
-def _value(field: FieldDescriptor, value: Any) -> Any:
-    if field.enum_type is not None and value in field.enum_type.values_by_number:
-        return field.enum_type.values_by_number[value].name
-    return value if field.message_type is None else as_document(value)

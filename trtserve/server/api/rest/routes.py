@@ -11,8 +11,8 @@ from trtserve.core.errors import InputError, ServerError
 from trtserve.core.option_names import option
 from trtserve.protocol.auth import TokenCheck, check_authorization
 from trtserve.protocol.calls import Call, Outcome, Route
-from trtserve.protocol.messages import INFERENCE_SERVICE, Message
-from trtserve.server.api.rest.documents import as_document, check_json_size, expect, parse_object, set_parameters
+from trtserve.protocol.messages import INFERENCE_SERVICE, Message, as_document
+from trtserve.server.api.rest.documents import check_json_size, expect, parse_object, set_parameters
 from trtserve.server.api.rest.exchange import (
     ACTION,
     QUERY,

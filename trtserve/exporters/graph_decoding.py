@@ -15,6 +15,7 @@ from trtserve.core.tensors import Array
 from trtserve.exporters.box_table import BoxTable, grid_for
 from trtserve.exporters.weakly_typed_onnx import AXES_AS_INPUT_FROM
 from trtserve.graph.edit import Editor
+from trtserve.graph.operators import LARGEST_TOP_K
 from trtserve.graph.passes import opsets
 from trtserve.graph.passes.prepare import PreparedGraph, TypeHints, remove_dead_nodes
 from trtserve.graph.shape_inference.inference import infer_with_subgraphs
@@ -24,7 +25,6 @@ from trtserve.processing.postprocessors.detections import BOXES, CLASSES, SCORES
 from trtserve.processing.postprocessors.detector import Detector
 
 _OPSET = 11  # The oldest with GatherElements and Range.
-_LARGEST_TOP_K = 3840  # TensorRT's limit.
 _LARGEST_LOGARITHM = 10  # Of a size in strides. Its exponential is far past any image, and still finite in FP16.
 _FLOAT, _INT64 = ir.DataType.FLOAT, ir.DataType.INT64
 
@@ -67,7 +67,7 @@ class _Decoder:
         self._table, self._size = BoxTable.of(detector.layout), size
         self._specs = {spec.name: spec for spec in info.outputs}
         settings = detector.settings
-        self._limit = min(settings.max, _LARGEST_TOP_K) if settings.iou is None else _LARGEST_TOP_K
+        self._limit = min(settings.max, LARGEST_TOP_K) if settings.iou is None else LARGEST_TOP_K
         # The input has its final size by now, which may settle a number of rows that the model leaves open.
         main, axis = self._table.parts[0], -1 if self._table.is_transposed else -2
         inferred = infer_with_subgraphs(model)[self._raw[main]].shape

@@ -1,4 +1,4 @@
-"""Groups of ONNX operators that several passes treat alike."""
+"""Groups of ONNX operators that several passes treat alike, and the limits that they share."""
 
 WEIGHTED = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 RECURRENT = ("GRU", "LSTM", "RNN")
@@ -13,3 +13,4 @@ MOVEMENT = (
 )
 RANDOM = ("RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Bernoulli", "Multinomial")
 COMPARISONS = ("Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual")
+LARGEST_TOP_K = 3840  # TensorRT's limit on the K of a TopK.

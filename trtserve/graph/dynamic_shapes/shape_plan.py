@@ -18,7 +18,7 @@ from trtserve.graph.dynamic_shapes.batch_rewrite import FreedBatch, free_batch
 from trtserve.graph.dynamic_shapes.fixed_batch import batch_flattening_node, has_batch_axis, may_have_batch_axis
 from trtserve.graph.dynamic_shapes.row_independence import batch_shapes, check_rows
 from trtserve.graph.dynamic_shapes.shape_options import AxisRange, AxisRanges, requested_profiles, requested_ranges
-from trtserve.graph.dynamic_shapes.size_limits import apply_size_limits
+from trtserve.graph.dynamic_shapes.size_limits import NO_LIMIT, apply_size_limits
 from trtserve.graph.passes.prepare import PreparedGraph
 from trtserve.graph.shape_inference import dims
 from trtserve.graph.shape_inference.dims import Dims
@@ -30,7 +30,6 @@ DEFAULT_BATCH = "the first dimension is a batch of"  # And this the note about a
 _UNBOUNDED = AxisRange(0, DYNAMIC, DYNAMIC)
 _PROBE_BATCH = 13  # A prime, so that a graph is unlikely to accept it by chance.
 _MAX_CANDIDATES = 8
-_NO_LIMIT = 2**31 - 1  # As `max_batch`, this only lifts the default limit. It does not say that the axis is a batch.
 
 
 @dataclass(frozen=True)
@@ -65,7 +64,7 @@ def plan_shapes(prepared: PreparedGraph, config: BuilderConfig) -> ShapePlan:
     If `max_batch` asks for more rows than a model of batch 1 takes, `prepared` is rewritten to take them.
     """
     declared = [input_spec(value) for value in prepared.model.graph.inputs]
-    wants_batch = 1 < (config.max_batch or 0) < _NO_LIMIT
+    wants_batch = 1 < (config.max_batch or 0) < NO_LIMIT
     if not (wants_batch and declared and all(map(may_have_batch_axis, declared))):
         return _plan(prepared, config)
     if any(spec.shape and spec.shape[0] == DYNAMIC for spec in declared):
@@ -115,7 +114,7 @@ def _plan(prepared: PreparedGraph, config: BuilderConfig) -> ShapePlan:
 
     facts = ShapeInference(prepared.model, batch_shapes(graph))
     batching = fixed_by or check_rows(prepared, facts)
-    apply_size_limits(graph, by_input, default_max_batch() if batching.mergeable else _NO_LIMIT)
+    apply_size_limits(graph, by_input, default_max_batch() if batching.mergeable else NO_LIMIT)
     notes += _decide_batch(by_input, batching)
     inputs = tuple(input_spec(value) for value in graph.inputs)
     if left_open := [spec.name for spec in inputs if spec.shape is None or None in by_input[spec.name][1:]]:

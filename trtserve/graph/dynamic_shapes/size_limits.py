@@ -11,7 +11,7 @@ from trtserve.core.shapes import DYNAMIC
 from trtserve.graph.dynamic_shapes.shape_options import AxisRange, AxisRanges
 
 _KEY = "trtserve.size_limits"
-_NO_LIMIT = 2**31 - 1
+NO_LIMIT = 2**31 - 1  # As `max_batch`, this only lifts the default limit. It does not say that the axis is a batch.
 
 
 def set_size_limits(value: ir.Value, limits: Mapping[int, tuple[int, int, int]]) -> None:
@@ -29,7 +29,7 @@ def apply_size_limits(graph: ir.Graph, by_input: AxisRanges, default_batch: int)
                 top = high if axis or high == DYNAMIC else min(high, max(default_batch, typical))
                 axes[axis] = AxisRange(low, typical if axis else low, top, (False, False, False))
                 continue
-            is_open = asked.max in (DYNAMIC, _NO_LIMIT)
+            is_open = asked.max in (DYNAMIC, NO_LIMIT)
             sizes = [asked.max] * (not is_open) + [asked.min] * (asked.explicit[0] and asked.min > 1)
             if wrong := [size for size in sizes if size < low or size > high >= 0]:
                 allowed = f"{low} or more" if high == DYNAMIC else f"{low} to {high}"

@@ -13,6 +13,7 @@ import onnx_ir as ir
 
 from trtserve.core.errors import ModelError
 from trtserve.graph.edit import Editor
+from trtserve.graph.operators import LARGEST_TOP_K
 from trtserve.graph.passes.prepare import PreparedGraph
 from trtserve.graph.shape_inference import dims
 from trtserve.graph.shape_inference.efficient_nms import NmsSettings, is_efficient_nms
@@ -20,7 +21,6 @@ from trtserve.graph.shape_inference.facts import NodeContext, describe
 from trtserve.graph.shape_inference.inference import infer_with_subgraphs
 
 _CANDIDATES = 5000  # The plugin looks at no more (box, class) pairs than this in one image.
-_LARGEST_TOP_K = 3840  # TensorRT's limit.
 _DROPPED = float(np.finfo(np.float32).min)  # The score of a pair that is no longer a candidate.
 _AXES_ARE_AN_INPUT_FROM = {"ReduceSum": 13, "ReduceMax": 18}
 _FLOAT, _INT32, _INT64, _BOOL = ir.DataType.FLOAT, ir.DataType.INT32, ir.DataType.INT64, ir.DataType.BOOL
@@ -199,9 +199,9 @@ class _Expansion:
         op = self._op
         scores = op("Flatten", op("Where", passes, scores, _DROPPED))
         scores = op("Concat", scores, op.filled(scores, [limit], _DROPPED), axis=1)
-        first, first_at = op.several(2, "TopK", scores, [_LARGEST_TOP_K], axis=1)
-        others = op("ScatterElements", scores, first_at, op.filled(scores, [_LARGEST_TOP_K], _DROPPED), axis=1)
-        second, second_at = op.several(2, "TopK", others, [limit - _LARGEST_TOP_K], axis=1)
+        first, first_at = op.several(2, "TopK", scores, [LARGEST_TOP_K], axis=1)
+        others = op("ScatterElements", scores, first_at, op.filled(scores, [LARGEST_TOP_K], _DROPPED), axis=1)
+        second, second_at = op.several(2, "TopK", others, [limit - LARGEST_TOP_K], axis=1)
         best, indices = op("Concat", first, second, axis=1), op("Concat", first_at, second_at, axis=1)
         return [best, op("Where", op("Greater", best, _DROPPED), indices, 0)]  # The padding's would be out of range.
 

@@ -9,9 +9,9 @@ from trtserve.core.errors import ModelError
 from trtserve.protocol.messages import Message, as_document, inference
 from trtserve.server.options import ServerOptions
 from trtserve.server.repository.runtime_config import MAX_CONTEXTS
+from trtserve.server.repository.sequence_settings import DEFAULT_IDLE_MICROSECONDS
 
 _COMPLETED_FIELDS = ("max_batch_size", "input", "output", "dynamic_batching", "model_transaction_policy")
-_DEFAULT_IDLE_MICROSECONDS = 1_000_000
 _Group = inference.ModelInstanceGroup
 
 
@@ -66,7 +66,7 @@ def as_json(given: Message) -> str:
         if parent.HasField(name) and config.max_batch_size and not getattr(parent, name).preferred_batch_size:
             getattr(parent, name).preferred_batch_size.append(config.max_batch_size)
     if config.HasField("sequence_batching") and not sequences.max_sequence_idle_microseconds:
-        sequences.max_sequence_idle_microseconds = _DEFAULT_IDLE_MICROSECONDS
+        sequences.max_sequence_idle_microseconds = DEFAULT_IDLE_MICROSECONDS
     for name in ("input_pinned_memory", "output_pinned_memory"):
         if not config.optimization.HasField(name):
             getattr(config.optimization, name).enable = True

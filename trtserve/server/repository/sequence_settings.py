@@ -25,14 +25,14 @@ from trtserve.server.scheduling.sequence_config import (
     read_only,
 )
 
-_DEFAULT_IDLE_MICROSECONDS = 1_000_000  # As in Triton.
+DEFAULT_IDLE_MICROSECONDS = 1_000_000  # As in Triton.
 _FLAG_TYPES = {"int32_false_true": "int32", "fp32_false_true": "float32", "bool_false_true": "bool"}
 _ID_TYPES = ("uint64", "int64", "uint32", "int32", "string")
 
 
 def idle_seconds(config: Message) -> float:
     """How long a sequence stays open without a request."""
-    return float(config.sequence_batching.max_sequence_idle_microseconds or _DEFAULT_IDLE_MICROSECONDS) / 1e6
+    return float(config.sequence_batching.max_sequence_idle_microseconds or DEFAULT_IDLE_MICROSECONDS) / 1e6
 
 
 def with_sequences(scheduling: SchedulerConfig, config: Message, version: Version, max_batch: int) -> SchedulerConfig:

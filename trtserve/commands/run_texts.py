@@ -13,7 +13,7 @@ from trtserve.core.text_info import TEXT_INPUT
 from trtserve.data.origin import Origin
 from trtserve.data.texts import TextSample, is_refusal, naming
 from trtserve.processing.postprocessors.base import RERANK, kind_of
-from trtserve.processing.preprocessors.tokens import join_rows, rows_per_run
+from trtserve.processing.preprocessors.tokens import join_texts, rows_per_run
 
 _TEXTS_PER_REQUEST = 32
 
@@ -47,4 +47,4 @@ def run_texts(model: ModelHandle, samples: Sequence[TextSample], truncate: bool,
             for sample in part:  # The message counts the request's texts, so find the one at fault to name its line.
                 with naming(sample.origin, f"add {option('truncate', True)}, "):
                     rows += run([sample])
-    return join_rows(rows)
+    return join_texts(rows)

@@ -15,7 +15,7 @@ from trtserve.data.origin import Origin
 from trtserve.precision.probe import TensorProbe
 from trtserve.processing.pipeline import raw_outputs
 from trtserve.processing.preprocessors.text import TextTokenizer
-from trtserve.processing.preprocessors.tokens import Tokens, padded, split_rows
+from trtserve.processing.preprocessors.tokens import Tokens, padded, split_texts
 
 Run = Callable[[Arrays], Arrays]
 
@@ -129,7 +129,7 @@ class _Check:
         alone, with_padding = list[Arrays](), list[Arrays]()
         for row, padded_length in self._trials:
             for answers, length in ((alone, 0), (with_padding, padded_length)):
-                answers.append(split_rows(info, self._outputs([row], length), [len(row.ids)])[0])
+                answers.append(split_texts(info, self._outputs([row], length), [len(row.ids)])[0])
         change = self._change(alone, with_padding)
         return change and f"masked padding tokens {change}"
 

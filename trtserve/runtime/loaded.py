@@ -39,7 +39,7 @@ from trtserve.processing import pipeline
 from trtserve.processing.postprocessors.base import Parameters, Postprocess
 from trtserve.processing.preprocessors.base import Preprocessed, Preprocessor
 from trtserve.processing.preprocessors.text import TextTokenizer
-from trtserve.processing.preprocessors.tokens import Tokens, grouped, join_rows, padded, split_rows
+from trtserve.processing.preprocessors.tokens import Tokens, grouped, join_texts, padded, split_texts
 
 MAX_PROFILE_RUNS = 1000
 _DEFAULT_PROFILE_RUNS = 100
@@ -187,8 +187,8 @@ class LoadedContext:
             batch = padded(info, [rows[index] for index in group])
             results = postprocess(self.execute(batch), batch)
             results = {name: results[name] for name in names or results}
-            answers.update(zip(group, split_rows(info, results, batch.contexts), strict=False))
-        return join_rows([answers[index] for index in range(len(rows))])
+            answers.update(zip(group, split_texts(info, results, batch.contexts), strict=False))
+        return join_texts([answers[index] for index in range(len(rows))])
 
     def profile(
         self, inputs: Mapping[str, Any] | None = None, *, shapes: ShapesLike | None = None, runs: int | None = None

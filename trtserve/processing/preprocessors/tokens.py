@@ -60,7 +60,7 @@ def grouped(info: EngineInfo, rows: Sequence[Tokens]) -> list[list[int]]:
     return groups
 
 
-def split_rows(info: EngineInfo, outputs: Arrays, lengths: Sequence[int]) -> list[dict[str, Array]]:
+def split_texts(info: EngineInfo, outputs: Arrays, lengths: Sequence[int]) -> list[dict[str, Array]]:
     """The outputs of each text of a run, as views with a batch of 1 and no padding."""
     assert info.text is not None
     token_axes = info.text.token_axes
@@ -75,8 +75,8 @@ def unpadded(output: Array, token_axes: Sequence[int], length: int) -> Array:
     return output[tuple(slice(length if axis in token_axes else None) for axis in range(output.ndim))]
 
 
-def join_rows(rows: Sequence[Arrays]) -> dict[str, Array]:
-    """Join what `split_rows` gave. A token axis gets the longest text's length, with zeros after the shorter ones."""
+def join_texts(rows: Sequence[Arrays]) -> dict[str, Array]:
+    """Join what `split_texts` gave. A token axis gets the longest text's length, with zeros after the shorter ones."""
     joined = {}
     for name, first in rows[0].items():
         sizes = map(max, zip(*(row[name].shape[1:] for row in rows), strict=True))

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from trtserve.core.info import EngineInfo
 from trtserve.core.tensors import Arrays
 from trtserve.core.timing import LayerTime
-from trtserve.processing.preprocessors.tokens import join_rows, split_rows
+from trtserve.processing.preprocessors.tokens import join_texts, split_texts
 from trtserve.server.memory_budget import SMALL_BYTES, MemoryBudget
 from trtserve.server.metrics.statistics import OTHER
 from trtserve.server.models.base import ForwardingResponder, ReplyParameters, Responder, Timing
@@ -63,7 +63,7 @@ class TextRequest:
         if is_only_row and not any(map(self._token_axes.get, asked)):
             return self._send(asked, timing)  # Most requests have nothing to cut or to join.
         try:
-            rows = split_rows(self._info, asked, [self._lengths[index] for index in indexes])
+            rows = split_texts(self._info, asked, [self._lengths[index] for index in indexes])
         except Exception as error:  # The context's thread must survive it.
             return self.fail(error, OTHER)
         with self._lock:
@@ -105,9 +105,9 @@ class TextRequest:
         rows = [self._rows.pop(index) for index in range(len(self._lengths))]
         longest = rows[self._lengths.index(max(self._lengths))]
         if (size := len(rows) * sum(array.nbytes for array in longest.values())) < SMALL_BYTES:
-            return join_rows(rows)
+            return join_texts(rows)
         with self._memory.hold(size, "the reply's outputs"):
-            outputs = join_rows(rows)
+            outputs = join_texts(rows)
         self._memory.count_outputs(outputs)
         return outputs
 

@@ -30,6 +30,7 @@ from trtserve.core.import_options import ImportOptions, source_file
 from trtserve.core.info import EngineInfo
 from trtserve.core.option_names import option
 from trtserve.core.progress import BuildLog, Progress
+from trtserve.core.schemes import FP16, QUANTIZED
 from trtserve.core.tensors import Arrays
 from trtserve.core.text import listed
 from trtserve.data.dataset import Dataset
@@ -44,7 +45,6 @@ from trtserve.precision.accuracy.device_check import check_on_data, check_on_gen
 from trtserve.precision.accuracy.profile_check import each_profile, in_turns
 from trtserve.precision.lowering.lower import cpu_notes, lower, lower_unplanned, planned_weight_bytes, probe_lowering
 from trtserve.precision.lowering.weakly_typed import hinted_precisions
-from trtserve.precision.plan import FP16, QUANTIZED
 from trtserve.precision.planned_macs import with_planned_macs
 from trtserve.precision.planner import budget_of, checked_detector
 from trtserve.precision.probe import TensorProbe

@@ -28,7 +28,7 @@ from trtserve.core.info import EngineInfo
 from trtserve.core.option_names import option
 from trtserve.core.profiles import first_takes_all
 from trtserve.core.progress import Progress
-from trtserve.core.schemes import SCHEMES
+from trtserve.core.schemes import FP16, FP32, INT8, SCHEMES
 from trtserve.core.text import quoted
 from trtserve.data.dataset import Request
 from trtserve.data.generate import generate_inputs
@@ -56,7 +56,6 @@ from trtserve.graph.dla.rules import MANY_SEGMENTS
 from trtserve.graph.operators import MOVEMENT
 from trtserve.graph.passes.prepare import PreparedGraph, TypeHints
 from trtserve.precision.accuracy.budget import check_recorded_error
-from trtserve.precision.plan import FP16, FP32, INT8
 from trtserve.precision.planner import PlannedGraph
 from trtserve.precision.probe import TensorProbe
 from trtserve.precision.store import read_plan

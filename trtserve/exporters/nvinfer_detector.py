@@ -9,6 +9,7 @@ from trtserve.core.errors import ModelError
 from trtserve.core.import_options import ModelFile
 from trtserve.core.info import EngineInfo
 from trtserve.core.option_names import option
+from trtserve.core.schemes import FP32
 from trtserve.core.shapes import DYNAMIC
 from trtserve.enginefile.container import EngineFile
 from trtserve.exporters.box_table import BoxTable
@@ -21,7 +22,6 @@ from trtserve.graph.operators import HEAVY
 from trtserve.graph.passes.prepare import PreparedGraph, TypeHints
 from trtserve.graph.shape_inference.inference import infer_with_subgraphs
 from trtserve.precision.fp16_regions import unsafe_by_position
-from trtserve.precision.plan import FP32
 from trtserve.precision.planner import PlannedGraph
 from trtserve.processing.postprocessors.class_names import check_class_names, read_class_names
 from trtserve.processing.postprocessors.detector import Detector

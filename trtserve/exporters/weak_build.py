@@ -8,6 +8,7 @@ from trtserve.core.config import BuilderConfig, uses_dla
 from trtserve.core.errors import ModelError
 from trtserve.core.info import EngineInfo
 from trtserve.core.progress import BuildLog, Progress
+from trtserve.core.schemes import FP16, FP32, INT8
 from trtserve.core.text import quoted
 from trtserve.exporters.exportable import refuse_seven_bits
 from trtserve.graph.dla.placement import (
@@ -21,7 +22,6 @@ from trtserve.graph.operators import WEIGHTED
 from trtserve.graph.passes.prepare import PreparedGraph, TypeHints
 from trtserve.precision.lowering.lower import lower
 from trtserve.precision.lowering.weakly_typed import hinted_precisions
-from trtserve.precision.plan import FP16, FP32, INT8
 from trtserve.precision.planned_macs import with_planned_macs
 from trtserve.precision.planner import PlannedGraph
 from trtserve.precision.ranges_check import (

@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import onnx_ir as ir
 
+from trtserve.core.schemes import FP32
 from trtserve.core.text import quoted
 from trtserve.graph.edit import Editor, input_of
 from trtserve.graph.operators import WEIGHTED
@@ -14,7 +15,6 @@ from trtserve.graph.passes.prepare import PreparedGraph, TypeHints, remove_dead_
 from trtserve.graph.shape_inference.facts import operator_of
 from trtserve.graph.shape_inference.inference import infer_with_subgraphs
 from trtserve.precision.calibration.cache import write_cache
-from trtserve.precision.plan import FP32
 
 MODEL, CACHE = "model.onnx", "calibration.cache"
 NEWEST_OPSET = 17  # The newest that TensorRT 8.4 to 8.6 parse.

@@ -3,12 +3,12 @@
 from dataclasses import replace
 
 from trtserve.core.config import BuilderConfig, has_fp32
+from trtserve.core.schemes import FP16, HALF, QUANTIZED
 from trtserve.core.text import quoted
 from trtserve.graph.shape_inference.inference import infer_with_subgraphs
 from trtserve.precision import fp16_rules
 from trtserve.precision.accuracy.budget import large_errors
 from trtserve.precision.lowering.fp16 import fp16_slots
-from trtserve.precision.plan import FP16, HALF, QUANTIZED
 from trtserve.precision.planner import PlannedGraph
 from trtserve.precision.probe import unrunnable_nodes
 

@@ -11,7 +11,7 @@ from trtserve.core.config import BuilderConfig, has_fp32, pins_of, requested, us
 from trtserve.core.errors import InputError
 from trtserve.core.option_names import option
 from trtserve.core.progress import BuildLog
-from trtserve.core.schemes import PRECISIONS, SCHEMES
+from trtserve.core.schemes import FP8, FP32, HALF, INT4, INT8, PRECISIONS, QUANTIZED, SCHEMES
 from trtserve.core.text import quoted
 from trtserve.data.dataset import Dataset
 from trtserve.graph.passes.prepare import PreparedGraph
@@ -29,7 +29,7 @@ from trtserve.precision.int8_placement import with_followers
 from trtserve.precision.layers import layers_of
 from trtserve.precision.lowering.fp16 import HALF_TYPES, fp16_slots
 from trtserve.precision.pins import Pins
-from trtserve.precision.plan import FP8, FP32, HALF, INT4, INT8, QUANTIZED, PrecisionPlan
+from trtserve.precision.plan import PrecisionPlan
 from trtserve.precision.probe import unrunnable_nodes
 
 Choice = Mapping[str, Collection[str]]  # By precision: the nodes that get it.

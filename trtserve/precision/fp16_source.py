@@ -5,13 +5,14 @@ from dataclasses import replace
 import numpy as np
 import onnx_ir as ir
 
+from trtserve.core.schemes import FP16
 from trtserve.graph.edit import Editor, constant_of
 from trtserve.graph.operators import WEIGHTED
 from trtserve.graph.passes.prepare import PreparedGraph
 from trtserve.graph.shape_inference.facts import operator_of
 from trtserve.graph.shape_inference.inference import ShapeInference, infer_with_subgraphs
 from trtserve.graph.walk import nodes_with_branches, subgraphs_of
-from trtserve.precision.plan import FP16, PrecisionPlan
+from trtserve.precision.plan import PrecisionPlan
 
 _FLOAT, _HALF = ir.DataType.FLOAT, ir.DataType.FLOAT16
 _TIED_TO_THEIR_TYPES = ("BitCast", "DequantizeLinear", "QLinearMatMul", "QuantizeLinear")

@@ -12,7 +12,7 @@ from trtserve.core.config import BuilderConfig, requested
 from trtserve.core.errors import InputError, NothingToQuantizeError
 from trtserve.core.option_names import option
 from trtserve.core.progress import BuildLog
-from trtserve.core.schemes import SCHEMES
+from trtserve.core.schemes import FP8, INT4, SCHEMES
 from trtserve.core.shapes import Shape
 from trtserve.core.text import listed
 from trtserve.graph.passes.prepare import PreparedGraph
@@ -25,7 +25,7 @@ from trtserve.precision.calibration.ranges import Histogram
 from trtserve.precision.calibration.rounding import InputMoments
 from trtserve.precision.int8_reasons import reasons_by_source_node, unquantizable_layers
 from trtserve.precision.layers import WeightedLayer, layers_of, output_axis
-from trtserve.precision.plan import FP8, INT4, PrecisionPlan, RoundedWeights, TensorRange
+from trtserve.precision.plan import PrecisionPlan, RoundedWeights, TensorRange
 
 _ROUNDERS = {FP8: fp8_weights, INT4: int4_weights}
 _FP8_CHANNELS, _FP8_KERNEL = 16, 32  # NVIDIA's ModelOpt documents these limits on FP8 convolutions.

@@ -7,6 +7,7 @@ from trtserve.core.config import BuilderConfig
 from trtserve.core.errors import InputError, NothingToQuantizeError
 from trtserve.core.option_names import option
 from trtserve.core.progress import BuildLog
+from trtserve.core.schemes import INT8
 from trtserve.core.text import listed
 from trtserve.graph.operators import WEIGHTED
 from trtserve.graph.passes.prepare import PreparedGraph
@@ -19,7 +20,7 @@ from trtserve.precision.calibration.rounding import ALL_8_BITS
 from trtserve.precision.int8_placement import float_operands
 from trtserve.precision.int8_reasons import reasons_by_source_node, unquantizable_layers
 from trtserve.precision.layers import layers_of
-from trtserve.precision.plan import INT8, PrecisionPlan
+from trtserve.precision.plan import PrecisionPlan
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ from collections.abc import Collection
 import onnx_ir as ir
 
 from trtserve.backends.cpu.operators import unsupported_nodes
+from trtserve.core.schemes import QUANTIZED
 from trtserve.core.text import quoted
 from trtserve.graph.edit import input_of
 from trtserve.graph.operators import HEAVY, WEIGHTED
@@ -15,7 +16,7 @@ from trtserve.graph.shape_inference.inference import ShapeInference
 from trtserve.graph.walk import constant_values, nodes_with_branches
 from trtserve.precision.layer_forms import FLOATS
 from trtserve.precision.layers import WeightedLayer
-from trtserve.precision.plan import QUANTIZED, PrecisionPlan
+from trtserve.precision.plan import PrecisionPlan
 from trtserve.precision.probe import unrunnable_nodes
 
 

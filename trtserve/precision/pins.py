@@ -7,9 +7,9 @@ from fnmatch import fnmatchcase
 from trtserve.core.errors import InputError
 from trtserve.core.option_names import option
 from trtserve.core.progress import BuildLog
+from trtserve.core.schemes import FP32
 from trtserve.core.text import quoted
 from trtserve.graph.passes.prepare import PreparedGraph
-from trtserve.precision.plan import FP32
 
 _UNSUPPORTED = "computes only constants or integers, or does not support that precision"
 

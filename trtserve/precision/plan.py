@@ -4,9 +4,7 @@ from dataclasses import dataclass, field
 
 import onnx_ir as ir
 
-from trtserve.core.schemes import BF16, FP8, FP16, FP32, HALF, INT4, INT8, QUANTIZED, SCHEMES
-
-__all__ = ["BF16", "FP8", "FP16", "FP32", "HALF", "INT4", "INT8", "QUANTIZED"]
+from trtserve.core.schemes import INT8, SCHEMES
 
 
 @dataclass(frozen=True)

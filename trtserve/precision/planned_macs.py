@@ -1,9 +1,9 @@
 """Count the MACs in each precision of a plan, as a backend builds it."""
 
 from trtserve.core.info import EngineInfo
+from trtserve.core.schemes import FP16, FP32
 from trtserve.graph.cost.macs import with_macs
 from trtserve.graph.passes.prepare import TypeHints
-from trtserve.precision.plan import FP16, FP32
 from trtserve.precision.planner import PlannedGraph
 
 

@@ -10,7 +10,7 @@ from trtserve.core.evidence import Evidence
 from trtserve.core.info import TIMING_ONLY, EngineInfo
 from trtserve.core.option_names import option
 from trtserve.core.progress import BuildLog
-from trtserve.core.schemes import HALF, SCHEMES
+from trtserve.core.schemes import FP32, HALF, INT8, QUANTIZED, SCHEMES
 from trtserve.core.text import quoted
 from trtserve.data.dataset import Dataset
 from trtserve.graph.passes.prepare import PreparedGraph
@@ -30,7 +30,7 @@ from trtserve.precision.calibration.cache import remove_scales
 from trtserve.precision.calibration.int8 import cache_names
 from trtserve.precision.candidates import PrecisionCandidates, find_candidates
 from trtserve.precision.layers import layers_of
-from trtserve.precision.plan import FP32, INT8, QUANTIZED, PrecisionPlan
+from trtserve.precision.plan import PrecisionPlan
 from trtserve.precision.probe import measurable_outputs, unrunnable_nodes
 from trtserve.precision.search import default_mix, meet_budget
 

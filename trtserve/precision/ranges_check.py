@@ -10,6 +10,7 @@ from trtserve.core.errors import BudgetError
 from trtserve.core.info import EngineInfo
 from trtserve.core.option_names import option
 from trtserve.core.progress import BuildLog
+from trtserve.core.schemes import FP16, FP32, INT8
 from trtserve.graph.operators import WEIGHTED
 from trtserve.graph.passes.prepare import PreparedGraph
 from trtserve.precision.accuracy.budget import ErrorBudget, large_errors
@@ -17,7 +18,6 @@ from trtserve.precision.accuracy.comparison import comparison_for
 from trtserve.precision.accuracy.reference import ReferenceModel
 from trtserve.precision.lowering.dynamic_ranges import KEEPS_RANGE
 from trtserve.precision.lowering.lower import probe_lowering
-from trtserve.precision.plan import FP16, FP32, INT8
 from trtserve.precision.planner import PlannedGraph
 
 # A result that goes only to these is rounded on its way to the next layer in either form.

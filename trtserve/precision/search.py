@@ -8,12 +8,13 @@ from trtserve.core.errors import BudgetError
 from trtserve.core.evidence import Evidence
 from trtserve.core.option_names import option
 from trtserve.core.progress import BuildLog
+from trtserve.core.schemes import FP32, QUANTIZED
 from trtserve.core.text import listed
 from trtserve.data.dataset import Dataset
 from trtserve.precision.accuracy.budget import LOWERING_NAMES, ErrorBudget, error_scale
 from trtserve.precision.accuracy.evaluator import AccuracyEvaluator, lowerings_of
 from trtserve.precision.candidates import PrecisionCandidates
-from trtserve.precision.plan import FP32, QUANTIZED, PrecisionPlan
+from trtserve.precision.plan import PrecisionPlan
 from trtserve.precision.sensitivity import Sensitivity, measure_sensitivity
 
 _USUAL_SHARE = 0.25  # Of the MACs. More than this stays in float only if the loss is not tolerable otherwise.

@@ -12,6 +12,7 @@ import onnx_ir as ir
 
 from trtserve.core.machine import usable_cores
 from trtserve.core.progress import BuildLog
+from trtserve.core.schemes import INT8
 from trtserve.core.tensors import Array, Arrays
 from trtserve.data.dataset import Dataset
 from trtserve.graph.cost.macs import node_macs, typical_sizes
@@ -25,7 +26,7 @@ from trtserve.precision.blocks import Block, BlockError, BlockGraph, BlockSessio
 from trtserve.precision.calibration.equalization import equalized
 from trtserve.precision.candidates import PrecisionCandidates
 from trtserve.precision.lowering.lower import simulated
-from trtserve.precision.plan import INT8, PrecisionPlan
+from trtserve.precision.plan import PrecisionPlan
 
 # Each layer's trial runs about half of the model, so a large model gets fewer samples.
 _WORK_MACS, _FEWEST_SAMPLES, _MOST_SAMPLES = 10**12, 3, 16

@@ -5,13 +5,14 @@ from collections.abc import Iterable
 import numpy as np
 
 from trtserve.core.evidence import ErrorJump
+from trtserve.core.schemes import FP32, INT8
 from trtserve.data.dataset import Request
 from trtserve.graph.passes.prepare import PreparedGraph
 from trtserve.graph.walk import every_tensor, subgraphs_of, values_read_by
 from trtserve.precision.accuracy.error_sums import ErrorSums
 from trtserve.precision.calibration.equalization import equalized
 from trtserve.precision.lowering.lower import probe_lowering
-from trtserve.precision.plan import FP32, INT8, PrecisionPlan
+from trtserve.precision.plan import PrecisionPlan
 from trtserve.precision.probe import TensorProbe
 
 _JUMP_FACTOR = 2.0

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from trtserve.core.evidence import Evidence
 from trtserve.core.info import EngineInfo
 from trtserve.core.progress import BuildLog
+from trtserve.core.schemes import QUANTIZED
 from trtserve.data.dataset import Dataset
 from trtserve.graph.passes.prepare import PreparedGraph
 from trtserve.precision.accuracy.box_reader import BoxReader
@@ -14,7 +15,7 @@ from trtserve.precision.accuracy.comparison import comparison_for
 from trtserve.precision.accuracy.loss import loss_for
 from trtserve.precision.accuracy.reference import ReferenceModel
 from trtserve.precision.lowering.lower import probe_lowering
-from trtserve.precision.plan import QUANTIZED, PrecisionPlan
+from trtserve.precision.plan import PrecisionPlan
 
 _CACHE_BYTES = 128 << 20
 

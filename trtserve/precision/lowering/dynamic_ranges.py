@@ -9,6 +9,7 @@ from collections.abc import Collection
 import numpy as np
 import onnx_ir as ir
 
+from trtserve.core.schemes import INT8
 from trtserve.graph.edit import Editor, constant_of, only_consumer, producer_of
 from trtserve.graph.operators import WEIGHTED
 from trtserve.graph.passes.prepare import PreparedGraph, TypeHints
@@ -16,7 +17,7 @@ from trtserve.graph.shape_inference.facts import operator_of
 from trtserve.precision.int8_placement import last_layers
 from trtserve.precision.layers import layers_of
 from trtserve.precision.lowering.int8_tensorrt import add_pair
-from trtserve.precision.plan import INT8, PrecisionPlan
+from trtserve.precision.plan import PrecisionPlan
 
 Ranges = dict[ir.Value, float]  # Each tensor's largest magnitude.
 

@@ -4,11 +4,12 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import DTypeLike
 
+from trtserve.core.schemes import FP8, INT4
 from trtserve.graph.edit import Editor, input_of
 from trtserve.graph.passes.prepare import PreparedGraph
 from trtserve.precision.calibration.fp8_int4 import FP8_LIMIT, INT4_BLOCK, in_blocks
 from trtserve.precision.lowering.fp16 import HALF_TYPES
-from trtserve.precision.plan import FP8, INT4, PrecisionPlan, RoundedWeights
+from trtserve.precision.plan import PrecisionPlan, RoundedWeights
 
 _FP8 = ir.DataType.FLOAT8E4M3FN
 _HEADROOM = 2  # Room for values beyond the calibrated range. Unlike in INT8, it costs no precision.

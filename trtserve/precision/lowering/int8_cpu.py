@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
+from trtserve.core.schemes import INT8
 from trtserve.graph.edit import Editor, only_consumer
 from trtserve.graph.passes.prepare import PreparedGraph
 from trtserve.graph.shape_inference.facts import operator_of
@@ -16,7 +17,7 @@ from trtserve.graph.shape_inference.inference import ShapeInference
 from trtserve.graph.walk import nodes_with_branches
 from trtserve.precision.int8_placement import float_operands, last_layers, rectifier_after, rectifier_limit
 from trtserve.precision.layers import WeightedLayer
-from trtserve.precision.plan import INT8, PrecisionPlan, TensorRange
+from trtserve.precision.plan import PrecisionPlan, TensorRange
 
 _MAX_BIAS = 2**30  # Leaves room in the accumulator for the products.
 

@@ -5,6 +5,7 @@ from collections.abc import Callable
 import numpy as np
 import onnx_ir as ir
 
+from trtserve.core.schemes import INT8
 from trtserve.core.tensors import Array
 from trtserve.graph.edit import Editor, only_consumer, producer_of
 from trtserve.graph.passes.prepare import PreparedGraph
@@ -12,7 +13,7 @@ from trtserve.graph.shape_inference.inference import ShapeInference
 from trtserve.graph.walk import nodes_with_branches
 from trtserve.precision.int8_placement import float_operands, rectifier_after
 from trtserve.precision.layers import WeightedLayer
-from trtserve.precision.plan import INT8, PrecisionPlan
+from trtserve.precision.plan import PrecisionPlan
 
 
 def add_pair(editor: Editor, reader: ir.Node, value: ir.Value, scales: Array | float, axis: int = 0) -> ir.Value:

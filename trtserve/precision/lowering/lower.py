@@ -8,7 +8,7 @@ import onnx_ir as ir
 from trtserve.backends.cpu.operators import IR_VERSION
 from trtserve.core.errors import InputError, ModelError, UnavailableError
 from trtserve.core.option_names import option
-from trtserve.core.schemes import SCHEMES
+from trtserve.core.schemes import BF16, FP8, FP16, FP32, HALF, INT4, INT8, SCHEMES
 from trtserve.core.text import quoted
 from trtserve.graph.passes.prepare import PreparedGraph, remove_dead_nodes, with_opset
 from trtserve.graph.precisions import quantized_nodes
@@ -26,7 +26,7 @@ from trtserve.precision.lowering.parser_faults import avoid_parser_faults
 from trtserve.precision.lowering.prequantized import convert_for_tensorrt
 from trtserve.precision.lowering.qdq_check import check_qdq, int8_faults
 from trtserve.precision.lowering.weakly_typed import add_hints
-from trtserve.precision.plan import BF16, FP8, FP16, FP32, HALF, INT4, INT8, PrecisionPlan
+from trtserve.precision.plan import PrecisionPlan
 from trtserve.precision.probe import TensorProbe
 
 _SIMULATED = "the CPU only simulates {}, and is slower in it than in FP32: this engine is for checking, not speed"

@@ -4,13 +4,14 @@ from collections.abc import Mapping
 
 import onnx_ir as ir
 
+from trtserve.core.schemes import FP16, FP32, INT8
 from trtserve.graph.edit import Editor, constant_of, producer_of
 from trtserve.graph.passes.prepare import PreparedGraph, TypeHints, remove_dead_nodes
 from trtserve.graph.shape_inference.inference import infer_with_subgraphs
 from trtserve.graph.walk import nodes_with_branches, subgraphs_of
 from trtserve.precision.lowering.dynamic_ranges import KEEPS_RANGE, complete_ranges, int8_nodes, keep_weight_scales
 from trtserve.precision.lowering.qdq_check import DQ, Q
-from trtserve.precision.plan import FP16, FP32, INT8, PrecisionPlan
+from trtserve.precision.plan import PrecisionPlan
 
 _COMPUTES_NOTHING = (Q, DQ, "Constant", "Shape", "Size")
 

@@ -24,7 +24,7 @@ if TYPE_CHECKING:  # `as` tells type checkers that a name is exported.
     from trtserve.bench.results import EngineComparison as EngineComparison
     from trtserve.bench.results import TuningChoice as TuningChoice
     from trtserve.builder import Builder as Builder
-    from trtserve.client.client import AsyncClient as AsyncClient
+    from trtserve.client.async_client import AsyncClient as AsyncClient
     from trtserve.client.client import Client as Client
     from trtserve.commands.analyze import analyze as analyze
     from trtserve.commands.benchmark import benchmark as benchmark
@@ -66,7 +66,8 @@ _HOMES = {
     "analysis.targets": ("list_targets",),
     "bench.results": ("BaselineCheck", "Benchmark", "BenchmarkRun", "EngineComparison", "TuningChoice"),
     "builder": ("Builder",),
-    "client.client": ("AsyncClient", "Client"),
+    "client.async_client": ("AsyncClient",),
+    "client.client": ("Client",),
     "commands.analyze": ("analyze",),
     "commands.benchmark": ("benchmark",),
     "commands.inspect": ("inspect",),

@@ -1,6 +1,5 @@
 """The `trtserve` command."""
 
-import os
 import sys
 import threading
 from typing import Annotated
@@ -24,6 +23,7 @@ from trtserve.cli import (
 )
 from trtserve.cli.options import BAD_INPUT, VERDICT_FAILED
 from trtserve.core.errors import BudgetError, TrtserveError
+from trtserve.core.exiting import exit_now
 from trtserve.core.lazy_sympy import defer_sympy
 from trtserve.core.option_names import as_flag, using_spelling
 from trtserve.core.progress import BUILDER_THREAD, READER_THREAD
@@ -65,7 +65,7 @@ def main() -> None:
         # for a stalled camera is called back by FFmpeg, which crashes once Python has shut down.
         if any(thread.name in (BUILDER_THREAD, READER_THREAD) for thread in set(threading.enumerate()) - earlier):
             sys.stdout.flush()
-            os._exit(stop.code if isinstance(stop.code, int) else int(bool(stop.code)))
+            exit_now(stop.code if isinstance(stop.code, int) else int(bool(stop.code)))
         raise
 
 

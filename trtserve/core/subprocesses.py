@@ -16,6 +16,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
+from trtserve.core.exiting import exit_now
 from trtserve.core.option_names import as_keyword, current_spelling
 
 _FIRST_LINE = b"trtserve channel\n"  # A startup hook, such as sitecustomize, may print to the pipe before this.
@@ -126,7 +127,7 @@ def _run_child() -> None:
     with Path(os.devnull).open("rb") as nothing:
         os.dup2(nothing.fileno(), 0)
     os.dup2(2, 1)
-    channel = Channel(incoming, outgoing, on_end=lambda: os._exit(1))
+    channel = Channel(incoming, outgoing, on_end=lambda: exit_now(1))
     function, arguments = channel.receive()
     function(channel, *arguments)
 

@@ -1,7 +1,6 @@
 """Run a server as the whole job of a process, until a signal stops it."""
 
 import logging
-import os
 import signal
 import sys
 import threading
@@ -10,6 +9,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import NoReturn, Protocol
 
+from trtserve.core.exiting import exit_now
 from trtserve.core.option_names import option
 from trtserve.server.allocator import use_one_heap
 from trtserve.server.options import ServerOptions
@@ -132,10 +132,10 @@ def _serve(
             log.info("stopping: finishing the accepted requests; a second signal ends the process at once")
     if server.cut_off_calls:
         log.error("stopped, cutting off the calls that outlasted %s", option("exit_timeout"))
-        os._exit(1)  # A run may still be going on, and tearing the interpreter down under it would crash.
+        exit_now(1)  # A run may still be going on, and tearing the interpreter down under it would crash.
     log.info("stopped")
     if reason is not None:
-        os._exit(1)  # Freeing what a lost GPU or a stuck run holds may hang.
+        exit_now(1)  # Freeing what a lost GPU or a stuck run holds may hang.
 
 
 def _stop(*received: object) -> NoReturn:

@@ -10,6 +10,7 @@ from dataclasses import replace
 from itertools import islice
 
 from trtserve.core.errors import ServerError, TrtserveError
+from trtserve.core.exiting import exit_now
 from trtserve.core.subprocesses import Channel
 from trtserve.server.allocator import use_one_heap
 from trtserve.server.control.model_host import SLOW_METHODS, ModelHost
@@ -120,7 +121,7 @@ def run_worker(
             server = ServerProcess(host, manager, {name: [] for name in ports}, credentials=host.credentials)
         except TrtserveError as error:
             log.error("%s", str(error))
-            os._exit(2)
+            exit_now(2)
         server.start()
         heartbeat.set_loading(False)
         loop = server.front_ends.loop.dispatcher.loop
@@ -134,7 +135,7 @@ def run_worker(
         handoff.shutdown(socket.SHUT_RDWR)  # The supervisor then skips this worker.
         status = 0 if server.stop(options.exit_timeout, router.wait_for_peers) else CUT_OFF
         router.close(time.monotonic() + _LAST_REPLY_SECONDS)
-    os._exit(status if router.is_stopping else fault)  # A normal exit could crash under a load that still runs.
+    exit_now(status if router.is_stopping else fault)  # A normal exit could crash under a load that still runs.
 
 
 def _adopt(handoff: socket.socket, loop: EventLoopThread) -> None:

@@ -49,7 +49,7 @@ def test_images_in_nested_folders_with_a_spreadsheets_labels(cli, tmp_path):
     (tmp_path / "labels.csv").write_bytes(table.encode("utf-8-sig"))
     report = cli("validate", "m.engine", "--data", "data", "--labels", "labels.csv", "--json").json
     assert (report["samples"], report["agreement"], report["accuracy"]) == (3, 1, pytest.approx(2 / 3))
-    assert report["confusion"] == [[1, 0, 0], [0, 1, 1], [0, 0, 0]]
+    assert (report["confusion"], report["class_names"]) == ([[1, 0, 0], [0, 1, 1], [0, 0, 0]], [])
     out = cli("validate", "m.engine", "--data", "data", "--labels", "labels.csv").out
     assert all(words in out for words in ("66.7%", "RMSE", "Label \\ engine", "passed"))
 

@@ -129,6 +129,8 @@ def validate(
     if reader is None:
         comparison = Comparison(reference)
         figures = _compare_tensors(comparison, answers(), table)
+        if len(figures.get("confusion") or ()) == len(loaded.info.class_names):
+            figures["class_names"] = loaded.info.class_names
         return _result(comparison, figures, lowering, budget, prepared_model, build_log)
     scorer = None if box_labels is None else MapScorer(box_labels, data, origins, loaded.info, reader, build_log)
     boxes = BoxComparison(reader)

@@ -107,6 +107,7 @@ def test_a_classifiers_labels_are_names_or_indices(engines, tmp_path):
     labels = [str((NAMES.index(first) + 1) % 3), str(NAMES.index(second)), *others]
     result = trtserve.validate(engine, TEXTS, labels=written(tmp_path / "labels.txt", "\n".join(labels)))
     assert (result.accuracy, result.agreement) == (0.8, 1)
+    assert (len(result.confusion), result.class_names) == (3, tuple(NAMES))
     for content, message in [("good", "none for sample 1"), ("0\n" * 6, "6 labels for 5"), ("0\nfine", "line 2")]:
         with pytest.raises(InputError, match=message):
             trtserve.validate(engine, TEXTS, labels=written(tmp_path / "labels.txt", content))

@@ -91,6 +91,7 @@ class Validation(Measurement):
     reference_accuracy: float | None = None
     class_output: str | None = None  # The output that `accuracy` and `confusion` describe: the labels' best match.
     confusion: tuple[tuple[int, ...], ...] | None = None  # A row per label, or else per source model's class.
+    class_names: tuple[str, ...] = ()  # Those of the rows of `confusion`, if the engine has one for each.
     boxes: int | None = None  # How many detections the source model made, if it is a detector.
     postprocess: str | None = None  # A detector's kind, and the thresholds at which it was measured.
     map: float | None = None  # COCO's mAP over IoU from 0.50 to 0.95, as a fraction. It needs a detector with labels.

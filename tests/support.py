@@ -3,9 +3,11 @@
 import fcntl
 import http.client
 import json
+import os
 import re
 import subprocess
 import sys
+import tempfile
 import time
 from contextlib import closing, contextmanager
 from functools import partial
@@ -192,7 +194,11 @@ def other_addresses(log):
 def server_process(log, *arguments, python_options=()):
     """`trtserve serve` as a user runs it. Yields the process and its address."""
     command = [sys.executable, *python_options, "-m", "trtserve", "serve", *map(str, arguments), "--grpc-port", "0"]
-    with log.open("w") as stream, subprocess.Popen(command, stderr=stream) as process:
+    with (
+        tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch,  # A killed server leaves its files behind.
+        log.open("w") as stream,
+        subprocess.Popen(command, stderr=stream, env={**os.environ, "TMPDIR": scratch}) as process,
+    ):
         try:
             wait_until(lambda: "serving gRPC on" in log.read_text() or process.poll() is not None)
             found = re.search(r"serving gRPC on ([\d.]+:\d+)", log.read_text())

@@ -4,7 +4,7 @@ import atexit
 import logging
 import os
 import threading
-from collections.abc import AsyncGenerator, Generator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -17,6 +17,7 @@ from trtserve.core.option_names import option
 from trtserve.core.text import quoted
 from trtserve.protocol.auth import CONTROL_TOKEN_VARIABLE, TOKEN_VARIABLE
 from trtserve.server.credentials.tokens import checked_tokens, read_tokens
+from trtserve.server.inference_methods import InferenceMethods
 from trtserve.server.options import LARGEST_REQUEST_BYTES, ServerOptions, checked_size
 from trtserve.server.ray.options import cluster_options
 from trtserve.server.repository.build_worker import BuildWorker, open_build_worker
@@ -26,15 +27,13 @@ from trtserve.server.transport.origins import checked_host, checked_origin
 from trtserve.server.transport.ports import GRPC, HTTP, METRICS, Address
 
 if TYPE_CHECKING:
-    from trtserve.core.infer_result import InferResult
     from trtserve.runtime.engine import Engine
-    from trtserve.server.api.in_process import InProcessCaller, Keywords
     from trtserve.server.local_server import LocalServer
 
 log = logging.getLogger("trtserve")
 
 
-class Server:
+class Server(InferenceMethods):
     """The server of `trtserve serve`, inside your own program. It is thread-safe.
 
     `infer` and `infer_async` batch requests from any number of threads and tasks. The server listens only on the
@@ -252,105 +251,6 @@ class Server:
         """The port that Prometheus metrics are served on, or None."""
         return self._port(METRICS)
 
-    def infer(
-        self,
-        model: str,
-        inputs: Mapping[str, Any],
-        *,
-        outputs: Sequence[str] | None = None,
-        version: int | str | None = None,
-        priority: int | None = None,
-        parameters: Mapping[str, Any] | None = None,
-        sequence_id: int | str | None = None,
-        sequence_start: bool = False,
-        sequence_end: bool = False,
-        layer_times: bool = False,
-        timeout: float | None = None,
-    ) -> "InferResult":
-        """Run one request, batched with those of other threads and clients. The keywords are those of `Client.infer`.
-
-        The inputs are not copied, so do not change them until the call returns.
-        """
-        from trtserve.server.api.in_process import InProcessCall
-
-        call, sequence = InProcessCall(timeout), (sequence_id, sequence_start, sequence_end)
-        self._submit(call, model, version, inputs, (outputs, priority, parameters, sequence, layer_times))
-        return call.result()
-
-    async def infer_async(
-        self,
-        model: str,
-        inputs: Mapping[str, Any],
-        *,
-        outputs: Sequence[str] | None = None,
-        version: int | str | None = None,
-        priority: int | None = None,
-        parameters: Mapping[str, Any] | None = None,
-        sequence_id: int | str | None = None,
-        sequence_start: bool = False,
-        sequence_end: bool = False,
-        layer_times: bool = False,
-        timeout: float | None = None,
-    ) -> "InferResult":
-        """As `infer`, for asyncio. Cancelling the task cancels the request, and stops its run on the CPU."""
-        from trtserve.server.api.in_process import InProcessCall
-
-        call, sequence = InProcessCall(timeout), (sequence_id, sequence_start, sequence_end)
-        self._submit(call, model, version, inputs, (outputs, priority, parameters, sequence, layer_times))
-        return await call.result_async()
-
-    def stream(
-        self,
-        model: str,
-        inputs: Mapping[str, Any],
-        *,
-        outputs: Sequence[str] | None = None,
-        version: int | str | None = None,
-        priority: int | None = None,
-        parameters: Mapping[str, Any] | None = None,
-        sequence_id: int | str | None = None,
-        sequence_start: bool = False,
-        sequence_end: bool = False,
-        layer_times: bool = False,
-        timeout: float | None = None,
-    ) -> "Generator[InferResult, None, None]":
-        """Yield each reply to one request, as `Client.stream` does. Leaving the loop cancels the request."""
-        from trtserve.server.api.in_process import InProcessStream
-
-        call, sequence = InProcessStream(timeout), (sequence_id, sequence_start, sequence_end)
-        self._submit(call, model, version, inputs, (outputs, priority, parameters, sequence, layer_times))
-        try:
-            while (reply := call.next()) is not None:
-                yield reply
-        finally:
-            call.cancel()
-
-    async def stream_async(
-        self,
-        model: str,
-        inputs: Mapping[str, Any],
-        *,
-        outputs: Sequence[str] | None = None,
-        version: int | str | None = None,
-        priority: int | None = None,
-        parameters: Mapping[str, Any] | None = None,
-        sequence_id: int | str | None = None,
-        sequence_start: bool = False,
-        sequence_end: bool = False,
-        layer_times: bool = False,
-        timeout: float | None = None,
-    ) -> "AsyncGenerator[InferResult, None]":
-        """As `stream`, for `async for`."""
-        from trtserve.server.api.in_process import InProcessStream
-
-        call, sequence = InProcessStream(timeout), (sequence_id, sequence_start, sequence_end)
-        self._submit(call, model, version, inputs, (outputs, priority, parameters, sequence, layer_times))
-        try:
-            while (reply := await call.next_async()) is not None:
-                yield reply
-        finally:
-            call.cancel()
-
     def load_model(self, name: str) -> None:
         """Load one of the server's models, or reload it if its files have changed. No request is lost meanwhile."""
         self._local_server("load_model").manager.load(name)
@@ -383,18 +283,6 @@ class Server:
         self.stop()
         if running is not None:
             running.wait_for_runs()
-
-    def _submit(
-        self,
-        call: "InProcessCaller",
-        model: str,
-        version: int | str | None,
-        inputs: Mapping[str, Any],
-        keywords: "Keywords",
-    ) -> None:
-        if (registry := self._local_server("infer").registry) is None:
-            raise InputError(f"with {option('workers')} the models run in other processes: call them with a Client")
-        call.submit(registry, model, "" if version is None else str(version), inputs, keywords)
 
     def _local_server(self, method: str) -> "LocalServer":
         from trtserve.server.local_server import LocalServer

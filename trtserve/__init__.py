@@ -1,4 +1,4 @@
-"""trtserve: from an ONNX model to a served engine.
+"""Build a model into an inference engine, measure it and serve it.
 
 The names in `__all__` are the public interface. Every submodule is private.
 """

@@ -33,11 +33,11 @@ from trtserve.core.version import VERSION
 app = typer.Typer(
     name="trtserve", no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None
 )
-# Each module has a function of its own name. --help lists them in this order.
+# Each module has a function of its own name. --help lists them in this order, and would cut a long summary short.
 for _module in (demo, doctor, build, inspect, run, video, validate, analyze, profile, bench, serve, export):
-    _name = _module.__name__.rpartition(".")[2]
-    app.command(cls=serve.ServeCommand if _module is serve else None)(getattr(_module, _name))
-app.command("exec", cls=exec.ExecCommand)(exec.execute)
+    _command = getattr(_module, _module.__name__.rpartition(".")[2])
+    app.command(cls=serve.ServeCommand if _module is serve else None, short_help=_command.__doc__)(_command)
+app.command("exec", cls=exec.ExecCommand, short_help=exec.execute.__doc__)(exec.execute)
 
 
 def _print_version(wanted: bool) -> None:
@@ -50,7 +50,7 @@ def _print_version(wanted: bool) -> None:
 def _top_level(
     version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
 ) -> None:
-    """From an ONNX model to a served engine, with per-layer timing. Start with `trtserve demo`."""
+    """Build a model into an inference engine, measure it and serve it. Start with `trtserve demo`."""
 
 
 def main() -> None:

@@ -46,7 +46,7 @@ class InputError(TrtserveError):
 
 
 class BudgetError(TrtserveError):
-    """A build cannot meet its accuracy budget: `max_error` or `min_agreement`.
+    """A build cannot meet its accuracy budget (`max_error` or `min_agreement`), or its engine gives wrong results.
 
     Example:
         config = trtserve.BuilderConfig(int8=True, calib=samples, max_error=0.05)

@@ -34,6 +34,11 @@ def installed(name, program, arguments, pins):
     return folder
 
 
+def wheels(name, pins, *options):
+    arguments = ["pip", "install", "--quiet", "--no-deps", "--python", sys.executable, *options, "--target"]
+    return installed(name, "uv", arguments, pins)
+
+
 def node_modules():
     if not shutil.which("node"):
         pytest.skip("node is not installed")
@@ -47,8 +52,7 @@ def axe_core():
 
 def silero_vad():
     """The folder of the wheel in which its makers publish this streaming model."""
-    arguments = ["pip", "install", "--quiet", "--no-deps", "--python", sys.executable, "--target"]
-    return installed("silero-vad", "uv", arguments, [_SILERO_VAD])
+    return wheels("silero-vad", [_SILERO_VAD])
 
 
 # These flags end a run of perf_analyzer after three short windows. Its --request-count can wait forever: it drops the
@@ -61,9 +65,8 @@ def perf_analyzer():
     if (sys.platform, platform.machine(), platform.libc_ver()[0]) != ("linux", "x86_64", "glibc"):
         pytest.skip("perf_analyzer is installed only on x86-64 Linux with glibc")
     # Without the platform, an older system gets an empty placeholder release.
-    arguments = ["pip", "install", "--quiet", "--no-deps", "--python", sys.executable]
-    arguments += ["--python-platform", "x86_64-manylinux_2_38", "--target"]
-    binary = installed("perf-analyzer", "uv", arguments, [_PERF_ANALYZER]) / "perf_analyzer/bin/perf_analyzer"
+    folder = wheels("perf-analyzer", [_PERF_ANALYZER], "--python-platform", "x86_64-manylinux_2_38")
+    binary = folder / "perf_analyzer/bin/perf_analyzer"
     if tuple(map(int, platform.libc_ver()[1].split(".")[:2])) >= (2, 38):
         return [binary]
     glibc = installed("glibc", "micromamba", ["create", "-qy", "-c", "conda-forge", "--prefix"], _NEWER_GLIBC)

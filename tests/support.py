@@ -58,6 +58,14 @@ def save(path, source, **options):
     return path
 
 
+def put_files(folder, files):
+    """Write bytes or text under each relative path."""
+    for name, content in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+    return folder
+
+
 def put_model(folder, source, version=1, config=None):
     """Lay out a model's folder as Triton does. `source` is an engine, or what `save` takes."""
     (folder / str(version)).mkdir(parents=True, exist_ok=True)

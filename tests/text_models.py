@@ -128,3 +128,7 @@ def encoder(head="tokens", classes=3, *, shape="batch,sequence", dtype="int64", 
 def text_engine(folder, source=None, **config):
     """An engine of `source`, by default `encoder()`, with the tokenizer, which is written to `folder`."""
     return build(encoder() if source is None else source, tokenizer=write_tokenizer(folder), **config)
+
+
+def unit(vectors):
+    return vectors / np.linalg.norm(vectors, axis=-1, keepdims=True)

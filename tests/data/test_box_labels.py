@@ -5,6 +5,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from tests.support import put_files
 from trtserve import InputError
 from trtserve.core.progress import BuildLog
 from trtserve.data.box_labels import BoxLabels, LabeledObjects
@@ -17,14 +18,8 @@ LINE = "1 0.5 0.5 0.2 0.6"
 COCO_IDS = sorted(set(range(1, 91)) - {12, 26, 29, 30, 45, 66, 68, 69, 71, 83})
 
 
-def write(root, files):
-    for name, content in files.items():
-        (root / name).parent.mkdir(parents=True, exist_ok=True)
-        (root / name).write_bytes(content if isinstance(content, bytes) else content.encode())
-
-
 def yolo(root, files, images=("a.jpg",), labels="labels", data="images", log=None):
-    write(root, files)
+    put_files(root, files)
     return read_yolo_labels(root / labels, root / data, dict.fromkeys(images, SIZE), log or BuildLog())
 
 
@@ -34,7 +29,7 @@ def coco(root, images=("a.jpg",), log=None, entries=None, entry=(), annotation=(
         "annotations": [{"image_id": 7, "category_id": 3, "bbox": [80, 20, 40, 60], **dict(annotation)}],
         "categories": [{"id": 3, "name": "car"}],
     }
-    write(root, {"coco.json": json.dumps(document).encode(encoding)})
+    put_files(root, {"coco.json": json.dumps(document).encode(encoding)})
     return CocoFile(root / "coco.json").for_images(root / "val", dict.fromkeys(images, SIZE), log or BuildLog())
 
 
@@ -152,7 +147,7 @@ def test_corners_in_place_of_sizes_are_noticed(tmp_path):
 
 @pytest.mark.parametrize("text", ["", '{"images": [', "[" * 100_000, '[{"bbox": [1, 2, 3, 4]}]', "file,label\na.jpg,1"])
 def test_other_files_are_told_the_two_formats(tmp_path, text):
-    write(tmp_path, {"labels.json": text})
+    put_files(tmp_path, {"labels.json": text})
     with pytest.raises(InputError, match="a COCO JSON file, or a folder of YOLO"):
         CocoFile(tmp_path / "labels.json")
 

@@ -3,12 +3,11 @@
 import ast
 import json
 import re
-import sys
 from functools import cache
 
 from jsonschema import Draft202012Validator
 
-from tests.installs import installed
+from tests.installs import wheels
 
 _PACKAGES = ("kubernetes-validate==1.37.0", "kserve==0.21.0")
 _SCALARS = {"str": "string", "int": "integer", "bool": "boolean", "float": "number"}
@@ -25,8 +24,7 @@ def faults(document, release):
 
 @cache
 def _folder():
-    arguments = ["pip", "install", "--quiet", "--no-deps", "--python", sys.executable, "--target"]
-    return installed("schemas", "uv", arguments, _PACKAGES)
+    return wheels("schemas", _PACKAGES)
 
 
 @cache

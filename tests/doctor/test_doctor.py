@@ -8,18 +8,13 @@ import pytest
 
 from tests.standin.cuda import ORIN
 from tests.standin.libcuda import process
+from tests.support import put_files
 from trtserve.backends import nvidia, system_tensorrt
 from trtserve.backends.cuda import loader
 from trtserve.core.errors import UnavailableError
 from trtserve.doctor import system_info
 
 RELEASED = {"trtserve", "python", "platform", "backends", "gpus", "jetpack", "dla_cores", "tensorrt", "tensorrt_rtx"}
-
-
-def write(root, files):
-    for name, content in files.items():
-        (root / name).parent.mkdir(parents=True, exist_ok=True)
-        (root / name).write_text(content)
 
 
 @pytest.mark.parametrize(("version", "usable"), [("10.3", 2), ("10.13", 0)])
@@ -33,7 +28,7 @@ def test_an_orin(cli, machine, in_process, monkeypatch, tmp_path, version, usabl
         "var/lib/nvpmodel/status": "pmode:0002 fmode:quiet",
         "etc/nvpmodel.conf": "< POWER_MODEL ID=0 NAME=MAXN >\n< POWER_MODEL ID=2 NAME=MODE_30W >\n",
     }
-    write(tmp_path, files)
+    put_files(tmp_path, files)
     found, printed = cli("doctor", "--json").json, cli("doctor").out
     assert found.keys() > RELEASED
     assert (found["gpus"], found["dla_cores"], found["usable_dla_cores"]) == (["Orin"], 2, usable)
@@ -47,7 +42,7 @@ def test_an_orin(cli, machine, in_process, monkeypatch, tmp_path, version, usabl
 def test_a_hidden_tensorrt_ends_the_output_with_its_fix(cli, machine, in_process, monkeypatch, tmp_path):
     machine.install(gpus=[ORIN])
     package = f"usr/lib/python3.{sys.version_info[1]}/dist-packages/tensorrt"
-    write(tmp_path, {f"{package}/tensorrt.so": "", f"{package}/__init__.py": '__version__ = "10.3.0"'})
+    put_files(tmp_path, {f"{package}/tensorrt.so": "", f"{package}/__init__.py": '__version__ = "10.3.0"'})
     monkeypatch.setitem(sys.modules, "tensorrt", None)
     monkeypatch.setattr(system_tensorrt, "hidden_tensorrt", partial(system_tensorrt.hidden_tensorrt, tmp_path))
     before, _, fix = cli("doctor").out.partition("\nTo fix\n")
@@ -67,7 +62,7 @@ def test_a_missing_cuda_binding_has_its_fix(cli, machine, in_process, monkeypatc
 @pytest.mark.slow
 @pytest.mark.parametrize("binding", [True, False])
 def test_the_driver_describes_a_gpu_with_or_without_a_binding(tmp_path, binding):
-    write(tmp_path, {} if binding else {"cuda/__init__.py": "", "pycuda/__init__.py": "raise ImportError"})
+    put_files(tmp_path, {} if binding else {"cuda/__init__.py": "", "pycuda/__init__.py": "raise ImportError"})
     command = "-m", "trtserve", "doctor", "--json"
     found = json.loads(process.run(*command, library="cuda-bindings", cwd=tmp_path).stdout)
     assert found["devices"] and all(gpu["memory_bytes"] and gpu["compute_capability"] for gpu in found["devices"])
@@ -85,6 +80,6 @@ def test_the_driver_describes_a_gpu_with_or_without_a_binding(tmp_path, binding)
     ],
 )
 def test_a_broken_library_is_named(tmp_path, module, source, words):
-    write(tmp_path, {f"{module}/__init__.py": source})
+    put_files(tmp_path, {f"{module}/__init__.py": source})
     printed = process.run("-m", "trtserve", "doctor", library="cuda-bindings", cwd=tmp_path).stdout
     assert words in printed.partition("\nTo fix\n")[2]

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from tests.support import build, f32, floats, model, reference, run
-from tests.text_models import TEXTS, VOCABULARY, encoder, tensors, text_engine, write_tokenizer
+from tests.text_models import TEXTS, VOCABULARY, encoder, tensors, text_engine, unit, write_tokenizer
 from trtserve import Builder, BuilderConfig, InputError
 from trtserve.processing.preprocessors.base import Preprocessed
 
@@ -43,10 +43,6 @@ def modules(*kinds):
 
 def pooled_by(**settings):
     return {"modules.json": modules("Transformer", "Pooling", "Normalize"), "1_Pooling/config.json": settings}
-
-
-def unit(vectors):
-    return vectors / np.linalg.norm(vectors, axis=-1, keepdims=True)
 
 
 def raw(source, texts):

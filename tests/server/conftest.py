@@ -103,3 +103,9 @@ def serve(monkeypatch, tmp_path):
     yield start
     for served in opened:
         served.model_host.close(time.monotonic())
+
+
+@pytest.fixture
+def exposed(monkeypatch):
+    """The server takes its loopback address for a public one."""
+    monkeypatch.setattr("trtserve.server.local_server.is_loopback", lambda host: False)

@@ -1,5 +1,6 @@
 """A served model with no front end before it."""
 
+import logging
 import threading
 import time
 from concurrent.futures import Future
@@ -73,3 +74,7 @@ class Served:
 
     def runs(self):
         return dict(self.model.statistics.counts().runs_by_rows)
+
+
+def errors(caplog):
+    return [record.getMessage() for record in caplog.records if record.levelno >= logging.ERROR]

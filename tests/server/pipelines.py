@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 from tritonclient.grpc import service_pb2, service_pb2_grpc
 
-from tests.support import ask_http, build, metric, model, put_model, scrape, wait_until
+from tests.support import ask_http, build, metric, model, put_files, put_model, scrape, wait_until
 from trtserve import Client, ServerError
 
 PRIME = 1_000_003
@@ -124,13 +124,6 @@ def put_python(folder):
         "counter/data/first": "100",
     }
     return put_files(folder, {name: text.encode() for name, text in files.items()})
-
-
-def put_files(folder, files):
-    for name, content in files.items():
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        (folder / name).write_bytes(content)
-    return folder
 
 
 def digests(values):

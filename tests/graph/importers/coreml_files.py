@@ -7,10 +7,6 @@ from trtserve.graph.importers.coreml import importer
 from trtserve.graph.importers.table import ImportOptions
 
 
-def floats(*shape, seed=0):
-    return np.random.default_rng(seed).normal(size=shape).astype(np.float32)
-
-
 def converted(model, folder):
     """`model` is a coremltools model, or a neural network's specification."""
     path = folder / ("m.mlpackage" if hasattr(model, "save") and model.weights_dir else "m.mlmodel")

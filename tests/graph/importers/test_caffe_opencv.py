@@ -5,6 +5,7 @@ import pytest
 
 import trtserve
 from tests.graph.importers.caffe_files import declared, layer, write
+from tests.support import floats
 
 pytestmark = pytest.mark.frameworks
 
@@ -71,10 +72,6 @@ CASES = {
         ]
     },
 }
-
-
-def floats(*shape, seed=0):
-    return np.random.default_rng(seed).normal(size=shape).astype(np.float32)
 
 
 def both(path, x):

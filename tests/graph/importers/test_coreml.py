@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 
 import trtserve
-from tests.graph.importers.coreml_files import answers, close, converted, floats
+from tests.graph.importers.coreml_files import answers, close, converted
 from tests.graph.importers.test_torch import Calls, ResNet18
+from tests.support import floats
 from trtserve import ModelError
 
 torch = pytest.importorskip("torch")

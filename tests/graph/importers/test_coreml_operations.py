@@ -5,7 +5,8 @@ from functools import partial
 import numpy as np
 import pytest
 
-from tests.graph.importers.coreml_files import answers, close, converted, floats
+from tests.graph.importers.coreml_files import answers, close, converted
+from tests.support import floats
 from trtserve import ModelError
 
 torch = pytest.importorskip("torch")

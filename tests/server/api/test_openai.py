@@ -20,7 +20,7 @@ import trustme
 from tests.server.ray.test_gateway import on_cluster
 from tests.server.tracing.receiver import receiving, traceparent
 from tests.support import adding, ask_http, build, f32, put_model, real_model, reference, served, serving
-from tests.text_models import POSITIONS, TEXTS, WIDTH, encoder, tensors, text_engine
+from tests.text_models import POSITIONS, TEXTS, WIDTH, encoder, tensors, text_engine, unit
 from trtserve import Client, Engine, InputError, ServerError
 from trtserve.core.errors import ExecutionError
 from trtserve.core.option_names import as_flag, using_spelling
@@ -42,10 +42,6 @@ TOO_LONG = "cat " * POSITIONS
 def stock_client(address, key=TOKEN, **options):
     transport = openai.DefaultHttpxClient(trust_env=False, **options)
     return openai.OpenAI(base_url=f"http://{address}/v1", api_key=key, http_client=transport, timeout=60)
-
-
-def unit(vectors):
-    return vectors / np.linalg.norm(vectors, axis=-1, keepdims=True)
 
 
 def expected(texts):

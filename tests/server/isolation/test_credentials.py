@@ -1,7 +1,6 @@
 """Control has its own token, and tokens and certificates are replaced while the server runs."""
 
 import asyncio
-import logging
 import os
 import queue
 import signal
@@ -14,6 +13,7 @@ import psutil
 import pytest
 import trustme
 
+from tests.server.local import errors
 from tests.server.ray.test_gateway import on_cluster
 from tests.support import RELU, ask_http, floats, other_addresses, save, scrape, server_process, serving, wait_until
 from trtserve import AsyncClient, Client, InputError, Server, ServerError
@@ -49,12 +49,6 @@ def quick_polls(monkeypatch):
     monkeypatch.setattr(watcher, "POLL_SECONDS", 0.01)
 
 
-@pytest.fixture
-def exposed(monkeypatch):
-    """The server takes its loopback address for a public one."""
-    monkeypatch.setattr("trtserve.server.local_server.is_loopback", lambda host: False)
-
-
 def status(address, action, **credentials):
     with Client(address, **credentials) as client:
         try:
@@ -76,10 +70,6 @@ def put(file, content):
     """Write a file in one step, so that no poll sees half of it."""
     (new := file.with_suffix(".new")).write_bytes(content)
     return new.replace(file)
-
-
-def errors(caplog):
-    return [record.getMessage() for record in caplog.records if record.levelno == logging.ERROR]
 
 
 @contextmanager

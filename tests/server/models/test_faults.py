@@ -1,11 +1,11 @@
 """Whose fault a failed run is: its status, its count and its line in the log."""
 
-import logging
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
+from tests.server.local import errors
 from tests.support import RELU, ask_http, build, f32, floats, metric, model, put_model, run, scrape, serving
 from trtserve import Client, ExecutionError, InputError, ServerError
 from trtserve.backends.cpu import executable
@@ -20,10 +20,6 @@ POSITIONS = model(
     table=floats(1, 8),
     start=[0, 0],
 )
-
-
-def errors(caplog):
-    return [record.getMessage() for record in caplog.records if record.levelno >= logging.ERROR]
 
 
 def failures(server):

@@ -12,8 +12,8 @@ import numpy as np
 import pytest
 from tritonclient.grpc import service_pb2, service_pb2_grpc
 
-from tests.server.pipelines import PRIME, SEED, digests, first_value, flags, message, put_files, put_stateful
-from tests.support import ask_http, serving
+from tests.server.pipelines import PRIME, SEED, digests, first_value, flags, message, put_stateful
+from tests.support import ask_http, put_files, serving
 
 CLIENTS, SEQUENCES = 8, 12
 WRONG_SHAPE, WRONG_COUNT, MODEL_ERROR = "shape", "count", -1

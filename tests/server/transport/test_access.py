@@ -26,11 +26,6 @@ def path(tmp_path):
     return save(tmp_path / "m.onnx", RELU)
 
 
-@pytest.fixture
-def exposed(monkeypatch):
-    monkeypatch.setattr("trtserve.server.local_server.is_loopback", lambda host: False)
-
-
 def warnings(caplog):
     return [record.getMessage() for record in caplog.records if record.levelno == logging.WARNING]
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
-from datetime import datetime
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +28,7 @@ from trtserve.core.errors import InputError
 from trtserve.core.files import StrPath
 from trtserve.core.import_options import ImportOptions, Names
 from trtserve.core.info import SERVED_PIPELINES, EngineInfo
+from trtserve.core.machine import now
 from trtserve.core.option_names import option
 from trtserve.core.progress import BuildLog, Progress
 from trtserve.core.shapes import ShapesLike
@@ -116,7 +116,7 @@ def profile(
         result = ProfileResult(
             **vars(replace(measured, machine=_machine(given, measured))),
             name=name_of(given),
-            date=datetime.now().astimezone().isoformat(timespec="seconds"),
+            date=now(),
             input_origin=_input_origin(input, measured),
             generated_inputs=input is None and not measured.sampled,
             notes=tuple(log.notes),

@@ -1,7 +1,9 @@
 """The results of profiling: times per run and per layer."""
 
 import json
+from collections.abc import Callable, Iterable
 from dataclasses import asdict, dataclass
+from time import perf_counter
 from typing import Any, NamedTuple
 
 from trtserve.core.shapes import Shape
@@ -10,6 +12,12 @@ from trtserve.core.tensors import Array
 OPTIMIZED_AWAY = "(optimised away)"  # Reports and clients match on this spelling.
 # The parts of an ensemble's step, named as in the statistics. An engine has its layers in place of COMPUTE.
 INPUT, QUEUE, COMPUTE, OUTPUT = "(input)", "(queue)", "(compute)", "(output)"
+# The rows of an engine's own processing, which runs on the CPU, before and after its layers.
+DECODE, RESIZE, NORMALIZE = "(preprocess: decode)", "(preprocess: resize)", "(preprocess: normalize)"
+TOKENIZE = "(tokenize)"
+PREPROCESSING = DECODE, RESIZE, NORMALIZE, TOKENIZE
+POSTPROCESS = "(postprocess: "  # The name goes on with the kind, as in "(postprocess: yolov8)".
+Lap = Callable[[str], None]  # It is called at the end of a step of processing, with the name of its row.
 
 
 @dataclass(frozen=True)
@@ -27,6 +35,36 @@ class LayerTime:
     nodes: tuple[str, ...]
     ms: float
     step: str = ""
+
+
+def is_processing(layer: LayerTime) -> bool:
+    """Whether a row is preprocessing, tokenizing or postprocessing. An engine's `mean_ms` includes no such row."""
+    return is_preprocessing(layer) or (not layer.nodes and layer.name.startswith(POSTPROCESS))
+
+
+def is_preprocessing(layer: LayerTime) -> bool:
+    return not layer.nodes and layer.name in PREPROCESSING
+
+
+def summed(layers: Iterable[LayerTime], divisor: float = 1) -> tuple[LayerTime, ...]:
+    """Add up the times of the rows that are otherwise equal, and divide them."""
+    totals: dict[tuple[str, tuple[str, ...], str], float] = {}
+    for layer in layers:
+        key = layer.name, layer.nodes, layer.step
+        totals[key] = totals.get(key, 0) + layer.ms
+    return tuple(LayerTime(name, nodes, ms / divisor, step) for (name, nodes, step), ms in totals.items())
+
+
+def lap_timer(rows: list[LayerTime]) -> Lap:
+    """Return a function that appends a row with the time since its last call, or since now."""
+    last = perf_counter()
+
+    def lap(name: str) -> None:
+        nonlocal last
+        started, last = last, perf_counter()
+        rows.append(LayerTime(name, (), 1000 * (last - started)))
+
+    return lap
 
 
 @dataclass(frozen=True)

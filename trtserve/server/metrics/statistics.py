@@ -8,10 +8,11 @@ from collections.abc import Sequence
 from copy import deepcopy
 from dataclasses import dataclass, field, fields
 from functools import partial
+from itertools import filterfalse
 from operator import add
 
 from trtserve.core.shapes import Shape
-from trtserve.core.timing import LayerTime
+from trtserve.core.timing import PREPROCESSING, LayerTime, is_preprocessing, summed
 from trtserve.server.metrics.custom import CustomMetrics, Readings, summed_readings
 
 # Triton's own bounds of 100, 500, 2,000 and 5,000 ms are among these.
@@ -85,13 +86,17 @@ class Samples:
     run_ms: float = 0  # The sum over the real runs.
     layer_ms: dict[Layer, float] = field(default_factory=dict)  # Each layer's sum, in execution order.
     shapes: dict[str, Shape] = field(default_factory=dict)  # The inputs of the last sample.
+    processing: tuple[LayerTime, ...] = ()  # The sums of the rows that are no layers, which the metrics leave out.
 
     def __add__(self, other: "Samples") -> "Samples":
         layer_ms = self.layer_ms | {layer: ms + self.layer_ms.get(layer, 0) for layer, ms in other.layer_ms.items()}
-        return Samples(self.count + other.count, self.run_ms + other.run_ms, layer_ms, other.shapes or self.shapes)
+        shapes, processing = other.shapes or self.shapes, summed(self.processing + other.processing)
+        return Samples(self.count + other.count, self.run_ms + other.run_ms, layer_ms, shapes, processing)
 
     def mean_layers(self) -> tuple[LayerTime, ...]:
-        return tuple(LayerTime(name, nodes, ms / self.count) for (name, nodes), ms in self.layer_ms.items())
+        before = sorted(filter(is_preprocessing, self.processing), key=lambda row: PREPROCESSING.index(row.name))
+        layers = (LayerTime(name, nodes, ms) for (name, nodes), ms in self.layer_ms.items())
+        return summed([*before, *layers, *filterfalse(is_preprocessing, self.processing)], self.count)
 
 
 @dataclass(frozen=True, kw_only=True)

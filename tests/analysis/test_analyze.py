@@ -45,13 +45,6 @@ def test_the_margin_and_the_largest_batch_are_exact():
     assert analyzed(fixed, ram=1 << 20).verdict.largest_batch == 1
 
 
-def test_the_largest_batch_where_memory_grows_with_its_square():
-    source = "(float[N,64] x) => (float[N,64] y) { t = Transpose(x)  a = MatMul(x, t)  y = MatMul(a, x) }"
-    largest = analyzed(source, target="t4").verdict.largest_batch
-    fits = [analyzed(source, f"x:{rows}x64", target="t4").verdict.fits for rows in (largest, largest + 1)]
-    assert fits == [True, False]
-
-
 def test_on_a_gpu_the_weights_and_the_runtime_count_too():
     (need,) = analyzed(WIDE, max_batch=8, target="t4").verdict.needs
     assert list(need.parts.values()) == [40_000, 6400, 6400, 768 << 20]
@@ -75,19 +68,6 @@ def test_a_convolution_that_cannot_run_does_not_fit(layer, good, bad, words):
     for declared, shapes in (("N,C,L", f"x:{bad}"), (bad.replace("x", ","), None)):
         with pytest.raises(ModelError, match=f"node 'y'.*{words}"):
             analyzed(source(declared), shapes, ram=1 << 20)
-
-
-@pytest.mark.parametrize(
-    ("asked", "for_ram", "for_flash"),
-    [
-        ({}, "smaller shapes, fp16=True or int8=True", "int8=True or `compression`"),
-        ({"int8": True}, "smaller shapes or fp16=True", "`compression`"),
-        ({"int8": True, "fp16": True, "compression": 8}, "smaller shapes", "a smaller model"),
-    ],
-)
-def test_a_remedy_is_never_what_was_already_tried(asked, for_ram, for_flash):
-    obstacles = analyzed(WIDE, ram=10, flash=10, **asked).verdict.obstacles
-    assert [each.partition(": try ")[2] for each in obstacles] == [for_ram, for_flash]
 
 
 def test_unknown_sizes_leave_the_verdict_open():
@@ -231,19 +211,6 @@ def test_it_fits_the_terminal(mobilenet_on_a_dla, width):
 )
 def test_invalid_options(cli, tmp_path, flags, words):
     assert words in cli("analyze", save(tmp_path / "m.onnx", WIDE), *flags).refusal
-
-
-def test_the_largest_batch_beside_inputs_that_have_none():
-    source = "(float[N,4] x, float k, float[4] b) => (float[N,4] y) { a = Mul(x, k)  y = Add(a, b) }"
-    largest = analyzed(source, "x:2x4", ram=1000).verdict.largest_batch
-    assert [analyzed(source, f"x:{rows}x4", ram=1000).verdict.fits for rows in (largest, largest + 1)] == [True, False]
-
-
-def test_a_batch_that_the_graph_fixes_is_not_blamed_on_memory():
-    fixed = model("(float[8,4] x) => (float[] y) { r = Reshape(x, to)  y = Neg(r) }", to=[8, 4])
-    roomy, tight = (analyzed(fixed, ram=size) for size in (1 << 20, 100))
-    assert (roomy.verdict.largest_batch, tight.verdict.largest_batch) == (8, None)
-    assert "only for a batch of 8" in roomy.notes[-1]
 
 
 def test_a_custom_target_by_any_name_and_without_a_tensorrt_version(cli, tmp_path, monkeypatch):

@@ -1,15 +1,15 @@
-"""Compute the layers, totals and verdict of a prepared graph at fixed shapes."""
+"""Compute the layers and totals of a prepared graph at fixed shapes."""
 
 from collections.abc import Iterator, Mapping
+from copy import copy
 from dataclasses import dataclass, field, replace
-from functools import cache, cached_property
 
 import onnx_ir as ir
 
-from trtserve.analysis import fit, roofline
+from trtserve.analysis import roofline
 from trtserve.analysis.cost.fusion import FusedLayer, is_fused_dequantize, layer_operations
 from trtserve.analysis.cost.graph_cost import AssumedPrecisions, GraphCost, assumed_precisions
-from trtserve.analysis.cost.weights import WeightCount, WeightCounter
+from trtserve.analysis.cost.weights import WeightCounter
 from trtserve.analysis.dla_plan import DlaPlan
 from trtserve.analysis.fit import MemoryBudget
 from trtserve.analysis.results import Analysis, LayerCost, MemoryRequirement, Totals, Verdict
@@ -25,7 +25,6 @@ from trtserve.graph.cost import operators
 from trtserve.graph.cost.arithmetic import sum_if_known
 from trtserve.graph.cost.sizes import TensorShapes
 from trtserve.graph.dla.placement import count_segments, segment_warnings
-from trtserve.graph.dla.rules import MAX_BATCH
 from trtserve.graph.passes.prepare import PreparedGraph
 from trtserve.graph.precisions import node_precisions
 from trtserve.graph.shape_inference.facts import TensorInfo, describe, operator_of
@@ -51,11 +50,11 @@ class AnalysisOptions:
 
 class Analyzer:
     def __init__(self, prepared: PreparedGraph, shapes: Mapping[str, Shape], options: AnalysisOptions) -> None:
-        self._prepared, self._shapes, self._options = prepared, shapes, options
-        self._graph, self._origins, self._target = prepared.model.graph, prepared.origins(), options.memory.target
-        self._recorded = _recorded_facts(prepared.source)
-        self._sizes = sizes = TensorShapes(prepared.model, shapes, self._recorded, at_most=True)
-        self._open = TensorShapes(prepared.model, shapes, self._recorded, at_most=False) if sizes.bounded else sizes
+        self._prepared, self.shapes = prepared, shapes
+        self._graph, self._origins = prepared.model.graph, prepared.origins()
+        recorded = _recorded_facts(prepared.source)
+        self._sizes = sizes = TensorShapes(prepared.model, shapes, recorded, at_most=True)
+        self._open = TensorShapes(prepared.model, shapes, recorded, at_most=False) if sizes.bounded else sizes
         for node, reason in self._open.conflicts.items():
             if node.graph is self._graph and operator_of(node) in _SURELY_FAILING:
                 raise ModelError(
@@ -63,26 +62,61 @@ class Analyzer:
                     f"give others with {option('shapes')}"
                 )
         by_origin = node_precisions(prepared, sizes)
-        own = {node: by_origin.get(self._origins[node], "fp32") for node in self._graph}
-        self._lowering = self._lowered(own)
-        self._precisions = own | dict(self._lowering.by_node)
+        self._own = {node: by_origin.get(self._origins[node], "fp32") for node in self._graph}
+        self._apply(options)
+
+    def _apply(self, options: AnalysisOptions) -> None:
+        self.options, self._target = options, options.memory.target
+        self.lowering = self._lowered(self._own)
+        self.precisions = self._own | dict(self.lowering.by_node)
         self._reasons: dict[ir.Node, tuple[str, ...]] = {}
         self._segments: tuple[int, int] | tuple[None, None] = None, None
-        self._batch_notes: tuple[str, ...] = ()
         kernels = {
             node: options.kernels[self._origins[node]]
             for node in self._graph
             if self._origins[node] in options.kernels and node.op_type not in ("QuantizeLinear", "DequantizeLinear")
         }
-        self._tally = GraphCost(self._graph, sizes, self._lowering, self._place(), kernels)
+        self._tally = GraphCost(self._graph, self._sizes, self.lowering, self._place(), kernels)
+        counter = WeightCounter(self._sizes, options.compression, self.lowering.rest)
+        self._weights = [counter.count(each, self.lowering.by_node.get(each.head)) for each in self._tally.layers]
+        if self._weights:
+            counter.add_constant_outputs(self._weights[-1], self._graph)
+
+    def with_options(self, options: AnalysisOptions) -> "Analyzer":
+        """Return an analyzer that shares this one's shape inference."""
+        other = copy(self)
+        other._apply(options)
+        return other
+
+    def at_shapes(self, shapes: Mapping[str, Shape]) -> "Analyzer | None":
+        """Return an analyzer for only the memory at other shapes, or None if the graph cannot run them."""
+        other, sizes = copy(self), TensorShapes(self._prepared.model, shapes, {}, at_most=True)
+        other.shapes, other._tally = shapes, replace(self._tally, sizes=sizes)
+        fails = sizes.conflicts.keys() - self._sizes.conflicts.keys()
+        return None if fails or len(other._tally.unsized) > len(self._tally.unsized) else other
+
+    @property
+    def ram_bytes(self) -> int:
+        return self._tally.ram_bytes(overlapped=self.options.memory.is_microcontroller)
+
+    @property
+    def is_memory_complete(self) -> bool:
+        return not self._tally.unsized
+
+    @property
+    def needs(self) -> tuple[MemoryRequirement, ...]:
+        weight_bytes, ends = sum(each.bytes for each in self._weights), self._tally.input_output_bytes
+        return self.options.memory.needs(weight_bytes, self.ram_bytes - ends, ends)
+
+    @property
+    def fits_memory(self) -> bool | None:
+        if any(need.margin_bytes < 0 for need in self.needs):
+            return False
+        return True if self.needs and self.is_memory_complete else None
 
     def analysis(self, name: str, sha256: str, notes: tuple[str, ...]) -> Analysis:
-        tally, options = self._tally, self._options
-        counter = WeightCounter(self._sizes, options.compression, self._lowering.rest)
-        weights = [counter.count(each, self._lowering.by_node.get(each.head)) for each in tally.layers]
-        if weights:
-            counter.add_constant_outputs(weights[-1], self._graph)
-        layers = tuple(self._layers(weights))
+        """Return the analysis, with an empty verdict."""
+        tally, layers = self._tally, tuple(self._layers())
         known = [each.estimated_ms for each in layers if each.estimated_ms is not None]
         totals = Totals(
             params=sum(each.params for each in layers),
@@ -94,8 +128,8 @@ class Analyzer:
             activation_bytes=tally.arena_bytes[0],
             overlapped_activation_bytes=tally.arena_bytes[1],
             input_output_bytes=tally.input_output_bytes,
-            ram_bytes=tally.ram_bytes(overlapped=options.memory.is_microcontroller),
-            is_memory_complete=not tally.unsized,
+            ram_bytes=self.ram_bytes,
+            is_memory_complete=self.is_memory_complete,
             estimated_ms=sum(known) if known else None,
         )
         running = {node for each in layers for node in each.nodes}
@@ -106,19 +140,19 @@ class Analyzer:
             outputs=tuple(map(self._spec, self._graph.outputs)),
             precision=self._describe_precision(layers),
             target=self._target,
-            dla_core=options.dla_core,
+            dla_core=self.options.dla_core,
             layers=layers,
             folded_nodes=tuple(node.name or "" for node in self._prepared.source if node.name not in running),
             totals=totals,
-            verdict=self._verdict(totals, layers),
+            verdict=Verdict(),
             dla_segments=self._segments[0],
             dla_crossings=self._segments[1],
-            notes=(*notes, *self._notes(weights), *self._batch_notes),
+            notes=(*notes, *self._notes()),
             warnings=tuple(self._warnings(layers)),
         )
 
     def _lowered(self, own: Mapping[ir.Node, str]) -> AssumedPrecisions:
-        options, built = self._options, self._options.built
+        options, built = self.options, self.options.built
         if options.on_dla is not None:
             decided = options.on_dla.precisions
         elif built is not None and not options.precisions:
@@ -131,7 +165,7 @@ class Analyzer:
 
     def _describe_precision(self, layers: tuple[LayerCost, ...]) -> str:
         """Name the precisions of the convolutions and matrix products, or else of all layers, and their source."""
-        options = self._options
+        options = self.options
         used = {each.precision for each in layers if each.macs} or {each.precision for each in layers} or {FP32}
         asked = [option(name, True) for name in options.precisions]
         asked += [option("compression", options.compression)] if options.compression else []
@@ -141,7 +175,7 @@ class Analyzer:
         return f"{'+'.join(sorted(used & SCHEMES.keys() or used))}, {basis}"
 
     def _place(self) -> dict[ir.Node, str]:
-        options, target, built = self._options, self._target, self._options.built
+        options, target, built = self.options, self._target, self.options.built
         if options.dla_core is None:
             is_on_gpu = not target.is_microcontroller if target else built is not None and built.backend != "cpu"
             return dict.fromkeys(self._graph, "gpu" if is_on_gpu else "cpu")
@@ -161,18 +195,18 @@ class Analyzer:
             self._segments = count_segments(self._prepared.model, on_dla, folded)
         return devices
 
-    def _layers(self, weights: list[WeightCount]) -> Iterator[LayerCost]:
-        tally, sizes, built = self._tally, self._sizes, self._options.built
+    def _layers(self) -> Iterator[LayerCost]:
+        tally, sizes, built = self._tally, self._sizes, self.options.built
         live, names = tally.lifetimes.live_bytes(), self._names()
         layer_of = {node: layer for layer in tally.layers for node in (layer.head, *layer.tail)}
-        for layer, weighed in zip(tally.layers, weights, strict=True):
+        for layer, weighed in zip(tally.layers, self._weights, strict=True):
             head, work = layer.head, layer_operations(layer, sizes)
             read = [_before_dequantization(value) for value in values_read_by(head) if not sizes.is_constant(value)]
             results = [value for value in layer.last.outputs if value.uses() or value.is_graph_output()]
             moved_bytes = [*map(tally.size_of, (*read, *results)), weighed.read_bytes]
             moved = 0 if head.op_type in operators.VIEWS else sum_if_known(moved_bytes)
-            device, precision = tally.devices[head], self._precisions[head]
-            computes_in = (self._lowering.rest or FP32) if precision == INT4 else precision
+            device, precision = tally.devices[head], self.precisions[head]
+            computes_in = (self.lowering.rest or FP32) if precision == INT4 else precision
             estimated_ms, bound_by = roofline.estimate(work, moved, computes_in, device, self._target)
             origins = tuple(dict.fromkeys(filter(None, (self._origins[node] for node in layer.nodes))))
             reasons = [why for node in layer.nodes for why in self._reasons.get(node, ())]
@@ -223,73 +257,14 @@ class Analyzer:
         dtype = dtypes.BY_ONNX.get(self._sizes[value].dtype)
         return TensorSpec(value.name or "", dtype.name if dtype else "unknown", self._shape(value))
 
-    def _verdict(self, totals: Totals, layers: tuple[LayerCost, ...]) -> Verdict:
-        options, target, memory = self._options, self._target, self._options.memory
-        needs = memory.needs(
-            totals.weight_bytes, totals.ram_bytes - totals.input_output_bytes, totals.input_output_bytes
-        )
-        applied = [*options.precisions, *(["compression"] if options.compression else [])]
-        obstacles, lacking = (
-            list(fit.shortages(needs, {*applied, *self._precisions.values()})),
-            dict[str, tuple[str, ...]](),
-        )
-        fits = False if obstacles else True if needs and totals.is_memory_complete else None
-        if target is not None and target.release is not None:
-            lacking = fit.lacking_operators(self._graph, self._origins, target.release)
-            obstacles += fit.describe_lacking(lacking, target)
-        if target is not None:
-            obstacles += fit.lacking_precisions({*options.precisions, *self._lowering.by_node.values()}, target)
-        off_dla = [each.name for each in layers if each.device != "dla"]
-        if options.dla_core is not None and off_dla and not options.allow_gpu_fallback:
-            obstacles.append(
-                f"the DLA cannot run {quoted(off_dla, 3)}: change those, or give {option('allow_gpu_fallback', True)}"
-            )
-        return Verdict(
-            fits=False if obstacles else fits,
-            needs=needs,
-            largest_batch=self._largest_batch(needs, totals),
-            lacking_operators=lacking,
-            obstacles=tuple(obstacles),
-        )
-
-    def _largest_batch(self, needs: tuple[MemoryRequirement, ...], totals: Totals) -> int | None:
-        ram = next((need for need in needs if need.memory == "RAM"), None)
-        batches = {self._shapes[name][0] for name in self._batched}
-        if ram is None or not totals.is_memory_complete or len(batches) != 1 or not (batch := batches.pop()):
-            return None
-        if any(need is not ram and need.margin_bytes < 0 for need in needs):
-            return 0
-        spare = ram.margin_bytes + totals.ram_bytes
-        margin_at = cache(lambda size: self._margin(size, spare))
-        if margin_at(2 * batch) is None:
-            self._batch_notes = (f"the graph works only for a batch of {batch:,}, however much memory there is",)
-            return batch if ram.margin_bytes >= 0 else None if batch > 1 else 0
-        largest = fit.largest_batch(batch, ram.margin_bytes, margin_at)
-        return largest if self._options.dla_core is None else min(largest, MAX_BATCH)
-
-    @cached_property
-    def _batched(self) -> list[str]:
-        """The inputs with a dynamic first dimension or, if there are none, all that are not scalars."""
-        ranked = [value for value in self._prepared.source.inputs if self._shapes.get(value.name or "")]
-        varying = [value for value in ranked if value.shape is None or value.shape.is_dynamic(0)]
-        return [value.name or "" for value in varying or ranked]
-
-    def _margin(self, batch: int, spare: int) -> int | None:
-        shapes = {**self._shapes, **{name: (batch, *self._shapes[name][1:]) for name in self._batched}}
-        sizes = TensorShapes(self._prepared.model, shapes, {}, at_most=True)
-        tally = replace(self._tally, sizes=sizes)
-        if sizes.conflicts.keys() - self._sizes.conflicts.keys() or tally.unsized:
-            return None
-        return spare - tally.ram_bytes(overlapped=self._options.memory.is_microcontroller)
-
-    def _notes(self, weights: list[WeightCount]) -> Iterator[str]:
-        options, memory = self._options, self._options.memory
+    def _notes(self) -> Iterator[str]:
+        options, memory = self.options, self.options.memory
         if asked := " and ".join(option(name, True) for name in options.precisions):
             yield _ESTIMATE_NOTE.format(asked)
         if options.dla_core is not None and FP16 not in options.precisions and options.built is None:
             yield f"a DLA has no FP32, so {option('fp16', True)} is implied"
         if options.compression:
-            count = sum(each.is_compressed for each in weights)
+            count = sum(each.is_compressed for each in self._weights)
             yield f"{option('compression')} stores weights as table indices, which shrinks {count} dense layer(s)"
         if memory.target and not memory.target.is_microcontroller and memory.target.tensorrt is None:
             yield f'the operators are not checked, because the target {memory.target.title} has no "tensorrt" release'
@@ -304,10 +279,12 @@ class Analyzer:
             yield f"the cost of {quoted(unknown, 3)} is unknown, so the totals of operations are only lower bounds"
         if unsized := [value.name or "" for value in self._tally.unsized]:
             yield f"the size of {quoted(unsized, 3)} is unknown, so the memory is only a lower bound"
-        target, on_dla = self._target, sum(each.device == "dla" for each in layers)
-        if target and target.tops and "int8" not in target.tops and any(each.precision == "int8" for each in layers):
-            yield f"{target.title} has no fast INT8: use {option('fp16', True)}"
-        if self._options.dla_core is not None and not on_dla:
+        target, options = self._target, self.options
+        if target and options.compression and not target.is_microcontroller:
+            yield f"TensorRT has no {option('compression')}, so on {target.title} the weights keep their full size"
+        if target and target.is_microcontroller and FP16 in options.precisions and FP16 not in target.tops:
+            yield f"{target.title} has no FP16 arithmetic, so it may not reach these sizes"
+        if self.options.dla_core is not None and all(each.device != "dla" for each in layers):
             yield "nothing runs on the DLA"
         elif self._segments[0]:
             yield from segment_warnings(self._segments[0])

@@ -11,8 +11,7 @@ from trtserve.analysis.results import MemoryRequirement
 from trtserve.analysis.targets import Target
 from trtserve.analysis.tensorrt_operators import FIRST_RELEASE, PLUGIN_SUFFIX
 from trtserve.core.option_names import option
-from trtserve.core.schemes import SCHEMES
-from trtserve.core.sizes import format_size
+from trtserve.core.schemes import FP16, INT4, INT8, SCHEMES, Scheme
 from trtserve.core.text import dotted, quoted
 from trtserve.graph.shape_inference.facts import operator_of
 from trtserve.graph.walk import nested_nodes
@@ -20,10 +19,6 @@ from trtserve.graph.walk import nested_nodes
 _MAX_BATCH = 2**31 - 1
 _STRONG_TYPING = (10,)  # The first TensorRT that trtserve builds strongly typed for a GPU.
 _LINEAR_TRIES, _MAX_TRIES = 5, 80
-_REMEDIES: dict[str, dict[str, bool | None]] = {
-    "RAM": {"fp16": True, "int8": True},
-    "flash": {"int8": True, "compression": None},
-}
 
 
 @dataclass(frozen=True)
@@ -49,15 +44,6 @@ class MemoryBudget:
             parts["system and runtime (an estimate)" if target.reserved is None else "reserved"] = target.reserved_bytes
         needs = [] if ram is None else [MemoryRequirement("RAM", parts, ram)]
         return (*needs, *([] if flash is None else [MemoryRequirement("flash", {"weights": weight_bytes}, flash)]))
-
-
-def shortages(needs: tuple[MemoryRequirement, ...], applied: Collection[str]) -> Iterator[str]:
-    """Describe each memory that is too small, and suggest the options that are not yet in `applied`."""
-    for need in (need for need in needs if need.margin_bytes < 0):
-        remedies = [option(*each) for each in _REMEDIES[need.memory].items() if each[0] not in applied]
-        *others, last = ["smaller shapes"] * (need.memory == "RAM") + remedies or ["a smaller model"]
-        remedy = f"{', '.join(others)} or {last}" if others else last
-        yield f"it needs {format_size(-need.margin_bytes)} more {need.memory}: try {remedy}"
 
 
 def largest_batch(batch: int, margin: int, margin_at: Callable[[int], int | None]) -> int:
@@ -100,14 +86,31 @@ def describe_lacking(lacking: Mapping[str, tuple[str, ...]], target: Target) -> 
         yield f"TensorRT {target.tensorrt} lacks {operator} (node {quoted(nodes, 3)}): {remedy}"
 
 
+def usable_precisions(target: Target | None) -> list[str]:
+    """Return those that are worth advising: BF16 and FP8 save no more. With no target, it is a microcontroller."""
+    if target is None:
+        return [INT8]
+    usual = (INT8,) if target.is_microcontroller else (FP16, INT8)
+    usable = [name for name in (FP16, INT8) if name in (target.tops or usual)]
+    return usable + [INT4] * (target.capability is not None and _why_lacking(SCHEMES[INT4], target) is None)
+
+
 def lacking_precisions(used: Collection[str], target: Target) -> Iterator[str]:
     """Describe each precision that a build on the target would refuse."""
     for scheme in (scheme for name, scheme in SCHEMES.items() if name in used and scheme.strongly_typed):
-        instead = f"use {option(scheme.substitute, True)} instead"
-        if target.is_microcontroller:
-            yield f"{target.title} is a microcontroller, which has no {scheme.title}: {instead}"
-        elif target.capability is not None and target.capability < scheme.capability:
-            needs = f"which needs compute capability {dotted(scheme.capability)} or later"
-            yield f"{target.title} has no {scheme.title}, {needs}, not {target.compute_capability}: {instead}"
-        elif target.release is not None and target.release < _STRONG_TYPING:
-            yield f"TensorRT {target.tensorrt} has no {scheme.title}: upgrade to TensorRT 10 or later, or {instead}"
+        if why := _why_lacking(scheme, target):
+            usable = usable_precisions(target)
+            other = next((name for name in (scheme.substitute, *usable) if name in usable), None)
+            yield f"{why} use {option(other, True)} instead" if other else f"{why} leave it out"
+
+
+def _why_lacking(scheme: Scheme, target: Target) -> str | None:
+    """Return the start of a message, which a remedy completes."""
+    if target.is_microcontroller:
+        return f"{target.title} is a microcontroller, which has no {scheme.title}:"
+    if target.capability is not None and target.capability < scheme.capability:
+        needs = f"which needs compute capability {dotted(scheme.capability)} or later"
+        return f"{target.title} has no {scheme.title}, {needs}, not {target.compute_capability}:"
+    if target.release is not None and target.release < _STRONG_TYPING:
+        return f"TensorRT {target.tensorrt} has no {scheme.title}: upgrade to TensorRT 10 or later, or"
+    return None

@@ -1,26 +1,31 @@
-"""The model to analyze, loaded from a model file or from an engine, and the shapes to analyze it at."""
+"""The model to analyze, loaded from a model file or from an engine, and the steps of its analysis."""
 
 from dataclasses import dataclass, replace
+from operator import attrgetter
 from pathlib import Path
 
 import onnx
 
+from trtserve.analysis.advice import Adviser
 from trtserve.analysis.analyzer import AnalysisOptions, Analyzer
 from trtserve.analysis.dla_plan import DlaPlan, plan_for_dla
 from trtserve.analysis.fit import MemoryBudget
+from trtserve.analysis.input_shapes import InputShapes
 from trtserve.analysis.results import Analysis
 from trtserve.analysis.targets import find_target
-from trtserve.core.config import SHAPE_AND_BATCH_OPTIONS, BuilderConfig, check_dla_precisions, has_shapes
+from trtserve.analysis.verdict import with_verdict
+from trtserve.core.config import SHAPE_AND_BATCH_OPTIONS, BuilderConfig, check_dla_precisions
 from trtserve.core.errors import InputError
 from trtserve.core.import_options import ModelFile
 from trtserve.core.info import MADE_UP_WEIGHTS, TIMING_ONLY, EngineInfo
 from trtserve.core.option_names import option
+from trtserve.core.profiles import fits
 from trtserve.core.schemes import INT8
-from trtserve.core.shapes import DYNAMIC, Shape, shapes_needed
+from trtserve.core.shapes import parse_shapes
 from trtserve.enginefile.container import EngineFile
 from trtserve.exporters.exportable import Exportable, check_source, engine_of, network_of
 from trtserve.graph import weights
-from trtserve.graph.dynamic_shapes.shape_plan import ShapePlan, plan_shapes
+from trtserve.graph.dynamic_shapes.shape_plan import plan_shapes
 from trtserve.graph.network import Network, model_of
 from trtserve.graph.passes.prepare import prepare
 from trtserve.preprocess_setup.images import fit_inputs_to_images
@@ -35,6 +40,7 @@ class InputModel:
 
     name: str
     network: Network
+    given: BuilderConfig  # The shape options of the call, without an engine's stored ones.
     config: BuilderConfig  # Only the options that decide the inputs and their shapes are used.
     built: EngineInfo | None = None
     file: EngineFile | None = None
@@ -44,15 +50,13 @@ class InputModel:
         """An engine's stored shapes apply unless `config` has others."""
         check_source(model, source)
         if (file := engine_of(model)) is None:
-            return cls(Path(name).name, network_of(model), config)
+            return cls(Path(name).name, network_of(model), config, config)
         stored = with_stored_options(config, file)
         shapes = BuilderConfig(
             **{key: getattr(stored, key) for key in (*SHAPE_AND_BATCH_OPTIONS, "preprocess", "postprocess")}
         )
-        if file.info.text is not None:  # The tokenizer decided the lengths that no option gave.
-            typical = {key: limits.opt for key, limits in file.info.shape_ranges.items()}
-            shapes = replace(shapes, tokenizer=file.info.text, shapes=shapes.shapes if has_shapes(shapes) else typical)
-        return cls(Path(name).name, stored_network(file, name, source), shapes, file.info, file)
+        shapes = _with_freed_batch(replace(shapes, tokenizer=file.info.text), file)
+        return cls(Path(name).name, stored_network(file, name, source), config, shapes, file.info, file)
 
     def analyze(self, options: AnalysisOptions) -> Analysis:
         options, notes = _with_dla_defaults(replace(options, built=self.built))
@@ -61,12 +65,13 @@ class InputModel:
         prepared = prepare(source, onnx.defs.onnx_opset_version())
         fit_inputs_to_images(prepared, self.config)
         plan = plan_shapes(prepared, replace(self.config, dla_core=options.dla_core))
-        is_ranged = any((self.config.max_shapes, self.config.profiles, self.config.max_batch))
-        shapes, shape_notes = _shapes(plan, is_ranged=is_ranged)
-        notes += (*model_of(self.network).notes, *prepared.notes, *shape_notes)
+        inputs = InputShapes(prepared, plan, self.config, self.given, self.built, options.memory != MemoryBudget())
         options = replace(options, on_dla=self._dla_plan(options))
+        analyzer = max((Analyzer(prepared, each, options) for each in inputs.candidates), key=attrgetter("ram_bytes"))
         imported = model_of(self.network)
-        analysis = Analyzer(prepared, shapes, options).analysis(self.name, imported.sha256 or "", notes)
+        notes += (*imported.notes, *prepared.notes, *inputs.notes(analyzer.shapes))
+        adviser = Adviser(analyzer, inputs, lambda new: analyzer.with_options(replace(new, on_dla=self._dla_plan(new))))
+        analysis = with_verdict(analyzer.analysis(self.name, imported.sha256 or "", notes), adviser)
         if imported.has_made_up_weights:
             return replace(analysis, has_made_up_weights=True, warnings=(MADE_UP_WEIGHTS, *analysis.warnings))
         if self.built is not None and self.built.timing_only:
@@ -82,6 +87,17 @@ class InputModel:
         stored = None if options.precisions else self.file
         target = options.memory.target or find_target(DEFAULT_JETSON)
         return plan_for_dla(self.network, config, stored, target, int8=INT8 in options.precisions)
+
+
+def _with_freed_batch(config: BuilderConfig, file: EngineFile) -> BuilderConfig:
+    """Shapes replace an engine's stored `max_batch`, but its model may take their batch only through that option."""
+    if not (config.shapes and file.options.get("max_batch") and file.info.batching.mergeable):
+        return config
+    shapes = parse_shapes(config.shapes)
+    rows = {shape[0] for shape in shapes.values() if shape}
+    if any((config.max_batch, config.min_shapes, config.max_shapes)) or len(rows) != 1:
+        return config
+    return replace(config, min_shapes=shapes, max_batch=rows.pop()) if fits(file.info.shape_ranges, shapes) else config
 
 
 def _with_dla_defaults(options: AnalysisOptions) -> tuple[AnalysisOptions, tuple[str, ...]]:
@@ -101,25 +117,3 @@ def _with_dla_defaults(options: AnalysisOptions) -> tuple[AnalysisOptions, tuple
                 f"change {option('dla_core')} or {option('target')}"
             )
     return replace(options, memory=memory), notes
-
-
-def _shapes(plan: ShapePlan, *, is_ranged: bool) -> tuple[dict[str, Shape], list[str]]:
-    """Pick the largest shapes of a given range. Otherwise a dynamic batch is 1, and other dimensions must be given."""
-    shapes, wanted, notes = {}, {}, []
-    for spec in plan.inputs:
-        limits = plan.ranges.get(spec.name)
-        sizes = list((limits.max if is_ranged else limits.opt) if limits else (DYNAMIC, DYNAMIC))
-        if limits and sizes and sizes[0] == DYNAMIC:
-            sizes[0] = 1
-        if limits and sizes and limits.min[0] != limits.max[0] and not is_ranged:
-            notes = [f"the first dimension is dynamic, and is taken as {sizes[0]}; set it with {option('shapes')}"]
-        shapes[spec.name] = tuple(sizes)
-        if DYNAMIC in sizes:
-            pairs = zip(sizes, spec.spelled(), strict=False)
-            wanted[spec.name] = tuple(label if size == DYNAMIC else size for size, label in pairs)
-    if wanted:
-        raise shapes_needed(wanted)
-    if is_ranged and any(each.min != each.max for each in plan.ranges.values()):
-        notes = ["the figures are for the largest shapes of the range"]
-    kept = [note for note in plan.notes if "fixes the batch" in note or "DLA" in note]
-    return shapes, notes + kept + ([plan.freed.note] if plan.freed else [])

@@ -69,12 +69,24 @@ class MemoryRequirement:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Advice:
+    """Options that save memory which the model lacks, and what an analysis with them gives."""
+
+    options: dict[str, object]  # Keywords of `analyze`, to add or to replace. None means to leave one out.
+    saved_bytes: dict[str, int]  # By memory, "RAM" or "flash".
+    margin_bytes: dict[str, int]
+    fits: bool | None  # Whether the memory is then enough. None if a tensor's size is unknown.
+
+
+@dataclass(frozen=True, kw_only=True)
 class Verdict:
     fits: bool | None = None  # None if no memory size was given, or if a tensor's size is unknown.
+    scope: str = ""  # The shapes that it is for, such as "at a batch of 8, the largest that the engine takes".
     needs: tuple[MemoryRequirement, ...] = ()
     largest_batch: int | None = None
     lacking_operators: dict[str, tuple[str, ...]] = field(default_factory=dict)  # The nodes, by operator.
-    obstacles: tuple[str, ...] = ()  # Why it cannot be deployed.
+    obstacles: tuple[str, ...] = ()  # Why it cannot be deployed, with the advice in words.
+    advice: tuple[Advice, ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True)

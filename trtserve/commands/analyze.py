@@ -63,6 +63,7 @@ def analyze(
     Args:
         model: A Network, an Engine, or the path of either. An engine's own precisions and DLA placement are used.
         shapes, min_shapes, opt_shapes, max_shapes, max_batch: As in `BuilderConfig`. The largest shapes are used.
+            With none of them, an engine's fit is judged at the largest shapes that it takes.
         target: The device to check the fit on, such as "jetson-agx-orin". `list_targets` returns the names.
         ram, flash: The device's memory, in bytes or as in "6MiB". They override the target's.
         fp16, bf16, int8, fp8, int4: Estimate the sizes in these precisions, which combine as in a build.
@@ -112,6 +113,8 @@ def analyze(
         models.append(_open(against, config, None, replace(importing, inputs=None, outputs=None, weights=None)))
     log = BuildLog(progress)
     analyses = [each.analyze(options) for each in log.track("Analyzing", models, len(models))]
+    if len({tuple(spec.shape for spec in each.inputs) for each in analyses}) > 1:
+        log.note(f"the two models are analyzed at different shapes: if they take the same, give {option('shapes')}")
     if html is not None:
         data = list(input) if isinstance(input, Iterator) else input  # Each model reads it.
         reported = [analyzed_model(*each, options, data, log) for each in zip(models, analyses, strict=True)]

@@ -35,11 +35,13 @@ def verdict_rows(analysis: Analysis) -> Iterator[tuple[str, str]]:
 
 def _describe_verdict(analysis: Analysis) -> str:
     verdict = analysis.verdict
+    scope = f" {verdict.scope}" if verdict.scope else ""
     if verdict.fits is None:
-        return "The known tensors fit, but some sizes are unknown"
+        return f"The known tensors fit{scope}. Some sizes are unknown"
     if verdict.fits:
-        return "It fits"
-    return "It does not fit" if any(need.margin_bytes < 0 for need in verdict.needs) else "It cannot be deployed"
+        return f"It fits{scope}"
+    is_short = any(need.margin_bytes < 0 for need in verdict.needs)
+    return f"It does not fit{scope}" if is_short else "It cannot be deployed"
 
 
 def _describe_requirement(need: MemoryRequirement) -> str:

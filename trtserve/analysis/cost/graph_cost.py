@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import onnx_ir as ir
@@ -61,7 +61,8 @@ class GraphCost:
     sizes: TensorShapes
     lowering: AssumedPrecisions
     devices: Mapping[ir.Node, str]
-    kernels: Mapping[ir.Node, int]  # The profile row that ran a node. A node without one may join either neighbor.
+    # The profile row that ran each node. A node without one may join either neighbor.
+    kernels: Mapping[ir.Node, int] = field(default_factory=dict)
 
     @cached_property
     def layers(self) -> list[FusedLayer]:

@@ -8,6 +8,7 @@ from trtserve.core.errors import ModelError
 from trtserve.core.info import EngineInfo
 from trtserve.core.shapes import DYNAMIC
 from trtserve.core.text_info import TEXT_INPUT
+from trtserve.core.token_budget import CPU_BUDGET, GPU_BUDGET, TokenBudget
 from trtserve.processing.postprocessors.base import RERANK, kind_of
 from trtserve.protocol.messages import Message
 from trtserve.runtime.loaded import LoadedEngine
@@ -15,7 +16,6 @@ from trtserve.server.models.text_input import TextInput
 from trtserve.server.repository.signature_check import config_type
 from trtserve.server.repository.version import Version
 from trtserve.server.scheduling.padding import PaddedLayout
-from trtserve.server.scheduling.token_budget import CPU_BUDGET, GPU_BUDGET, TokenBudget
 
 _SHORTEST_GPU_LENGTH = 16
 

@@ -6,11 +6,11 @@ from typing import Any, Protocol
 
 from trtserve.core.errors import ServerError
 from trtserve.core.tensors import Arrays
+from trtserve.core.token_budget import TokenBudget
 from trtserve.processing.postprocessors.base import Postprocess
 from trtserve.protocol.calls import Caller
 from trtserve.runtime.loaded import LoadedContext
 from trtserve.server.scheduling.sequence_config import SequenceConfig, SequenceId
-from trtserve.server.scheduling.token_budget import TokenBudget
 from trtserve.server.tracing.spans import Span
 
 LONGEST_WAIT_NS = 3600 * 10**9  # config.pbtxt allows longer times than a lock can wait.

@@ -6,9 +6,9 @@ from collections.abc import Iterable, Iterator
 from itertools import accumulate, chain, islice
 
 from trtserve.core.errors import ServerError
+from trtserve.core.token_budget import TokenBudget
 from trtserve.protocol.status import overflow, queue_full
 from trtserve.server.scheduling.base import InferenceRequest, SchedulerConfig
-from trtserve.server.scheduling.token_budget import TokenBudget
 
 _FULL = "the model's queue is full, with {}"
 _MERGE_LOOKAHEAD = 256  # Bounds the time spent under the lock when a long queue holds many different shapes.

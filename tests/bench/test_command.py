@@ -47,7 +47,7 @@ def test_a_sweep_of_two_engines_on_data(cli, path, tmp_path):
     assert [(each["run"], each["against"]) for each in document["comparisons"]] == [(1, 0), (3, 2), (5, 4), (7, 6)]
     assert (document["generated_inputs"], document["data"]) == (False, "x.npy")
     page = (tmp_path / "plot.html").read_text(encoding="utf-8")
-    assert page.count("<circle") == 8 and "&lt;b&gt;[red]" in page and "<b>" not in page
+    assert page.count('<td class="engine"') == 8 and "&lt;b&gt;[red]" in page and "<b>[red]" not in page
     assert f"{other} against {path} (batch 40, 2 streams): " in cli("bench", path, other, *flags).out
 
 
@@ -64,6 +64,7 @@ def test_a_gpus_copies_and_compute(cli, machine, tmp_path):
     machine.install()
     build(DENSE).save(tmp_path / "m.engine")
     document = cli("bench", "m.engine", "--streams", 2, *BRIEF, "--json").json
+    assert f"; {document['gpu']}\n" in cli("bench", "m.engine", *BRIEF).out and document["gpu"]
     assert document["backend"] == "tensorrt" and all(document[f"{part}_ms"] > 0 for part in ("h2d", "compute", "d2h"))
 
 

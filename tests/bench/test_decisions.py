@@ -75,6 +75,12 @@ def test_a_change_that_noise_could_explain_is_only_a_warning(baseline):
     assert "may be noise" in check.warnings[0] and "ran on the cpu backend" in check.warnings[-1]
 
 
+def test_a_baseline_from_another_gpu_gets_a_warning(tmp_path):
+    before, after = (measured(FakeEngine(lambda _: 10, gpu=each))[0] for each in ("T4", "L4"))
+    (tmp_path / "base.json").write_text(json.dumps({"machine": "here", "runs": [asdict(before)]}))
+    assert Baseline(tmp_path / "base.json", 0.1).check(0, after).warnings == ["the baseline ran on T4, not L4"]
+
+
 def test_a_baseline_of_something_else_is_refused(baseline, tmp_path):
     with pytest.raises(InputError, match="no run of the shapes x:2x4 at concurrency=1"):
         baseline.matching_run(workload(shapes={"x": (2, 4)}))
@@ -116,6 +122,17 @@ def test_a_model_that_cannot_merge_requests_is_served_the_batch_that_was_found()
     engine.info = SimpleNamespace(backend="cpu", batching=SimpleNamespace(mergeable=False))
     choice = (tuner := Tuner(50, SPAN, lambda *_: None)).tune_engine(engine, lambda *_: nullcontext(server), [8], [1])
     assert (tuner.runs[choice.run].batch, choice.max_batch) == (8, None)
+
+
+def test_the_last_load_to_be_measured_again_is_the_one_with_the_lowest_latency():
+    seen = []
+
+    def milliseconds(load):
+        seen.append(streams := load.concurrency)
+        return 30 if streams > 1 and seen.count(streams) > 1 else 10 + streams / 2
+
+    choice = (tuner := Tuner(20, SPAN, lambda *_: None)).tune_load(FakeEngine(milliseconds), None, [1, 2, 4, 8, 16])
+    assert (tuner.runs[choice.run].concurrency, seen[5:]) == (1, [16, 8, 1])
 
 
 def test_a_lucky_measurement_does_not_win():

@@ -1,6 +1,7 @@
 """Against a fake clock, so that every figure is known exactly."""
 
 import itertools
+import re
 from dataclasses import astuple
 
 import numpy as np
@@ -11,8 +12,9 @@ from trtserve import ExecutionError, ServerError
 from trtserve.bench import local, remote
 from trtserve.bench.local import LocalLoop
 from trtserve.bench.remote import RemoteLoop
-from trtserve.bench.results import RoundLength, latency_parts, summarize
+from trtserve.bench.results import RoundLength, latency_parts
 from trtserve.bench.statistics import histogram, paired_ratio, percentile, unpaired_ratio
+from trtserve.bench.summary import summarize
 from trtserve.core.timing import Phases
 
 approx = pytest.approx
@@ -52,7 +54,7 @@ def test_a_percentile_is_the_element_that_trtexec_picks(count, share, index):
 def test_a_slow_model_still_runs_the_minimum_number_of_queries():
     result = timed_locally(itertools.repeat(2000), 0.5, warm_up=0.2, min_queries=10)
     assert (result.queries, result.queries_per_second) == (10, approx(0.5))
-    assert result.warnings == ["p99 is just the slowest query, of only 10: give a longer `duration`"]
+    assert result.warnings == ["p99 is just the slowest query, of only 10: duration=400 would give 200 or so"]
 
 
 def test_idle_time_lowers_the_rate_and_not_the_latency():
@@ -77,13 +79,14 @@ def test_a_failure_stops_every_stream():
     ("milliseconds", "words"),
     [
         (itertools.cycle([1, 9]), None),
-        (np.linspace(4, 8, 2000), "the throughput fell by 3"),
+        (np.linspace(4, 8, 2000), "the throughput fell by 3.% during the run. Check for other"),
+        (np.linspace(8, 4, 2000), "the throughput rose by ..% during the run. Give a longer `warm_up`$"),
         (np.repeat([4, 4, 4, 8, 8, 8, 4, 4, 4, 4, 4], [250] * 3 + [125] * 3 + [250] * 5), "varies by"),
     ],
 )
 def test_unstable_results_get_a_warning(milliseconds, words):
     warnings = timed_locally(milliseconds, 10).warnings
-    assert warnings == [] if words is None else words in warnings[0]
+    assert warnings == [] if words is None else re.search(words, warnings[0])
 
 
 def test_the_gpu_breakdown_and_a_host_bottleneck():

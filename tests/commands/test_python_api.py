@@ -135,7 +135,7 @@ def test_a_sweep_of_engines_in_memory_against_a_baseline(engine, tmp_path):
     assert [each.run for each in result.baseline] == [0, 1, 2, 3]
     assert (before.generated_inputs, before.data, result.generated_inputs) == (False, None, True)
     assert as_attributes(result, document := result.to_dict()) == document
-    assert (tmp_path / "r.html").read_text(encoding="utf-8").count("<circle") == 4
+    assert (tmp_path / "r.html").read_text(encoding="utf-8").count('<td class="engine"') == 4
 
 
 def test_notes_and_an_engines_warnings_are_returned():

@@ -33,6 +33,7 @@ class _EarlierRun(BaseModel):
     rate: float | None
     poisson: bool = False
     is_served: bool
+    gpu: str | None = None
     queries_per_second: _Positive
     p50_ms: _Positive = Field(validation_alias=AliasPath("latency_ms", "p50"))
     failures: dict[str, int]
@@ -41,6 +42,7 @@ class _EarlierRun(BaseModel):
 
 class _Document(BaseModel):
     machine: str
+    date: str | None = None
     runs: list[_EarlierRun]
 
 
@@ -62,6 +64,11 @@ class Baseline:
                 "make one with `trtserve bench ... --json > FILE`"
             ) from None
         self.machine, self._runs, self._tolerance = document.machine, document.runs, tolerance
+        self._date = document.date
+
+    def describe(self) -> str:
+        measured = f", measured at {self._date}" if self._date else ""
+        return f"the results are checked against {self._name}{measured}, with a tolerance of {100 * self._tolerance:g}%"
 
     def matching_run(self, workload: Workload) -> _EarlierRun:
         """Return the run with the same shapes and load. If there are several, the engine's name must match too."""
@@ -101,4 +108,6 @@ class Baseline:
             check.regressions.append("queries failed, and none did before")
         if earlier.backend != run.backend:
             check.warnings.append(f"the baseline ran on the {earlier.backend} backend, not {run.backend}")
+        elif earlier.gpu and run.gpu and earlier.gpu != run.gpu:
+            check.warnings.append(f"the baseline ran on {earlier.gpu}, not {run.gpu}")
         return check

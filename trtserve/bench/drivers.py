@@ -4,11 +4,13 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 
+from trtserve.backends.tensorrt.backend import open_device
 from trtserve.bench.inputs import BenchmarkInputs
 from trtserve.bench.local import LocalLoop
 from trtserve.bench.remote import ModelConnection, RemoteLoop
-from trtserve.bench.results import BenchmarkRun, EngineComparison, Load, Recording, RoundLength, Workload, summarize
+from trtserve.bench.results import BenchmarkRun, EngineComparison, Load, Recording, RoundLength, Workload
 from trtserve.bench.statistics import paired_ratio
+from trtserve.bench.summary import summarize
 from trtserve.core.errors import InputError
 from trtserve.core.info import EngineInfo
 from trtserve.core.option_names import option
@@ -45,6 +47,8 @@ class EngineUnderTest:
             rate=load.rate,
             poisson=load.poisson,
             is_served=self.driver.is_served,
+            timing_only=self.info.timing_only,
+            gpu=self.driver.gpu,
         )
 
     def record(self, load: Load, span: RoundLength) -> Recording:
@@ -57,6 +61,13 @@ class LocalDriver:
     def __init__(self, engine: LoadedEngine) -> None:
         self.engine = engine
         self._contexts: list[LoadedContext] = []
+
+    @property
+    def gpu(self) -> str | None:
+        if (info := self.engine.info).backend == "cpu":
+            return None
+        name = open_device(next(iter(self.engine.options.devices), 0)).gpu.name
+        return name if info.dla_core is None else f"{name}, DLA core {info.dla_core}"
 
     def run(self, inputs: Arrays) -> Arrays:
         return self.contexts(len(self._contexts) or 1)[0].run(inputs)
@@ -90,6 +101,7 @@ class RemoteDriver:
     connections: int | None = None
     rounds: int = 0  # Seeds the Poisson arrivals: they differ between rounds, but not between compared engines.
     is_served = True
+    gpu = None  # A server does not report its machine.
 
     def record(self, requests: Sequence[Arrays], load: Load, span: RoundLength) -> Recording:
         limit, before = self.connections or _DEFAULT_CONNECTIONS, self.totals()

@@ -1,29 +1,20 @@
-"""Raw benchmark timings, the results that are computed from them, and warnings about their reliability."""
+"""Raw benchmark timings, and the results that are computed from them."""
 
 import json
-import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, field
-from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
-from trtserve.bench.statistics import Distribution, Ratio, histogram
-from trtserve.core.errors import ExecutionError
-from trtserve.core.option_names import option
+from trtserve.bench.statistics import Distribution, Ratio
 from trtserve.core.shapes import Shape
 from trtserve.core.tensors import Array
 from trtserve.core.version import VERSION
 
 MAX_QUERIES = 5_000_000  # A round ends early at this count, since each query takes up to 48 bytes to record.
-_LATENCY_PARTS = ("late", "network", "queue", "h2d", "compute", "d2h")
+LATENCY_PARTS = ("late", "network", "queue", "h2d", "compute", "d2h")
 _ROUNDING_SECONDS = 1e-9  # Evenly spaced arrivals fall exactly on an interval's bound.
-_BLOCKS, _MIN_BLOCK_QUERIES, _FEW_QUERIES = 10, 3, 100
-_MAX_SPREAD, _MAX_DRIFT = 0.1, 0.15
-_BUSY_GENERATOR, _HOST_SHARE, _KEEPING_UP = 0.75, 0.3, 0.9
-_GIL_BOUND_MS = 0.05  # Streams whose runs are shorter than this mostly wait for the GIL.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -98,6 +89,8 @@ class Workload:
     rate: float | None
     is_served: bool
     poisson: bool = False
+    timing_only: bool = False
+    gpu: str | None = None  # The GPU that a local engine ran on, with any DLA core.
 
 
 @dataclass(frozen=True)
@@ -125,6 +118,7 @@ class BenchmarkRun(Workload):
 
     queries: int
     seconds: float
+    rounds: int
     queries_per_second: float
     samples_per_second: float
     latency_ms: Distribution
@@ -204,6 +198,8 @@ class Benchmark(BenchmarkRun):
     Attributes:
         runs: Every measurement, ordered by load and then by engine.
         passed: False after a regression against the baseline, or if no setting met the latency budget.
+        machine: The processor of this machine. For a served model, it is the client's.
+        date: When the benchmark ended, in ISO 8601.
         data: The path of the inputs, if they came from files.
         warnings: Those of all the runs, and of the engines.
 
@@ -214,6 +210,8 @@ class Benchmark(BenchmarkRun):
 
     trtserve_version: str = VERSION
     machine: str
+    date: str
+    warm_up_seconds: float
     data: str | None
     passed: bool
     runs: list[BenchmarkRun] = field(repr=False)
@@ -231,9 +229,19 @@ class Benchmark(BenchmarkRun):
         return document
 
 
+def meets_budget(run: BenchmarkRun, budget_ms: float) -> bool:
+    return run.latency_ms.p99 <= budget_ms and not run.failures
+
+
+def closest_to_budget(runs: list[BenchmarkRun], budget_ms: float) -> BenchmarkRun:
+    """Return the run that explains why a search found nothing: the best that missed, on a server if any was tried."""
+    missed = [each for each in runs if not meets_budget(each, budget_ms)]
+    return min(missed, key=lambda each: (not each.is_served, each.latency_ms.p99))
+
+
 def latency_parts(run: BenchmarkRun) -> dict[str, float]:
     """Return the parts of the mean latency that were measured, in the order in which a query meets them."""
-    return {name: ms for name in _LATENCY_PARTS if (ms := getattr(run, f"{name}_ms")) is not None}
+    return {name: ms for name in LATENCY_PARTS if (ms := getattr(run, f"{name}_ms")) is not None}
 
 
 def describe_load(workload: Workload) -> str:
@@ -245,108 +253,3 @@ def describe_traffic(workload: Workload) -> str:
         return f"{workload.rate:g} a second{' at random' * workload.poisson}"
     streams = "stream" if workload.concurrency == 1 else "streams"
     return f"{workload.concurrency} {'in flight' if workload.is_served else streams}"
-
-
-def summarize(workload: Workload, rounds: Sequence[Recording]) -> BenchmarkRun:
-    failures = sum((each.failures for each in rounds), Counter[str]())
-    if not all(each.kept.any() for each in rounds):
-        why = f" ({failures.most_common(1)[0][0]})" if failures else ""
-        raise ExecutionError(f"{workload.engine} answered no query after the warm-up{why}: lower the load")
-    latencies = np.concatenate([each.latency_ms for each in rounds])
-    seconds = float(sum(each.window[1] - each.window[0] for each in rounds))
-    count = 1 if rounds[1:] else min(_BLOCKS, len(latencies) // _MIN_BLOCK_QUERIES // (workload.concurrency or 1)) or 1
-    rate = sum(each.queries_between(*each.window) for each in rounds) / seconds
-    parts = _mean_parts(workload, rounds, latencies)
-    breakdown: dict[str, Any] = {f"{name}_ms": parts.get(name) for name in _LATENCY_PARTS}
-    run = BenchmarkRun(
-        **vars(workload) | breakdown,
-        queries=len(latencies),
-        seconds=seconds,
-        queries_per_second=rate,
-        samples_per_second=rate * workload.batch,
-        latency_ms=Distribution.of(latencies),
-        failures=dict(failures.most_common(10)),
-        warnings=[],
-        blocks=[block for each in rounds for block in _blocks(each, count)],
-        histogram=histogram(latencies),
-    )
-    run.warnings.extend((*_reliability_warnings(run, failures), *_bottleneck_warnings(run, rounds)))
-    return run
-
-
-def merged_warnings(runs: Sequence[BenchmarkRun], checks: Sequence[BaselineCheck]) -> Iterator[str]:
-    """Yield one warning of each kind, labeled with the first run that has it."""
-    found = [(run, each) for run in runs for each in run.warnings]
-    found += [(runs[check.run], each) for check in checks for each in check.warnings]
-    kinds: dict[str, list[tuple[BenchmarkRun, str]]] = {}
-    for run, warning in found:
-        kinds.setdefault(re.sub(r"[\d,]+", "", warning.partition(":")[0]), []).append((run, warning))
-    has_several_engines = len({each.engine for each in runs}) > 1
-    for (run, warning), *others in kinds.values():
-        label = f"{run.engine}, " * has_several_engines + describe_load(run)
-        more = f" (likewise in {len(others)} more)" if others else ""
-        yield f"{label}{more}: {warning}" if runs[1:] else warning
-
-
-def _mean_parts(workload: Workload, rounds: Sequence[Recording], latencies: Array) -> dict[str, float]:
-    known = [
-        each.mean_parts_ms | {name: times[each.kept].mean() for name, times in each.parts_ms.items()} for each in rounds
-    ]
-    weights, names = [each.kept.sum() for each in rounds], set(known[0]).intersection(*known)
-    parts = {name: float(np.average([each[name] for each in known], weights=weights)) for name in sorted(names)}
-    if not workload.is_served:
-        return parts or {"compute": float(latencies.mean())}
-    return parts | ({"network": max(0, float(latencies.mean()) - sum(parts.values()))} if "queue" in parts else {})
-
-
-def _blocks(recording: Recording, count: int) -> Iterator[Block]:
-    starts, latencies = recording.starts[recording.kept], recording.latency_ms
-    for start, end in pairwise(np.linspace(*recording.window, count + 1).tolist()):
-        within = latencies[(start <= starts) & (starts < end)]
-        rate = max(recording.queries_between(start, end), 1e-9) / (end - start)
-        yield Block(rate, float(np.median(within if len(within) else latencies)))
-
-
-def _reliability_warnings(run: BenchmarkRun, failures: Counter[str]) -> Iterator[str]:
-    if failures:
-        counts = f"{failures.total():,} of {failures.total() + run.queries:,} queries failed"
-        yield f"{counts}, and the results exclude them; mostly {failures.most_common(1)[0][0]}"
-    if run.queries < _FEW_QUERIES:
-        yield f"p99 is just the slowest query, of only {run.queries}: give a longer {option('duration')}"
-    if run.queries >= MAX_QUERIES:
-        yield f"a round ends at {MAX_QUERIES:,} queries, so it may have lasted less than {option('duration')}"
-    if len(run.blocks) < _MIN_BLOCK_QUERIES:
-        return
-    figure = "throughput" if run.rate is None else "median latency"
-    values = np.array([each.queries_per_second if run.rate is None else each.p50_ms for each in run.blocks])
-    third = len(values) // 3
-    drift, spread = values[-third:].mean() / values[:third].mean() - 1, values.std() / values.mean()
-    if abs(drift) > _MAX_DRIFT:
-        yield (
-            f"the results are unstable: the {figure} {'rose' if drift > 0 else 'fell'} by {abs(drift):.0%} during the "
-            f"run. Give a longer {option('warm_up')}, and check for other busy processes or for throttling"
-        )
-    elif spread > _MAX_SPREAD:
-        yield f"the results are unstable: the {figure} varies by {spread:.0%}. Stop other work, or measure for longer"
-
-
-def _bottleneck_warnings(run: BenchmarkRun, rounds: Sequence[Recording]) -> Iterator[str]:
-    parts, mean = latency_parts(run), run.latency_ms.mean
-    streams, share = run.concurrency or 1, max(each.generator_share for each in rounds)
-    if share > _BUSY_GENERATOR:
-        yield f"the load generator is the bottleneck: it kept its core {share:.0%} busy, so the server may be faster"
-    elif (run.late_ms or 0) > _HOST_SHARE * mean:
-        yield f"the load generator is the bottleneck: it sent requests {run.late_ms:.3g} ms late, which adds to latency"
-    elif run.rate and run.queries_per_second < _KEEPING_UP * _offered_rate(rounds) and run.queries > _BLOCKS:
-        yield f"the server does not keep up with {run.rate:g} queries a second, so latency grows throughout the run"
-    if "h2d" in parts and streams == 1 and (host := 1 - sum(parts.values()) / mean) > _HOST_SHARE:
-        remedy = f"Raise {option('concurrency')} or {option('batch')}"
-        yield f"the host is the bottleneck: the GPU idles for {host:.0%} of each run. {remedy}"
-    if not run.is_served and streams > 1 and 1000 / run.queries_per_second < _GIL_BOUND_MS:
-        yield "the load generator is the bottleneck: runs this short mostly wait for Python's GIL. Try a larger batch"
-
-
-def _offered_rate(rounds: Sequence[Recording]) -> float:
-    """Return the rate at which queries were really sent. With Poisson arrivals it differs from the requested one."""
-    queries = sum(int(each.kept.sum()) + each.failures.total() for each in rounds)
-    return queries / sum(each.window[1] - each.window[0] for each in rounds)

@@ -9,13 +9,14 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 
 from trtserve.bench.drivers import EngineUnderTest
-from trtserve.bench.results import BenchmarkRun, Load, RoundLength, TuningChoice, summarize
+from trtserve.bench.results import BenchmarkRun, Load, RoundLength, TuningChoice, meets_budget
+from trtserve.bench.summary import summarize
 from trtserve.core.machine import usable_cores
 from trtserve.core.progress import Progress
 
 _GAIN = 1.03  # A smaller gain in throughput is not worth more latency or memory.
 _TRIALS, _MAX_GPU_CONTEXTS, _MAX_CPU_CONTEXTS, _MAX_IN_FLIGHT = 3, 4, 32, 1024
-_FINAL_FACTOR, _FINAL_TRIES = 3, 3
+_FINAL_FACTOR = 3
 Serve = Callable[[int, int | None], AbstractContextManager[EngineUnderTest]]  # Takes `contexts` and `max_batch`.
 
 
@@ -62,15 +63,12 @@ class Tuner:
         index = self._confirm(engine, passing)
         return None if index is None else TuningChoice(index)
 
-    def _meets_budget(self, run: BenchmarkRun) -> bool:
-        return run.latency_ms.p99 <= self.budget_ms and not run.failures
-
     def _raise_load(self, engine: EngineUnderTest, loads: Iterable[Load], flat_steps: int = 2) -> list[BenchmarkRun]:
         """Return the runs that meet the budget. Stop when the median exceeds it, or after `flat_steps` with no gain."""
         passing, highest, steps = [], 0.0, 0
         for load in loads:
             self.runs.append(run := self._measure(engine, load, self.span))
-            passing += [run] if self._meets_budget(run) else []
+            passing += [run] if meets_budget(run, self.budget_ms) else []
             steps = 0 if _rate(run) > _GAIN * highest else steps + 1
             highest = max(highest, _rate(run))
             if run.latency_ms.p50 > self.budget_ms or run.failures or steps >= flat_steps:
@@ -80,12 +78,11 @@ class Tuner:
     def _confirm(self, engine: EngineUnderTest, passing: list[BenchmarkRun]) -> int | None:
         """Repeat the best runs for longer, since a short one may be lucky. Return the index of the first to pass."""
         span = replace(self.span, seconds=_FINAL_FACTOR * self.span.seconds)
-        for _ in range(min(_FINAL_TRIES, len(passing))):
-            index = self.runs.index(best := _best(passing))
+        for best in _candidates(passing):
+            index = self.runs.index(best)
             self.runs[index] = self._measure(engine, Load(batch=best.batch, concurrency=best.concurrency), span)
-            if self._meets_budget(self.runs[index]):
+            if meets_budget(self.runs[index], self.budget_ms):
                 return index
-            passing = [each for each in passing if each is not best]
         return None
 
     def _measure(self, engine: EngineUnderTest, load: Load, span: RoundLength) -> BenchmarkRun:
@@ -104,7 +101,7 @@ def _best(runs: Sequence[BenchmarkRun]) -> BenchmarkRun:
 
 
 def _candidates(passing: list[BenchmarkRun]) -> list[BenchmarkRun]:
-    """Return the best few runs. The last has the lowest latency, in case the server's overhead fails the others."""
+    """Return the best few runs. The last has the lowest latency, in case the others miss the budget when retried."""
     chosen: list[BenchmarkRun] = []
     while len(chosen) < min(_TRIALS, len(passing)):
         rest = [each for each in passing if not any(each is other for other in chosen)]

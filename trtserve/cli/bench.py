@@ -52,7 +52,7 @@ def bench(
     tolerance: Annotated[
         float | None, option("FRACTION", "The change from --baseline to accept. Default: 0.1.")
     ] = None,
-    html: Annotated[Path | None, option("FILE", "Also write an HTML plot of latency against throughput.")] = None,
+    html: Annotated[Path | None, option("FILE", "Also write the report as an HTML page, with a plot.")] = None,
     *,
     cuda_graphs: options.CudaGraphs = True,
     json: Json = False,

@@ -12,7 +12,8 @@ from trtserve.backends.base import LoadOptions
 from trtserve.bench.baseline import Baseline
 from trtserve.bench.drivers import EngineUnderTest, LocalDriver, RemoteDriver, compare, measure
 from trtserve.bench.inputs import BenchmarkInputs, Run
-from trtserve.bench.results import Benchmark, BenchmarkRun, Load, RoundLength, TuningChoice, merged_warnings
+from trtserve.bench.results import Benchmark, BenchmarkRun, Load, RoundLength, TuningChoice, closest_to_budget
+from trtserve.bench.summary import merged_warnings
 from trtserve.bench.tuning import Tuner
 from trtserve.commands.keywords import (
     check_number,
@@ -39,7 +40,7 @@ from trtserve.core.errors import InputError, ModelError
 from trtserve.core.files import StrPath
 from trtserve.core.import_options import ImportOptions, ModelFile, Names
 from trtserve.core.info import EngineInfo
-from trtserve.core.machine import processor
+from trtserve.core.machine import now, processor
 from trtserve.core.option_names import option
 from trtserve.core.progress import BuildLog, Progress
 from trtserve.core.shapes import Shape, ShapesLike, format_shapes
@@ -104,7 +105,7 @@ def benchmark(
             engine, the search starts servers on localhost, in subprocesses.
         baseline: An earlier result, or the path of its JSON report, to check for regressions against.
         tolerance: The change from `baseline` to accept, as a fraction. The default is 0.1.
-        html: Write a plot of latency against throughput to this file.
+        html: Write the report to this file, as a page with a plot.
         inputs, outputs, weights: How to import a model file, as in `Network.load`. `allow_host_code` applies too.
         device, plugins, allow_host_code, cuda_graphs: How to load a path, as in `Engine.load`.
         progress: Called as `progress(step, done, total)`. `total` is 0 if it is not known.
@@ -201,9 +202,12 @@ class _Session:
         self, given: Sequence[Engine | StrPath], loads: list[Load], rounds: int, baseline: Baseline | None
     ) -> Benchmark:
         engines = [self._open(each) for each in given]
+        if engines[1:]:
+            self.log.warnings = [_with_engine_names(each, engines) for each in self.log.warnings]
         if baseline is not None:
             for workload in (engine.workload(load) for engine in engines for load in loads):
                 baseline.matching_run(workload)
+            self.log.note(baseline.describe())
         runs = measure(engines, loads, self.span, rounds, self.log.report)
         pairs = [(index, index - index % len(engines)) for index in range(len(runs)) if index % len(engines)]
         checks = [baseline.check(*each) for each in enumerate(runs)] if baseline else []
@@ -227,12 +231,15 @@ class _Session:
             serve = partial(self._trial_server, self._engine_file(given, loaded), loaded.options)
             if choice := tuner.tune_engine(engine, serve, self.batches, concurrencies):
                 choice = replace(choice, commands=self._commands(given, loaded, choice))
-        return self._result(tuner.runs, tuner.runs[choice.run].warnings if choice else [], choice)
+        cited = tuner.runs[choice.run] if choice else closest_to_budget(tuner.runs, budget_ms)
+        return self._result(tuner.runs, cited.warnings, choice)
 
     def _result(self, runs: list[BenchmarkRun], warnings: list[str], choice: TuningChoice | None) -> Benchmark:
         return Benchmark(
             **vars(replace(runs[choice.run if choice else 0], warnings=[*warnings, *self.log.warnings])),
             machine=processor(),
+            date=now(),
+            warm_up_seconds=self.span.warm_up_seconds,
             data=None if (path := path_if_any(self.data)) is None else str(path),
             passed=choice is not None,
             runs=runs,
@@ -332,6 +339,11 @@ class _Session:
         commands = [["build", str(given), "-o", served, *self._build_flags]] if self._build_flags else []
         commands.append(["serve", served, *_serve_flags(engine.options, choice.contexts, choice.max_batch)])
         return [shlex.join(["trtserve", *words]) for words in commands]
+
+
+def _with_engine_names(warning: str, engines: Sequence[EngineUnderTest]) -> str:
+    names = ", ".join(dict.fromkeys(each.name for each in engines if warning in each.info.warnings))
+    return f"{names}: {warning}" if names else warning
 
 
 def _serve_flags(options: LoadOptions, contexts: int | None, max_batch: int | None) -> list[str]:

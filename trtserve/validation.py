@@ -43,7 +43,7 @@ from trtserve.stored_model import stored_network, with_stored_options
 
 MAX_CONFUSION_CLASSES = 20
 _BOX_LABELS = "a COCO JSON file or a folder of YOLO labels"
-_ERROR_SAMPLES = 8
+ERROR_SAMPLES = 8
 _LARGEST_ERROR = 1e9  # JSON has no infinity.
 
 
@@ -234,7 +234,7 @@ def node_errors(stored: EngineFile, network: Network, data: Data) -> dict[str, f
     assert prepared_model.planned is not None
     samples, lowering = Dataset(data, stored.info, BuildLog()), "cpu" if stored.info.backend == "cpu" else "tensorrt"
     graph, errors, _ = tensor_errors(
-        prepared_model.planned.graph, prepared_model.planned.plan, lowering, samples.spread(_ERROR_SAMPLES)
+        prepared_model.planned.graph, prepared_model.planned.plan, lowering, samples.spread(ERROR_SAMPLES)
     )
     return {
         origin: min(errors[name], _LARGEST_ERROR)

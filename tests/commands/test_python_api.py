@@ -73,7 +73,7 @@ def test_analyzing_engines_in_memory_writes_reports_and_prints_nothing(tmp_path,
     )
     assert analysis.layers[0].precision == "int8" and "no error to measure" in analysis.notes[-1]
     assert json.loads((tmp_path / "r.json").read_text()) == analysis.to_dict()
-    assert '"error": 0.0' in (tmp_path / "r.html").read_text(encoding="utf-8")
+    assert "on up to 8 samples from memory" in (tmp_path / "r.html").read_text(encoding="utf-8")
     assert (steps[-1], capfd.readouterr()) == (("Analyzing", 2, 2), ("", ""))
 
 
@@ -188,7 +188,7 @@ def test_a_profile_of_engines_in_memory_writes_a_report_and_prints_nothing(tmp_p
     quantized = build(DENSE, int8=True, calib=x)
     result = trtserve.profile(quantized, input={"x": x}, runs=np.int64(2), against=build(DENSE), html=page)
     assert (result.shapes, result.runs, result.generated_inputs) == ({"x": (8, 32)}, 2, False)
-    assert '"error": 0.0' in page.read_text(encoding="utf-8") and capfd.readouterr() == ("", "")
+    assert '"key": "error"' in page.read_text(encoding="utf-8") and capfd.readouterr() == ("", "")
 
 
 def test_a_profile_of_a_path_has_the_commands_json_and_the_warnings(cli, tmp_path):

@@ -58,7 +58,7 @@ def test_profile_shows_each_step_of_an_ensemble_with_its_layers(server, cli, tmp
     rows = [(each["step"], each["name"]) for each in report["layers"]]
     assert rows == [(name, row) for name in ("add#1", "add#2") for row in ("(input)", "y", "(output)")]
     assert (report["runs"], report["shapes"], report["generated_inputs"]) == (2, {"x": [1, 4]}, True)
-    assert "add#2: y" in (tmp_path / "page.html").read_text()
+    assert '"add#2"' in (tmp_path / "page.html").read_text()
     assert "Step add#2" in cli("profile", url, "--runs", 1).out
     assert "only an engine can be sampled" in cli("profile", url, "--live", 1).refusal
 

@@ -37,4 +37,4 @@ def profile(
         result = trtserve.profile(progress=progress, **keywords)
         log.notes += result.notes
         log.warnings += result.warnings
-    terminal.show_json(result.to_dict()) if json else show_profile(result, generated_inputs=result.generated_inputs)
+    terminal.show_json(result.to_dict()) if json else show_profile(result)

@@ -1,6 +1,5 @@
 """`analyze`: count a model's operations and memory, and check whether it fits a device."""
 
-from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
@@ -11,7 +10,7 @@ from trtserve.analysis.results import Analysis
 from trtserve.analysis.targets import find_target
 from trtserve.commands.keywords import check_number, optional_path, optional_shapes, path_if_any, require
 from trtserve.commands.loading import file_behind, name_of
-from trtserve.commands.model_report import analyzed_model
+from trtserve.commands.model_report import write_analysis_page
 from trtserve.core.config import BuilderConfig, Data, requested
 from trtserve.core.errors import InputError, ModelError
 from trtserve.core.files import StrPath
@@ -24,7 +23,6 @@ from trtserve.data.destination import check_destinations
 from trtserve.exporters.exportable import Exportable, OpenEngine, with_import_options
 from trtserve.graph.network import Network
 from trtserve.report.analysis import OUTPUT_SUFFIXES, write_analysis
-from trtserve.report.model_page import write_model_page
 from trtserve.runtime.engine import Engine, loaded_engine
 
 
@@ -116,9 +114,7 @@ def analyze(
     if len({tuple(spec.shape for spec in each.inputs) for each in analyses}) > 1:
         log.note(f"the two models are analyzed at different shapes: if they take the same, give {option('shapes')}")
     if html is not None:
-        data = list(input) if isinstance(input, Iterator) else input  # Each model reads it.
-        reported = [analyzed_model(*each, options, data, log) for each in zip(models, analyses, strict=True)]
-        write_model_page(html, reported)
+        write_analysis_page(html, list(zip(models, analyses, strict=True)), options, input, log)
     analysis = replace(analyses[0], notes=(*analyses[0].notes, *log.notes))
     if output is not None:
         write_analysis(output, analysis)

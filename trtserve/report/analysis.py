@@ -1,23 +1,21 @@
 """The report of `analyze`, as text, CSV or JSON. The layer table has as many columns as fit in the terminal."""
 
-import csv
-import io
 import json
 import textwrap
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from trtserve.analysis.results import Analysis, LayerCost
 from trtserve.core.files import atomic_write
 from trtserve.core.sizes import format_size
 from trtserve.core.text import printable, quoted
-from trtserve.report.formatting import describe_shape, format_count
+from trtserve.report.formatting import csv_line, describe_shape, format_count
+from trtserve.report.names import abbreviate
 from trtserve.report.verdict import verdict_rows
 
 OUTPUT_SUFFIXES = (".txt", ".csv", ".json")
-_CSV_COLUMNS = (
+CSV_COLUMNS = (
     *("name", "type", "output_shapes", "params", "connected_to", "macs", "macc", "weight_bytes", "live_bytes"),
     *("precision", "device", "estimated_ms", "bound_by", "reasons", "nodes"),
 )
@@ -33,9 +31,11 @@ def summary_rows(analysis: Analysis) -> Iterator[tuple[str, str]]:
     yield "SHA-256", analysis.source_sha256
     for role, specs in (("Input", analysis.inputs), ("Output", analysis.outputs)):
         yield from ((role, f"{spec.name}  {spec.dtype} {describe_shape(spec.shape)}") for spec in specs)
+    yield "Precision", analysis.precision
     yield "Parameters", format_count(totals.params)
-    macc = format_count(totals.macc) + (f"; at least {totals.known_macc:,}" if totals.macc is None else "")
-    yield "MACC", f"{macc} ({format_count(totals.macs)} in convolutions and matrix products)"
+    macc = f"at least {totals.known_macc:,}" if totals.macc is None else f"{totals.macc:,}"
+    macs = f"at least {totals.known_macs:,}" if totals.macs is None else f"{totals.macs:,}"
+    yield "MACC", f"{macc} ({macs} in convolutions and matrix products)"
     yield "Weights", _bytes(totals.weight_bytes)
     overlapped = f"{_bytes(totals.overlapped_activation_bytes)} if outputs may overwrite inputs"
     yield "Activations", f"{at_least}{_bytes(totals.activation_bytes)}; {overlapped}"
@@ -71,25 +71,18 @@ def _reason_rows(layers: Sequence[LayerCost]) -> Iterator[tuple[str, str]]:
     yield from ((device, f"{quoted(names, 3)}: {reason}") for (device, reason), names in groups.items())
 
 
+def csv_cells(layer: LayerCost) -> dict[str, object]:
+    cells = vars(layer) | {"output_shapes": list(map(describe_shape, layer.output_shapes))}
+    return cells | {name: "unknown" for name in ("macs", "macc") if cells[name] is None}
+
+
 def analysis_csv(analysis: Analysis) -> str:
-    stream = io.StringIO()
-    writer = csv.writer(stream)
-    writer.writerow(_CSV_COLUMNS)
-    for layer in analysis.layers:
-        cells = vars(layer) | {"output_shapes": list(map(describe_shape, layer.output_shapes))}
-        cells |= {name: "unknown" for name in ("macs", "macc") if cells[name] is None}
-        writer.writerow(_csv_cell(cells[name]) for name in _CSV_COLUMNS)
-    return stream.getvalue()
+    rows = ([cells[name] for name in CSV_COLUMNS] for cells in map(csv_cells, analysis.layers))
+    return "".join(map(csv_line, (CSV_COLUMNS, *rows)))
 
 
-def _csv_cell(cell: Any) -> Any:
-    """Escape text that a spreadsheet would run as a formula."""
-    if isinstance(cell, list | tuple):
-        cell = "; ".join(cell)
-    if not isinstance(cell, str):
-        return cell
-    text = printable(cell)
-    return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text
+def short_type(layer: LayerCost) -> str:
+    return layer.type.replace("BatchNormalization", "BN").replace(" ", "")
 
 
 def write_analysis(path: Path, analysis: Analysis) -> None:
@@ -116,9 +109,7 @@ class _Column:
 
 def layer_lines(analysis: Analysis, width: int | None, block: str) -> Iterator[str]:
     fitted = _fit_to_width(_columns(analysis, block, is_brief=width is not None), width)
-    rows = zip(*([column.title, *column.cells] for column, _ in fitted), strict=True)
-    for row in rows:
-        yield "  ".join(_padded(text, column, size) for text, (column, size) in zip(row, fitted, strict=True))
+    return map("  ".join, zip(*(_padded(column, size) for column, size in fitted), strict=True))
 
 
 def _columns(analysis: Analysis, block: str, *, is_brief: bool) -> list[_Column]:
@@ -136,7 +127,7 @@ def _columns(analysis: Analysis, block: str, *, is_brief: bool) -> list[_Column]
     columns = [
         *([_Column("#", list(numbers.values()), True)] if is_brief else []),
         _Column("Layer", [printable(each.name) for each in layers]),
-        _Column("Type", [printable(each.type).replace("BatchNormalization", "BN").replace(" ", "") for each in layers]),
+        _Column("Type", [printable(short_type(each)) for each in layers]),
         _Column("Output", [", ".join(map(describe_shape, each.output_shapes)) for each in layers]),
         _Column("Params", [format_count(each.params) for each in layers], True, 4),
         _Column("From" if is_brief else "Connected to", read, False, 3),
@@ -172,7 +163,7 @@ def _fit_to_width(columns: list[_Column], width: int | None) -> list[tuple[_Colu
     return list(zip(columns, sizes, strict=True))
 
 
-def _padded(text: str, column: _Column, size: int) -> str:
-    if len(text) > size:  # Keep the end of a layer name, where names differ.
-        text = ".." + text[2 - size :] if column.title == "Layer" else text[: size - 2] + ".."
-    return text.rjust(size) if column.is_number else text.ljust(size)
+def _padded(column: _Column, size: int) -> list[str]:
+    cells = abbreviate(column.cells, size, "..") if column.title == "Layer" else column.cells
+    cut = (text if len(text) <= size else text[: size - 2] + ".." for text in (column.title, *cells))
+    return [text.rjust(size) if column.is_number else text.ljust(size) for text in cut]

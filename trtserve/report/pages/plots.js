@@ -1,90 +1,103 @@
-const BOX = { width: 210, height: 26, across: 226, down: 40 };
-const graph = { boxes: [], figure: null, most: 0 };
+// The plot of memory and the graph. Both are drawn in pixels, so that their text keeps its size in any window.
+const BOX = { width: 236, height: 26, across: 252, down: 40 };
+let boxes = new Map(); // By line.
 
-function drawMemory() {
-  const plot = byId("memory"), shown = views().filter((view) => view.arena);
-  byId("memory-part").hidden = !shown.length;
-  plot.replaceChildren();
-  const most = Math.max(1, ...shown.map((view) => view.arena[0])), y = (size) => 370 - (320 * size) / most;
-  for (const share of [0, 0.5, 1]) {
-    add(plot, "line", "", { class: "grid", x1: 80, x2: 690, y1: y(share * most), y2: y(share * most) });
-    add(plot, "text", bytes(share * most), { x: 72, y: y(share * most) + 4, "text-anchor": "end" });
-  }
-  shown.forEach((view, number) => {
-    const live = view.layers.filter((layer) => "live_bytes" in layer), step = 610 / Math.max(1, live.length), color = `var(--c${number})`;
-    const path = live.map((layer, place) => `V${y(layer.live_bytes).toFixed(1)}H${(80 + (place + 1) * step).toFixed(1)}`).join("");
-    add(plot, "path", "", { d: `M80 370${path}V370`, fill: color, "fill-opacity": 0.22, stroke: color });
-    const peak = live.reduce((best, layer) => (layer.live_bytes > best.live_bytes ? layer : best), live[0]);
-    const words = `${shown.length > 1 ? "AB"[number] + ": " : ""}arena ${bytes(view.arena[0])}, or ${bytes(view.arena[1])} with overwriting`;
-    add(plot, "text", words + (peak?.live_bytes ? `. Most is live in ${peak.name.slice(-36)}` : ""), { x: 690, y: 14 + 18 * number, "text-anchor": "end", style: `fill: ${color}` });
-  });
-  add(plot, "text", "Activations that are live, from the first layer to the last", { x: 385, y: 392, "text-anchor": "middle" });
+function bytes(size) {
+  const power = Math.min(3, Math.floor(Math.log2(Math.max(size, 1)) / 10));
+  return `${+(size / 1024 ** power).toFixed(1)} ${["bytes", "KiB", "MiB", "GiB"][power]}`;
 }
 
-// Place each layer one row below its lowest input, in the free column nearest to its first input.
-function layOutGraph() {
-  const layers = views()[0].layers.filter((layer) => layer.reads), taken = [];
-  byId("graph-part").hidden = !layers.length;
-  graph.figure = ["ms", "estimated_ms", "macc"].find((key) => layers.some((layer) => layer[key]));
-  graph.most = layers.reduce((most, layer) => Math.max(most, layer[graph.figure] ?? 0), 0);
-  graph.boxes = [];
-  let columns = 1;
-  for (const layer of layers) {
-    const sources = layer.reads.map((place) => graph.boxes[place]).filter(Boolean);
-    const row = sources.reduce((lowest, box) => Math.max(lowest, box.row + 1), 0), used = (taken[row] ??= new Set());
+function drawMemory() {
+  const plot = byId("memory"), series = table.sides.map((rows) => table.lines.filter((line) => "live" in rows[line]));
+  byId("memory-part").hidden = !series.flat().length;
+  const width = byId("memory-part").clientWidth, height = 320, left = 72, right = width - 16, bottom = height - 42;
+  plot.replaceChildren();
+  for (const [name, value] of Object.entries({ width, height, viewBox: `0 0 ${width} ${height}` })) plot.setAttribute(name, value);
+  const most = largest(table.sides.flat().map((row) => row.live ?? 0)), unit = 1024 ** Math.floor(Math.log2(Math.max(most, 1)) / 10);
+  const sizes = ticks(most / unit).map((each) => each * unit);
+  const x = (line) => left + ((right - left) * line) / table.lines.length, y = (size) => bottom - ((bottom - 26) * size) / sizes.at(-1);
+  for (const size of sizes) {
+    add(plot, "line", "", { class: "grid", x1: left, x2: right, y1: y(size), y2: y(size) });
+    add(plot, "text", size ? `${+(size / unit).toFixed(1)} ${bytes(unit).slice(2)}` : "0", { x: left - 6, y: y(size) + 4, "text-anchor": "end" });
+  }
+  for (const line of ticks(table.lines.length).filter((each) => Number.isInteger(each) && each < table.lines.length)) {
+    add(plot, "text", whole(line), { x: x(line + 0.5), y: bottom + 17, "text-anchor": "middle" });
+  }
+  add(plot, "text", "Row (#)", { x: (left + right) / 2, y: height - 6, "text-anchor": "middle" });
+  const peaks = series.flatMap((lines, side) => {
+    if (!lines.length) return [];
+    const rows = table.sides[side], color = `var(--c${side})`, peak = lines.reduce((best, line) => (rows[line].live > rows[best].live ? line : best));
+    const steps = lines.map((line, index) => `V${y(rows[line].live).toFixed(1)}H${x(lines[index + 1] ?? line + 1).toFixed(1)}`).join("");
+    add(plot, "path", "", { d: `M${x(lines[0])} ${bottom}${steps}V${bottom}`, fill: color, "fill-opacity": 0.2, stroke: color, "stroke-dasharray": side ? "4 2" : null });
+    add(plot, "circle", "", { cx: x(peak + 0.5), cy: y(rows[peak].live), r: 4, fill: color });
+    const isLeft = x(peak) < width / 2, label = `${sideName(side)}${bytes(rows[peak].live)} at #${peak}`;
+    add(plot, "text", label, { x: x(peak + 0.5) + (isLeft ? 8 : -8), y: y(rows[peak].live) + (side ? 16 : -6), "text-anchor": isLeft ? "start" : "end", style: `fill: ${color}` });
+    return [`${sideName(side)}The most is live in ${rows[peak].name}.`];
+  });
+  byId("memory-key").textContent = ["The activations that are live in each row, counted from the graph.", ...peaks].join(" ");
+}
+
+// Place each row one level below its lowest input, in the free column nearest to its first input.
+function layOutGraph(rows) {
+  const placed = new Map(), taken = [];
+  for (const line of table.lines.filter((each) => rows[each].inputs)) {
+    const sources = rows[line].inputs.map(([source]) => placed.get(source)).filter(Boolean);
+    const level = largest(sources.map((box) => box.level + 1)), used = (taken[level] ??= new Set());
     let column = sources.reduce((least, box) => Math.min(least, box.column), sources[0]?.column ?? 0);
     if (used.has(column)) column = used.size;
     while (used.has(column)) column++;
     used.add(column);
-    columns = Math.max(columns, column + 1);
-    graph.boxes.push({ layer, sources, row, column, x: 70 + column * BOX.across, y: 12 + row * BOX.down });
+    placed.set(line, { sources, level, column, x: 30 + column * BOX.across, y: 12 + level * BOX.down });
   }
-  Object.assign(byId("graph-extent").style, { width: `${90 + columns * BOX.across}px`, minWidth: "100%", height: `${12 + taken.length * BOX.down}px` });
-  const shade = { ms: "measured time", estimated_ms: "estimated time", macc: "MACC" }[graph.figure] ?? "nothing";
-  byId("graph-key").textContent = `${sides.length > 1 ? "Of A. " : ""}Shaded by ${shade}.${layers.some((layer) => layer.device === "dla") ? " A green edge marks the DLA." : ""}`;
+  return placed;
+}
+
+function edge(source, box) {
+  const middle = BOX.height / 2;
+  if (box.level > source.level + 1 && box.column === source.column) {
+    return `M${source.x} ${source.y + middle}C${source.x - 24} ${source.y + middle} ${box.x - 24} ${box.y + middle} ${box.x} ${box.y + middle}`;
+  }
+  return `M${source.x + BOX.width / 2} ${source.y + BOX.height}L${box.x + BOX.width / 2} ${box.y}`;
 }
 
 function drawGraph() {
-  const frame = byId("graph"), canvas = frame.querySelector("canvas"), pen = canvas.getContext("2d");
-  const style = getComputedStyle(frame), color = (name) => style.getPropertyValue(`--${name}`);
-  const { clientWidth: width, clientHeight: height, scrollLeft: left, scrollTop: top } = frame;
-  Object.assign(canvas, { width: width * devicePixelRatio, height: height * devicePixelRatio });
-  Object.assign(canvas.style, { width: `${width}px`, height: `${height}px` });
-  pen.scale(devicePixelRatio, devicePixelRatio);
-  pen.translate(-left, -top);
-  Object.assign(pen, { font: "12px system-ui, sans-serif", textBaseline: "middle", strokeStyle: color("faint") });
-  pen.beginPath();
-  for (const box of graph.boxes) {
-    for (const source of box.sources.filter((each) => each.y < top + height && box.y > top)) {
-      const isSkip = box.row > source.row + 1 && box.column === source.column, middle = BOX.height / 2;
-      pen.moveTo(...(isSkip ? [source.x, source.y + middle] : [source.x + BOX.width / 2, source.y + BOX.height]));
-      if (isSkip) pen.bezierCurveTo(source.x - 24, source.y + middle, box.x - 24, box.y + middle, box.x, box.y + middle);
-      else pen.lineTo(box.x + BOX.width / 2, box.y);
-    }
+  const rows = table.sides[0], plot = byId("graph").firstElementChild;
+  boxes = layOutGraph(rows);
+  byId("graph-part").hidden = !boxes.size;
+  const all = [...boxes.values()], shares = table.columns.find((column) => column.key === "share" && !column.side);
+  plot.replaceChildren();
+  plot.setAttribute("width", largest(all.map((box) => box.x)) + BOX.width + 12);
+  plot.setAttribute("height", largest(all.map((box) => box.y)) + BOX.height + 12);
+  add(plot, "path", "", { d: all.flatMap((box) => box.sources.map((source) => edge(source, box))).join("") });
+  for (const [line, box] of boxes) {
+    const share = (+shares?.values[line] || 0) / (shares?.most || 1), words = shares?.texts[line] ?? "";
+    box.element = add(plot, "g", "", { transform: `translate(${box.x} ${box.y})`, "data-line": line, role: "button", tabindex: box === all[0] ? 0 : -1, class: rows[line].device === "dla" && "dla" });
+    add(box.element, "title", `#${line} ${rows[line].name}`);
+    add(box.element, "rect", "", { width: BOX.width, height: BOX.height, rx: 5, style: `--share: ${Math.round(45 * share)}%` });
+    add(box.element, "text", rows[line].label, { x: 7, y: 17 });
+    add(box.element, "text", words, { x: BOX.width - 6, y: 17, "text-anchor": "end" });
   }
-  pen.stroke();
-  for (const { layer, x, y } of graph.boxes.filter((box) => box.y > top - BOX.height && box.y < top + height && box.x > left - BOX.width && box.x < left + width)) {
-    const value = layer[graph.figure] ?? 0, words = graph.figure === "macc" || layer[graph.figure] == null ? "" : digits(value);
-    pen.beginPath();
-    pen.roundRect(x, y, BOX.width, BOX.height, 5);
-    for (const [fill, alpha] of [["panel", 1], ["c1", (0.62 * value) / (graph.most || 1)]]) {
-      Object.assign(pen, { fillStyle: color(fill), globalAlpha: alpha });
-      pen.fill();
-    }
-    const edge = layer === state.picked ? "c0" : layer.device === "dla" ? "good" : "line";
-    Object.assign(pen, { globalAlpha: 1, strokeStyle: color(edge), lineWidth: edge === "line" ? 1 : 2, fillStyle: color("ink"), textAlign: "left" });
-    pen.stroke();
-    pen.fillText(layer.name.length > 22 ? `…${layer.name.slice(-21)}` : layer.name, x + 7, y + BOX.height / 2, BOX.width - 58);
-    pen.textAlign = "right";
-    pen.fillText(words, x + BOX.width - 6, y + BOX.height / 2);
-  }
+  const figure = table.columns.some((column) => column.key === "ms") ? "the measured time" : "MACC";
+  const dla = rows.some((row) => row.device === "dla") ? " A green edge marks the DLA." : "";
+  byId("graph-key").textContent = `${sideName(0)}Each box has its row's share of ${figure}.${dla} Pick one to open its row.`;
+}
+
+function markInGraph(line) {
+  const frame = byId("graph"), box = boxes.get(line);
+  frame.querySelector(".open")?.classList.remove("open");
+  box?.element.classList.add("open");
+  if (box) frame.scrollTo(box.x + (BOX.width - frame.clientWidth) / 2, box.y - frame.clientHeight / 2);
 }
 
 function pickInGraph(event) {
-  const frame = byId("graph"), bounds = frame.getBoundingClientRect();
-  const x = event.clientX - bounds.left + frame.scrollLeft, y = event.clientY - bounds.top + frame.scrollTop;
-  const layer = graph.boxes.find((box) => x >= box.x && x <= box.x + BOX.width && y >= box.y && y <= box.y + BOX.height)?.layer;
-  const place = table.rows.findIndex((row) => row[0] === layer);
-  if (place >= 0) byId("scroller").scrollTop = (place - 5) * ROW;
-  pick(layer ?? null);
+  const line = event.target.closest("g")?.dataset.line;
+  if (line) goToLine(+line);
+}
+
+function keyInGraph(event) {
+  const next = stepFrom([...boxes.keys()], +event.target.dataset.line, event.key);
+  if (event.key === "Enter" || event.key === " ") pickInGraph(event);
+  else if (next === undefined) return;
+  else moveFocus(byId("graph"), boxes.get(next).element);
+  event.preventDefault();
 }

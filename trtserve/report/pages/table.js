@@ -1,97 +1,179 @@
-// Only the visible rows are rendered, so that thousands of layers scroll smoothly.
-const ROW = 27, ROWS_DRAWN = 40;
-const table = { columns: [], all: [], rows: [], order: null };
-const COLUMNS = [
-  { key: "place", title: "#", width: 52, words: String, isNumber: true },
-  { key: "name", title: "Layer", width: 210 },
-  { key: "type", title: "Type", width: 130, words: (type) => type.replaceAll("BatchNormalization", "BN").replaceAll(" ", "") },
-  { key: "shape", title: "Output", width: 112, givesWay: true },
-  { key: "params", title: "Params", width: 88, words: whole, isNumber: true, givesWay: true },
-  { key: "macc", title: "MACC", width: 108, words: whole, isNumber: true, hasBar: true, absent: "unknown" },
-  { key: "weight_bytes", title: "Weights", width: 84, words: bytes, isNumber: true, hasBar: true, isPaired: true },
-  { key: "device", title: "Device", width: 70, words: (device) => device.toUpperCase(), isPaired: true },
-  { key: "precision", title: "Precision", width: 86, isPaired: true },
-  { key: "error", title: "Error", width: 72, words: (error) => (error ? error.toPrecision(2) : "0"), isNumber: true, hasBar: true, isPaired: true },
-  { key: "ms", title: "Measured ms", width: 112, words: digits, isNumber: true, hasBar: true, isPaired: true },
-  { key: "estimated_ms", title: "Estimated ms", width: 112, words: digits, isNumber: true, hasBar: true, isPaired: true },
-  { key: "bound_by", title: "Bound by", width: 82 },
-  { key: "reasons", title: "Reasons", width: 260 },
-];
+// The layer table. A line is an index into each column's values, and into each side's rows: see layer_table.py.
+const FILTERS = ["step", "device", "precision"];
+const LINES_AT_ONCE = 300; // More are drawn on scrolling, so that thousands of layers open quickly.
+const whole = (value) => value.toLocaleString("en");
+// An exact tie rounds to even, as it does in the terminal. toFixed alone would round it up.
+const fixed = (value, digits) => value.toFixed(digits + 40).match(/^(.*[02468])50{39}$/)?.[1] ?? value.toFixed(digits);
+const FORMATS = {
+  count: whole,
+  ms: (ms) => fixed(ms, 3),
+  estimate: (ms) => fixed(ms, 4),
+  share: (value, column) => `${fixed(100 * (value / (column.total || 1)), 1)}%`,
+  error: (error) => (error ? error.toPrecision(2) : "0"),
+};
+let table;
 
-function prepareTable() {
-  const [first, second] = views(), others = new Map((second?.layers ?? []).map((layer) => [layer.name, layer]));
-  table.all = first.layers.map((layer, place) => [Object.assign(layer, { place }), others.get(layer.name)]);
-  for (const [, other] of table.all) others.delete(other?.name);
-  for (const layer of others.values()) table.all.push([{ name: layer.name, place: table.all.length }, layer]);
-  table.columns = COLUMNS.filter((column) => !(second && column.givesWay)).flatMap((column) =>
-    second && column.isPaired ? [0, 1].map((side) => ({ ...column, side, title: `${"AB"[side]} ${column.title}`, width: column.width + 20 })) : [{ ...column, side: 0 }],
-  ).filter((column) => table.all.some((row) => (valueOf(row, column) ?? "") !== ""));
+const numbersOf = (column, lines) => lines.map((line) => column.values[line]).filter((value) => typeof value === "number");
+const sum = (numbers) => numbers.reduce((total, each) => total + each, 0);
+const largest = (numbers) => numbers.reduce((most, each) => Math.max(most, each), 0);
+const rowsOn = (line) => table.sides.map((side) => side[line]).filter((row) => "name" in row);
+const sideName = (side) => (table.sides.length > 1 ? `${"AB"[side]}: ` : "");
+// Searches ignore case, and the spaces around the "+" between fused nodes.
+const searchable = (text) => text.toLowerCase().replace(/\s*\+\s*/g, "+");
+
+function loadTable(data) {
+  const lines = [...data.csv.keys()];
+  table = { ...data, lines, order: null, open: null };
   for (const column of table.columns) {
     const peers = table.columns.filter((other) => other.key === column.key);
-    column.most = table.all.reduce((most, row) => Math.max(most, ...peers.map((peer) => valueOf(row, peer) || 0)), 0);
+    column.most = largest(peers.flatMap((peer) => numbersOf(peer, lines)));
+    column.texts = lines.map((line) => cellText(column, line));
   }
-  for (const key of ["device", "precision"]) {
+  table.visibleText = lines.map((line) => searchable([rowsOn(line)[0].name, ...remarks(line), ...table.columns.map((column) => column.texts[line])].join("\n")));
+  table.detailText = lines.map((line) => searchable(rowsOn(line).flatMap((row) => [row.type ?? "", ...row.nodes]).join("\n")));
+  for (const key of FILTERS) {
+    const kept = byId(key).value, values = new Set(table.columns.filter((column) => column.key === key).flatMap((column) => column.values.flatMap((value) => choicesIn(key, value))));
     byId(key).replaceChildren();
     add(byId(key), "option", `Any ${key}`, { value: "" });
-    for (const value of new Set(table.all.flat().map((layer) => layer?.[key]))) if (value) add(byId(key), "option", value);
+    for (const value of values) add(byId(key), "option", value, { selected: value === kept });
+    byId(key).hidden = values.size < 2;
   }
-  table.order = null;
-  selectRows();
+  drawHeader();
+  selectLines();
 }
 
-function valueOf(row, column) {
-  return row[column.side]?.[column.key];
+function choicesIn(key, value) {
+  return value === null ? [] : key === "step" ? [value] : value.split("+");
 }
 
-function selectRows() {
-  const words = byId("search").value.toLowerCase();
-  const fits = (layer) => layer && ["device", "precision"].every((key) => !byId(key).value || layer[key] === byId(key).value) &&
-    [layer.name, layer.type, layer.nodes, layer.reasons].join(" ").toLowerCase().includes(words);
-  table.rows = table.all.filter((row) => row.some(fits));
-  if (table.order) {
-    const { column, sign } = table.order, key = (row) => valueOf(row, column) ?? (column.isNumber ? -1 : "");
-    table.rows.sort((a, b) => sign * (key(a) < key(b) ? -1 : key(a) > key(b) ? 1 : 0));
-  }
-  byId("shown").textContent = `${whole(table.rows.length)} of ${whole(table.all.length)} layers`;
-  const element = byId("layers"), widths = element.querySelector("colgroup");
-  widths.replaceChildren();
-  element.tHead.replaceChildren();
-  const titles = add(element.tHead, "tr");
-  for (const column of table.columns) {
-    const sign = table.order?.column === column ? table.order.sign : 0;
-    add(widths, "col", "", { style: `width: ${column.width}px` });
-    const title = add(titles, "th", column.title + ["▼", "", "▲"][sign + 1], {
-      class: column.isNumber ? "number" : "", tabindex: 0, "aria-sort": ["descending", "none", "ascending"][sign + 1],
+function cellText(column, line) {
+  const value = column.values[line], { within } = table.sides[column.side][line];
+  if (value === null) return column.rank === 0 && column.kind !== "text" ? (within == null ? "-" : `in #${within}`) : "";
+  return typeof value === "number" ? FORMATS[column.kind](value, column) : value;
+}
+
+// Return the text under a line: what B's row covers if that differs from A's, and the reasons of each.
+function remarks(line) {
+  const rows = table.sides.map((side) => side[line]), [a, b] = rows, reasons = rows.map((row) => row.reasons ?? []);
+  const differs = a.name !== undefined && b?.name !== undefined && (a.name !== b.name || String(a.nodes) !== String(b.nodes));
+  const isShared = (reason) => reasons.every((list) => list.includes(reason));
+  return [...new Set([
+    ...(differs ? [`B covers other nodes: ${a.name === b.name ? b.nodes.join(" + ") : b.name}`] : []),
+    ...reasons.flatMap((list, side) => list.map((reason) => (isShared(reason) ? "" : sideName(side)) + reason)),
+  ])];
+}
+
+function drawHeader() {
+  const head = byId("layers").tHead;
+  head.replaceChildren();
+  const titles = add(head, "tr"), names = table.lines.map((line) => rowsOn(line)[0].name);
+  const fixed = [{ title: "#", kind: "count", values: table.lines, style: "number place" }, { title: "Layer", kind: "text", values: names, style: "name" }];
+  [...fixed, ...table.columns].forEach((column, index) => {
+    const header = add(titles, "th", "", { scope: "col", class: column.style ?? cellStyle(column, index - fixed.length) });
+    sortButton(header, column.title, column.style || column.kind === "text" ? 1 : -1, (sign) => {
+      table.order = { column, sign };
+      selectLines();
     });
-    const sort = () => { table.order = { column, sign: -sign || (column.isNumber && column.key !== "place" ? -1 : 1) }; selectRows(); };
-    title.addEventListener("click", sort);
-    title.addEventListener("keydown", (event) => event.key === "Enter" && sort());
+  });
+  byId("column-rules").textContent = columnRules(largest(names.map((name) => name.length)));
+}
+
+function cellStyle(column, index) {
+  return `c${index} ${column.kind === "text" ? "text" : "number"}`;
+}
+
+// Return CSS that sizes the columns and, as the table narrows, hides them by rank. It thus also holds on paper.
+function columnRules(longestName) {
+  const PADDING = 2, WIDEST_TEXT = 16, place = String(table.lines.length).length + PADDING + 1;
+  const widths = table.columns.map((column) => {
+    const cells = largest([...column.texts, totalText(column, table.lines)].map((text) => text.length));
+    const title = largest(column.title.split(" ").map((word) => word.length)) + 1.5;
+    return PADDING + Math.max(title, column.kind === "text" ? Math.min(cells, WIDEST_TEXT) : cells);
+  });
+  const rules = table.columns.map((column, index) => {
+    const isAsNeeded = (other) => other.rank < column.rank || (other.rank === column.rank && table.columns.findIndex(({ key }) => key === other.key) <= table.columns.findIndex(({ key }) => key === column.key));
+    const name = PADDING + Math.min(longestName, 16 + 4 * column.rank);
+    const needed = place + name + sum(widths.filter((_, other) => isAsNeeded(table.columns[other])));
+    return `th.c${index} { width: ${widths[index]}ch }` + (column.rank ? `@container (width < ${needed}ch) { .c${index} { display: none } }` : "");
+  });
+  return [`th.place { width: ${place}ch }`, ...rules].join("\n");
+}
+
+function totalText(column, lines) {
+  if (column.kind === "text" || column.kind === "error") return "";
+  const isPartial = lines.some((line) => column.values[line] === "unknown");
+  const total = lines.length === table.lines.length ? column.total : sum(numbersOf(column, lines));
+  return (isPartial && column.kind !== "share" ? "≥ " : "") + FORMATS[column.kind](total, column);
+}
+
+function selectLines() {
+  table.words = searchable(byId("search").value).split(/\s+/).filter(Boolean);
+  const chosen = FILTERS.filter((key) => byId(key).value);
+  const passes = (line, key) => table.columns.some((column) => column.key === key && choicesIn(key, column.values[line]).includes(byId(key).value));
+  const matches = (line, word) => table.visibleText[line].includes(word) || table.detailText[line].includes(word);
+  table.shown = table.lines.filter((line) => chosen.every((key) => passes(line, key)) && table.words.every((word) => matches(line, word)));
+  if (table.order) {
+    const { column, sign } = table.order, isAbsent = (line) => typeof column.values[line] !== (column.kind === "text" ? "string" : "number");
+    const collator = new Intl.Collator("en", { numeric: true }), compare = column.kind === "text" ? collator.compare : (a, b) => a - b;
+    table.shown.sort((a, b) => (isAbsent(a) || isAbsent(b) ? isAbsent(a) - isAbsent(b) : sign * compare(column.values[a], column.values[b])));
   }
+  const terms = [...(table.words.length ? [`"${byId("search").value.trim()}"`] : []), ...chosen.map((key) => byId(key).value)];
+  const count = whole(table.lines.length);
+  byId("shown").textContent = terms.length ? `${whole(table.shown.length)} of ${count} rows match ${terms.join(" and ")}. The totals are of these rows.` : `All ${count} rows`;
+  drawTotals(terms.length ? `Total of ${whole(table.shown.length)} shown` : "Total");
+  for (const body of [...byId("layers").tBodies]) body.remove();
+  table.bodies = new Map();
   byId("scroller").scrollTop = 0;
-  drawRows();
+  drawLines(LINES_AT_ONCE);
+  table.bodies.get(table.shown[0])?.querySelector("button").setAttribute("tabindex", 0);
 }
 
-function drawRows() {
-  const body = document.createElement("tbody"), first = Math.max(0, Math.floor(byId("scroller").scrollTop / ROW) - 10);
-  const gap = (count) => add(add(body, "tr", "", { class: "gap" }), "td", "", { style: `height: ${Math.max(0, count) * ROW}px` });
-  gap(first);
-  for (const row of table.rows.slice(first, first + ROWS_DRAWN)) {
-    const line = add(body, "tr", "", { class: row.includes(state.picked) ? "picked" : "" });
-    line.addEventListener("click", () => pick(row[0].nodes === undefined ? row[1] : row[0]));
-    for (const column of table.columns) drawCell(line, row, column);
+function drawTotals(label) {
+  byId("layers").tFoot.replaceChildren();
+  const totals = add(byId("layers").tFoot, "tr");
+  add(totals, "th", label, { scope: "row", colspan: 2 });
+  table.columns.forEach((column, index) => add(totals, "td", totalText(column, table.shown), { class: cellStyle(column, index) }));
+}
+
+// Draw the shown lines up to this count. Each is a tbody, which also holds its remarks and its detail.
+function drawLines(count) {
+  for (const line of table.shown.slice(table.bodies.size, count)) {
+    const body = byId("layers").insertBefore(document.createElement("tbody"), byId("layers").tFoot), cells = add(body, "tr", "", { class: "line" });
+    body.dataset.line = line;
+    table.bodies.set(line, body);
+    add(cells, "td", line, { class: "number faint" });
+    const name = add(add(cells, "th", "", { scope: "row", class: "name" }), "button", "", { type: "button", tabindex: -1, "aria-expanded": "false" });
+    addBreakable(name, rowsOn(line)[0].name);
+    table.columns.forEach((column, index) => drawCell(add(cells, "td", "", { class: cellStyle(column, index) }), column, line));
+    const matchesUnseen = table.words.some((word) => !table.visibleText[line].includes(word));
+    const unseen = matchesUnseen ? rowsOn(line).map((row) => `${row.type ?? "Nodes"}: ${row.nodes.join(", ")}`) : [];
+    for (const text of new Set([...remarks(line), ...unseen])) addWideCell(body, "remark").textContent = text;
+    if (line === table.open) drawDetail(line);
   }
-  gap(table.rows.length - first - ROWS_DRAWN);
-  byId("layers").tBodies[0].replaceWith(body);
 }
 
-function drawCell(line, row, column) {
-  const value = valueOf(row, column), isSplit = column.key === "ms" && row[column.side]?.is_split;
-  const text = value === undefined ? "" : value === null ? column.absent ?? "" : (isSplit ? "~" : "") + (column.words ?? String)(value);
-  const cell = add(line, "td", "", { title: text });
-  add(cell, "bdi", text, { dir: "ltr" });
-  cell.className = column.isNumber ? "number" : column.key === "name" ? "name" : value === "dla" ? "dla" : "";
-  if (column.hasBar && value) {
-    cell.classList.add("share");
+function drawCell(cell, column, line) {
+  const value = column.values[line];
+  addBreakable(cell, column.texts[line], column.kind === "text" ? undefined : /$/);
+  cell.classList.toggle("dla", column.key === "device" && value === "DLA");
+  if (typeof value === "number" && value && !["share", "params"].includes(column.key)) {
+    cell.classList.add("bar");
     cell.style.setProperty("--share", `${(100 * value) / column.most}%`);
   }
+}
+
+// Let a long name wrap after a separator, rather than within a word.
+function addBreakable(parent, text, separators = /(?<=[/_+])/) {
+  text.split(separators).forEach((part, index) => parent.append(...(index ? [document.createElement("wbr")] : []), part));
+}
+
+function addWideCell(body, style) {
+  const row = add(body, "tr", "", { class: style });
+  add(row, "td");
+  return add(row, "td", "", { colspan: table.columns.length + 1 });
+}
+
+function drawNearTheEnd() {
+  const { scrollTop, scrollHeight, clientHeight } = byId("scroller");
+  if (scrollHeight - scrollTop < 3 * clientHeight) drawLines(table.bodies.size + LINES_AT_ONCE);
 }

@@ -172,10 +172,10 @@ def test_no_layer_spans_two_kernels(kernels, layers):
 
 
 def test_names_stay_text_in_every_form(cli, tmp_path):
-    source = model("(float[2,2] x) => (float y) { a = Neg(x)  y = Det(a) }")
+    source = model("(float[2,2] x) => (float y) { a = Neg(x)  y = local.Custom(a) }")
     source.graph.node[0].name = name = '=1+1,"[red]\x1b[2J\né'
     path = save(tmp_path / "m.onnx", source)
-    assert "\x1b" not in (out := cli("analyze", path, "-o", "m.txt").out) and re.search(r"\ny +Det.* unknown", out)
+    assert "\x1b" not in (out := cli("analyze", path, "-o", "m.txt").out) and re.search(r"\ny +Custom.* unknown", out)
     assert cli("analyze", path, "-o", "m.csv").status == cli("analyze", path, "-o", "m.json").status == 0
     first, second = csv.DictReader((tmp_path / "m.csv").read_text(encoding="utf-8-sig").splitlines())
     assert first["name"] == second["connected_to"] == "'" + r'=1+1,"[red]\x1b[2J\né' and second["macc"] == "unknown"

@@ -96,14 +96,14 @@ def test_field_case_8_an_lstm_and_an_operator_with_no_rule():
     (layer,) = analyzed(source).layers
     assert (layer.macs, layer.params, layer.macc) == (15_360, 1_536, 15_360 + 1_440)
     assert "gates take 1,440 operations" in layer.reasons[0]
-    found = analyzed("(float[3,3] x) => (float y) { r = Relu(x)  y = Det(r) }")
+    found = analyzed("(float[3,3] x) => (float y) { r = Relu(x)  y = local.Custom(r) }")
     assert (found.layers[1].macc, found.totals.macc, found.totals.macs, found.totals.known_macc) == (
         None,
         None,
         None,
         9,
     )
-    assert "no rule for Det" in found.layers[1].reasons[0] and "unknown" in found.warnings[0]
+    assert "no rule for local.Custom" in found.layers[1].reasons[0] and "unknown" in found.warnings[0]
 
 
 def loop(trips, condition="still = Identity(going)", step="next = Add(sum, u)"):
@@ -125,7 +125,9 @@ def test_field_case_11_a_loops_body_is_counted_for_each_iteration():
 def test_a_data_dependent_loop_has_an_unknown_cost():
     assert loop("n").layers[-1].macc is None and "each of 16 MACC" in loop("n").layers[-1].reasons[0]
     growing = loop("three", step="next = Concat<axis=0>(sum, u)")
-    assert not growing.totals.is_memory_complete and growing.layers[-1].output_shapes == (None,)
+    assert growing.totals.is_memory_complete and growing.layers[-1].output_shapes == ((4, 1, 4, 4),)
+    endless = loop("n", step="next = Concat<axis=0>(sum, u)")
+    assert not endless.totals.is_memory_complete and endless.layers[-1].output_shapes == (None,)
 
 
 def test_an_if_counts_its_costlier_branch_and_the_weights_of_both_and_a_scan_its_steps():

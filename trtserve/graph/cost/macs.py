@@ -11,15 +11,13 @@ from trtserve.core.info import EngineInfo
 from trtserve.core.shapes import DYNAMIC, Shape
 from trtserve.core.tensors import Arrays
 from trtserve.core.text import quoted
-from trtserve.graph.cost import operators
-from trtserve.graph.cost.arithmetic import OperationCount, work_of
+from trtserve.graph.cost.arithmetic import WITH_MACS, OperationCount, work_of
+from trtserve.graph.cost.operators import known_op_type
 from trtserve.graph.cost.sizes import TensorShapes
-from trtserve.graph.operators import HEAVY
 from trtserve.graph.passes.prepare import PreparedGraph
 from trtserve.graph.precisions import node_precisions
-from trtserve.graph.walk import nested_nodes, subgraphs_of
+from trtserve.graph.walk import nested_nodes
 
-_WITH_MACS = {*HEAVY, *operators.MATRIX_OPS}
 _ASSUMED_SIZES = (128, 512)  # For a dimension with no bound: the first that the model can run.
 
 
@@ -44,11 +42,11 @@ def node_macs(graph: ir.Graph, sizes: TensorShapes) -> dict[ir.Node, int | None]
     """
     found: dict[ir.Node, int | None] = {}
     for node in (node for node in graph if node not in sizes.folded):
-        if bodies := [node_macs(body, sizes) for body in subgraphs_of(node)]:
+        if bodies := [node_macs(body, sizes) for body in sizes.bodies(node)]:
             trips, _ = sizes.trips.get(node, (None, False))
             costliest = max(bodies, key=lambda body: (sum(filter(None, body.values())), len(body)))
             found |= {inner: macs and macs * (1 if trips is None else trips) for inner, macs in costliest.items()}
-        elif operators.known_op_type(node) in _WITH_MACS:
+        elif known_op_type(node) in WITH_MACS:
             found[node] = work_of(node, sizes, lambda _: OperationCount()).macs
     return found
 
@@ -58,7 +56,7 @@ def with_macs(
 ) -> EngineInfo:
     """Return `info` with the MACs in each precision. A node that `types` does not name has the source's precision."""
     nodes = graph.model.graph
-    if not any(node.op_type in _WITH_MACS for node in nodes.all_nodes()):
+    if not any(node.op_type in WITH_MACS for node in nodes.all_nodes()):
         return info
     sizes, origins = typical_sizes(graph.model, info, example), graph.origins()
     for top in nodes:

@@ -2,11 +2,13 @@
 
 import onnx_ir as ir
 
+from trtserve.graph.shape_inference.efficient_nms import is_efficient_nms
+
 # Convolutions and matrix products, with the input indices of their weights and bias.
 MATRIX_OPS: dict[str, tuple[int, int | None]] = {
-    **dict.fromkeys(("Conv", "ConvTranspose", "Gemm"), (1, 2)),
-    **dict.fromkeys(("ConvInteger", "MatMul", "MatMulInteger"), (1, None)),
-    "DeformConv": (1, 3),
+    **dict.fromkeys(("CausalConvWithState", "Conv", "ConvTranspose", "FusedConv", "FusedGemm", "Gemm"), (1, 2)),
+    **dict.fromkeys(("ConvInteger", "FusedMatMul", "MatMul", "MatMulInteger"), (1, None)),
+    **dict.fromkeys(("DeformConv", "GroupedMatMul"), (1, 3)),
     "DynamicQuantizeMatMul": (1, 4),
     "MatMulIntegerToFloat": (1, 6),
     "MatMulNBits": (1, 5),
@@ -14,7 +16,7 @@ MATRIX_OPS: dict[str, tuple[int, int | None]] = {
     "QLinearConv": (3, 8),
     "QLinearMatMul": (3, None),
 }
-RECURRENT = ("GRU", "LSTM", "RNN")
+RECURRENT = ("DynamicQuantizeLSTM", "GRU", "LSTM", "RNN")
 ACTIVATIONS = frozenset(
     ("Celu", "Clip", "Elu", "FastGelu", "Gelu", "HardSigmoid", "HardSwish", "LeakyRelu", "Mish", "PRelu", "QuickGelu")
 ) | {"Relu", "Selu", "Sigmoid", "Softplus", "Softsign", "Swish", "Tanh", "ThresholdedRelu"}
@@ -24,7 +26,8 @@ ELEMENTWISE = ACTIVATIONS | {
     *("Equal", "Erf", "Exp", "Floor", "Greater", "GreaterOrEqual", "IsInf", "IsNaN", "Less", "LessOrEqual", "Log"),
     *("Max", "Mean", "Min", "Mod", "Mul", "Neg", "Not", "Or", "Pow", "QLinearAdd", "QLinearLeakyRelu", "QLinearMul"),
     *("QLinearSigmoid", "QuantizeLinear", "Reciprocal", "Round", "Shrink", "Sign", "Sin", "Sinh", "Sqrt", "Sub", "Sum"),
-    *("Tan", "Where", "Xor"),
+    *("Tan", "Where", "Xor", "Expm1", "Log1p", "QLinearWhere", "Binarizer", "Imputer"),
+    *("ImageScaler", "ParametricSoftplus", "ScaledTanh"),
 }
 WINDOW_POOLS = ("AveragePool", "LpPool", "MaxPool")
 GLOBAL_POOLS = ("GlobalAveragePool", "GlobalLpPool", "GlobalMaxPool", "QLinearGlobalAveragePool")
@@ -33,10 +36,14 @@ DATA_MOVEMENT = {
     *("CenterCropPad", "Compress", "Concat", "Constant", "ConstantOfShape", "DepthToSpace", "Expand", "EyeLike"),
     *("Gather", "GatherElements", "GatherND", "OneHot", "Pad", "QLinearConcat", "Range", "ReverseSequence", "Scatter"),
     *("ScatterElements", "ScatterND", "Shape", "Size", "Slice", "SpaceToDepth", "Split", "TensorScatter", "Tile"),
-    *("Transpose", "Trilu", "MaxUnpool", *VIEWS),
+    *("Transpose", "Trilu", "MaxUnpool", "BitCast", *VIEWS),
+    *("ConcatFromSequence", "Optional", "OptionalGetElement", "OptionalHasElement", "SequenceAt", "SequenceConstruct"),
+    *("SequenceEmpty", "SequenceErase", "SequenceInsert", "SequenceLength", "SplitToSequence"),
+    *("ArrayFeatureExtractor", "CastMap", "DictVectorizer", "FeatureVectorizer", "ZipMap"),
 }
+CONTROL_FLOW = ("If", "Loop", "Scan", "SequenceMap")
 
 
 def known_op_type(node: ir.Node) -> str:
     """Return the operator type, or "" for a custom domain, where a standard name may mean anything."""
-    return node.op_type if node.domain in ("", "com.microsoft") else ""
+    return node.op_type if node.domain in ("", "ai.onnx.ml", "com.microsoft") or is_efficient_nms(node) else ""

@@ -9,14 +9,23 @@ import onnx
 import onnx_ir as ir
 
 from trtserve.core.shapes import Shape
-from trtserve.graph.cost.extra_shapes import CONTRIB_OP_RULES, UPPER_BOUND_RULES
+from trtserve.graph.cost.constants import ConstantValues
+from trtserve.graph.cost.extra_shapes import EXTRA_SHAPE_RULES
+from trtserve.graph.cost.operators import CONTROL_FLOW
+from trtserve.graph.cost.sequences import SEQUENCE_RULES, members_of, sequence_of
+from trtserve.graph.cost.upper_bounds import CONFLICT_RULES, UPPER_BOUND_RULES
 from trtserve.graph.dla.layer import FoldingInference
 from trtserve.graph.edit import input_of
-from trtserve.graph.shape_inference.facts import TensorInfo, UnknownValue, operator_of, whole_numbers
-from trtserve.graph.shape_inference.inference import RULE_FAILURES
+from trtserve.graph.shape_inference.dims import Dims
+from trtserve.graph.shape_inference.facts import TensorInfo, UnknownValue, elements_of, operator_of, whole_numbers
+from trtserve.graph.shape_inference.inference import RULE_FAILURES, constant_fact
+from trtserve.graph.shape_inference.shape_rules import CONVOLUTIONS
 from trtserve.graph.walk import subgraphs_of, values_read_by
 
+# A shape conflict at these operators is an error. At others, backends often run anyway, so the size is just unknown.
+SURELY_FAILING = ("Reshape", *CONVOLUTIONS)
 _INT64, _BOOL = onnx.TensorProto.INT64, onnx.TensorProto.BOOL
+_MOST_UNROLLED_NODES = 5_000  # For a loop whose state changes its shape.
 
 
 class TensorShapes(FoldingInference):
@@ -30,64 +39,126 @@ class TensorShapes(FoldingInference):
     def __init__(
         self, model: ir.Model, inputs: Mapping[str, Shape], recorded: Mapping[str, TensorInfo], *, at_most: bool
     ) -> None:
-        """`recorded` has the model file's own shape annotations, which are used for operators with no rule."""
+        """`recorded` has the model file's own shape annotations, which are used where no rule gives a shape."""
         self.trips: dict[ir.Node, tuple[int | None, bool]] = {}
         self.bounded: set[ir.Node] = set()
         self._recorded, self._at_most = recorded, at_most
+        self._branches: dict[ir.Node, list[ir.Graph]] = {}
+        self._constants, self._unrolled = ConstantValues(self, model.opset_imports), 0
         super().__init__(model, inputs)
 
     def shape(self, value: ir.Value | None) -> Shape | None:
         """Return the shape, or None unless every dimension is known."""
-        try:
-            return None if value is None or (shape := self[value].shape) is None else tuple(whole_numbers(shape))
-        except UnknownValue:
-            return None
+        return None if value is None else _concrete(self[value].shape)
 
     def elements(self, value: ir.Value | None) -> int | None:
-        return None if (shape := self.shape(value)) is None else math.prod(shape)
+        """Return the number of elements of a tensor, or of all the tensors of a sequence."""
+        return None if value is None else _count(self[value])
+
+    def bodies(self, node: ir.Node) -> list[ir.Graph]:
+        """Return a node's subgraphs, without a branch that cannot run at these shapes."""
+        return self._branches.get(node) or subgraphs_of(node)
 
     def visit(self, node: ir.Node) -> None:
         super().visit(node)
         operator = operator_of(node)
         if any(value.producer() in self.bounded for value in values_read_by(node)):
             self.bounded.add(node)
+        if operator not in CONTROL_FLOW and not self._is_sized(node) and self._compute_inputs(node):
+            super().visit(node)
         with suppress(*RULE_FAILURES):
-            if operator in ("If", "Loop", "Scan"):
-                self._set(node, {"If": self._if, "Loop": self._loop, "Scan": self._scan}[operator](node))
-            elif operator in CONTRIB_OP_RULES:
-                self._set(node, CONTRIB_OP_RULES[operator](self.site(node)))
-            elif operator in UPPER_BOUND_RULES and None in (self.shape(value) for value in node.outputs if value.name):
-                self.bounded.add(node)
-                if self._at_most:
-                    shapes = zip(node.outputs, UPPER_BOUND_RULES[operator](self.site(node)), strict=False)
-                    self._set(node, [TensorInfo(self[value].dtype, shape) for value, shape in shapes])
-        if not onnx.defs.has(node.op_type, node.domain):
-            for value in node.outputs:
-                if self[value].shape is None and value.name in self._recorded:
-                    self._facts[value] = self._recorded[value.name or ""]
+            if operator in CONTROL_FLOW:
+                rules = {"If": self._if, "Loop": self._loop, "Scan": self._scan, "SequenceMap": self._sequence_map}
+                self._set(node, rules[operator](node))
+            elif operator in EXTRA_SHAPE_RULES:
+                self._set(node, EXTRA_SHAPE_RULES[operator](self.site(node)))
+            elif operator in SEQUENCE_RULES:
+                self._set(node, [SEQUENCE_RULES[operator](self.site(node))])
+            elif not self._is_sized(node):
+                self._bound(node)
+        if node not in self.bounded or not onnx.defs.has(node.op_type, node.domain):
+            self._fill_from_file(node)
+
+    def _is_sized(self, node: ir.Node) -> bool:
+        return all(self.elements(value) is not None for value in node.outputs if value.name)
 
     def _set(self, node: ir.Node, facts: list[TensorInfo]) -> None:
-        self._facts.update(zip(node.outputs, facts, strict=False))
+        for value, fact in zip(node.outputs, facts, strict=False):
+            self._facts[value] = fact if fact.dtype else replace(fact, dtype=self[value].dtype)
         self.conflicts.pop(node, None)
+
+    def _compute_inputs(self, node: ir.Node) -> bool:
+        """Compute the small constant inputs whose values inference does not trace. Return whether there were any."""
+        if None in (self.elements(value) for value in node.inputs if value):
+            return False
+        arrays = {value: self._constants[value] for value in node.inputs if value and self[value].constant is None}
+        found = {value: constant_fact(ir.tensor(array)) for value, array in arrays.items() if array is not None}
+        self._facts.update(found)
+        return bool(found)
+
+    def _bound(self, node: ir.Node) -> None:
+        operator, site = operator_of(node), self.site(node)
+        if operator in UPPER_BOUND_RULES and node not in self.conflicts:
+            if operator != "Slice" or self.shape(node.inputs[0]) is not None:
+                self.bounded.add(node)
+            rule = UPPER_BOUND_RULES[operator]
+        elif operator in CONFLICT_RULES and node in self.conflicts and node in self.bounded:
+            rule = CONFLICT_RULES[operator]
+        else:
+            return
+        if self._at_most:
+            self._set(node, [TensorInfo(*each) for each in zip(self._types(node), rule(site), strict=False)])
+
+    def _types(self, node: ir.Node) -> list[int]:
+        """Return the types of the outputs. ONNX gives none where shapes conflict, so it is not shown the shapes."""
+        known = {value: self[value] for value in node.inputs if value is not None}
+        self._facts.update({value: TensorInfo(fact.dtype) for value, fact in known.items()})
+        results = self._infer_with_onnx(self.site(node))
+        self._facts.update(known)
+        return [each.dtype for each in results]
+
+    def _fill_from_file(self, node: ir.Node) -> None:
+        for value in node.outputs:
+            recorded, own = self._recorded.get(value.name or ""), self[value]
+            if recorded is None or recorded.shape is None or self.elements(value) is not None:
+                continue
+            sizes = recorded.shape if own.shape is None else own.shape
+            if len(sizes) == len(recorded.shape):
+                shape = tuple(a if isinstance(a, int) else b for a, b in zip(sizes, recorded.shape, strict=True))
+                self._facts[value] = TensorInfo(own.dtype or recorded.dtype, shape)
 
     def _infer_body(self, body: ir.Graph, inputs: list[TensorInfo]) -> list[TensorInfo]:
         self._facts.update(zip(body.inputs, inputs, strict=True))
         for node in body:
             self.folded.discard(node)
+            self.conflicts.pop(node, None)
+            self._constants.forget(node)
             self.visit(node)
-        return [TensorInfo(self[value].dtype, self[value].shape) for value in body.outputs]
+        return [_without_values(self[value]) for value in body.outputs]
 
     def _if(self, node: ir.Node) -> list[TensorInfo]:
-        results = []
-        for first, second in zip(*(self._infer_body(branch, []) for branch in subgraphs_of(node)), strict=True):
-            if first.shape == second.shape or first.shape is None or len(first.shape) != len(second.shape or ()):
-                results.append(first if first.shape == second.shape else TensorInfo(first.dtype))
-                continue
+        branches = [node.attributes[name].as_graph() for name in ("else_branch", "then_branch")]
+        results = {branch: self._infer_body(branch, []) for branch in branches}
+        failing = {each for each in self.conflicts.keys() - self.bounded if operator_of(each) in SURELY_FAILING}
+        runnable = [each for each in branches if failing.isdisjoint(each)]
+        if (condition := self._constant_int(node.inputs[0])) is not None:
+            runnable = [branches[condition]]
+        self._branches[node] = runnable = runnable or branches
+        if not self.bounded.isdisjoint(inner for each in runnable for inner in each):
             self.bounded.add(node)
-            pairs = zip(whole_numbers(first.shape), whole_numbers(second.shape or ()), strict=True)
-            shape = tuple(max(a, b) if a == b or self._at_most else self.new_symbol() for a, b in pairs)
-            results.append(TensorInfo(first.dtype, shape))
-        return results
+        return [self._larger(node, *pair) for pair in zip(results[runnable[0]], results[runnable[-1]], strict=True)]
+
+    def _larger(self, node: ir.Node, first: TensorInfo, second: TensorInfo) -> TensorInfo:
+        if _layout(first) == _layout(second):
+            return first
+        if first.shape is None or second.shape is None or len(first.shape) != len(second.shape):
+            return TensorInfo(first.dtype, other_type=first.other_type)
+        self.bounded.add(node)
+        shape = [
+            a if a == b else max(a, b) if self._at_most and isinstance(a, int) and isinstance(b, int) else None
+            for a, b in zip(first.shape, second.shape, strict=True)
+        ]
+        return TensorInfo(first.dtype, tuple(self.new_symbol() if size is None else size for size in shape))
 
     def _infer_loop_body(
         self,
@@ -98,21 +169,35 @@ class TensorShapes(FoldingInference):
         skipped: int,
     ) -> list[TensorInfo]:
         """Return the body's outputs. A loop-carried value whose shape changes between iterations has no shape."""
-        carried = [TensorInfo(each.dtype, each.shape) for each in carried]
+        carried = list(map(_without_values, carried))
         while True:
             results = self._infer_body(body, [*leading, *carried, *trailing])[skipped:]
             stable = [
-                old if old.shape == new.shape else TensorInfo(old.dtype)
+                old if _layout(old) == _layout(new) else TensorInfo(old.dtype, other_type=old.other_type)
                 for old, new in zip(carried, results, strict=False)
             ]
-            if [each.shape for each in stable] == [each.shape for each in carried]:
+            if list(map(_layout, stable)) == list(map(_layout, carried)):
                 return [*stable, *results[len(stable) :]]
             carried = stable
+
+    def _unroll(
+        self, body: ir.Graph, leading: list[TensorInfo], carried: list[TensorInfo], trips: int
+    ) -> list[TensorInfo] | None:
+        """Follow a growing state to the last iteration, and return its outputs. Return None for any other state."""
+        results = list(map(_without_values, carried))
+        for _ in range(trips):
+            before = results[: len(carried)]
+            results = self._infer_body(body, [*leading, *before])[1:]
+            counts = [(_count(old), _count(new)) for old, new in zip(before, results, strict=False)]
+            if any(old is None or new is None or new < old for old, new in counts):
+                return None
+        return results
 
     def _loop(self, node: ir.Node) -> list[TensorInfo]:
         (body,), carried = subgraphs_of(node), [self[value] for value in node.inputs[2:] if value is not None]
         self.trips[node] = None, False
-        results = self._infer_loop_body(body, [TensorInfo(_INT64, ()), TensorInfo(_BOOL, ())], carried, [], 1)
+        leading = [TensorInfo(_INT64, (), elements_of(self.new_symbol())), TensorInfo(_BOOL, ())]
+        results = self._infer_loop_body(body, leading, carried, [], 1)
         most, condition = self._constant_int(input_of(node, 0)), input_of(node, 1)
         condition_out = body.outputs[0]
         while (copy := condition_out.producer()) is not None and copy.op_type == "Identity" and copy.inputs[0]:
@@ -120,9 +205,14 @@ class TensorShapes(FoldingInference):
         always_continues = condition_out is body.inputs[1] or self._constant_int(condition_out) == 1
         is_exact = most is not None and always_continues and (condition is None or self._constant_int(condition) == 1)
         most = None if most is None or most >= 2**31 - 1 else max(most, 0)  # Frameworks write "no limit" as INT_MAX.
-        self.trips[node] = most, is_exact
+        grows = any(_count(each) is None for each in results[: len(carried)])
+        visits = (most or 0) * sum(1 for _ in body.all_nodes())
+        if grows and most and (is_exact or self._at_most) and self._unrolled + visits <= _MOST_UNROLLED_NODES:
+            self._unrolled += visits
+            results = self._unroll(body, leading, carried, most) or self._infer_loop_body(body, leading, carried, [], 1)
+        self.trips[node] = most, is_exact and not grows
         count = most if most is not None and (is_exact or self._at_most) else self.new_symbol()
-        if not is_exact and results[len(carried) :]:
+        if (not is_exact and (grows or results[len(carried) :])) or not self.bounded.isdisjoint(body):
             self.bounded.add(node)
         stacked = [
             replace(each, shape=None if each.shape is None else (count, *each.shape))
@@ -147,7 +237,42 @@ class TensorShapes(FoldingInference):
                 results[index] = TensorInfo(results[index].dtype, (*each[:place], count, *each[place:]))
         return results
 
+    def _sequence_map(self, node: ir.Node) -> list[TensorInfo]:
+        site, (body,) = self.site(node), subgraphs_of(node)
+        self.trips[node] = None, False
+        if site.fact(0).members is None:  # The body is still inferred, to learn whether it has a matrix product.
+            self._infer_body(body, [TensorInfo(self[value].dtype) for value in body.inputs])
+        facts = list(map(site.fact, range(len(site.inputs))))
+        rounds = [
+            [each.members[index] if each.members else _without_values(each) for each in facts]
+            for index in range(len(members_of(site)))
+        ]
+        distinct = {tuple(map(_layout, each)): each for each in sorted(rounds, key=lambda each: _count(each[0]) or 0)}
+        results = {key: self._infer_body(body, each) for key, each in distinct.items()}  # The largest comes last.
+        self.trips[node] = len(rounds), len(distinct) == 1
+        outputs = zip(*(results[tuple(map(_layout, each))] for each in rounds), strict=True)
+        return [sequence_of(members, members[0].dtype) for members in outputs]
+
     def _constant_int(self, value: ir.Value | None) -> int | None:
-        elements = None if value is None else self[value].elements
-        item = elements.item() if elements is not None and elements.size == 1 else None
-        return int(item) if isinstance(item, int) else None
+        array = None if value is None else self._constants[value]
+        return int(array.item()) if array is not None and array.size == 1 else None
+
+
+def _concrete(shape: Dims | None) -> Shape | None:
+    try:
+        return None if shape is None else tuple(whole_numbers(shape))
+    except UnknownValue:
+        return None
+
+
+def _count(fact: TensorInfo) -> int | None:
+    shapes = [_concrete(each.shape) for each in ((fact,) if fact.members is None else fact.members)]
+    return None if None in shapes else sum(math.prod(shape or ()) for shape in shapes)
+
+
+def _layout(fact: TensorInfo) -> object:
+    return fact.shape, None if fact.members is None else tuple(each.shape for each in fact.members)
+
+
+def _without_values(fact: TensorInfo) -> TensorInfo:
+    return replace(fact, elements=None, constant=None)

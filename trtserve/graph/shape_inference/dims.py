@@ -63,6 +63,13 @@ def add(left: Dim, right: Dim) -> Dim:
     return _dim(a.coefficient + b.coefficient, a.symbols) if a.symbols == b.symbols else opaque("add", left, right)
 
 
+def distance(start: Dim, end: Dim) -> int | None:
+    """Return `k` if `end` was computed as the symbolic `start` plus the number `k`, or else None."""
+    name = re.escape(str(start))
+    found = re.fullmatch(rf"add\((?:{name},(\d+)|(\d+),{name})\)", str(end))
+    return int(found[1] or found[2]) if found and not isinstance(start, int) else None
+
+
 def divide_exactly(left: Dim, right: Dim) -> Dim | None:
     """Return the quotient if it is an integer for every value of the symbols, or else None."""
     a, b = _term(left), _term(right)

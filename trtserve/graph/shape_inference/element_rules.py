@@ -58,6 +58,12 @@ def _divide(left: Dim, right: Dim) -> Dim:
     return dims.opaque("div", left, right) if quotient is None else quotient
 
 
+def _remainder(left: Dim, right: Dim) -> Dim:
+    if isinstance(left, int) and isinstance(right, int) and left >= 0 and right > 0:
+        return left % right
+    raise UnknownValue
+
+
 def _equal(left: Dim, right: Dim) -> Dim:
     if isinstance(left, int) and isinstance(right, int):
         return int(left == right)
@@ -132,6 +138,7 @@ ELEMENT_RULES: dict[str, Rule] = {
     "Sub": _each(lambda left, right: dims.add(left, dims.multiply(right, -1))),
     "Mul": _each(dims.multiply),
     "Div": _each(_divide),
+    "Mod": _each(_remainder),
     "Neg": _each(lambda operand: dims.multiply(operand, -1)),
     "Equal": _each(_equal),
     "Where": _each(_where),

@@ -31,6 +31,7 @@ class TensorInfo:
     elements: Elements | None = None  # The values of a small integer tensor, such as a shape.
     constant: ir.TensorProtocol | None = None
     other_type: onnx.TypeProto | None = None  # Set for a sequence, a map or an optional.
+    members: "tuple[TensorInfo, ...] | None" = None  # The tensors of a sequence or an optional, where they are traced.
 
     def known_shape(self) -> Dims:
         if self.shape is None:

@@ -34,7 +34,7 @@ from trtserve.graph.shape_inference.shape_rules import LIKE_FIRST_INPUT, SHAPE_R
 from trtserve.graph.walk import values_read_by
 
 # What a rule raises on a malformed node. The backend reports such a node better than a rule could.
-RULE_FAILURES = (UnknownValue, ValueError, IndexError, TypeError, OverflowError)
+RULE_FAILURES = (UnknownValue, ValueError, IndexError, TypeError, ArithmeticError)
 _ONNX_FAILURES = (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, ValueError, RuntimeError)
 _NOTHING_KNOWN = TensorInfo()
 
@@ -71,7 +71,7 @@ class ShapeInference:
     def visit(self, node: ir.Node) -> None:
         site, operator = self.site(node), operator_of(node)
         if operator == "Constant" and (tensor := _constant_of(node)) is not None:
-            self._facts[node.outputs[0]] = _constant_fact(tensor)
+            self._facts[node.outputs[0]] = constant_fact(tensor)
             return
         results = self._infer_quantized(site) if operator in FLOAT_EQUIVALENTS else self._infer(site)
         for value, fact in zip(node.outputs, results, strict=True):
@@ -84,7 +84,7 @@ class ShapeInference:
 
     def _declared(self, value: ir.Value) -> TensorInfo:
         if value.const_value is not None:
-            return _constant_fact(value.const_value)
+            return constant_fact(value.const_value)
         if not isinstance(value.type, ir.TensorType):
             return _NOTHING_KNOWN
         shape = self._input_shapes.get(value.name or "")
@@ -187,7 +187,7 @@ def _constant_of(node: ir.Node) -> ir.TensorProtocol | None:
     return None
 
 
-def _constant_fact(tensor: ir.TensorProtocol) -> TensorInfo:
+def constant_fact(tensor: ir.TensorProtocol) -> TensorInfo:
     fact = TensorInfo(int(tensor.dtype), tuple(tensor.shape.numpy()))
     if tensor.size > MAX_TRACKED_ELEMENTS or tensor.dtype == ir.DataType.STRING:
         return fact

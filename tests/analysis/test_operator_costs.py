@@ -171,6 +171,13 @@ def test_an_axis_that_is_computed_with_mod_keeps_the_batch_symbolic():
     assert Network.from_onnx(model(text, zero=[0], two=[2], three=[3])).outputs[0].shape == (-1, 2, 3)
 
 
+def test_a_dynamically_quantized_lstm_has_the_costs_and_parameters_of_its_source():
+    node = 'y = com.microsoft.DynamicQuantizeLSTM<hidden_size=16>(x, w, r, "", "", "", "", "", s, z, s, z)'
+    weights = {"w": np.ones((1, 8, 64), np.int8), "r": np.ones((1, 16, 64), np.int8), "s": f32([1]), "z": np.int8([0])}
+    found = analyzed(model(f"(float[10,1,8] x) => (float[] y) {{ {node} }}", **weights))
+    assert (found.totals.macs, found.totals.params, found.outputs[0].shape) == (15_360, 1_536, (10, 1, 1, 16))
+
+
 def test_a_branch_that_cannot_run_at_these_shapes_is_left_out():
     text = """(float[2,4] x, bool c) => (float[] y) { y = If(c) <
         then_branch = a () => (float[] p) { p = MatMul(x, w) },

@@ -20,6 +20,7 @@ _LISTS = {ir.AttributeType.FLOATS: ir.DataType.FLOAT, ir.AttributeType.INTS: ir.
 _CONVERSIONS = ("DequantizeLinear", "QuantizeLinear")
 _OPS_WITHOUT_WEIGHTS = ("Clip", "Dropout", "NonMaxSuppression", "OneHot", "Pad", "Range", "Resize", "Upsample")
 _OPS_WITH_SCALAR_WEIGHTS = (*operators.MATRIX_OPS, *operators.RECURRENT, "BatchNormalization", "PRelu")
+_QUANTIZED_WEIGHTS = {"DynamicQuantizeLSTM": (1, 2, 3, 7), "GatherBlockQuantized": (0,), "QAttention": (1, 2)}
 
 
 def is_float(dtype: int) -> bool:
@@ -86,6 +87,7 @@ class WeightCounter:
                     precision = lowered if is_matrix or lowered not in QUANTIZED else rest
                     precision = FP32 if is_bias and lowered == INT8 else precision
                     is_learned = is_matrix or is_bias or (index == 0 and _reads_quantized_table(node))
+                    is_learned |= index in _QUANTIZED_WEIGHTS.get(known_op_type(node), ())
                     self._add(found, node, value, precision, is_matrix=is_matrix, is_learned=is_learned)
         if length := folded_bias_length(layer, sizes):
             size = length * (
@@ -125,7 +127,7 @@ class WeightCounter:
             kind in _CONVERSIONS
             or kind.startswith("Q")
             or "Integer" in kind
-            or kind in ("DynamicQuantizeMatMul", "MatMulNBits")
+            or kind in ("DynamicQuantizeMatMul", "MatMulNBits", *_QUANTIZED_WEIGHTS)
         )
         for stored, role in self._sources(value, "scale" if is_scale else "", fills=kind in _OPS_WITH_SCALAR_WEIGHTS):
             count, dtype = sizes.elements(stored) or 0, sizes[stored].dtype
@@ -141,10 +143,12 @@ class WeightCounter:
             if stored not in self._counted:
                 self._counted.add(stored)
                 found.bytes += own
-                found.params += is_param * (
-                    count * 8 // node.attributes["bits"].as_int() if kind == "MatMulNBits" and is_matrix else count
-                )
-        if kind != "Gather":  # The minimum, because the constant may be a slice of a stored tensor.
+                is_packed = is_matrix if kind == "MatMulNBits" else kind == "GatherBlockQuantized"
+                found.params += is_param * (count * bits // node.attributes.get_int("bits", 4) if is_packed else count)
+        if kind not in (
+            "Gather",
+            "GatherBlockQuantized",
+        ):  # The minimum, because the constant may be a slice of a stored tensor.
             found.read_bytes += min(size, (sizes.elements(value) or 0) * (bits_of(sizes[value].dtype) or 0) // 8)
 
     def _float_bytes(

@@ -225,6 +225,13 @@ class TensorShapes(FoldingInference):
         self.trips[node] = None, False
         scanned = site.attribute("num_scan_inputs")
         states, slices = len(node.inputs) - scanned, []
+        if site.opset < 9:  # The first input has the rows' lengths, and the others a batch axis. ONNX has the shapes.
+            rows = enumerate(map(site.fact, range(1, len(node.inputs))), 1)
+            self._infer_body(
+                body, [TensorInfo(each.dtype, each.known_shape()[1 + (i >= states) :]) for i, each in rows]
+            )
+            self.trips[node] = math.prod(whole_numbers(site.shape(states)[:2])), not site.has(0)
+            return []
         for index, axis in enumerate(site.attribute("scan_input_axes", [0] * scanned), states):
             shape = list(site.shape(index))
             count = shape.pop(axis)

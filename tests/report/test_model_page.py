@@ -124,7 +124,9 @@ def test_two_engines_with_their_times_and_errors(report, tmp_path):
     first = column(page, "A Precision").index("fp32")
     assert column(page, "B Precision")[first] == "int8" and 1e-3 < float(column(page, "B Error")[first]) < 0.1
     assert "on up to 8 samples from x.npy" in cards(page).nth(1).inner_text()
-    assert page.locator("#memory path").count() == 2 and "measured time" in page.inner_text("#graph-key")
+    assert "measured time" in page.inner_text("#graph-key")
+    page.get_by_role("button", name="Analysis").click()
+    assert page.locator("#memory path").count() == 2 and "MACC" in page.inner_text("#graph-key")
 
 
 def test_an_analysis_has_the_terminals_rows_facts_and_csv(report, tmp_path):

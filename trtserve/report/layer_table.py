@@ -16,6 +16,7 @@ from trtserve.report.names import abbreviate
 SIDES = "AB"
 _LABEL_WIDTH = 22  # The characters that fit in a box of the graph.
 _LAST_RANK = 11
+_ONLY_IN_AN_ANALYSIS = ("live_bytes", "estimated_ms", "bound_by")
 _Value = str | float | None
 Line = tuple[Row | None, ...]  # A row of each model, or None where only the other has one.
 
@@ -137,7 +138,9 @@ def _side_data(rows: Sequence[Row | None], lines: Sequence[Line]) -> list[dict[s
             data |= {"type": printable(cost.type), "reasons": list(map(printable, cost.reasons))}
         if cost is not None and not row.never_runs:
             inputs = zip(cost.input_sources, map(describe_shape, cost.input_shapes), strict=True)
-            data |= {"label": label, "device": cost.device, "live": cost.live_bytes}
+            data |= {"label": label, "device": cost.device}
+            # A backend may run the nodes in another order than the one in which memory was counted.
+            data |= {"live": cost.live_bytes} if row.ms is None else {}
             data |= {"inputs": [(line_of_name.get(name, printable(name)), shape) for name, shape in inputs]}
         return data
 
@@ -147,7 +150,7 @@ def _side_data(rows: Sequence[Row | None], lines: Sequence[Line]) -> list[dict[s
 def _csv_header(*, is_measured: bool) -> Sequence[str]:
     if not is_measured:
         return CSV_COLUMNS
-    return "name", "step", "mean_ms", *(name for name in CSV_COLUMNS[1:] if name not in ("estimated_ms", "bound_by"))
+    return "name", "step", "mean_ms", *(name for name in CSV_COLUMNS[1:] if name not in _ONLY_IN_AN_ANALYSIS)
 
 
 def _csv_cells(row: Row | None, header: Sequence[str]) -> list[object]:

@@ -71,7 +71,7 @@ function drawDetail(line) {
     const fact = (label, texts) => texts.map((text, index) => (index || add(facts, "dt", label), add(facts, "dd", text)));
     const link = (parent, target) => {
       if (typeof target === "string") return parent.append(`the input ${target}`);
-      add(parent, "button", `#${target} ${rows[target].name}`, { type: "button" }).addEventListener("click", () => goToLine(target));
+      add(parent, "button", `#${target} ${briefName(rows[target])}`, { type: "button" }).addEventListener("click", () => goToLine(target));
     };
     const inputs = row.inputs ?? [], readers = table.lines.filter((other) => rows[other].inputs?.some(([source]) => source === line));
     fact("Inputs", inputs.map(([, shape]) => `${shape} from `)).forEach((item, index) => link(item, inputs[index][0]));

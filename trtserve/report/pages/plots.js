@@ -9,7 +9,8 @@ function bytes(size) {
 
 function drawMemory() {
   const plot = byId("memory"), series = table.sides.map((rows) => table.lines.filter((line) => "live" in rows[line]));
-  byId("memory-part").hidden = !series.flat().length;
+  byId("memory-part").hidden = series.some((lines) => !lines.length);
+  if (byId("memory-part").hidden) return;
   const width = byId("memory-part").clientWidth, height = 320, left = 72, right = width - 16, bottom = height - 42;
   plot.replaceChildren();
   for (const [name, value] of Object.entries({ width, height, viewBox: `0 0 ${width} ${height}` })) plot.setAttribute(name, value);
@@ -24,15 +25,15 @@ function drawMemory() {
     add(plot, "text", whole(line), { x: x(line + 0.5), y: bottom + 17, "text-anchor": "middle" });
   }
   add(plot, "text", "Row (#)", { x: (left + right) / 2, y: height - 6, "text-anchor": "middle" });
-  const peaks = series.flatMap((lines, side) => {
-    if (!lines.length) return [];
+  const areas = add(plot, "g");
+  const peaks = series.map((lines, side) => {
     const rows = table.sides[side], color = `var(--c${side})`, peak = lines.reduce((best, line) => (rows[line].live > rows[best].live ? line : best));
     const steps = lines.map((line, index) => `V${y(rows[line].live).toFixed(1)}H${x(lines[index + 1] ?? line + 1).toFixed(1)}`).join("");
-    add(plot, "path", "", { d: `M${x(lines[0])} ${bottom}${steps}V${bottom}`, fill: color, "fill-opacity": 0.2, stroke: color, "stroke-dasharray": side ? "4 2" : null });
+    add(areas, "path", "", { d: `M${x(lines[0])} ${bottom}${steps}V${bottom}`, fill: color, "fill-opacity": 0.2, stroke: color, "stroke-dasharray": side ? "4 2" : null });
     add(plot, "circle", "", { cx: x(peak + 0.5), cy: y(rows[peak].live), r: 4, fill: color });
     const isLeft = x(peak) < width / 2, label = `${sideName(side)}${bytes(rows[peak].live)} at #${peak}`;
     add(plot, "text", label, { x: x(peak + 0.5) + (isLeft ? 8 : -8), y: y(rows[peak].live) + (side ? 16 : -6), "text-anchor": isLeft ? "start" : "end", style: `fill: ${color}` });
-    return [`${sideName(side)}The most is live in ${rows[peak].name}.`];
+    return `The peak${series.length > 1 ? ` of ${"AB"[side]}` : ""} is in ${rows[peak].name}.`;
   });
   byId("memory-key").textContent = ["The activations that are live in each row, counted from the graph.", ...peaks].join(" ");
 }
@@ -79,7 +80,7 @@ function drawGraph() {
   }
   const figure = table.columns.some((column) => column.key === "ms") ? "the measured time" : "MACC";
   const dla = rows.some((row) => row.device === "dla") ? " A green edge marks the DLA." : "";
-  byId("graph-key").textContent = `${sideName(0)}Each box has its row's share of ${figure}.${dla} Pick one to open its row.`;
+  byId("graph-key").textContent = `Each box has its row's share of ${figure}${table.sides.length > 1 ? " in A" : ""}.${dla} Pick one to open its row.`;
 }
 
 function markInGraph(line) {

@@ -17,6 +17,7 @@ const numbersOf = (column, lines) => lines.map((line) => column.values[line]).fi
 const sum = (numbers) => numbers.reduce((total, each) => total + each, 0);
 const largest = (numbers) => numbers.reduce((most, each) => Math.max(most, each), 0);
 const rowsOn = (line) => table.sides.map((side) => side[line]).filter((row) => "name" in row);
+const briefName = (row) => (row.nodes.length > 1 && row.name.includes(" + ") ? `${row.nodes[0]} and ${row.nodes.length - 1} more` : row.name);
 const sideName = (side) => (table.sides.length > 1 ? `${"AB"[side]}: ` : "");
 // Searches ignore case, and the spaces around the "+" between fused nodes.
 const searchable = (text) => text.toLowerCase().replace(/\s*\+\s*/g, "+");
@@ -163,7 +164,7 @@ function drawCell(cell, column, line) {
 }
 
 // Let a long name wrap after a separator, rather than within a word.
-function addBreakable(parent, text, separators = /(?<=[/_+])/) {
+function addBreakable(parent, text, separators = /(?<=\S[/_+])/) {
   text.split(separators).forEach((part, index) => parent.append(...(index ? [document.createElement("wbr")] : []), part));
 }
 

@@ -101,13 +101,18 @@ def test_padding_and_filler_rows_are_never_compared(tmp_path):
     np.testing.assert_array_equal(answers["last_hidden_state"], states[:1, :4])
 
 
-def test_a_classifiers_labels_are_names_or_indices(engines, tmp_path):
+def test_a_classifiers_labels_are_names_or_indices(engines, cli, tmp_path):
     engine = trtserve.Engine.load(engines["classify"])
     first, second, *others = run(engine, text=TEXTS)["label"].ravel()
     labels = [str((NAMES.index(first) + 1) % 3), str(NAMES.index(second)), *others]
     result = trtserve.validate(engine, TEXTS, labels=written(tmp_path / "labels.txt", "\n".join(labels)))
     assert (result.accuracy, result.agreement) == (0.8, 1)
     assert (len(result.confusion), result.class_names) == (3, tuple(NAMES))
+    data = written(tmp_path / "texts.txt", "\n".join(TEXTS))
+    matrix = cli("validate", engines["classify"], "--data", data, "--labels", tmp_path / "labels.txt").out.split(
+        "Class"
+    )
+    assert [line.split()[-1] for line in matrix[1].splitlines()[1:4]] == NAMES
     for content, message in [("good", "none for sample 1"), ("0\n" * 6, "6 labels for 5"), ("0\nfine", "line 2")]:
         with pytest.raises(InputError, match=message):
             trtserve.validate(engine, TEXTS, labels=written(tmp_path / "labels.txt", content))

@@ -160,6 +160,7 @@ def test_e7_a_page_says_what_its_figures_rest_on(report, tmp_path):
 def test_e8_no_view_drops_the_limits(report, limits):
     page = report("analyze", real_model("mobilenetv2-7"), "--int8", *limits)
     assert page.locator(".headline").all_text_contents() == ["It does not fit"] and page.locator("#views").is_hidden()
+    assert "--fp16" not in page.content() and "--compression" in page.locator(".card").inner_text()
 
 
 def test_other_compute_units_keep_the_limits_and_say_what_they_change(report, tmp_path):

@@ -63,4 +63,8 @@ def _show_outputs(result: Validation) -> None:
         corner = "Label \\ engine" if result.accuracy is not None else "Source \\ engine"
         counts = [(str(row), *(str(count or ".") for count in line)) for row, line in enumerate(result.confusion)]
         classes = [str(number) for number in range(len(counts))]
-        terminal.show(terminal.table((corner, *classes), counts, numeric=len(classes) + 1), "")
+        columns = [corner, *classes]
+        if result.class_names:
+            columns.append("Class")
+            counts = [(*line, name) for line, name in zip(counts, result.class_names, strict=True)]
+        terminal.show(terminal.table(columns, counts, numeric=len(classes) + 1), "")

@@ -66,6 +66,7 @@ def test_a_text_engine_is_judged_at_its_longest_texts(tmp_path):
     engine = text_engine(tmp_path, max_batch=64)
     analysis, served = analyze(engine, ram=ROOMY), analyze(engine, shapes=f"input_ids:16x{POSITIONS}")
     assert (analysis.inputs[0].shape, served.inputs[0].shape) == ((64, POSITIONS), (16, POSITIONS))
+    assert words(analysis).startswith(f"It fits at 64x{POSITIONS} for each input")
     saved = format_size(analysis.totals.ram_bytes - analyze(engine, max_batch=16, ram=ROOMY).totals.ram_bytes)
     assert any(f"at most 512 tokens, which need {saved} less RAM" in note for note in analysis.notes)
 

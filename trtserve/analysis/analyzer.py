@@ -23,16 +23,14 @@ from trtserve.core.tensors import TensorSpec
 from trtserve.core.text import quoted, unique_name
 from trtserve.graph.cost import operators
 from trtserve.graph.cost.arithmetic import sum_if_known
-from trtserve.graph.cost.sizes import TensorShapes
+from trtserve.graph.cost.recorded import recorded_facts
+from trtserve.graph.cost.sizes import SURELY_FAILING, TensorShapes
 from trtserve.graph.dla.placement import count_segments, segment_warnings
 from trtserve.graph.passes.prepare import PreparedGraph
 from trtserve.graph.precisions import node_precisions
-from trtserve.graph.shape_inference.facts import TensorInfo, describe, operator_of
-from trtserve.graph.shape_inference.shape_rules import CONVOLUTIONS
+from trtserve.graph.shape_inference.facts import describe, operator_of
 from trtserve.graph.walk import values_read_by
 
-# A shape conflict at these operators is an error. At others, backends often run anyway, so the size is just unknown.
-_SURELY_FAILING = ("Reshape", *CONVOLUTIONS)
 _ESTIMATE_NOTE = "these are the sizes that {} would give. A build keeps some nodes in higher precision for accuracy"
 
 
@@ -52,11 +50,11 @@ class Analyzer:
     def __init__(self, prepared: PreparedGraph, shapes: Mapping[str, Shape], options: AnalysisOptions) -> None:
         self._prepared, self.shapes = prepared, shapes
         self._graph, self._origins = prepared.model.graph, prepared.origins()
-        recorded = _recorded_facts(prepared.source)
+        recorded = recorded_facts(prepared.source, shapes)
         self._sizes = sizes = TensorShapes(prepared.model, shapes, recorded, at_most=True)
         self._open = TensorShapes(prepared.model, shapes, recorded, at_most=False) if sizes.bounded else sizes
         for node, reason in self._open.conflicts.items():
-            if node.graph is self._graph and operator_of(node) in _SURELY_FAILING:
+            if node.graph is self._graph and operator_of(node) in SURELY_FAILING:
                 raise ModelError(
                     f"the model cannot run the shapes {format_shapes(shapes)}, because at {describe(node)} {reason}: "
                     f"give others with {option('shapes')}"
@@ -90,7 +88,8 @@ class Analyzer:
 
     def at_shapes(self, shapes: Mapping[str, Shape]) -> "Analyzer | None":
         """Return an analyzer for only the memory at other shapes, or None if the graph cannot run them."""
-        other, sizes = copy(self), TensorShapes(self._prepared.model, shapes, {}, at_most=True)
+        recorded = recorded_facts(self._prepared.source, shapes)
+        other, sizes = copy(self), TensorShapes(self._prepared.model, shapes, recorded, at_most=True)
         other.shapes, other._tally = shapes, replace(self._tally, sizes=sizes)
         fails = sizes.conflicts.keys() - self._sizes.conflicts.keys()
         return None if fails or len(other._tally.unsized) > len(self._tally.unsized) else other
@@ -294,15 +293,3 @@ def _before_dequantization(value: ir.Value) -> ir.Value:
     """Return the quantized tensor behind `value`, if its dequantization is fused into the reader."""
     node = value.producer()
     return (node.inputs[0] or value) if node is not None and is_fused_dequantize(node) else value
-
-
-def _recorded_facts(source: ir.Graph) -> dict[str, TensorInfo]:
-    """Return the shapes that the exporter recorded. They are valid only if every input shape is static."""
-    if not all(value.shape is not None and value.shape.is_static() for value in source.inputs):
-        return {}
-    values = (value for node in source for value in node.outputs if isinstance(value.type, ir.TensorType))
-    return {
-        value.name or "": TensorInfo(int(value.dtype or 0), tuple(value.shape.numpy()))
-        for value in values
-        if value.shape is not None and value.shape.is_static()
-    }

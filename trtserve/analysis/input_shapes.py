@@ -61,9 +61,9 @@ class InputShapes:
         """Return the words that limit a verdict to `shapes`. They are empty if the model takes no others."""
         if not self._varying:
             is_dynamic = any(DYNAMIC in (spec.shape or ()) for spec in declared_inputs(self.prepared, self.plan))
-            return f"at {format_shapes(shapes)}" if is_dynamic or self.plan.freed else ""
+            return f"at {_briefly(shapes)}" if is_dynamic or self.plan.freed else ""
         is_batch = self._varying <= self.batch_axes.items() and (batch := self.batch_of(shapes))
-        where = f"at a batch of {batch:,}" if is_batch else f"at {format_shapes(shapes)}"
+        where = f"at a batch of {batch:,}" if is_batch else f"at {_briefly(shapes)}"
         whose = "that the engine takes" if self.built and not self._is_given else "of the range"
         if not self._assumed:
             most = "the largest" if len(self.candidates) == 1 else "the profile that needs the most memory of those"
@@ -77,7 +77,7 @@ class InputShapes:
             which = f"dimension {axis} of {name!r} is a dynamic batch" if axis else "the first dimension is dynamic"
             notes.append(f"{which}, and is taken as {shapes[name][axis]}; set it with {option('shapes')}")
         if len(self._assumed) > len(batches):
-            notes.append(f"the figures are for {format_shapes(shapes)}; set other shapes with {option('shapes')}")
+            notes.append(f"the figures are for {_briefly(shapes)}; set other shapes with {option('shapes')}")
         elif self._varying and not self._assumed:
             notes.append(f"the figures are {self.scope(shapes)}; set other shapes with {option('shapes')}")
         for note in (note for note in self.plan.notes if "fixes the batch" in note or "DLA" in note):
@@ -156,3 +156,10 @@ class InputShapes:
         if wanted:
             raise shapes_needed(wanted)
         return shapes
+
+
+def _briefly(shapes: Shapes) -> str:
+    """Spell the shapes, but only once if several inputs share one, as those of a text model do."""
+    if len(shapes) > 1 and len(set(shapes.values())) == 1:
+        return f"{'x'.join(map(str, next(iter(shapes.values())))) or 'a scalar'} for each input"
+    return format_shapes(shapes)

@@ -14,7 +14,7 @@ from trtserve.graph.cost import operators
 from trtserve.graph.cost.operators import known_op_type
 from trtserve.graph.cost.sizes import TensorShapes
 from trtserve.graph.shape_inference.facts import NodeContext
-from trtserve.graph.walk import subgraphs_of, values_read_by
+from trtserve.graph.walk import values_read_by
 
 SizeOf = Callable[[ir.Value], int | None]
 
@@ -99,7 +99,7 @@ def _steps(layer: FusedLayer) -> Iterator[Step]:
 def _subgraph_bytes(node: ir.Node, sizes: TensorShapes, size_of: SizeOf, found: Lifetimes) -> int:
     """Return the arena size of the largest subgraph. A loop's body also needs copies of its inputs and outputs."""
     size = 0
-    for body in subgraphs_of(node):
+    for body in sizes.bodies(node):
         inner = lifetimes(body, fuse(body, sizes, {}), sizes, size_of)
         copies = [] if node.op_type == "If" else [*body.inputs, *body.outputs]
         found.unsized += [*inner.unsized, *(value for value in copies if size_of(value) is None)]

@@ -196,6 +196,9 @@ def test_an_operator_with_no_matrix_product_has_no_macs_even_at_unknown_shapes()
     ("batch", "size", "recorded", "declared", "macs"),
     [
         ("2", 2, [2, 4], "", 40),
+        ("N", 3, ["N", 4], "", 60),
+        ("N", 3, None, "N,5", 60),
+        ("N", 1, [1, 4], "", 20),
         ("N", 3, [1, 4], "", None),
         ("N", 3, ["other", 4], "", None),
     ],

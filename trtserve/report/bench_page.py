@@ -25,7 +25,7 @@ def write_bench_page(path: Path, result: Benchmark) -> None:
         path,
         "bench.html",
         result=result,
-        title=", ".join(abbreviate(engines, _NAME_WIDTH if engines[1:] else _TITLE_WIDTH)),
+        title=f"{len(engines)} engines" if engines[1:] else abbreviate(engines, _TITLE_WIDTH)[0],
         conclusions=list(bench_text.conclusions(result)),
         figures=list(bench_text.figures(result)),
         conditions=list(bench_text.conditions(result)),

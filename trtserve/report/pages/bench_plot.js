@@ -1,6 +1,8 @@
 // The plots of `bench`. They are drawn in pixels, so their text keeps its size at any width.
 const MARGIN = { top: 12, right: 36, bottom: 44 };
 const LINE_HEIGHT = 16;
+const AREA_PER_POINT = 3000; // In square pixels.
+const MAX_STRETCH = 8;
 const MARKER_RADIUS = 6;
 const CHOSEN_RADIUS = 10;
 const MARKERS = [
@@ -18,6 +20,7 @@ const ruler = document.createElement("canvas").getContext("2d");
 ruler.font = `12px ${getComputedStyle(document.body).fontFamily}`;
 const textWidth = (text) => Math.ceil(ruler.measureText(text).width);
 const tickText = (value) => value.toLocaleString("en-US", { maximumSignificantDigits: 6 });
+const seriesColor = (index) => `var(--c${index % 6})`;
 
 // An axis has its ticks, and `share`, which maps a value to its place from 0 to 1.
 function linearAxis(title, highest, count) {
@@ -92,20 +95,21 @@ function labeler(svg, area, obstacles) {
     }
   }
 
-  return (text, x, y) => {
+  const leaders = add(svg, "g", "", { class: "leaders" }); // Labels are added later, so they cover these lines.
+  return (text, x, y, color = "var(--ink)") => {
     const found = nearestFreeBox(x, y, textWidth(text) + 6);
     if (!found) return false;
     const { box, end, distance } = found;
     take(box);
-    if (distance > 2 * MARKER_RADIUS) svg.prepend(add(svg, "line", "", { class: "leader", x1: x, y1: y, x2: end.x, y2: end.y }));
-    add(svg, "text", text, { class: "label", x: box.x + 3, y: box.y + 12 });
+    if (distance > CHOSEN_RADIUS) add(leaders, "line", "", { stroke: color, x1: x, y1: y, x2: end.x, y2: end.y });
+    add(svg, "text", text, { class: "label", style: `fill: ${color}`, x: box.x + 3, y: box.y + 12 });
     return true;
   };
 }
 
 // Draw a series' line through `path`, and return its markers. Series differ by marker and dashes as well as by color.
 function drawSeries(svg, series, index, path, places = path) {
-  const color = `var(--c${index % 6})`;
+  const color = seriesColor(index);
   const group = add(svg, "g", "", { stroke: color, "stroke-width": 1.5, fill: series.isHollow ? "var(--page)" : color });
   const dashes = DASHES[Math.floor(index / MARKERS.length) % DASHES.length];
   add(group, "polyline", "", { points: path.join(" "), fill: "none", "stroke-dasharray": dashes });
@@ -118,8 +122,10 @@ function drawThreshold(svg, x1, y1, x2, y2) {
   return { x: x1 - 0.5, y: y1 - 0.5, width: x2 - x1 + 1, height: y2 - y1 + 1 };
 }
 
-function drawRuns(svg, plot, width, height = Math.min(460, Math.max(360, width / 2))) {
-  const points = plot.series.flatMap((each) => each.points);
+// The plot grows by `stretch` until every label has a place.
+function drawRuns(svg, plot, width, stretch = 1) {
+  const points = plot.series.flatMap((series, index) => series.points.map((each) => ({ ...each, color: seriesColor(index) })));
+  const height = Math.round(stretch * Math.max(360, Math.min(460, width / 2), (AREA_PER_POINT * points.length) / width));
   const across = fittingAxis("Samples per second", points.map((each) => each.x), Math.min(8, width / 90));
   const up = fittingAxis("p99 latency in ms", [...points.map((each) => each.y), ...(plot.budget ? [plot.budget] : [])], 7);
   const area = drawAxes(svg, width, height, across, up);
@@ -144,8 +150,8 @@ function drawRuns(svg, plot, width, height = Math.min(460, Math.max(360, width /
   }
   const label = labeler(svg, area, obstacles);
   if (plot.budget) label(`Budget: ${tickText(plot.budget)} ms`, area.left, y(plot.budget));
-  const allFit = points.every((each) => label(each.label, x(each.x), y(each.y)));
-  if (!allFit && height < 4 * LINE_HEIGHT * points.length) drawRuns(svg, plot, width, Math.round(1.5 * height));
+  const allFit = points.every((each) => label(each.label, x(each.x), y(each.y), each.color));
+  if (!allFit && stretch < MAX_STRETCH) drawRuns(svg, plot, width, 2 * stretch);
 }
 
 // The bins differ in width, so the axis is stretched to give each the same room.
@@ -156,14 +162,17 @@ function drawHistogram(svg, { bins, edgeTexts, percentiles }, width) {
     return (index + (high > low ? (ms - low) / (high - low) : 0.5)) / bins.length;
   };
   const edges = [...bins.map(([low]) => low), bins.at(-1)[1]];
-  const up = linearAxis("Queries", Math.max(4, 1.2 * Math.max(...bins.map((each) => each[2]))), 5);
+  const up = linearAxis("Queries", Math.max(4, 1.25 * Math.max(...bins.map((each) => each[2]))), 5);
   const area = drawAxes(svg, width, 300, { title: "Latency in ms", ticks: edges, share, text: (ms) => edgeTexts[edges.indexOf(ms)] }, up);
   const step = (area.right - area.left) / bins.length;
   bins.forEach(([, , count], index) => {
     add(svg, "rect", "", { class: "bar", x: area.left + index * step, width: step, y: area.y(count), height: area.bottom - area.y(count) });
   });
-  const marks = Object.entries(percentiles).map(([name, ms]) => [name, area.x(ms)]);
-  const label = labeler(svg, area, marks.map(([, x]) => drawThreshold(svg, x, area.top + 1.5 * LINE_HEIGHT, x, area.bottom)));
-  for (const [name, x] of marks) label(name, x, area.top + 1.5 * LINE_HEIGHT);
+  // Each line starts lower than the one to its left, so none crosses a label.
+  Object.entries(percentiles).forEach(([name, ms], index) => {
+    const [x, y] = [area.x(ms), area.top + index * LINE_HEIGHT];
+    drawThreshold(svg, x, y, x, area.bottom);
+    add(svg, "text", name, { class: "label", x: x + 4, y: y + 10 });
+  });
   byId("caption").textContent = "Each bar is one row of the table. The bars have the same width, though their ranges may differ.";
 }

@@ -146,3 +146,31 @@ def test_fused_activations_between_convolutions_have_their_own_rows():
 def test_a_transpose_that_a_reformat_performs_is_not_charged_to_the_next_node():
     body = "t = Transpose<perm=[0,3,1,2]>(x)  c = Conv<pads=[1,1,1,1]>(t, w1)  y = Transpose<perm=[0,2,3,1]>(c)"
     assert rows(model(f"(float[1,8,8,32] x) => (float[1,8,8,32] y) {{ {body} }}", **conv_weights())) == ["t", "c", "y"]
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.int8])
+def test_a_chain_of_quantized_layers_has_a_row_for_each_kernel(dtype):
+    """ONNX Runtime converts such a chain to NHWC, which renames every tensor within it."""
+
+    def pair(name):
+        return f"q{name} = QuantizeLinear({name}, s, z)  d{name} = DequantizeLinear(q{name}, s, z)"
+
+    source = model(
+        f"""(float[1,8,8,8] x) => (float[1,8,1,1] y) {{
+            {pair("x")}  k = DequantizeLinear(w, s, wz)
+            a = Conv<pads=[1,1,1,1]>(dx, k)  {pair("a")}
+            pool = MaxPool<kernel_shape=[2,2]>(da)  {pair("pool")}
+            b = Conv<pads=[1,1,1,1]>(dpool, k)  {pair("b")}
+            add = Add(db, dpool)  {pair("add")}
+            c = Conv(dadd, k)  {pair("c")}
+            mean = GlobalAveragePool(dc)  q = QuantizeLinear(mean, s, z)  y = DequantizeLinear(q, s, z)
+        }}""",
+        w=(floats(8, 8, 3, 3) * 30).astype(np.int8),
+        s=np.float32(0.1),
+        z=dtype(3),
+        wz=np.int8(0),
+    )
+    found = [row.split(" + ") for row in rows(source) if isinstance(row, str)]
+    layers = [[name for name in row if name in ("a", "pool", "b", "add", "c", "mean")] for row in found]
+    assert [row for row in layers if row] == [["a"], ["pool"], ["b"], ["add"], ["c"], ["mean"]]
+    assert ["dx", "a", "qa"] in found and ["dadd", "c", "qc"] in found

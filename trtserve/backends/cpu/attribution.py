@@ -15,10 +15,11 @@ from trtserve.core.text import unique_name
 from trtserve.core.timing import OPTIMIZED_AWAY
 
 _BLOCKED_LAYOUT_SUFFIXES = [re.compile(rf"{middle}_nchwc(_token_\d+)?$") for middle in ("", "_bn", "_mul")]
-# Integer kernels that are converted to NHWC keep their node's name, with a suffix.
-_CHANNELS_LAST = {name: name for name in ("QLinearAveragePool", "QLinearConv", "QLinearGlobalAveragePool")} | {
-    "NhwcMaxPool": "MaxPool"
-}
+# A kernel that ONNX Runtime copied, or converted to NHWC, keeps its node's name, with suffixes.
+_RENAMED = re.compile(r"(_token_\d+|/duplicated)+$")
+_VARIANT_PREFIXES = ("", "Nhwc", "QLinear", "Q")  # As in NhwcMaxPool, QLinearConv and QGemm.
+_QUANTIZE, _DEQUANTIZE = "QuantizeLinear", "DequantizeLinear"
+_MADE_UNSIGNED = re.compile(r"/unsigned(_\d+)?$")  # The nodes that `unsigned.py` adds as the model is loaded.
 _FUSED_ACTIVATIONS = ("BiasGelu", "FastGelu", "Gelu", "QuickGelu")
 _ACTIVATION_PARTS = ("Add", "Div", "Erf", "Mul", "Pow", "Sigmoid", "Tanh")
 # If one of these disappears next to an unchanged kernel, it was eliminated, not fused.
@@ -38,9 +39,12 @@ class Kernel:
     def may_be_reformat(self) -> bool:
         if self.transposes:
             return False
+        if _MADE_UNSIGNED.search(self.name):
+            return True
         if self.op == "Cast":
             return self.name.startswith("InsertedPrecisionFreeCast")
-        return self.op in ("ReorderInput", "ReorderOutput", "Transpose") and "_inlfunc_" not in self.name
+        conversions = "ReorderInput", "ReorderOutput", "Transpose", _QUANTIZE, _DEQUANTIZE
+        return self.op in conversions and "_inlfunc_" not in self.name
 
 
 @dataclass(frozen=True)
@@ -80,11 +84,10 @@ class _Attribution:
         return self._lineage.same_as.get(tensor, tensor)
 
     def _same_named_step(self, kernel: Kernel) -> CompiledNode | None:
-        name, op = kernel.name, kernel.op
-        if op in _CHANNELS_LAST and name not in self._steps:
-            name, op = re.sub(r"_token_\d+$", "", name), _CHANNELS_LAST[op]
-        step = self._steps.get(name)
-        return step if step is not None and step.op == op else None
+        step = self._steps.get(kernel.name)
+        if step is None and kernel.op != "Transpose":  # ONNX Runtime names its own Transpose_token_1, and so on.
+            step = self._steps.get(_RENAMED.sub("", kernel.name))
+        return step if step is not None and any(kernel.op == each + step.op for each in _VARIANT_PREFIXES) else None
 
     def _locate_kernels(self) -> None:
         unplaced: dict[str, int] = {}  # Outputs of kernels that compute only part of a node.
@@ -97,7 +100,7 @@ class _Attribution:
                 self._reformats[index] = self._originals.setdefault(kernel.outputs[0], source)
                 continue
             if index in self._unchanged:
-                guesses = self._unchanged[index].outputs
+                guesses = self._own_result(kernel, self._unchanged[index], source)
             elif source is not None and kernel.op in _FUSED_ACTIVATIONS:
                 guesses = self._activation_result(source)
             elif source is not None and kernel.transposes:
@@ -112,6 +115,16 @@ class _Attribution:
                     unplaced[name] = index
                 elif not step.passes_through:
                     self._join(self._owners.setdefault(step.name, index), index)
+
+    def _own_result(self, kernel: Kernel, step: CompiledNode, source: str | None) -> tuple[str, ...]:
+        """Find the original outputs of a node's own kernel. One that replaces a Q/DQ group ends after the Q."""
+        before = self._producers.get(self._canonical(step.inputs[0])) if step.inputs else None
+        skips_dequantize = before is not None and before.op == _DEQUANTIZE and source in before.inputs[:1]
+        if kernel.op != f"QLinear{step.op}" and not skips_dequantize:
+            return step.outputs
+        activated = self._after(step.outputs[0], ("Clip", "Relu"))
+        quantized = self._after(activated, (_QUANTIZE,))
+        return step.outputs if quantized == activated else (quantized, *step.outputs[1:])
 
     def _blocked_result(self, kernel: Kernel) -> tuple[str, ...]:
         """Find the original output of an NCHWc kernel, which is named after a tensor before its fused Add and Relu."""

@@ -35,6 +35,11 @@ def profile(
 
     with terminal.showing_messages() as log, showing_progress() as progress:  # The log also has TensorRT's warnings.
         result = trtserve.profile(progress=progress, **keywords)
-        log.notes += result.notes
-        log.warnings += result.warnings
+        if (other := result.against) is not None:
+            log.warnings[:] = [each for each in log.warnings if each not in other.warnings]
+        for each in filter(None, (result, other)):
+            prefix = f"{each.name}: " if each is other else ""
+            log.notes += [prefix + note for note in each.notes]
+            for warning in each.warnings:
+                log.warn(prefix + warning)
     terminal.show_json(result.to_dict()) if json else show_profile(result)

@@ -1,7 +1,11 @@
 """`profile`: measure the time of each layer, or read a server's samples of its real traffic."""
 
-from collections.abc import Iterable, Mapping
+import logging
+import sys
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
+from logging.handlers import BufferingHandler
 from pathlib import Path
 from typing import Any
 
@@ -23,26 +27,21 @@ from trtserve.commands.loading import (
     open_model,
     with_import_options,
 )
+from trtserve.commands.profile_inputs import note_processing, profile_data
 from trtserve.core.config import BuilderConfig
 from trtserve.core.errors import InputError
 from trtserve.core.files import StrPath
 from trtserve.core.import_options import ImportOptions, Names
-from trtserve.core.info import SERVED_PIPELINES, EngineInfo
+from trtserve.core.info import SERVED_PIPELINES
 from trtserve.core.machine import now
 from trtserve.core.option_names import option
 from trtserve.core.progress import BuildLog, Progress
 from trtserve.core.shapes import ShapesLike
-from trtserve.core.tensors import Arrays
 from trtserve.core.timing import Profile, ProfileResult
 from trtserve.data.destination import check_destination
-from trtserve.data.samples import read_batch
-from trtserve.data.texts import texts_in, tokenized
 from trtserve.enginefile.container import EngineFile
-from trtserve.processing.preprocessors.tokens import padded, rows_per_run
 from trtserve.runtime.engine import Engine
 from trtserve.runtime.loaded import MAX_PROFILE_RUNS
-
-_MAX_TEXTS = 32
 
 
 def profile(
@@ -68,6 +67,7 @@ def profile(
 ) -> ProfileResult:
     """Measure the time of each layer, as `trtserve profile` does.
 
+    Preprocessing, tokenizing and postprocessing have their own rows, which `mean_ms` does not include.
     For a served ensemble, each layer has its `step`. A server with `sample_layers` reports its real traffic, unless
     `shapes`, `input` or `runs` is given.
 
@@ -109,16 +109,20 @@ def profile(
 
     def measure(given: Engine | StrPath) -> tuple[ProfileResult, EngineFile | None]:
         log = BuildLog(progress)
-        with open_model(given, config, options, preprocess, log) as model:
-            request = _request(input, model.info, log)
+        with _keeping_warnings(log), open_model(given, config, options, preprocess, log) as model:
             sampled = _sampled_profile(model, live, has_run_options=(shapes, input, runs) != (None, None, None))
-            measured = sampled or model.profile(request, shapes=shapes, runs=runs and int(runs))
+            if sampled is not None or input is None:
+                measured = sampled or model.profile(None, shapes=shapes, runs=runs and int(runs))
+            else:
+                measured = profile_data(model, input, runs and int(runs), log, is_overridden=preprocess is not None)
+        is_generated = input is None and not measured.sampled
+        note_processing(model.info, measured, log, is_generated=is_generated)
         result = ProfileResult(
             **vars(replace(measured, machine=_machine(given, measured))),
             name=name_of(given),
             date=now(),
             input_origin=_input_origin(input, measured),
-            generated_inputs=input is None and not measured.sampled,
+            generated_inputs=is_generated,
             notes=tuple(log.notes),
             warnings=tuple(log.warnings),
         )
@@ -133,6 +137,20 @@ def profile(
     return replace(first, notes=(*first.notes, *page_log.notes), against=next(iter(others), None))
 
 
+@contextmanager
+def _keeping_warnings(log: BuildLog) -> Iterator[None]:
+    """Add the warnings that are only logged, such as TensorRT's, to `log`."""
+    logger, handler = logging.getLogger("trtserve"), BufferingHandler(sys.maxsize)
+    handler.setLevel(logging.WARNING)
+    logger.addHandler(handler)
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
+    for record in handler.buffer:
+        log.warn(record.getMessage())
+
+
 def _machine(given: Engine | StrPath, measured: Profile) -> str:
     if not is_address(given):
         return measured.machine
@@ -143,15 +161,6 @@ def _input_origin(data: StrPath | Mapping[str, Any] | None, measured: Profile) -
     if data is None:
         return "the last sample of real traffic" if measured.sampled else "generated"
     return "from memory" if isinstance(data, Mapping) else f"from {Path(data).name or data}"
-
-
-def _request(data: StrPath | Mapping[str, Any] | None, info: EngineInfo, log: BuildLog) -> Arrays | None:
-    if data is None or (texts := texts_in(data, info)) is None:
-        return data if isinstance(data, Mapping | None) else read_batch(Path(data), info, log.note)
-    count = min(len(texts), rows_per_run(info), _MAX_TEXTS)
-    if count < len(texts):
-        log.note(f"the profile is of one run, with the first {count} of the {len(texts):,} texts")
-    return padded(info, tokenized(texts[:count], info))
 
 
 def _sampled_profile(model: ModelHandle, seconds: float | None, *, has_run_options: bool) -> Profile | None:

@@ -2,8 +2,8 @@
 
 import statistics
 import time
-from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from typing import Any
 
 from trtserve.client.client import Client, call_method
@@ -11,7 +11,7 @@ from trtserve.core.errors import InputError, ServerError
 from trtserve.core.infer_result import InferResult
 from trtserve.core.info import EngineInfo
 from trtserve.core.shapes import ShapesLike
-from trtserve.core.timing import COMPUTE, QUEUE, LayerTime, Profile
+from trtserve.core.timing import COMPUTE, QUEUE, LayerTime, Profile, summed
 from trtserve.data.generate import generate_inputs
 from trtserve.protocol.messages import inference
 
@@ -51,35 +51,22 @@ def profile_by_requests(
     info: EngineInfo,
     inputs: Mapping[str, Any] | None,
     *,
-    shapes: ShapesLike | None,
+    shapes: ShapesLike | None = None,
     runs: int | None,
 ) -> Profile:
     """`mean_ms` is the round trip of a plain request. The rows come from other requests, with `layer_times`."""
     parameters = measuring_parameters(client, model, "profile")
     arrays = generate_inputs(info, shapes) if inputs is None else inputs
-
-    def timed(count: int | None, *, layer_times: bool = False) -> Iterator[tuple[float, InferResult]]:
-        deadline = time.perf_counter() + _SECONDS
-        for number in range(count or _MAX_RUNS):
-            if (started := time.perf_counter()) > deadline and number >= (count or _MIN_RUNS):
-                return
-            result = client.infer(model, arrays, layer_times=layer_times, parameters=parameters)
-            yield 1000 * (time.perf_counter() - started), result
-
+    send = partial(client.infer, model, arrays, parameters=parameters)
     try:
-        first_ms, first = next(timed(1))
+        first_ms, first = next(timed_requests(send, 1))
     except ServerError as error:
         if inputs is not None or error.status not in ("INVALID_ARGUMENT", "INTERNAL"):
             raise
         raise InputError(f"the model does not run on generated inputs ({error}): give it real ones") from None
     if first.compute_us is None:
         raise InputError(f"the server of {model!r} reports no times for its steps or layers: serve it with trtserve")
-    plain_ms, total_ms, traced = [ms for ms, _ in timed(runs)], defaultdict[tuple[Any, ...], float](float), 0
-    for _, result in timed(runs, layer_times=True):
-        traced += 1
-        for layer in result.layer_times or [LayerTime(COMPUTE, (), (result.compute_us or 0) / 1000)]:
-            if layer.name != QUEUE:  # It holds the profiler's overhead.
-                total_ms[layer.step, layer.name, layer.nodes] += layer.ms
+    plain_ms = [ms for ms, _ in timed_requests(send, runs)]
     return Profile(
         backend=info.backend,
         precision="",
@@ -89,5 +76,24 @@ def profile_by_requests(
         load_ms=0,
         first_run_ms=first_ms,
         mean_ms=statistics.fmean(plain_ms),
-        layers=tuple(LayerTime(name, nodes, ms / traced, step) for (step, name, nodes), ms in total_ms.items()),
+        layers=mean_layer_times(send, runs),
     )
+
+
+def mean_layer_times(send: Callable[..., Any], runs: int | None) -> tuple[LayerTime, ...]:
+    """Average the rows of requests with `layer_times`. QUEUE is left out, since it holds the profiler's overhead."""
+    replies = [
+        result.layer_times or [LayerTime(COMPUTE, (), (result.compute_us or 0) / 1000)]
+        for _, result in timed_requests(partial(send, layer_times=True), runs)
+    ]
+    return summed((layer for layers in replies for layer in layers if layer.name != QUEUE), len(replies))
+
+
+def timed_requests(send: Callable[[], Any], count: int | None) -> Iterator[tuple[float, InferResult]]:
+    """Yield the milliseconds and the reply of `count` requests, or of as many as fit in a second."""
+    deadline = time.perf_counter() + _SECONDS
+    for number in range(count or _MAX_RUNS):
+        if (started := time.perf_counter()) > deadline and number >= (count or _MIN_RUNS):
+            return
+        result = send()
+        yield 1000 * (time.perf_counter() - started), result

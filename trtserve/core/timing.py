@@ -46,6 +46,17 @@ def is_preprocessing(layer: LayerTime) -> bool:
     return not layer.nodes and layer.name in PREPROCESSING
 
 
+def in_order(layers: Iterable[LayerTime]) -> tuple[LayerTime, ...]:
+    """Put one engine's preprocessing first and its postprocessing last, after rows of unlike runs were joined."""
+
+    def place(layer: LayerTime) -> int:
+        if is_preprocessing(layer):
+            return PREPROCESSING.index(layer.name)
+        return len(PREPROCESSING) + is_processing(layer)
+
+    return tuple(sorted(layers, key=place))
+
+
 def summed(layers: Iterable[LayerTime], divisor: float = 1) -> tuple[LayerTime, ...]:
     """Add up the times of the rows that are otherwise equal, and divide them."""
     totals: dict[tuple[str, tuple[str, ...], str], float] = {}

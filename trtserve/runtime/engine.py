@@ -202,6 +202,7 @@ class ExecutionContext:
     ) -> Profile:
         """Measure the time of each layer, on `inputs` or on generated inputs of `shapes`.
 
+        `inputs` may hold image files, frames or texts, as for `run`. Processing them gets rows of its own.
         The default shapes are the engine's opt shapes. By default it makes as many runs as fit in a second, from 3
         to 100.
         """

@@ -37,12 +37,13 @@ from trtserve.enginefile.bare import ULTRALYTICS
 from trtserve.enginefile.container import EngineFile
 from trtserve.processing import pipeline
 from trtserve.processing.postprocessors.base import Parameters, Postprocess
-from trtserve.processing.preprocessors.base import Preprocessed, Preprocessor
+from trtserve.processing.preprocessors.base import Preprocessed, Preprocessor, contexts_of
 from trtserve.processing.preprocessors.text import TextTokenizer
 from trtserve.processing.preprocessors.tokens import Tokens, grouped, join_texts, padded, split_texts
+from trtserve.runtime.processing_times import Rows, time_postprocessing, time_preprocessing, time_tokenizing
 
 MAX_PROFILE_RUNS = 1000
-_DEFAULT_PROFILE_RUNS = 100
+DEFAULT_PROFILE_RUNS = 100
 _DEFAULT_PROFILE_SECONDS = 1.0
 
 
@@ -198,13 +199,19 @@ class LoadedContext:
             raise InputError("give either inputs or shapes, not both")
         if runs is not None and not 1 <= runs <= MAX_PROFILE_RUNS:
             raise InputError(f"{option('runs')} must be from 1 to {MAX_PROFILE_RUNS}, not {runs}")
-        arrays = engine.validator.checked(generate_inputs(engine.info, shapes) if inputs is None else inputs)
-        self.execute(arrays)
+        given = generate_inputs(engine.info, shapes) if inputs is None else inputs
+        given, before = self._time_inputs(given, runs or DEFAULT_PROFILE_RUNS)
+        arrays = engine.validator.checked(given)
+        outputs = self.execute(arrays)
         warm_ms = self._mean_ms(arrays, 1)
-        runs = runs or max(3, min(_DEFAULT_PROFILE_RUNS, int(_DEFAULT_PROFILE_SECONDS * 1000 / warm_ms)))
+        runs = runs or max(3, min(DEFAULT_PROFILE_RUNS, int(_DEFAULT_PROFILE_SECONDS * 1000 / warm_ms)))
         gpu_timer = self.runner.gpu_timer
         phases = [gpu_timer.timed_run(arrays)[1:] for _ in range(runs)] if gpu_timer else []
         h2d_ms, compute_ms, d2h_ms = [sum(each) / runs for each in zip(*phases, strict=True)] or [None] * 3
+        mean_ms, layers = self._mean_ms(arrays, runs), before + self.runner.trace(arrays, runs).layers
+        if engine.info.postprocess is not None:
+            request = Preprocessed(arrays, contexts_of(given))
+            layers += time_postprocessing(engine.info, engine.postprocessor.postprocess, outputs, request, runs)
         return Profile(
             h2d_ms=h2d_ms,
             compute_ms=compute_ms,
@@ -217,9 +224,19 @@ class LoadedContext:
             build_ms=engine.info.build_ms,
             load_ms=engine.load_ms,
             first_run_ms=engine.first_run_ms or warm_ms,
-            mean_ms=self._mean_ms(arrays, runs),
-            layers=self.runner.trace(arrays, runs).layers,
+            mean_ms=mean_ms,
+            layers=layers,
         )
+
+    def _time_inputs(self, inputs: Mapping[str, Any], runs: int) -> tuple[Mapping[str, Any], Rows]:
+        """Turn texts, image files or frames into tensors, and time that. Tensors pass through."""
+        engine = self.engine
+        if engine.info.text is not None and isinstance(inputs, Mapping) and TEXT_INPUT in inputs:
+            return time_tokenizing(engine.info, lambda: self._tokenized(inputs, {}), runs)
+        if engine.preprocessor is None or (items := pipeline.encoded_items(engine.preprocessor, inputs)) is None:
+            return inputs, ()
+        engine.validator.check_names(inputs)
+        return time_preprocessing(engine.preprocessor, list(items), runs)
 
     def execute(self, arrays: Arrays) -> dict[str, Array]:
         """Run the backend alone, on tensors that the validator has already checked."""

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from trtserve.core.tensors import Array, Arrays
+from trtserve.core.timing import Lap
 
 # For each row of a batch, what preprocessing recorded for the postprocessor, such as a letterbox's offsets.
 # It is None for a row that arrived as a tensor, and the sequence is empty if all did.
@@ -70,8 +71,11 @@ class Preprocessor(Protocol):
         """Tensors of the shapes that `count` items will have, with no memory behind them."""
         ...
 
-    def preprocess(self, item: Item, index: int, admit: Admit | None = None) -> Preprocessed:
-        """Make a batch of one row from a request's item. `index` is its position, for error messages."""
+    def preprocess(self, item: Item, index: int, admit: Admit | None = None, lap: Lap | None = None) -> Preprocessed:
+        """Make a batch of one row from a request's item. `index` is its position, for error messages.
+
+        A profile passes `lap`, to time the steps.
+        """
         ...
 
 

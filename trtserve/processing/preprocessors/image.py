@@ -17,6 +17,7 @@ from trtserve.core.machine import usable_cores
 from trtserve.core.shapes import DYNAMIC
 from trtserve.core.sizes import MAX_PIXELS
 from trtserve.core.tensors import Array, Arrays
+from trtserve.core.timing import DECODE, NORMALIZE, RESIZE, Lap
 from trtserve.processing.preprocessors import jpeg
 from trtserve.processing.preprocessors.base import Admit, Cost, Item, Preprocessed
 from trtserve.processing.preprocessors.image_files import (
@@ -168,7 +169,7 @@ class ImagePreprocessor:
         shape = (count, *self._row_shape) if self._has_batch else self._row_shape
         return {self.input_name: np.broadcast_to(np.zeros((), self._dtype), shape)}
 
-    def preprocess(self, item: Item, index: int, admit: Admit | None = None) -> Preprocessed:
+    def preprocess(self, item: Item, index: int, admit: Admit | None = None, lap: Lap | None = None) -> Preprocessed:
         origin = self._describe(item, index)
         if isinstance(item, np.ndarray):
             scaling = self._checked_scaling(size := (item.shape[1], item.shape[0]), origin)
@@ -183,9 +184,13 @@ class ImagePreprocessor:
             if is_base64:
                 with suppress(binascii.Error):
                     item = _from_base64(item)
-            pixels, geometry = self._read(item, origin, ("JPEG", "PNG"), admit)
+            pixels, geometry = self._read(item, origin, ("JPEG", "PNG"), admit, lap)
+        if lap is not None:
+            lap(RESIZE)
         as_pixels = self._gives_pixels and pixels.dtype == np.uint8
         row = (self._input.as_pixels if as_pixels else self._input.as_tensor)(pixels, geometry.offset)
+        if lap is not None:
+            lap(RESIZE if as_pixels else NORMALIZE)
         batch = {self.input_name: row[np.newaxis] if self._has_batch else row}
         return Preprocessed(batch, (geometry,), self.normalized if as_pixels else None)
 
@@ -201,9 +206,14 @@ class ImagePreprocessor:
         return np.stack([self._input.as_tensor(row) for row in pixels])
 
     def _read(
-        self, content: bytes, origin: str, formats: tuple[str, ...] | None, admit: Admit | None = None
+        self,
+        content: bytes,
+        origin: str,
+        formats: tuple[str, ...] | None,
+        admit: Admit | None = None,
+        lap: Lap | None = None,
     ) -> _Resized:
-        if is_jpeg(content, origin) and (result := self._read_ordinary_jpeg(content, origin, admit)):
+        if is_jpeg(content, origin) and (result := self._read_ordinary_jpeg(content, origin, admit, lap)):
             return result
         if admit is not None and is_jpeg_or_png(content):
             admit(opening := opening_cost(content, origin))
@@ -214,9 +224,12 @@ class ImagePreprocessor:
             work, memory = decoding_cost(image, content)
             cost = Cost(work + resizing.work, max(memory, 8 * math.prod(image.size) + resizing.memory))
             with _admitted(self._scaling(image.size), cost, admit):
-                return self._resize(self._input.decode(image, content, origin), origin)
+                pixels = self._input.decode(image, content, origin)
+                if lap is not None:
+                    lap(DECODE)
+                return self._resize(pixels, origin)
 
-    def _read_ordinary_jpeg(self, content: bytes, origin: str, admit: Admit | None) -> _Resized | None:
+    def _read_ordinary_jpeg(self, content: bytes, origin: str, admit: Admit | None, lap: Lap | None) -> _Resized | None:
         """The fast way, which leaves every file with a quirk or a fault to Pillow by returning None."""
         if (header := jpeg.ordinary_header(content)) is None or math.prod(header.size) > self._max_pixels:
             return None
@@ -234,6 +247,8 @@ class ImagePreprocessor:
         with _admitted(scaling, cost, admit):
             if (pixels := jpeg.decode(content, header, self._color_space, shrink)) is None:
                 return None
+            if lap is not None:
+                lap(DECODE)
             pixels = self._input.resize(pixels, stored)
         return pixels if rotation is None else rotation.upright(pixels), scaling.geometry
 

@@ -8,11 +8,10 @@ from collections.abc import Sequence
 from copy import deepcopy
 from dataclasses import dataclass, field, fields
 from functools import partial
-from itertools import filterfalse
 from operator import add
 
 from trtserve.core.shapes import Shape
-from trtserve.core.timing import PREPROCESSING, LayerTime, is_preprocessing, summed
+from trtserve.core.timing import LayerTime, in_order, summed
 from trtserve.server.metrics.custom import CustomMetrics, Readings, summed_readings
 
 # Triton's own bounds of 100, 500, 2,000 and 5,000 ms are among these.
@@ -94,9 +93,8 @@ class Samples:
         return Samples(self.count + other.count, self.run_ms + other.run_ms, layer_ms, shapes, processing)
 
     def mean_layers(self) -> tuple[LayerTime, ...]:
-        before = sorted(filter(is_preprocessing, self.processing), key=lambda row: PREPROCESSING.index(row.name))
         layers = (LayerTime(name, nodes, ms) for (name, nodes), ms in self.layer_ms.items())
-        return summed([*before, *layers, *filterfalse(is_preprocessing, self.processing)], self.count)
+        return in_order(summed([*layers, *self.processing], self.count))
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -12,11 +12,12 @@ from trtserve.core.errors import ExecutionError, InputError, ServerError
 from trtserve.core.info import EngineInfo
 from trtserve.core.input_validation import InputValidator
 from trtserve.core.tensors import Array, Arrays
-from trtserve.core.timing import Profile, Trace
+from trtserve.core.timing import LayerTime, Profile, Trace, summed
 from trtserve.data.generate import generate_inputs
 from trtserve.processing.preprocessors.base import Preprocessed
 from trtserve.protocol.calls import Caller
 from trtserve.runtime.loaded import LoadedContext
+from trtserve.runtime.processing_times import timed_postprocess
 from trtserve.server.memory_budget import SMALL_BYTES
 from trtserve.server.metrics.statistics import BACKEND, OTHER, REJECTED, Report, Samples, Statistics
 from trtserve.server.models.base import Responder, ServerContext, Timing
@@ -114,16 +115,28 @@ class EngineModel(BaseModel):
         if request.traits.needs_preprocessing:
             assert self._pool is not None
             (items,) = request.inputs.values()
-            self._pool.submit(items, request.caller, partial(self._on_preprocessed, request, responder))
+            laps: list[LayerTime] | None = [] if self._is_timed(request) else None
+            self._pool.submit(items, request.caller, partial(self._on_preprocessed, request, responder, laps), laps)
             return
         if reshapes := self.signature.input_reshapes:
             request.inputs = reshaped(request.inputs, reshapes)
         self._scheduler.submit(request, partial(self._respond, responder, request.arrived))
 
-    def _on_preprocessed(self, request: InferenceRequest, responder: Responder, got: Preprocessed | Exception) -> None:
+    def _is_timed(self, request: InferenceRequest) -> bool:
+        return request.traits.parameters.layer_times or self.sampler.share > 0
+
+    def _on_preprocessed(
+        self,
+        request: InferenceRequest,
+        responder: Responder,
+        laps: list[LayerTime] | None,
+        got: Preprocessed | Exception,
+    ) -> None:
         if isinstance(got, Exception):
             responder.fail(got, REJECTED if isinstance(got, ServerError) else OTHER)
             return
+        if laps:
+            request.preprocessing = summed(laps)
         if self.engine.takes_pixels and got.normalize is None:  # An image of 16 bits became a tensor.
             request.traits = replace(request.traits, merge_key=None)
         request.inputs, respond = got, partial(self._respond, responder, perf_counter_ns())
@@ -141,14 +154,15 @@ class EngineModel(BaseModel):
         if isinstance(result, Exception):
             responder.fail(result, OTHER if isinstance(result, InputError) else BACKEND if started else REJECTED)
             return
-        timing = Timing(queued, started - queued, compute_ns)
+        timing, postprocess = Timing(queued, started - queued, compute_ns), request.traits.postprocess
         if isinstance(result, Trace):  # Only the layers count as compute time, and the profiler's overhead as queuing.
             layers_ns = round(sum(layer.ms for layer in result.layers) * 1e6)
-            timing = Timing(queued, timing.queue_ns + compute_ns - layers_ns, layers_ns, result.layers)
+            rows = [*request.preprocessing, *result.layers]
+            timing = Timing(queued, timing.queue_ns + compute_ns - layers_ns, layers_ns, rows)
             self.statistics.record_run(request.traits.rows, layers_ns)
             result = dict(result.outputs)
+            postprocess = postprocess and timed_postprocess(self.engine.info, postprocess, rows)
         try:
-            postprocess = request.traits.postprocess
             outputs = result if postprocess is None else postprocess(result, request.inputs)
             if reshapes := self.signature.output_reshapes:
                 outputs = reshaped(outputs, reshapes)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from trtserve.core.errors import ExecutionError, InputError, ServerError
 from trtserve.core.tensors import Array, Arrays
-from trtserve.core.timing import COMPUTE, INPUT, OUTPUT, QUEUE, LayerTime
+from trtserve.core.timing import COMPUTE, INPUT, OUTPUT, QUEUE, LayerTime, is_preprocessing, is_processing
 from trtserve.protocol.status import refusal
 from trtserve.server.models.base import ReplyParameters, Timing
 from trtserve.server.models.ensemble_graph import Step
@@ -89,11 +89,19 @@ class StepCall:
             yield from (replace(layer, step=f"{label}/{layer.step}") for layer in layers)
             return
         output_ns = perf_counter_ns() - self._started - input_ns - timing.queue_ns - timing.compute_ns
-        yield LayerTime(INPUT, (), input_ns / 1e6, label)
-        yield LayerTime(QUEUE, (), timing.queue_ns / 1e6, label)
-        for layer in layers or [LayerTime(COMPUTE, (), timing.compute_ns / 1e6)]:
-            yield replace(layer, step=label)
-        yield LayerTime(OUTPUT, (), max(output_ns, 0) / 1e6, label)
+        before = [row for row in layers or () if is_preprocessing(row)]
+        rest = [row for row in layers or () if not is_preprocessing(row)]
+        # The step's processing has its own rows, so INPUT and OUTPUT hold only the remainder.
+        input_ms = input_ns / 1e6 - sum(row.ms for row in before)
+        output_ms = output_ns / 1e6 - sum(row.ms for row in rest if is_processing(row))
+        rows = [
+            LayerTime(INPUT, (), max(input_ms, 0)),
+            *before,
+            LayerTime(QUEUE, (), timing.queue_ns / 1e6),
+            *(rest or [LayerTime(COMPUTE, (), timing.compute_ns / 1e6)]),
+            LayerTime(OUTPUT, (), max(output_ms, 0)),
+        ]
+        yield from (replace(row, step=label) for row in rows)
 
     def passed_on(self, given: ReplyParameters | None) -> RequestParameters:
         """The parameters for the steps that read this reply. As in Triton, a reply may set the sequence's own."""

@@ -13,6 +13,7 @@ from functools import partial
 from trtserve.core.errors import ServerError
 from trtserve.core.machine import busy_threads, usable_cores
 from trtserve.core.tensors import Array
+from trtserve.core.timing import LayerTime, lap_timer
 from trtserve.processing.preprocessors.base import Cost, Item, Preprocessed, Preprocessor, concatenate, item_bytes
 from trtserve.protocol.calls import Caller
 from trtserve.protocol.status import cancellation, overflow
@@ -38,6 +39,7 @@ class _PendingRequest:
     tensors: Charge
     remaining: int
     rows: list[Preprocessed | None]
+    laps: list[LayerTime] | None
     error: Exception | None = None
 
 
@@ -61,8 +63,13 @@ class PreprocessPool:
     def waiting(self) -> tuple[int, int]:
         return self._count, self._bytes
 
-    def submit(self, items: Array, caller: Caller, on_done: OnPreprocessed) -> None:
-        """Call `on_done` with the engine's inputs or an error, on any thread, or else raise `ModelClosedError`."""
+    def submit(
+        self, items: Array, caller: Caller, on_done: OnPreprocessed, laps: list[LayerTime] | None = None
+    ) -> None:
+        """Call `on_done` with the engine's inputs or an error, on any thread, or else raise `ModelClosedError`.
+
+        `laps` gets the time of each step of each item.
+        """
         caller.watch()
         tensor_bytes = len(items) * self._preprocessor.bytes_per_item
         size = sum(map(item_bytes, items)) + tensor_bytes
@@ -79,7 +86,7 @@ class PreprocessPool:
         if rejection is not None:
             on_done(rejection)
             return
-        request = _PendingRequest(caller, on_done, size, tensors, len(items), [None] * len(items))
+        request = _PendingRequest(caller, on_done, size, tensors, len(items), [None] * len(items), laps)
         for index, item in enumerate(items):
             self._put(0 if index < _ORDINARY_ITEMS else 1, request, index, item)
 
@@ -111,7 +118,8 @@ class PreprocessPool:
                 raise cancellation()
             if request.error is None:
                 admit = partial(self._admit, level, request.caller, charge)
-                request.rows[index] = self._preprocessor.preprocess(item, index, admit)
+                lap = None if request.laps is None else lap_timer(request.laps)
+                request.rows[index] = self._preprocessor.preprocess(item, index, admit, lap)
         except _TooSlowError:
             return False
         except Exception as error:

@@ -12,6 +12,7 @@ from trtserve.core.errors import ServerError
 from trtserve.core.pacing import pause
 from trtserve.core.tensors import Arrays
 from trtserve.core.text_info import TEXT_INPUT
+from trtserve.core.timing import TOKENIZE, LayerTime
 from trtserve.processing.preprocessors.text import MAX_CHARACTERS
 from trtserve.processing.preprocessors.tokens import Tokens, padded, rows_per_run
 from trtserve.protocol.status import cancellation, overflow
@@ -108,6 +109,7 @@ class TextModel(EngineModel):
     def _start(self, request: InferenceRequest, responder: Responder, waiting_bytes: int) -> None:
         memory = self._server.memory
         charge, failure = Charge(memory, "the texts' tokens"), None
+        started = perf_counter_ns() if self._is_timed(request) else 0
         try:
             check_bytes(request.inputs[TEXT_INPUT])
             rows = self._tokenized(request) if waiting_bytes else self._encode(request, slice(0, None))
@@ -120,6 +122,10 @@ class TextModel(EngineModel):
         if failure is not None:
             self._end(charge)
             return responder.fail(failure, REJECTED if isinstance(failure, ServerError) else OTHER)
+        if started:
+            ms_per_text = (perf_counter_ns() - started) / 1e6 / len(rows)
+            for indexes, part in parts:
+                part.preprocessing = (LayerTime(TOKENIZE, (), ms_per_text * len(indexes)),)
         lengths, on_end = [len(row.ids) for row in rows], partial(self._end, charge)
         whole = TextRequest(self.engine.info, parts, lengths, responder, memory, self._schedule, on_end)
         return whole.start(at_once=len(self._instances))

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 
 from trtserve.core.info import EngineInfo
 from trtserve.core.tensors import Arrays
-from trtserve.core.timing import LayerTime
+from trtserve.core.timing import in_order, summed
 from trtserve.processing.preprocessors.tokens import join_texts, split_texts
 from trtserve.server.memory_budget import SMALL_BYTES, MemoryBudget
 from trtserve.server.metrics.statistics import OTHER
@@ -119,11 +119,8 @@ def _joined_timing(timings: Sequence[Timing]) -> Timing:
     end = max(start + each.compute_ns for start, each in zip(starts, timings, strict=True))
     if timings[0].layers is None:
         return Timing(ready, min(starts) - ready, end - min(starts))
-    layer_ms: dict[tuple[str, tuple[str, ...]], float] = {}
-    for layer in (layer for each in timings for layer in each.layers or ()):
-        layer_ms[layer.name, layer.nodes] = layer_ms.get((layer.name, layer.nodes), 0) + layer.ms
     compute_ns = sum(each.compute_ns for each in timings)
-    layers = [LayerTime(name, nodes, ms) for (name, nodes), ms in layer_ms.items()]
+    layers = in_order(summed(layer for each in timings for layer in each.layers or ()))
     return Timing(ready, max(end - ready - compute_ns, 0), compute_ns, layers)
 
 

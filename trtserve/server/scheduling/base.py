@@ -6,6 +6,7 @@ from typing import Any, Protocol
 
 from trtserve.core.errors import ServerError
 from trtserve.core.tensors import Arrays
+from trtserve.core.timing import LayerTime
 from trtserve.core.token_budget import TokenBudget
 from trtserve.processing.postprocessors.base import Postprocess
 from trtserve.protocol.calls import Caller
@@ -69,6 +70,7 @@ class InferenceRequest:
     on_done: OnDone = field(init=False)  # The scheduler sets it.
     is_late: bool = False  # Its timeout has passed, and its queue policy is to delay it instead of rejecting it.
     is_admitted: bool = False  # It is a later part of a request that the queue has taken, so no limit applies.
+    preprocessing: tuple[LayerTime, ...] = ()  # Timed only for `layer_times`, or while the model is sampled.
 
 
 Batch = Sequence[InferenceRequest]

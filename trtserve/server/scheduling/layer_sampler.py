@@ -9,9 +9,11 @@ import time
 
 from trtserve.core.errors import TrtserveError
 from trtserve.core.tensors import Arrays
+from trtserve.processing.postprocessors.base import Postprocess
 from trtserve.runtime.loaded import LoadedContext, LoadedEngine
+from trtserve.runtime.processing_times import Rows, time_postprocessing
 from trtserve.server.metrics.statistics import Samples
-from trtserve.server.scheduling.base import Batch
+from trtserve.server.scheduling.base import Batch, InferenceRequest
 from trtserve.server.scheduling.batch import Layout, merged
 
 log = logging.getLogger("trtserve")
@@ -41,9 +43,10 @@ class LayerSampler:
             self.share = self._default_share
         self._credit = min(1, self._credit + self.share)
         is_due = self.share and self._credit == 1 and now >= self._paused_until and not self._closed
-        if is_due and self._busy.acquire(blocking=False):
+        if is_due and all(map(_has_its_times, batch)) and self._busy.acquire(blocking=False):
             self._credit = 0
-            arguments = [request.inputs for request in batch], compute_ns
+            preprocessing = tuple(row for request in batch for row in request.preprocessing)
+            arguments = [request.inputs for request in batch], compute_ns, preprocessing, batch[0].traits.postprocess
             threading.Thread(target=self._sample, args=arguments, name="trtserve-sampler", daemon=True).start()
 
     def close(self, deadline: float) -> bool:
@@ -55,7 +58,9 @@ class LayerSampler:
             self._busy.release()
         return is_idle
 
-    def _sample(self, requests: list[Arrays], compute_ns: int) -> None:
+    def _sample(
+        self, requests: list[Arrays], compute_ns: int, processing: Rows, postprocess: Postprocess | None
+    ) -> None:
         started = time.monotonic()
         try:
             inputs = self._merged(requests)
@@ -63,9 +68,13 @@ class LayerSampler:
             if self._closed:
                 return
             layer_ms: dict[tuple[str, tuple[str, ...]], float] = {}
-            for layer in self._context.runner.trace(inputs, 1).layers:
+            trace = self._context.runner.trace(inputs, 1)
+            for layer in trace.layers:
                 layer_ms[layer.name, layer.nodes] = layer_ms.get((layer.name, layer.nodes), 0) + layer.ms
-            self.samples += Samples(1, compute_ns / 1e6, layer_ms, {name: each.shape for name, each in inputs.items()})
+            if postprocess is not None:
+                processing += time_postprocessing(self._engine.info, postprocess, trace.outputs, inputs, 1)
+            shapes = {name: each.shape for name, each in inputs.items()}
+            self.samples += Samples(1, compute_ns / 1e6, layer_ms, shapes, processing)
         except (TrtserveError, OSError, MemoryError) as error:
             if not (self._has_failed or self._closed):
                 self._has_failed = True
@@ -73,3 +82,8 @@ class LayerSampler:
         finally:
             self._paused_until = time.monotonic() + _PAUSE_FACTOR * (time.monotonic() - started)
             self._busy.release()
+
+
+def _has_its_times(request: InferenceRequest) -> bool:
+    """A request that was preprocessed before sampling began has none, and would lower the means."""
+    return bool(request.preprocessing) or not request.traits.needs_preprocessing

@@ -7,7 +7,7 @@ from random import Random
 from time import perf_counter_ns
 from typing import Any, Protocol
 
-from trtserve.core.timing import LayerTime
+from trtserve.core.timing import LayerTime, is_processing
 
 OK = "OK"
 _MAX_LAYERS = 1000  # Of more, only the slowest get spans.
@@ -109,7 +109,7 @@ class Span:
 
     def layers(self, start: int) -> Iterator[tuple[str, int, int]]:
         """As `stages`. Only the layers' lengths are measured, so they are laid end to end."""
-        layers = (self._times and self._times.layers) or ()
+        layers = [each for each in (self._times and self._times.layers) or () if not is_processing(each)]
         shown = set(sorted(range(len(layers)), key=lambda index: -layers[index].ms)[:_MAX_LAYERS])
         for index, layer in enumerate(layers):
             end = start + round(layer.ms * 1e6)

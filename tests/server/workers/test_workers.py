@@ -1,5 +1,6 @@
 """`--workers`. Connections are distributed round-robin, so two in a row reach both workers."""
 
+import re
 import signal
 import sys
 import uuid
@@ -22,6 +23,7 @@ from tests.support import (
     server_process,
     wait_until,
 )
+from trtserve import Client
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="workers need Linux")
 
@@ -96,6 +98,19 @@ def test_a_worker_that_dies_is_replaced_by_one_that_agrees(workers, tmp_path):
     assert workers.added("m") == [2, 2]
     assert "all load its present files" in workers.log.read_text()
     assert len(set(workers.process.children()) - {first, second}) == 2
+
+
+@pytest.mark.slow
+def test_a_worker_that_has_profiled_leaves_no_temporary_file(workers):
+    scratch = Path(workers.process.environ()["TMPDIR"])
+    with Client(re.search(r"serving gRPC on ([\d.]+:\d+)", workers.log.read_text())[1]) as client:
+        client.profile("m", runs=1)
+    assert any(scratch.glob("trtserve-*"))
+    children = workers.process.children()
+    for worker in children:
+        worker.terminate()
+    wait_until(lambda: not any(map(is_running, children)))
+    assert not any(scratch.glob("trtserve-profile-*"))
 
 
 def test_they_need_the_nghttp2_transport(cli):

@@ -5,9 +5,6 @@ trace opens a short-lived session on it, which skips the optimizer and runs the 
 """
 
 import json
-import shutil
-import tempfile
-import weakref
 from collections.abc import Callable
 from pathlib import Path
 
@@ -29,6 +26,7 @@ from trtserve.backends.cpu.session import (
 )
 from trtserve.core.blob import Files
 from trtserve.core.errors import ExecutionError
+from trtserve.core.exiting import temporary_folder
 from trtserve.core.tensors import Array
 from trtserve.core.text import unique_name
 from trtserve.core.timing import LayerTime, Trace
@@ -44,8 +42,7 @@ class CpuProfiler:
     def __init__(self, files: Files, options: LoadOptions) -> None:
         self._options = options
         try:
-            self._folder = Path(tempfile.mkdtemp(prefix="trtserve-profile-"))
-            weakref.finalize(self, shutil.rmtree, self._folder, ignore_errors=True)
+            self._folder = temporary_folder(self, "trtserve-profile-")
             self._graph = self._folder / "optimized.onnx"
             saving = self._session_options()
             saving.optimized_model_filepath = str(self._graph)

@@ -4,6 +4,7 @@ import logging
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from time import perf_counter_ns
+from typing import Protocol
 
 from trtserve.core.errors import DeviceLostError, ServerError
 from trtserve.protocol.status import FaultLog
@@ -15,9 +16,16 @@ from trtserve.server.scheduling.base import InferenceRequest
 log = logging.getLogger("trtserve")
 
 
+class Router(Protocol):
+    """With several workers, it takes whatever has a sequence id to the worker that holds the sequence."""
+
+    def submit(self, model: "BaseModel", request: InferenceRequest, responder: Responder) -> None: ...
+
+    def end_sequence(self, model: "BaseModel", sequence: int | str) -> None: ...
+
+
 class BaseModel(ABC):
-    # With several workers, this takes each request that has a sequence id to the worker that holds the sequence.
-    route_sequence: "Callable[[BaseModel, InferenceRequest, Responder], None] | None" = None
+    router: Router | None = None
 
     def __init__(
         self,
@@ -35,8 +43,8 @@ class BaseModel(ABC):
         self._cache_key = object() if is_cached and not settings.is_decoupled else None  # Unique to this load.
 
     def submit(self, request: InferenceRequest, responder: Responder) -> None:
-        if self.route_sequence is not None and request.traits.parameters.sequence_id:
-            self.route_sequence(self, request, responder)
+        if self.router is not None and request.traits.parameters.sequence_id:
+            self.router.submit(self, request, responder)
         elif self._cache_key is None:
             self._submit(request, responder)
         elif on_miss := self._server.response_cache.answer(self._cache_key, self.statistics, request, responder):
@@ -54,8 +62,14 @@ class BaseModel(ABC):
         """The ids of the model's open sequences."""
         return []
 
-    def end_sequence(self, sequence_id: int | str) -> None:  # noqa: B027
-        """Most models have no sequences."""
+    def end_sequence(self, sequence_id: int | str) -> None:
+        if self.router is None:
+            self.end_sequence_here(sequence_id)
+        elif sequence_id:
+            self.router.end_sequence(self, sequence_id)
+
+    def end_sequence_here(self, sequence_id: int | str) -> None:  # noqa: B027
+        """As `end_sequence`, for a sequence that is in this process. Most models have none."""
 
     @abstractmethod
     def _submit(self, request: InferenceRequest, responder: Responder) -> None:

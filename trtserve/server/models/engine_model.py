@@ -224,7 +224,7 @@ class EngineModel(BaseModel):
     def sequence_ids(self) -> list[SequenceId]:
         return self._scheduler.sequence_ids()
 
-    def end_sequence(self, sequence_id: SequenceId) -> None:
+    def end_sequence_here(self, sequence_id: SequenceId) -> None:
         self._scheduler.end_sequence(sequence_id)
 
     def _queues(self) -> list[tuple[int, int]]:

@@ -84,7 +84,7 @@ class EnsembleModel(BaseModel):
         in_steps = (each for model in self.models if isinstance(model, BaseModel) for each in model.sequence_ids())
         return list({*waiting, *in_steps})
 
-    def end_sequence(self, sequence_id: int | str) -> None:
+    def end_sequence_here(self, sequence_id: int | str) -> None:
         if self.is_stateful and sequence_id and not isinstance(self.sequences.last_waiting(sequence_id), _SequenceEnd):
             end = _SequenceEnd(self, sequence_id)
             if self.sequences.enter(sequence_id, end):

@@ -110,7 +110,7 @@ class PythonModel(BaseModel):
     def sequence_ids(self) -> list[int | str]:
         return self._scheduler.sequence_ids()
 
-    def end_sequence(self, sequence_id: int | str) -> None:
+    def end_sequence_here(self, sequence_id: int | str) -> None:
         self._scheduler.end_sequence(sequence_id)
 
     def report(self) -> Report:

@@ -66,24 +66,19 @@ class OwnedSequences:
             except ModelClosedError:
                 continue
             except Exception as error:
-                end_here(model, request.parameters.sequence_id)
+                model.end_sequence_here(request.parameters.sequence_id)
                 responder.fail(error, OTHER)
             return model
 
     def _submit(self, model: BaseModel, request: PortableRequest, responder: Responder) -> None:
         if request.inputs is None:
             if request.arrived > self._starts.get(request.key, 0):
-                end_here(model, request.parameters.sequence_id)
+                model.end_sequence_here(request.parameters.sequence_id)
             responder.send(None, Timing(request.arrived, 0, 0))
             return
         inputs = model.signature.checked(request.inputs)
         traits = cast(Model, model).request_traits(inputs, request.parameters)
         model.submit_here(InferenceRequest(inputs, traits, _Caller(responder), request.arrived), responder)
-
-
-def end_here(model: BaseModel, sequence: int | str) -> None:
-    """Call the model's own `end_sequence`, which the router has replaced on the instance."""
-    type(model).end_sequence(model, sequence)
 
 
 class _Caller:

@@ -9,7 +9,6 @@ import asyncio
 import socket
 import threading
 import time
-import weakref
 from collections import Counter, deque
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
@@ -24,7 +23,7 @@ from trtserve.server.models.base_model import BaseModel
 from trtserve.server.scheduling.base import InferenceRequest, RequestParameters
 from trtserve.server.scheduling.sequence_config import MAX_ID_LENGTH
 from trtserve.server.transport.dispatcher import Dispatcher
-from trtserve.server.workers.owned_sequences import OwnedSequences, PortableRequest, end_here
+from trtserve.server.workers.owned_sequences import OwnedSequences, PortableRequest
 from trtserve.server.workers.peer import Peer
 
 Owners = dict[int | str, int]  # A worker's serial number, by sequence id.
@@ -57,11 +56,6 @@ class SequenceRouter:
         self._is_paused = True
         self._held: deque[tuple[PortableRequest, _Routed]] = deque()
         threading.Thread(target=self._run, name="trtserve-peers", daemon=True).start()
-
-    def attach(self, model: BaseModel) -> None:
-        """Route a model's sequences. The reference is weak, because a cycle would delay its unload."""
-        model.route_sequence = self._route
-        model.end_sequence = partial(self._end, weakref.ref(model))  # type: ignore[method-assign]
 
     def connect(self, serial: int, link: socket.socket) -> None:
         loop, peer = self._dispatcher.loop, Peer(self._dispatcher, self._owned, partial(self._on_change, serial))
@@ -106,11 +100,7 @@ class SequenceRouter:
         """Send the last replies."""
         self._wait_for_each(Peer.close, lambda peer: peer.has_ended, deadline)
 
-    def _run(self) -> None:
-        self._dispatcher.thread = threading.get_ident()
-        self._dispatcher.loop.run_forever()
-
-    def _route(self, model: BaseModel, request: InferenceRequest, responder: Responder) -> None:
+    def submit(self, model: BaseModel, request: InferenceRequest, responder: Responder) -> None:
         """As `Model.submit`, for a request that has a sequence id."""
         request.caller.watch()
         portable, sequence = PortableRequest.of(model, request), request.traits.parameters.sequence_id
@@ -135,10 +125,8 @@ class SequenceRouter:
                 self._forget(routed)
                 raise
 
-    def _end(self, find_model: Callable[[], BaseModel | None], sequence: int | str) -> None:
+    def end_sequence(self, model: BaseModel, sequence: int | str) -> None:
         """As `Model.end_sequence`. The notice follows the sequence's earlier requests to its owner."""
-        if not sequence or (model := find_model()) is None:
-            return
         parameters = RequestParameters(sequence_id=sequence)
         notice = PortableRequest(model.name, model.version, None, parameters, time.perf_counter_ns())
         with self._changed:
@@ -149,7 +137,11 @@ class SequenceRouter:
                 responder = _Notice(partial(self._notices.discard, notice.key))
                 self._send(notice, _Routed(responder, sequence, 0, self._forget), owner)
         if owner == self._serial:
-            end_here(model, sequence)
+            model.end_sequence_here(sequence)
+
+    def _run(self) -> None:
+        self._dispatcher.thread = threading.get_ident()
+        self._dispatcher.loop.run_forever()
 
     def _owner(self, sequence: int | str) -> int:
         owner = self._exceptions.get(sequence)

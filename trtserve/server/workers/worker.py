@@ -76,7 +76,7 @@ class WorkerHost(ModelHost):
         model, lines = super()._load(version, statistics)
         is_plain = isinstance(model, EngineModel) and not model.settings.config.HasField("sequence_batching")
         if isinstance(model, BaseModel) and not is_plain:
-            self.router.attach(model)
+            model.router = self.router
             self._versions[version.name, version.number] = model
         return model, lines
 

@@ -72,10 +72,10 @@ def held(monkeypatch):
     release, decode = threading.Event(), ImagePreprocessor.preprocess
     release.decoded = []
 
-    def waiting(self, content, index, admit):
+    def waiting(self, content, index, *more):
         release.decoded.append(content)
         assert release.wait(60)
-        return decode(self, content, index, admit)
+        return decode(self, content, index, *more)
 
     monkeypatch.setattr(ImagePreprocessor, "preprocess", waiting)
     monkeypatch.setattr("trtserve.server.models.preprocess_pool.usable_cores", lambda: 1)

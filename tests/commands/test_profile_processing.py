@@ -1,6 +1,7 @@
 """The rows of preprocessing, tokenizing and postprocessing: locally, on a server and in an ensemble."""
 
 import logging
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -15,11 +16,14 @@ from trtserve.core.timing import DECODE, NORMALIZE, RESIZE, TOKENIZE, LayerTime,
 from trtserve.processing.postprocessors.box_layouts import LayoutError
 from trtserve.processing.postprocessors.detector import Detector
 from trtserve.runtime.loaded import LoadedContext
+from trtserve.server.models import ensemble_call
 from trtserve.server.models.base import Timing
+from trtserve.server.scheduling.base import RequestParameters
 from trtserve.server.tracing.spans import Span, TraceContext
 
 BOXES, POOLING = "(postprocess: yolox)", "(postprocess: embedding)"
 FROM_FILE = [DECODE, RESIZE, NORMALIZE, "layers", BOXES]
+ROWS = LayerTime(DECODE, (), 5), LayerTime("conv", ("conv",), 1), LayerTime(BOXES, (), 2)
 
 
 @pytest.fixture(scope="module")
@@ -104,6 +108,7 @@ def test_outputs_that_postprocessing_refuses_still_give_the_layers(engines, monk
         ("detect", ["(input)", *FROM_FILE[:3], "(queue)", *FROM_FILE[3:], "(output)"]),
     ],
 )
+@pytest.mark.slow
 def test_layer_times_have_the_rows_and_compute_time_does_not(client, root, name, expected):
     photo = (root / "photo.jpg").read_bytes()
     inputs = {"yolox": {"images": [photo] * 2}, "text": {"text": TEXTS}, "detect": {"x": np.array([[photo]], object)}}
@@ -115,6 +120,7 @@ def test_layer_times_have_the_rows_and_compute_time_does_not(client, root, name,
 
 
 @pytest.mark.parametrize(("name", "expected"), [("yolox", FROM_FILE), ("text", [TOKENIZE, "layers", POOLING])])
+@pytest.mark.slow
 def test_samples_have_the_rows_and_the_layers_metric_does_not(server, client, root, name, expected):
     model = served(server, name)
     model.sampler.sample_all(60)
@@ -125,13 +131,21 @@ def test_samples_have_the_rows_and_the_layers_metric_does_not(server, client, ro
     assert not {name for name, _ in model.sampler.samples.layer_ms} & {*expected}
 
 
+def test_a_steps_input_and_output_rows_leave_out_its_processing(monkeypatch):
+    monkeypatch.setattr(ensemble_call, "perf_counter_ns", iter([0, 20 * 10**6]).__next__)
+    stage_pass, inputs = ensemble_call.Pass(0, 0), ensemble_call.StepInputs(RequestParameters(layer_times=True))
+    call = ensemble_call.StepCall(None, SimpleNamespace(label="m"), stage_pass, inputs)
+    call.add_times(stage_pass, Timing(6 * 10**6, 10 * 10**6, 10**6, ROWS))
+    assert [row.ms for row in stage_pass.layers] == [1, 5, 10, 1, 2, 1]  # The step took 20 ms.
+
+
 def test_the_compute_span_holds_only_layers():
     span = Span("m", TraceContext.new(), lambda _: None)
-    rows = LayerTime(DECODE, (), 5), LayerTime("conv", ("conv",), 1), LayerTime(BOXES, (), 2)
-    span.end("OK", Timing(0, 0, 10**6, rows))
+    span.end("OK", Timing(0, 0, 10**6, ROWS))
     assert list(span.layers(0)) == [("conv", 0, 10**6)]
 
 
+@pytest.mark.slow
 def test_a_logged_warning_goes_to_the_engine_that_caused_it(cli, tmp_path, monkeypatch):
     def warning_profile(context, *arguments, **keywords):
         if context.engine.origin.endswith("b.engine"):

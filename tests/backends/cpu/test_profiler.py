@@ -1,4 +1,5 @@
 import gc
+import json
 import subprocess
 import sys
 import tempfile
@@ -6,8 +7,9 @@ import tempfile
 import numpy as np
 import pytest
 
-from tests.support import RELU, build, counting_model, floats, model
+from tests.support import RELU, build, floats, model
 from trtserve import Network
+from trtserve.backends.cpu.profiler import CpuProfiler
 
 
 def rows(source, **options):
@@ -88,12 +90,67 @@ def test_inserted_casts_are_reformats():
     assert build(source).info.precision == "fp16"
 
 
-@pytest.mark.slow
-def test_a_loops_row_holds_its_body():
-    context = build(counting_model()).create_context()
-    short, long = (context.profile({"steps": np.int64(steps)}, runs=1).layers for steps in (1, 3000))
-    assert [layer.nodes for layer in long] == [("total",)]
-    assert long[0].ms > short[0].ms
+REPEAT = """Loop(n, "", {0}) <body = outer (int64 i, bool on, {1} v) => (bool still, {1} next) {{
+    still = Identity(on)  {2}
+}}>"""
+ADDING = REPEAT.format("a", "float[4]", "next = Add(v, w)")
+INNER = """next = Loop(n, "", v) <body = inner (int64 j, bool c, float[4] u) => (bool d, float[4] t) {
+    d = Identity(c)  t = Add(u, a)
+}>"""
+LOOPS = {
+    "loop": f"node = {ADDING}",
+    "nested": "node = " + REPEAT.format("a", "float[4]", INNER),
+    "function": "node = local.Repeat(n, a, w)",
+    "if": f"""more = Greater(n, zero)  node = If(more) <
+        then_branch = t () => (float[4] r) {{ r = {ADDING} }}, else_branch = e () => (float[4] s) {{ s = Neg(a) }}>""",
+    "scan": """node = Scan(a) <num_scan_inputs = 1, body = b (float v) => (float r) { r = Neg(v) }>""",
+    "two": f"first = {ADDING}  node = " + REPEAT.format("first", "float[4]", "next = Mul(v, a)"),
+    "sequence": "empty = SequenceEmpty()  list = "
+    + REPEAT.format("empty", "seq(float[4])", "next = SequenceInsert(v, a)")
+    + "  node = SequenceAt(list, zero)",
+    "bfloat16": "b = Cast<to=16>(a)  c = "
+    + REPEAT.format("b", "bfloat16[4]", "next = Identity(v)")
+    + " node = Cast<to=1>(c)",
+}
+CASES = [*((kind, "") for kind in LOOPS), ("sequence", ", string[1] unused")]
+
+
+@pytest.mark.parametrize(("kind", "more"), CASES)
+def test_the_profiler_records_no_iteration_of_a_loop(kind, more, monkeypatch):
+    source = model(
+        f"(float[4] x, int64 n{more}) => (float[4] y) {{ a = Sin(x)  {LOOPS[kind]}  y = Cos(node) }}",
+        functions=f'<domain: "local", opset_import: ["": 17]> Repeat (n, a, w) => (r) {{ r = {ADDING} }}'
+        * (kind == "function"),
+        w=floats(4),
+        zero=0,
+    )
+    inputs = {"x": floats(4), "n": np.array(20)} | ({"unused": np.array(["a"], object)} if more else {})
+    logs, kernel_ms = [], CpuProfiler._kernel_ms
+    monkeypatch.setattr(
+        CpuProfiler, "_kernel_ms", lambda self, *given: logs.append(given[0]) or kernel_ms(self, *given)
+    )
+    context = build(source).create_context()
+    trace = context._loaded.runner.trace(inputs, 2)
+    np.testing.assert_array_equal(trace.outputs["y"], context.run(inputs)["y"])
+    assert sorted(node for row in trace.layers for node in row.nodes) == sorted(Network.from_onnx(source).node_names)
+    loops = {node.name for node in source.graph.node if node.op_type in ("Loop", "Scan", "If", "Repeat")}
+    assert loops <= {row.name for row in trace.layers if row.ms > 0}
+    assert {len(times) for times in trace.runs_ms} == {2}
+    assert '"Sin"' in logs[0] and '"Cos"' in logs[0] and "nested" not in logs[0]
+
+
+def test_an_ifs_row_has_its_branchs_time_once(monkeypatch):
+    def one_ms_each(self, events, runs):
+        return kernel_ms(self, json.dumps([event | {"dur": 1000} for event in json.loads(events)]), runs)
+
+    kernel_ms = CpuProfiler._kernel_ms
+    monkeypatch.setattr(CpuProfiler, "_kernel_ms", one_ms_each)
+    source = model(
+        """(float[4] x, bool c) => (float[4] y) { y = If(c) <
+            then_branch = t () => (float[4] k0) { k0 = Sin(x) }, else_branch = e () => (float[4] r) { r = Cos(x) }> }"""
+    )
+    layers = build(source).create_context().profile({"x": floats(4), "c": np.array(True)}, runs=2).layers
+    assert [(layer.name, layer.ms) for layer in layers] == [("y", 1)]
 
 
 @pytest.mark.parametrize("name", ['quote " and \\', "line\nbreak", "ReorderOutput", "k0", "日本語"])

@@ -2,12 +2,13 @@
 
 import json
 
+import numpy as np
 import pytest
 
 from tests.backends.tensorrt.models import VERSIONS
 from tests.precision.models import images, resnet
 from tests.precision.test_fp16 import LOOP
-from tests.support import build
+from tests.support import build, model
 from trtserve.backends.tensorrt.attribution import attribute, read_layers
 from trtserve.backends.tensorrt.payload import ParsedNode, PlanMetadata
 
@@ -42,6 +43,15 @@ def test_each_node_is_in_one_row_and_plain_runs_are_not_profiled(machine, versio
     assert running >= {node.name for node in source.graph.node if node.op_type in ("Conv", "Gemm", "Loop")}
     assert all(each.native.profiler is None for each in context._loaded.runner._context.natives.all)
     assert ("launch" in calls) == (source is not LOOP)
+
+
+@pytest.mark.slow
+def test_an_engine_that_normalizes_on_the_gpu_has_no_row_for_that(machine):
+    machine.install()
+    engine = build(model("(float[N,3,8,8] x) => (float[N,3,8,8] y) { y = Relu(x) }"), preprocess="imagenet")
+    profile = engine.create_context().profile({"x": np.zeros((20, 30, 3), np.uint8)}, runs=1)
+    assert [layer.name for layer in profile.layers] == ["(preprocess: resize)", "y"]
+    assert profile.shapes == {"x": (1, 3, 8, 8)} and profile.machine.endswith("T4")
 
 
 def test_metadata_with_both_separators_properties_and_odd_names():

@@ -105,6 +105,8 @@ class _Attribution:
                 guesses = self._activation_result(source)
             elif source is not None and kernel.transposes:
                 guesses = (self._after(source, ("Transpose",)),)
+            elif kernel.activation and kernel.name in self._steps:
+                guesses = (self._after(self._steps[kernel.name].outputs[0], (kernel.activation,)),)
             else:
                 guesses = self._blocked_result(kernel)
             for name, guess in zip(kernel.outputs, guesses, strict=False):

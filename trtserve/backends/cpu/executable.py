@@ -150,7 +150,7 @@ class CpuExecutable:
                 from trtserve.backends.cpu.profiler import CpuProfiler
 
                 self._profiler = CpuProfiler(self._payload, self._options)
-            return self._profiler.trace(lambda session: self._run_on(session, inputs, options), runs)
+            return self._profiler.trace(lambda session: self._run_on(session, inputs, options), inputs, runs, options)
         finally:
             self._profiler_lock.release()
 

@@ -7,6 +7,7 @@ trace opens a short-lived session on it, which skips the optimizer and runs the 
 import json
 from collections.abc import Callable
 from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
 import onnx
@@ -15,6 +16,7 @@ import onnxruntime as ort
 from trtserve.backends.base import LoadOptions
 from trtserve.backends.cpu import payload
 from trtserve.backends.cpu.attribution import Kernel, attribute
+from trtserve.backends.cpu.loop_timer import LoopTimer, has_loop
 from trtserve.backends.cpu.session import (
     ORT_ERRORS,
     Session,
@@ -27,15 +29,16 @@ from trtserve.backends.cpu.session import (
 from trtserve.core.blob import Files
 from trtserve.core.errors import ExecutionError
 from trtserve.core.exiting import temporary_folder
-from trtserve.core.tensors import Array
+from trtserve.core.tensors import Array, Arrays
 from trtserve.core.text import unique_name
 from trtserve.core.timing import LayerTime, Trace
+from trtserve.graph.walk import proto_graphs
 
 _EVENT_SUFFIX = "_kernel_time"
 _SET_UP_ERRORS: tuple[type[Exception], ...] = (OSError, *ORT_ERRORS)
 _WARM_UP_RUNS = 2  # The first run allocates, and the second plans its memory from the first.
 _MAX_EVENTS = 200_000  # Keeps the profiler's log quick to parse.
-_LAST_EVENT = 1_000_000  # ONNX Runtime stops recording after this many events.
+T = TypeVar("T")
 
 
 class CpuProfiler:
@@ -48,49 +51,78 @@ class CpuProfiler:
             saving.optimized_model_filepath = str(self._graph)
             saving.add_session_config_entry("session.optimized_model_external_initializers_file_name", "weights.bin")
             open_payload(files, saving)
-            self._kernels = _number_kernels(self._graph)
+            model = onnx.load(self._graph, load_external_data=False)
+            self._kernels = _number_kernels(model)
+            self._graph.write_bytes(model.SerializeToString())
+            self._events_per_run = max(1, sum(len(graph.node) for graph in proto_graphs(model.graph)))
+            has_loops = any(map(has_loop, model.graph.node))
+            self._loops = LoopTimer(self._graph, model, self._kernels, self._open) if has_loops else None
         except _SET_UP_ERRORS as error:
             raise _cannot_profile(error) from None
         self._rows = attribute(payload.LINEAGE_JSON.validate_json(bytes(files[payload.LINEAGE].read())), self._kernels)
 
-    def trace(self, run: Callable[[Session], dict[str, Array]], runs: int) -> Trace:
-        runs = max(1, min(runs, _MAX_EVENTS // max(1, len(self._kernels))))
-        options = self._session_options()
-        options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
-        options.enable_profiling = True
-        options.profile_file_prefix = str(self._folder / "events")
-        try:
-            session = open_session(str(self._graph), options)
-        except ORT_ERRORS as error:
-            raise _cannot_profile(error) from None
-        try:
-            for _ in range(_WARM_UP_RUNS + runs):
-                outputs = run(session)
-        finally:
-            log = Path(session.end_profiling())
-            events = log.read_text(errors="replace")
-            log.unlink()
-        kernel_ms = self._kernel_ms(events)
+    def trace(
+        self, run: Callable[[Session], dict[str, Array]], inputs: Arrays, runs: int, options: ort.RunOptions
+    ) -> Trace:
+        """`run` runs a session of the whole model on `inputs`, with `options`."""
+        runs = max(1, min(runs, _MAX_EVENTS // self._events_per_run))
+        if self._loops is None:
+            outputs, kernel_ms = self._profile(self._graph, run, runs)
+        else:
+            outputs, kernel_ms = self._profile_with_loops(self._loops, run, inputs, runs, options)
         rows_ms = [kernel_ms[list(row.kernels)].sum(axis=0) for row in self._rows]
         layers = (LayerTime(row.name, row.nodes, float(ms.mean())) for row, ms in zip(self._rows, rows_ms, strict=True))
         return Trace(outputs, tuple(layers), tuple(tuple(ms.tolist()) for ms in rows_ms))
 
+    def _profile_with_loops(
+        self, loops: LoopTimer, run: Callable[[Session], T], inputs: Arrays, runs: int, options: ort.RunOptions
+    ) -> tuple[T, Array]:
+        outputs = run(whole := self._open(loops.whole))
+        try:
+            values = loops.values(whole, inputs, options)
+            del whole  # Each session holds its own copy of the weights.
+            _, kernel_ms = self._profile(loops.rest, lambda session: loops.run_rest(session, values, options), runs)
+            for index, times in loops.loop_ms(values, runs, options).items():
+                kernel_ms[index] = times
+        except ORT_ERRORS as error:
+            raise ExecutionError(f"the model failed: {plain_message(error)}") from None
+        return outputs, kernel_ms
+
+    def _profile(self, graph: Path, run: Callable[[Session], T], runs: int) -> tuple[T, Array]:
+        """Return the last run's result, and milliseconds as an array of [kernels, runs]."""
+        session = self._open(graph, is_profiled=True)
+        try:
+            for _ in range(_WARM_UP_RUNS + runs):
+                result = run(session)
+        finally:
+            log = Path(session.end_profiling())
+            events = log.read_text(errors="replace")
+            log.unlink()
+        return result, self._kernel_ms(events, runs)
+
+    def _open(self, graph: Path, *, is_profiled: bool = False) -> Session:
+        options = self._session_options()
+        options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+        options.enable_profiling = is_profiled
+        options.profile_file_prefix = str(self._folder / "events")
+        try:
+            return open_session(str(graph), options)
+        except ORT_ERRORS as error:
+            raise _cannot_profile(error) from None
+
     def _session_options(self) -> SessionOptions:
         return session_options(self._options.threads, shares_cores=bool(self._options.served_contexts))
 
-    def _kernel_ms(self, events: str) -> Array:
-        """Return milliseconds as an array of [kernels, runs], for the runs that were recorded completely."""
+    def _kernel_ms(self, events: str, runs: int) -> Array:
         durations: dict[str, list[int]] = {f"k{index}{_EVENT_SUFFIX}": [] for index in range(len(self._kernels))}
-        recorded = json.loads(events)
-        for event in recorded:
+        for event in json.loads(events):
             if event["name"] in durations:
                 durations[event["name"]].append(event["dur"])
         measured = [times[_WARM_UP_RUNS:] for times in durations.values()]
-        if not all(measured) and len(recorded) >= _LAST_EVENT:
-            raise ExecutionError("the model runs more kernels than the profiler can record: use a shorter input")
-        # Some kernels have no events: a session removes some FP16 casts even with optimization disabled.
-        runs = min(filter(None, map(len, measured)), default=1)
-        return np.array([[us / 1000 for us in times[:runs] or [0] * runs] for times in measured]).reshape(-1, runs)
+        if any(0 < len(times) < _WARM_UP_RUNS + runs for times in durations.values()):
+            raise ExecutionError("the model runs more kernels than the profiler can record: profile a part of it")
+        # Some kernels have no events: the loops, and FP16 casts that a session removes even with optimization disabled.
+        return np.array([[us / 1000 for us in times or [0] * runs] for times in measured]).reshape(-1, runs)
 
 
 def _cannot_profile(error: Exception) -> ExecutionError:
@@ -100,9 +132,8 @@ def _cannot_profile(error: Exception) -> ExecutionError:
     )
 
 
-def _number_kernels(path: Path) -> list[Kernel]:
+def _number_kernels(model: onnx.ModelProto) -> list[Kernel]:
     """Rename the kernels k0, k1, ...: ONNX Runtime's names may repeat, and it writes them into JSON unescaped."""
-    model = onnx.load(path, load_external_data=False)
     _rename_shadowing(model.graph, set(), {})
     kernels = []
     for index, node in enumerate(model.graph.node):
@@ -113,7 +144,6 @@ def _number_kernels(path: Path) -> list[Kernel]:
         inputs = (*node.input, *_rename_nested(node))
         kernels.append(Kernel(node.name, node.op_type, inputs, tuple(node.output), activation, transposes))
         node.name = f"k{index}"
-    path.write_bytes(model.SerializeToString())
     return kernels
 
 

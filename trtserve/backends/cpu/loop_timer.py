@@ -1,0 +1,129 @@
+"""Time the kernels that hold a Loop or a Scan without ONNX Runtime's profiler.
+
+The profiler records each kernel of each iteration, which can take a hundred times as long as the kernel. So the graph
+is cut: one plain run keeps the values that enter and leave the loops, each loop runs alone on those, and the profiler
+gets the rest of the graph, with the loops' results as inputs.
+"""
+
+import re
+import time
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import onnx
+import onnx.parser
+import onnxruntime as ort
+
+from trtserve.backends.cpu.attribution import Kernel
+from trtserve.backends.cpu.session import Session
+from trtserve.backends.cpu.values import to_value
+from trtserve.core import dtypes
+from trtserve.core.tensors import Arrays
+
+Values = Mapping[str, Any]  # Whatever a session takes or returns: arrays, lists of arrays, or OrtValues.
+Open = Callable[[Path], Session]
+_NOT_IN_NUMPY = re.compile(r"bfloat16|float[48]|int[24]\b", re.IGNORECASE)
+
+
+def has_loop(node: onnx.NodeProto) -> bool:
+    inner = (each for setting in node.attribute for each in setting.g.node)
+    return node.op_type in ("Loop", "Scan") or any(map(has_loop, inner))
+
+
+class LoopTimer:
+    """It writes its graphs beside `path`, whose weights they share. `whole` has every kernel, and `rest` no loop."""
+
+    def __init__(self, path: Path, model: onnx.ModelProto, kernels: Sequence[Kernel], open_plain: Open) -> None:
+        graph, self._open = model.graph, open_plain
+        loops = {index: node for index, node in enumerate(graph.node) if has_loop(node)}
+        reads = {index: _outer_inputs(graph, kernels, index) for index in loops}
+        results = [name for node in loops.values() for name in node.output if name]
+        given, declared = [each.name for each in graph.input], {each.name for each in graph.output}
+        self._kept = sorted({name for names in reads.values() for name in names}.difference(given).union(results))
+        self._probe = results[0]
+        graph.output.extend(onnx.ValueInfoProto(name=name) for name in self._kept if name not in declared)
+        self.whole = _save(path.with_stem("whole"), model)
+        session = open_plain(self.whole)
+        types = {each.name: each.type for each in (*session.get_inputs(), *session.get_outputs())}
+        self._loops = {}
+        for index, node in loops.items():
+            part = _part(model, [node], reads[index], filter(None, node.output), types, kernels[index].inputs)
+            self._loops[index] = _save(path.with_stem(f"loop{index}"), part)
+        others = [node for index, node in enumerate(graph.node) if index not in loops]
+        read = {name for index, kernel in enumerate(kernels) if index not in loops for name in kernel.inputs}
+        inputs = [each.name for each in session.get_inputs()] + results
+        outputs = [self._probe, *(name for node in others for name in node.output if name in types)]
+        self.rest = _save(path.with_stem("rest"), _part(model, others, inputs, outputs, types, read))
+
+    def values(self, whole: Session, inputs: Arrays, options: ort.RunOptions) -> Values:
+        """Return the inputs, and the values that enter and leave the loops."""
+        given = {
+            name: array if (dtype := dtypes.dtype_of(array.dtype)) is dtypes.STRING else to_value(array, dtype)
+            for name, array in inputs.items()
+        }
+        return {**given, **dict(zip(self._kept, _runner(whole, self._kept, given, options)(), strict=True))}
+
+    def loop_ms(self, values: Values, runs: int, options: ort.RunOptions) -> dict[int, list[float]]:
+        """Return each loop's time in each run, by the index of its kernel."""
+        times: dict[int, list[float]] = {}
+        for index, path in self._loops.items():
+            session = self._open(path)
+            run = _runner(session, [each.name for each in session.get_outputs()], values, options)
+            run()
+            for _ in range(runs):
+                started = time.perf_counter()
+                run()
+                times.setdefault(index, []).append(1000 * (time.perf_counter() - started))
+        return times
+
+    def run_rest(self, session: Session, values: Values, options: ort.RunOptions) -> None:
+        """ONNX Runtime runs every kernel, whichever output is fetched."""
+        _runner(session, [self._probe], values, options)()
+
+
+def _runner(session: Session, outputs: Sequence[str], values: Values, options: ort.RunOptions) -> Callable[[], Any]:
+    feeds = {each.name: values[each.name] for each in session.get_inputs()}
+    needs_ort_values = any(_NOT_IN_NUMPY.search(each.type) for each in session.get_outputs() if each.name in outputs)
+    run = session.run_with_ort_values if needs_ort_values else session.run  # The first adds tens of microseconds.
+    return lambda: run(outputs, feeds, options)
+
+
+def _outer_inputs(graph: onnx.GraphProto, kernels: Sequence[Kernel], index: int) -> list[str]:
+    """Return the computed or given values that a kernel reads, itself or within its subgraphs."""
+    earlier = {name for kernel in kernels[:index] for name in kernel.outputs if name}
+    given = {each.name for each in graph.input} - {each.name for each in graph.initializer}
+    return sorted((earlier | given).intersection(kernels[index].inputs))
+
+
+def _part(
+    model: onnx.ModelProto,
+    nodes: Sequence[onnx.NodeProto],
+    inputs: Iterable[str],
+    outputs: Iterable[str],
+    types: Mapping[str, str],
+    read: Collection[str],
+) -> onnx.ModelProto:
+    """Make a model of some nodes, with the weights among `read`."""
+    graph = onnx.GraphProto(
+        name="part",
+        node=nodes,
+        input=[_declared(name, types[name]) for name in inputs],
+        output=[_declared(name, types[name]) for name in outputs],
+        initializer=[each for each in model.graph.initializer if each.name in read],
+        sparse_initializer=[each for each in model.graph.sparse_initializer if each.values.name in read],
+    )
+    return onnx.ModelProto(
+        ir_version=model.ir_version, opset_import=model.opset_import, functions=model.functions, graph=graph
+    )
+
+
+def _declared(name: str, ort_type: str) -> onnx.ValueInfoProto:
+    """Declare a value of any shape. ONNX's text format writes ONNX Runtime's `seq(tensor(float))` as `seq(float[])`."""
+    spelled = re.sub(r"tensor\((\w+)\)", r"\1[]", ort_type.lower())
+    return onnx.ValueInfoProto(name=name, type=onnx.parser.parse_graph(f"g ({spelled} x) => () {{}}").input[0].type)
+
+
+def _save(path: Path, model: onnx.ModelProto) -> Path:
+    path.write_bytes(model.SerializeToString())
+    return path

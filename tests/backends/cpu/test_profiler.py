@@ -1,5 +1,4 @@
 import gc
-import json
 import subprocess
 import sys
 import tempfile
@@ -103,6 +102,8 @@ LOOPS = {
     "function": "node = local.Repeat(n, a, w)",
     "if": f"""more = Greater(n, zero)  node = If(more) <
         then_branch = t () => (float[4] r) {{ r = {ADDING} }}, else_branch = e () => (float[4] s) {{ s = Neg(a) }}>""",
+    "plain if": """more = Greater(n, zero)  node = If(more) <
+        then_branch = t () => (float[4] r) { r = Exp(a) }, else_branch = e () => (float[4] s) { s = Neg(a) }>""",
     "scan": """node = Scan(a) <num_scan_inputs = 1, body = b (float v) => (float r) { r = Neg(v) }>""",
     "two": f"first = {ADDING}  node = " + REPEAT.format("first", "float[4]", "next = Mul(v, a)"),
     "sequence": "empty = SequenceEmpty()  list = "
@@ -116,7 +117,7 @@ CASES = [*((kind, "") for kind in LOOPS), ("sequence", ", string[1] unused")]
 
 
 @pytest.mark.parametrize(("kind", "more"), CASES)
-def test_the_profiler_records_no_iteration_of_a_loop(kind, more, monkeypatch):
+def test_the_profiler_records_nothing_within_control_flow(kind, more, monkeypatch):
     source = model(
         f"(float[4] x, int64 n{more}) => (float[4] y) {{ a = Sin(x)  {LOOPS[kind]}  y = Cos(node) }}",
         functions=f'<domain: "local", opset_import: ["": 17]> Repeat (n, a, w) => (r) {{ r = {ADDING} }}'
@@ -137,20 +138,6 @@ def test_the_profiler_records_no_iteration_of_a_loop(kind, more, monkeypatch):
     assert loops <= {row.name for row in trace.layers if row.ms > 0}
     assert {len(times) for times in trace.runs_ms} == {2}
     assert '"Sin"' in logs[0] and '"Cos"' in logs[0] and "nested" not in logs[0]
-
-
-def test_an_ifs_row_has_its_branchs_time_once(monkeypatch):
-    def one_ms_each(self, events, runs):
-        return kernel_ms(self, json.dumps([event | {"dur": 1000} for event in json.loads(events)]), runs)
-
-    kernel_ms = CpuProfiler._kernel_ms
-    monkeypatch.setattr(CpuProfiler, "_kernel_ms", one_ms_each)
-    source = model(
-        """(float[4] x, bool c) => (float[4] y) { y = If(c) <
-            then_branch = t () => (float[4] k0) { k0 = Sin(x) }, else_branch = e () => (float[4] r) { r = Cos(x) }> }"""
-    )
-    layers = build(source).create_context().profile({"x": floats(4), "c": np.array(True)}, runs=2).layers
-    assert [(layer.name, layer.ms) for layer in layers] == [("y", 1)]
 
 
 @pytest.mark.parametrize("name", ['quote " and \\', "line\nbreak", "ReorderOutput", "k0", "日本語"])

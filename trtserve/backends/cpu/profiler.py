@@ -16,7 +16,7 @@ import onnxruntime as ort
 from trtserve.backends.base import LoadOptions
 from trtserve.backends.cpu import payload
 from trtserve.backends.cpu.attribution import Kernel, attribute
-from trtserve.backends.cpu.loop_timer import LoopTimer, has_loop
+from trtserve.backends.cpu.control_flow_timer import ControlFlowTimer, has_subgraph
 from trtserve.backends.cpu.session import (
     ORT_ERRORS,
     Session,
@@ -32,7 +32,6 @@ from trtserve.core.exiting import temporary_folder
 from trtserve.core.tensors import Array, Arrays
 from trtserve.core.text import unique_name
 from trtserve.core.timing import LayerTime, Trace
-from trtserve.graph.walk import proto_graphs
 
 _EVENT_SUFFIX = "_kernel_time"
 _SET_UP_ERRORS: tuple[type[Exception], ...] = (OSError, *ORT_ERRORS)
@@ -54,9 +53,8 @@ class CpuProfiler:
             model = onnx.load(self._graph, load_external_data=False)
             self._kernels = _number_kernels(model)
             self._graph.write_bytes(model.SerializeToString())
-            self._events_per_run = max(1, sum(len(graph.node) for graph in proto_graphs(model.graph)))
-            has_loops = any(map(has_loop, model.graph.node))
-            self._loops = LoopTimer(self._graph, model, self._kernels, self._open) if has_loops else None
+            has_subgraphs = any(map(has_subgraph, model.graph.node))
+            self._timer = ControlFlowTimer(self._graph, model, self._kernels, self._open) if has_subgraphs else None
         except _SET_UP_ERRORS as error:
             raise _cannot_profile(error) from None
         self._rows = attribute(payload.LINEAGE_JSON.validate_json(bytes(files[payload.LINEAGE].read())), self._kernels)
@@ -65,24 +63,24 @@ class CpuProfiler:
         self, run: Callable[[Session], dict[str, Array]], inputs: Arrays, runs: int, options: ort.RunOptions
     ) -> Trace:
         """`run` runs a session of the whole model on `inputs`, with `options`."""
-        runs = max(1, min(runs, _MAX_EVENTS // self._events_per_run))
-        if self._loops is None:
+        runs = max(1, min(runs, _MAX_EVENTS // max(1, len(self._kernels))))
+        if self._timer is None:
             outputs, kernel_ms = self._profile(self._graph, run, runs)
         else:
-            outputs, kernel_ms = self._profile_with_loops(self._loops, run, inputs, runs, options)
+            outputs, kernel_ms = self._profile_in_parts(self._timer, run, inputs, runs, options)
         rows_ms = [kernel_ms[list(row.kernels)].sum(axis=0) for row in self._rows]
         layers = (LayerTime(row.name, row.nodes, float(ms.mean())) for row, ms in zip(self._rows, rows_ms, strict=True))
         return Trace(outputs, tuple(layers), tuple(tuple(ms.tolist()) for ms in rows_ms))
 
-    def _profile_with_loops(
-        self, loops: LoopTimer, run: Callable[[Session], T], inputs: Arrays, runs: int, options: ort.RunOptions
+    def _profile_in_parts(
+        self, timer: ControlFlowTimer, run: Callable[[Session], T], inputs: Arrays, runs: int, options: ort.RunOptions
     ) -> tuple[T, Array]:
-        outputs = run(whole := self._open(loops.whole))
+        outputs = run(whole := self._open(timer.whole))
         try:
-            values = loops.values(whole, inputs, options)
+            values = timer.values(whole, inputs, options)
             del whole  # Each session holds its own copy of the weights.
-            _, kernel_ms = self._profile(loops.rest, lambda session: loops.run_rest(session, values, options), runs)
-            for index, times in loops.loop_ms(values, runs, options).items():
+            _, kernel_ms = self._profile(timer.rest, lambda session: timer.run_rest(session, values, options), runs)
+            for index, times in timer.kernel_ms(values, runs, options).items():
                 kernel_ms[index] = times
         except ORT_ERRORS as error:
             raise ExecutionError(f"the model failed: {plain_message(error)}") from None
@@ -119,9 +117,7 @@ class CpuProfiler:
             if event["name"] in durations:
                 durations[event["name"]].append(event["dur"])
         measured = [times[_WARM_UP_RUNS:] for times in durations.values()]
-        if any(0 < len(times) < _WARM_UP_RUNS + runs for times in durations.values()):
-            raise ExecutionError("the model runs more kernels than the profiler can record: profile a part of it")
-        # Some kernels have no events: the loops, and FP16 casts that a session removes even with optimization disabled.
+        # Some kernels have no events: control flow, and FP16 casts that a session removes even unoptimized.
         return np.array([[us / 1000 for us in times or [0] * runs] for times in measured]).reshape(-1, runs)
 
 
@@ -163,7 +159,7 @@ def _rename_shadowing(graph: onnx.GraphProto, outer: set[str], renamed: dict[str
 
 
 def _rename_nested(node: onnx.NodeProto) -> list[str]:
-    """Rename the nodes in subgraphs, whose time counts toward their If or Loop. Return the tensors that they read."""
+    """Rename the nodes in subgraphs, whose names may repeat too. Return the tensors that they read."""
     read: list[str] = []
     for setting in node.attribute:
         for index, inner in enumerate(setting.g.node):

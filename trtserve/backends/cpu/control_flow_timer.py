@@ -1,8 +1,8 @@
-"""Time the kernels that hold a Loop or a Scan without ONNX Runtime's profiler.
+"""Time the If, Loop and Scan kernels without ONNX Runtime's profiler.
 
-The profiler records each kernel of each iteration, which can take a hundred times as long as the kernel. So the graph
-is cut: one plain run keeps the values that enter and leave the loops, each loop runs alone on those, and the profiler
-gets the rest of the graph, with the loops' results as inputs.
+The profiler's work for each kernel of a subgraph would count as the outer kernel's time, and can be many times that.
+So the graph is cut: one plain run keeps the values that enter and leave these kernels, each runs alone on those, and
+the profiler gets the rest of the graph, with their results as inputs.
 """
 
 import re
@@ -26,19 +26,18 @@ Open = Callable[[Path], Session]
 _NOT_IN_NUMPY = re.compile(r"bfloat16|float[48]|int[24]\b", re.IGNORECASE)
 
 
-def has_loop(node: onnx.NodeProto) -> bool:
-    inner = (each for setting in node.attribute for each in setting.g.node)
-    return node.op_type in ("Loop", "Scan") or any(map(has_loop, inner))
+def has_subgraph(node: onnx.NodeProto) -> bool:
+    return any(setting.HasField("g") for setting in node.attribute)
 
 
-class LoopTimer:
-    """It writes its graphs beside `path`, whose weights they share. `whole` has every kernel, and `rest` no loop."""
+class ControlFlowTimer:
+    """It writes its graphs beside `path`, whose weights they share. `whole` has every kernel, `rest` the others."""
 
     def __init__(self, path: Path, model: onnx.ModelProto, kernels: Sequence[Kernel], open_plain: Open) -> None:
         graph, self._open = model.graph, open_plain
-        loops = {index: node for index, node in enumerate(graph.node) if has_loop(node)}
-        reads = {index: _outer_inputs(graph, kernels, index) for index in loops}
-        results = [name for node in loops.values() for name in node.output if name]
+        cut = {index: node for index, node in enumerate(graph.node) if has_subgraph(node)}
+        reads = {index: _outer_inputs(graph, kernels, index) for index in cut}
+        results = [name for node in cut.values() for name in node.output if name]
         given, declared = [each.name for each in graph.input], {each.name for each in graph.output}
         self._kept = sorted({name for names in reads.values() for name in names}.difference(given).union(results))
         self._probe = results[0]
@@ -46,28 +45,28 @@ class LoopTimer:
         self.whole = _save(path.with_stem("whole"), model)
         session = open_plain(self.whole)
         types = {each.name: each.type for each in (*session.get_inputs(), *session.get_outputs())}
-        self._loops = {}
-        for index, node in loops.items():
+        self._parts = {}
+        for index, node in cut.items():
             part = _part(model, [node], reads[index], filter(None, node.output), types, kernels[index].inputs)
-            self._loops[index] = _save(path.with_stem(f"loop{index}"), part)
-        others = [node for index, node in enumerate(graph.node) if index not in loops]
-        read = {name for index, kernel in enumerate(kernels) if index not in loops for name in kernel.inputs}
+            self._parts[index] = _save(path.with_stem(f"part{index}"), part)
+        others = [node for index, node in enumerate(graph.node) if index not in cut]
+        read = {name for index, kernel in enumerate(kernels) if index not in cut for name in kernel.inputs}
         inputs = [each.name for each in session.get_inputs()] + results
         outputs = [self._probe, *(name for node in others for name in node.output if name in types)]
         self.rest = _save(path.with_stem("rest"), _part(model, others, inputs, outputs, types, read))
 
     def values(self, whole: Session, inputs: Arrays, options: ort.RunOptions) -> Values:
-        """Return the inputs, and the values that enter and leave the loops."""
+        """Return the inputs, and the values that enter and leave the control flow."""
         given = {
             name: array if (dtype := dtypes.dtype_of(array.dtype)) is dtypes.STRING else to_value(array, dtype)
             for name, array in inputs.items()
         }
         return {**given, **dict(zip(self._kept, _runner(whole, self._kept, given, options)(), strict=True))}
 
-    def loop_ms(self, values: Values, runs: int, options: ort.RunOptions) -> dict[int, list[float]]:
-        """Return each loop's time in each run, by the index of its kernel."""
+    def kernel_ms(self, values: Values, runs: int, options: ort.RunOptions) -> dict[int, list[float]]:
+        """Return each control flow kernel's time in each run, by its index."""
         times: dict[int, list[float]] = {}
-        for index, path in self._loops.items():
+        for index, path in self._parts.items():
             session = self._open(path)
             run = _runner(session, [each.name for each in session.get_outputs()], values, options)
             run()

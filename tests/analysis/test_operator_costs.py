@@ -6,7 +6,7 @@ import pytest
 
 from tests.analysis.analyzed import analyzed
 from tests.support import f32, floats, model, reference
-from trtserve import Network
+from trtserve import ModelError, Network
 from trtserve.analysis.tensorrt_operators import FIRST_RELEASE
 from trtserve.graph.cost import arithmetic, operators
 from trtserve.graph.cost.extra_shapes import EXTRA_SHAPE_RULES
@@ -20,6 +20,7 @@ def test_every_operator_has_a_cost_rule_and_a_shape_rule():
     shaped |= {"EfficientNMS_TRT", *(each.name for each in schemas if each.has_type_and_shape_inference_function)}
     costed = {*arithmetic._RULES, *operators.DATA_MOVEMENT, *operators.CONTROL_FLOW}
     known = {*(each.name for each in schemas), *FIRST_RELEASE, *shaped, *costed}
+    known -= {"CastMap", "DictVectorizer", "ZipMap"}  # The importer removes a ZipMap, and refuses any other map.
     assert (known - costed, known - shaped) == (set(), set())
 
 
@@ -140,6 +141,55 @@ def test_case_e9_the_layers_after_nms_are_counted_at_their_largest(limit, kept):
     assert f"counted at its largest, [{kept}, 5]" in found.layers[-1].reasons[0] and not found.warnings
 
 
+def after_selection(nodes, **weights):
+    """`n` is the number of rows that the data keep, which is 40 at most."""
+    first = "kept = Compress<axis=0>(x, keep)  n = Shape<end=1>(kept)"
+    return analyzed(model(f"(float[40,4] x, bool[40] keep) => (float[] y) {{ {first}  {nodes} }}", **weights))
+
+
+def test_a_branch_for_no_rows_is_counted_although_the_largest_size_does_not_take_it():
+    nodes = """none = Equal(n, zero)  y = If(none) <
+        then_branch = a () => (float[] p) { p = MatMul(x, wide) },
+        else_branch = b () => (float[] q) { q = MatMul(kept, w) }>"""
+    found = after_selection(nodes, zero=[0], wide=floats(4, 50), w=floats(4, 3))
+    assert (found.totals.macs, found.totals.input_output_bytes) == (40 * 4 * 50, 40 * 4 * 4 + 40 + 40 * 50 * 4)
+
+
+def test_a_branch_for_another_rank_is_left_out_after_a_selection():
+    nodes = """width = Shape<start=1>(kept)  thin = Equal(width, one)  rows = If(thin) <
+        then_branch = a () => (float[] p) { p = ReduceMax<keepdims=0>(kept) },
+        else_branch = b () => (float[] q) { q = Identity(kept) }>  y = MatMul(rows, w)"""
+    assert after_selection(nodes, one=[1], w=floats(4, 3)).totals.macs == 40 * 4 * 3
+
+
+def test_a_tensor_whose_size_the_data_decide_is_not_a_constant():
+    nodes = "to = Concat<axis=0>(n, four)  rows = Expand(query, to)  y = MatMul(rows, w)"
+    totals = after_selection(nodes, four=[4], query=floats(1, 4), w=floats(4, 3)).totals
+    assert (totals.macs, totals.params) == (40 * 4 * 3, 4 + 12)
+
+
+def test_a_loop_over_the_kept_rows_says_that_its_count_is_a_bound():
+    nodes = """count = Squeeze(n)  y = Loop(count, "") <body = b (int64 i, bool go) => (bool on, float[] p) {
+        on = Identity(go)  row = Gather(kept, i)  p = MatMul(row, w) }>"""
+    loop = after_selection(nodes, w=floats(4, 3)).layers[-1]
+    assert (loop.macs, loop.reasons[0]) == (40 * 12, "its body is counted 40 times, at most")
+
+
+def test_a_signal_that_is_shorter_than_a_frame_is_refused():
+    source = model("(float[1,T,1] x) => (float[] y) { y = STFT(x, step, window) }", step=4, window=floats(8))
+    assert analyzed(source, "x:1x8x1").outputs[0].shape == (1, 1, 5, 2)
+    with pytest.raises(ModelError, match="its signal of 7 samples is shorter than a frame of 8"):
+        analyzed(source, "x:1x7x1")
+
+
+def test_a_classifier_that_ends_in_a_zip_map_has_its_totals():
+    labels = 'classlabels_strings=["a","b","c"]'
+    nodes = f"l, s = ml.LinearClassifier<{labels}, coefficients={SIX}, intercepts=[0.,0.,0.]>(x)"
+    outputs = "string[N] l, seq(map(string, float)) y"
+    found = analyzed(with_ml(f"(float[N,2] x) => ({outputs}) {{ {nodes}  y = ml.ZipMap<{labels}>(s) }}"), "x:5x2")
+    assert (found.totals.macs, found.totals.macc, found.outputs[1].shape) == (30, 33, (5, 3))
+
+
 def test_the_nms_plugin_has_a_cost():
     text = "(float[1,10,4] b, float[1,10,2] s) => (float[] y) { n, k, c, l = EfficientNMS_TRT(b, s)  y = MatMul(k, w) }"
     totals = analyzed(model(text, w=floats(4, 3))).totals
@@ -210,3 +260,4 @@ def test_the_layers_after_a_custom_operator_use_the_shapes_in_the_file(batch, si
     found = analyzed(source, f"x:{size}x8")
     assert [each.macs for each in found.layers] == [None, 0, macs] and found.totals.macs is None
     assert "no rule for local.Custom" in found.layers[0].reasons[0] and "unknown" in found.warnings[0]
+    assert ("value_info" in found.layers[0].reasons[0]) == (found.layers[1].macc is None or recorded is None)

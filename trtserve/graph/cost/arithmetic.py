@@ -77,7 +77,9 @@ def work_of(node: ir.Node, sizes: TensorShapes, body_work: Callable[[ir.Graph], 
     if kind in operators.DATA_MOVEMENT:
         return OperationCount()
     if (rule := _RULES.get(kind)) is None:
-        return _unknown(f"there is no rule for {operator_of(node)}")
+        stops_shapes = any(value.uses() and sizes.elements(value) is None for value in node.outputs)
+        remedy = ". To count the layers after it, record its outputs' shapes in the model's value_info" * stops_shapes
+        return _unknown(f"there is no rule for {operator_of(node)}{remedy}")
     with suppress(*RULE_FAILURES):
         return rule(sizes.site(node), sizes[node.outputs[0]])
     return _unknown("one of its shapes is unknown", None if kind in WITH_MACS else 0)

@@ -72,21 +72,12 @@ def _features(site: NodeContext) -> list[TensorInfo]:
     return [TensorInfo(site.fact(0).dtype, (*(site.shape()[:-1] or (1,)), dims.product(site.shape(1))))]
 
 
-def _cast_map(site: NodeContext) -> list[TensorInfo]:
-    dtype = {"TO_STRING": _STRING, "TO_INT64": _INT64}.get(site.attribute("cast_to"), _FLOAT)
-    is_padded = site.attribute("map_form") == "SPARSE"
-    return [TensorInfo(dtype, (1, site.attribute("max_map", 1) if is_padded else site.new_symbol()))]
-
-
 _RULES: dict[str, Callable[[NodeContext], list[TensorInfo]]] = {
     **dict.fromkeys(("LinearClassifier", "SVMClassifier", "TreeEnsembleClassifier"), _classifier),
     **dict.fromkeys(("LinearRegressor", "SVMRegressor", "TreeEnsembleRegressor"), _regressor),
-    # A ZipMap's list of maps is sized as the table of scores that it holds.
-    **dict.fromkeys(("Normalizer", "Scaler", "ZipMap"), lambda site: [TensorInfo(_FLOAT, site.shape())]),
+    **dict.fromkeys(("Normalizer", "Scaler"), lambda site: [TensorInfo(_FLOAT, site.shape())]),
     "ArrayFeatureExtractor": _features,
-    "CastMap": _cast_map,
     "FeatureVectorizer": lambda site: [TensorInfo(_FLOAT, (_rows(site), sum(site.attribute("inputdimensions"))))],
     "Imputer": lambda site: [TensorInfo(site.fact(0).dtype, site.shape())],
-    "DictVectorizer": lambda site: [TensorInfo(shape=(1, _length(site, "int64_vocabulary", "string_vocabulary")))],
 }
 CLASSICAL_RULES = {f"ai.onnx.ml.{name}": rule for name, rule in _RULES.items()}

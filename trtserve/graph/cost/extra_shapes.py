@@ -8,7 +8,7 @@ import onnx
 
 from trtserve.core.shapes import Shape
 from trtserve.graph.cost.classical import CLASSICAL_RULES
-from trtserve.graph.shape_inference.facts import NodeContext, TensorInfo, UnknownValue, whole_numbers
+from trtserve.graph.shape_inference.facts import Conflict, NodeContext, TensorInfo, UnknownValue, whole_numbers
 
 _FLOAT, _INT32 = onnx.TensorProto.FLOAT, onnx.TensorProto.INT32
 
@@ -24,10 +24,12 @@ def frame_length(site: NodeContext) -> int:
 
 def _stft(site: NodeContext) -> list[TensorInfo]:
     (batch, samples, *_), length = site.shape(), frame_length(site)
+    if isinstance(samples, int) and samples < length:
+        raise Conflict(f"its signal of {samples} samples is shorter than a frame of {length}")
     (step,) = site.sizes(1) or [0]
     frames = (samples - length) // step + 1 if isinstance(samples, int) and isinstance(step, int) and step else None
     bins = length // 2 + 1 if site.attribute("onesided", 1) else length
-    return [TensorInfo(site.fact(0).dtype, (batch, site.new_symbol() if frames is None else max(frames, 0), bins, 2))]
+    return [TensorInfo(site.fact(0).dtype, (batch, site.new_symbol() if frames is None else frames, bins, 2))]
 
 
 def _range(site: NodeContext) -> list[TensorInfo]:

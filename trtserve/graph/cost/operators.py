@@ -39,7 +39,7 @@ DATA_MOVEMENT = {
     *("Transpose", "Trilu", "MaxUnpool", "BitCast", *VIEWS),
     *("ConcatFromSequence", "Optional", "OptionalGetElement", "OptionalHasElement", "SequenceAt", "SequenceConstruct"),
     *("SequenceEmpty", "SequenceErase", "SequenceInsert", "SequenceLength", "SplitToSequence"),
-    *("ArrayFeatureExtractor", "CastMap", "DictVectorizer", "FeatureVectorizer", "ZipMap"),
+    *("ArrayFeatureExtractor", "FeatureVectorizer"),
 }
 CONTROL_FLOW = ("If", "Loop", "Scan", "SequenceMap")
 

@@ -35,3 +35,14 @@ def recorded_facts(source: ir.Graph, inputs: Mapping[str, Shape]) -> dict[str, T
         )
         facts[value.name or ""] = TensorInfo(int(value.dtype or 0), shape)
     return facts
+
+
+def completed(inferred: TensorInfo, recorded: TensorInfo | None) -> TensorInfo:
+    """Return `inferred`, with the recorded size of each dimension that it lacks."""
+    if recorded is None or recorded.shape is None:
+        return inferred
+    sizes = recorded.shape if inferred.shape is None else inferred.shape
+    if len(sizes) != len(recorded.shape):
+        return inferred
+    shape = tuple(own if isinstance(own, int) else other for own, other in zip(sizes, recorded.shape, strict=True))
+    return TensorInfo(inferred.dtype or recorded.dtype, shape)

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import replace
 
 import onnx
@@ -12,18 +11,27 @@ from trtserve.core.shapes import Shape
 from trtserve.graph.cost.constants import ConstantValues
 from trtserve.graph.cost.extra_shapes import EXTRA_SHAPE_RULES
 from trtserve.graph.cost.operators import CONTROL_FLOW
+from trtserve.graph.cost.recorded import completed
 from trtserve.graph.cost.sequences import SEQUENCE_RULES, members_of, sequence_of
 from trtserve.graph.cost.upper_bounds import CONFLICT_RULES, UPPER_BOUND_RULES
 from trtserve.graph.dla.layer import FoldingInference
 from trtserve.graph.edit import input_of
 from trtserve.graph.shape_inference.dims import Dims
-from trtserve.graph.shape_inference.facts import TensorInfo, UnknownValue, elements_of, operator_of, whole_numbers
+from trtserve.graph.shape_inference.facts import (
+    MAX_TRACKED_ELEMENTS,
+    Conflict,
+    TensorInfo,
+    UnknownValue,
+    elements_of,
+    operator_of,
+    whole_numbers,
+)
 from trtserve.graph.shape_inference.inference import RULE_FAILURES, constant_fact
 from trtserve.graph.shape_inference.shape_rules import CONVOLUTIONS
 from trtserve.graph.walk import subgraphs_of, values_read_by
 
 # A shape conflict at these operators is an error. At others, backends often run anyway, so the size is just unknown.
-SURELY_FAILING = ("Reshape", *CONVOLUTIONS)
+SURELY_FAILING = ("Reshape", "STFT", *CONVOLUTIONS)
 _INT64, _BOOL = onnx.TensorProto.INT64, onnx.TensorProto.BOOL
 _MOST_UNROLLED_NODES = 5_000  # For a loop whose state changes its shape.
 
@@ -66,7 +74,7 @@ class TensorShapes(FoldingInference):
             self.bounded.add(node)
         if operator not in CONTROL_FLOW and not self._is_sized(node) and self._compute_inputs(node):
             super().visit(node)
-        with suppress(*RULE_FAILURES):
+        try:
             if operator in CONTROL_FLOW:
                 rules = {"If": self._if, "Loop": self._loop, "Scan": self._scan, "SequenceMap": self._sequence_map}
                 self._set(node, rules[operator](node))
@@ -76,8 +84,19 @@ class TensorShapes(FoldingInference):
                 self._set(node, [SEQUENCE_RULES[operator](self.site(node))])
             elif not self._is_sized(node):
                 self._bound(node)
+        except Conflict as conflict:
+            self.conflicts[node] = str(conflict)
+        except RULE_FAILURES:
+            pass
         if node not in self.bounded or not onnx.defs.has(node.op_type, node.domain):
-            self._fill_from_file(node)
+            for value in (value for value in node.outputs if self.elements(value) is None):
+                self._facts[value] = completed(self[value], self._recorded.get(value.name or ""))
+        if self._is_at_bound(node) and sum(self.elements(value) or 0 for value in node.outputs) > MAX_TRACKED_ELEMENTS:
+            self.folded.discard(node)  # A tensor whose size the data decide is filled in each run.
+
+    def _is_at_bound(self, node: ir.Node | None) -> bool:
+        """Return whether a node's constant results may hold only while data-dependent sizes are at their largest."""
+        return self._at_most and node in self.bounded
 
     def _is_sized(self, node: ir.Node) -> bool:
         return all(self.elements(value) is not None for value in node.outputs if value.name)
@@ -117,16 +136,6 @@ class TensorShapes(FoldingInference):
         self._facts.update(known)
         return [each.dtype for each in results]
 
-    def _fill_from_file(self, node: ir.Node) -> None:
-        for value in node.outputs:
-            recorded, own = self._recorded.get(value.name or ""), self[value]
-            if recorded is None or recorded.shape is None or self.elements(value) is not None:
-                continue
-            sizes = recorded.shape if own.shape is None else own.shape
-            if len(sizes) == len(recorded.shape):
-                shape = tuple(a if isinstance(a, int) else b for a, b in zip(sizes, recorded.shape, strict=True))
-                self._facts[value] = TensorInfo(own.dtype or recorded.dtype, shape)
-
     def _infer_body(self, body: ir.Graph, inputs: list[TensorInfo]) -> list[TensorInfo]:
         self._facts.update(zip(body.inputs, inputs, strict=True))
         for node in body:
@@ -141,8 +150,12 @@ class TensorShapes(FoldingInference):
         results = {branch: self._infer_body(branch, []) for branch in branches}
         failing = {each for each in self.conflicts.keys() - self.bounded if operator_of(each) in SURELY_FAILING}
         runnable = [each for each in branches if failing.isdisjoint(each)]
-        if (condition := self._constant_int(node.inputs[0])) is not None:
-            runnable = [branches[condition]]
+        if (test := node.inputs[0]) is not None and (condition := self._constant_int(test)) is not None:
+            taken, other = branches[condition], branches[not condition]
+            # The other branch may run for fewer elements, such as for no boxes, unless it suits other shapes.
+            suits = self.conflicts.keys().isdisjoint(other) and all(map(self._is_sized, other))
+            suits &= list(map(_rank, results[taken])) == list(map(_rank, results[other]))
+            runnable = branches if suits and self._is_at_bound(test.producer()) else [taken]
         self._branches[node] = runnable = runnable or branches
         if not self.bounded.isdisjoint(inner for each in runnable for inner in each):
             self.bounded.add(node)
@@ -151,7 +164,7 @@ class TensorShapes(FoldingInference):
     def _larger(self, node: ir.Node, first: TensorInfo, second: TensorInfo) -> TensorInfo:
         if _layout(first) == _layout(second):
             return first
-        if first.shape is None or second.shape is None or len(first.shape) != len(second.shape):
+        if first.shape is None or second.shape is None or _rank(first) != _rank(second):
             return TensorInfo(first.dtype, other_type=first.other_type)
         self.bounded.add(node)
         shape = [
@@ -210,7 +223,8 @@ class TensorShapes(FoldingInference):
         if grows and most and (is_exact or self._at_most) and self._unrolled + visits <= _MOST_UNROLLED_NODES:
             self._unrolled += visits
             results = self._unroll(body, leading, carried, most) or self._infer_loop_body(body, leading, carried, [], 1)
-        self.trips[node] = most, is_exact and not grows
+        is_bound = any(self._is_at_bound(value.producer()) for value in node.inputs[:2] if value)
+        self.trips[node] = most, is_exact and not grows and not is_bound
         count = most if most is not None and (is_exact or self._at_most) else self.new_symbol()
         if (not is_exact and (grows or results[len(carried) :])) or not self.bounded.isdisjoint(body):
             self.bounded.add(node)
@@ -237,7 +251,7 @@ class TensorShapes(FoldingInference):
             count = shape.pop(axis)
             slices.append(TensorInfo(site.fact(index).dtype, tuple(shape)))
         results = self._infer_loop_body(body, [], [site.fact(index) for index in range(states)], slices, 0)
-        self.trips[node] = whole_numbers([count])[0], True
+        self.trips[node] = whole_numbers([count])[0], not self._is_at_bound(node)
         for index, axis in enumerate(site.attribute("scan_output_axes", [0] * (len(results) - states)), states):
             if (each := results[index].shape) is not None:
                 place = axis % (len(each) + 1)
@@ -275,6 +289,10 @@ def _concrete(shape: Dims | None) -> Shape | None:
 def _count(fact: TensorInfo) -> int | None:
     shapes = [_concrete(each.shape) for each in ((fact,) if fact.members is None else fact.members)]
     return None if None in shapes else sum(math.prod(shape or ()) for shape in shapes)
+
+
+def _rank(fact: TensorInfo) -> int | None:
+    return None if fact.shape is None else len(fact.shape)
 
 
 def _layout(fact: TensorInfo) -> object:

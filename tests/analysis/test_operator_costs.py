@@ -6,22 +6,42 @@ import pytest
 
 from tests.analysis.analyzed import analyzed
 from tests.support import f32, floats, model, reference
-from trtserve import ModelError, Network
+from trtserve import Builder, ModelError, Network
 from trtserve.analysis.tensorrt_operators import FIRST_RELEASE
 from trtserve.graph.cost import arithmetic, operators
 from trtserve.graph.cost.extra_shapes import EXTRA_SHAPE_RULES
 from trtserve.graph.shape_inference.quantized_operators import FLOAT_EQUIVALENTS
-from trtserve.graph.shape_inference.shape_rules import LIKE_FIRST_INPUT
+from trtserve.graph.shape_inference.shape_rules import INFERRED_FROM_OPSET, LIKE_FIRST_INPUT
 
 
 def test_every_operator_has_a_cost_rule_and_a_shape_rule():
-    schemas = [each for each in onnx.defs.get_all_schemas() if each.domain in ("", "ai.onnx.ml")]
-    shaped = {name.rpartition(".")[2] for name in (*EXTRA_SHAPE_RULES, *FLOAT_EQUIVALENTS, *LIKE_FIRST_INPUT)}
-    shaped |= {"EfficientNMS_TRT", *(each.name for each in schemas if each.has_type_and_shape_inference_function)}
+    schemas = [each for each in onnx.defs.get_all_schemas_with_history() if each.domain in ("", "ai.onnx.ml")]
+    standard = {each.name for each in schemas}
+    ruled = {name.rpartition(".")[2] for name in (*EXTRA_SHAPE_RULES, *FLOAT_EQUIVALENTS, *LIKE_FIRST_INPUT)}
     costed = {*arithmetic._RULES, *operators.DATA_MOVEMENT, *operators.CONTROL_FLOW}
-    known = {*(each.name for each in schemas), *FIRST_RELEASE, *shaped, *costed}
-    known -= {"CastMap", "DictVectorizer", "ZipMap"}  # The importer removes a ZipMap, and refuses any other map.
-    assert (known - costed, known - shaped) == (set(), set())
+    maps = {"CastMap", "DictVectorizer", "ZipMap"}  # The importer removes a ZipMap, and refuses any other map.
+    assert {*standard, *FIRST_RELEASE, *ruled} - maps - costed == set()
+    in_onnx_1_24 = {"DequantizePacked", "Expm1", "GeGLU", "GroupedMatMul", "Log1p", "LogCumSumExp", "Pack", "Unpack"}
+    assert costed - standard - in_onnx_1_24 - ruled == {"EfficientNMS_TRT"}
+    for each in (each for each in schemas if each.name not in ruled):
+        opset = max(each.since_version, INFERRED_FROM_OPSET.get(each.name, 1 if each.domain else 7))
+        assert onnx.defs.get_schema(each.name, opset, each.domain).has_type_and_shape_inference_function, each.name
+
+
+@pytest.mark.parametrize(
+    ("opset", "nodes", "mergeable"),
+    [
+        (13, "c = GreaterOrEqual(x, zero)  g = Where(c, x, zero)", True),
+        (12, "c = LessOrEqual(x, zero)  g = Cast<to=1>(c)", True),
+        (18, "g = GroupNormalization<num_groups=4>(x, gain, gain)", True),
+        (13, "g = MeanVarianceNormalization(x)", False),
+    ],
+)
+def test_an_opset_for_which_onnx_infers_no_shape_keeps_the_totals_and_the_batching(opset, nodes, mergeable):
+    text = f"(float[N,4,3,3] x) => (float[] y) {{ {nodes}  y = Conv(g, w) }}"
+    source = model(text, opset=opset, zero=f32(0), gain=floats(4), w=floats(2, 4, 1, 1))
+    assert analyzed(source).totals.macs == 72
+    assert Builder().build(Network.from_onnx(source)).info.batching.mergeable == mergeable
 
 
 def with_ml(text, **weights):

@@ -30,7 +30,7 @@ from trtserve.graph.shape_inference.facts import (
     operator_of,
 )
 from trtserve.graph.shape_inference.quantized_operators import FLOAT_EQUIVALENTS, float_site, quantized_output
-from trtserve.graph.shape_inference.shape_rules import LIKE_FIRST_INPUT, SHAPE_RULES
+from trtserve.graph.shape_inference.shape_rules import INFERRED_FROM_OPSET, LIKE_FIRST_INPUT, SHAPE_RULES
 from trtserve.graph.walk import values_read_by
 
 # What a rule raises on a malformed node. The backend reports such a node better than a rule could.
@@ -133,9 +133,10 @@ class ShapeInference:
             return unknown
         if not all(fact.dtype or fact.other_type is not None for fact in read.values()):
             return unknown
+        opset = max(site.opset, INFERRED_FROM_OPSET.get(operator_of(node), 1))
         try:
             inferred = onnx.shape_inference.infer_node_outputs(
-                onnx.defs.get_schema(node.op_type, site.opset, node.domain),
+                onnx.defs.get_schema(node.op_type, opset, node.domain),
                 ir.serde.serialize_node(node),
                 {name: self._to_type(fact) for name, fact in read.items()},
                 {name: data for name, fact in read.items() if (data := _to_data(fact)) is not None},

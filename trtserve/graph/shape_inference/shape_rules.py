@@ -162,5 +162,10 @@ SHAPE_RULES: dict[str, Callable[[NodeContext], Dims]] = {
     "Upsample": _resize,
 }
 
-# ONNX Runtime's contrib operators whose output has the type and shape of their first input.
-LIKE_FIRST_INPUT = frozenset(f"com.microsoft.{name}" for name in ("BiasGelu", "FastGelu", "Gelu", "QuickGelu"))
+# The output of these has the type and shape of their first input. ONNX infers neither, in at least one opset.
+LIKE_FIRST_INPUT = {
+    *(f"com.microsoft.{name}" for name in ("BiasGelu", "FastGelu", "Gelu", "QuickGelu")),
+    *("GroupNormalization", "MeanVarianceNormalization"),
+}
+# ONNX infers nothing for these before the given opset, whose rule also holds for the older ones.
+INFERRED_FROM_OPSET = {"Compress": 11, "GreaterOrEqual": 16, "LessOrEqual": 16}

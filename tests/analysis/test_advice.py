@@ -5,6 +5,7 @@ import json
 import pytest
 
 from tests.support import floats, model, real_model
+from tests.text_models import POSITIONS, text_engine
 from trtserve import Builder, BuilderConfig, Network, analyze, list_targets
 from trtserve.analysis.analyzer import Analyzer
 
@@ -80,7 +81,39 @@ def test_the_words_give_the_saving_or_say_that_nothing_helps():
     short, advice = analyze(FIXED, flash=50_000, int8=True).verdict.obstacles
     assert short.endswith("more flash") and advice == "compression=8 saves 34.8 KiB of flash, and then it fits"
     short, last = analyze(FIXED, flash=100, int8=True, compression=8).verdict.obstacles
-    assert short.endswith("no option helps with that") and "use a smaller model" in last
+    assert short.endswith("more flash") and "use a smaller model, or" in last
+
+
+@pytest.mark.parametrize(("shortest", "advised"), [(1, ("x:1x64x4", True)), (100, ("x:1x100x4", False))])
+def test_shorter_inputs_stay_within_an_engines_range(shortest, advised):
+    engine = Builder().build(dense("N,L,4"), BuilderConfig(min_shapes=f"x:1x{shortest}x4", max_shapes="x:1x256x4"))
+    size = analyze(engine, shapes="x:1x64x4", ram=0, int8=True).totals.ram_bytes
+    assert followed(engine, ram=size, int8=True) == [({"shapes": advised[0]}, advised[1])]
+
+
+@pytest.mark.slow
+def test_shorter_texts_keep_an_engines_range(tmp_path):
+    engine = text_engine(tmp_path)
+    options, fits = followed(
+        engine, ram=analyze(engine, shapes=f"input_ids:1x{POSITIONS // 2}", ram=0).totals.ram_bytes
+    )[-1]
+    assert fits and options["max_shapes"].startswith(f"input_ids:1x{POSITIONS // 2},")
+
+
+def test_float_inputs_that_fill_a_microcontrollers_ram_are_named():
+    wide = Network.from_onnx(model("(float[1,1024] x) => (float[] y) { y = MatMul(x, w) }", w=floats(1024, 2)))
+    assert (
+        "8-bit inputs in place of float32 saves 3 KiB of RAM" in analyze(wide, ram=2000, int8=True).verdict.obstacles[1]
+    )
+
+
+def test_fixed_shapes_are_advised_for_a_dla_only_if_they_help():
+    def warnings(shape):
+        source = Network.from_onnx(model(f"(float[{shape}] x) => (float[] y) {{ y = Relu(x) }}"))
+        return analyze(source, dla_core=0, max_batch=4).warnings
+
+    assert warnings("N,4,8,8")[-1] == "with shapes='x:4x4x8x8' in place of a range, the DLA runs 1 of 1 layers"
+    assert warnings("N,4,8,9000") == warnings("1,4,8,8") == ("nothing runs on the DLA",)
 
 
 def test_a_model_that_fits_is_not_analyzed_again(monkeypatch):
@@ -107,4 +140,9 @@ def test_case_e8_fp16_is_not_advised_where_it_saves_nothing(cli, device):
     verdict = json.loads(cli("analyze", real_model("mobilenetv2-7"), "--int8", *device, "--json").out)["verdict"]
     assert [(each["options"], each["fits"]) for each in verdict["advice"]] == [(BY_8, False)]
     words = " ".join(verdict["obstacles"])
-    assert "--fp16" not in words and "--compression 8 saves" in words and "a smaller model" in words
+    assert (
+        "--fp16" not in words
+        and "--compression 8 saves" in words
+        and "saves 441 KiB of RAM" in words
+        and "a smaller model" in words
+    )

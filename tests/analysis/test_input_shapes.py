@@ -45,7 +45,9 @@ def test_an_engine_is_judged_at_the_largest_shapes_that_it_takes(source, config,
 
 
 def test_without_a_device_an_engine_with_a_default_limit_has_its_models_figures():
-    assert analyze(build(ROWS)).totals == analyzed(ROWS).totals
+    analysis = analyze(build(ROWS))
+    assert analysis.totals == analyzed(ROWS).totals
+    assert f"for a batch of 1, but `target` judges the fit at a batch of {default_max_batch()};" in analysis.notes[0]
 
 
 def test_a_batch_with_no_limit_never_just_fits():
@@ -53,6 +55,7 @@ def test_a_batch_with_no_limit_never_just_fits():
     for engine in (build(unproved), build(ROWS, max_batch=2**31 - 1)):
         assert words(analyze(engine, ram=ROOMY)) == "It fits at a batch of 1, but the engine also takes larger ones"
     assert words(analyzed(ROWS, ram=ROOMY)) == "It fits at a batch of 1, but the model also takes larger ones"
+    assert words(analyzed(ROWS, ram=1)) == "It does not fit at a batch of 1"
     assert words(analyzed(ONE_ROW, ram=ROOMY)) == "It fits"
 
 
@@ -101,21 +104,31 @@ def test_the_largest_batch_is_along_the_true_batch_axis(source, shapes, template
 def test_a_fixed_sequence_first_model_has_the_largest_batch_of_a_dynamic_one():
     fixed, dynamic = (analyzed(recurrent("LSTM", shape), ram=100_000) for shape in ("5,1,8", "5,N,8"))
     assert fixed.verdict.largest_batch == dynamic.verdict.largest_batch
-    assert "dimension 1 of 'x' is a dynamic batch, and is taken as 1" in dynamic.notes[0]
+    assert "the batch is dimension 1 of 'x', not the first" in {*fixed.notes} & {*dynamic.notes}
 
 
-@pytest.mark.parametrize(("source", "wanted"), [(recurrent("GRU", "T,N,8"), "Tx1x8"), (attention("A,1,8"), "Ax1x8")])
-def test_a_sequences_length_is_never_taken_as_1(source, wanted):
-    with pytest.raises(InputError, match=f"x:{wanted}"):
-        analyzed(source)
+def test_a_sequences_length_must_be_given_beside_a_dynamic_batch():
+    with pytest.raises(InputError, match="x:Tx1x8"):
+        analyzed(recurrent("GRU", "T,N,8"))
+
+
+@pytest.mark.parametrize("source", [recurrent("GRU", "T,1,8"), attention("A,1,8")])
+def test_a_sequences_length_that_is_taken_as_1_is_not_called_a_batch(source):
+    analysis = analyzed(source, ram=ROOMY)
+    assert words(analysis) == "It fits at x:1x1x8, but the model also takes larger ones"
+    assert "does not count as a batch" in analysis.notes[0]
 
 
 @pytest.mark.parametrize("nodes", ["y = Softmax<axis=0>(x)", "t = Transpose(x)  y = MatMul(x, t)"])
 def test_a_first_axis_that_the_graph_mixes_across_is_no_batch(nodes):
     source = f"(float[N,4] x) => (float[] y) {{ {nodes} }}"
-    assert analyzed(source, "x:3x4", ram=ROOMY).verdict.largest_batch is None
-    with pytest.raises(InputError, match="x:Nx4"):
-        analyzed(source)
+    analysis = analyzed(source, ram=ROOMY)
+    assert (analysis.inputs[0].shape, analysis.verdict.largest_batch) == ((1, 4), None)
+
+
+def test_a_batch_that_the_graph_flattens_into_one_row_stays_1():
+    source = model("(float[batch,4] x) => (float[] y) { y = Reshape(x, to) }", to=[1, -1])
+    assert analyzed(source, ram=ROOMY).verdict.largest_batch == 1
 
 
 def test_the_search_where_memory_grows_with_the_square_of_the_batch():

@@ -1,5 +1,6 @@
 """Find the options that save the memory that a model lacks, by analyzing it again with each of them."""
 
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
@@ -7,14 +8,15 @@ from itertools import combinations
 
 from trtserve.analysis import fit
 from trtserve.analysis.analyzer import AnalysisOptions, Analyzer
-from trtserve.analysis.input_shapes import InputShapes
-from trtserve.analysis.results import Advice, MemoryRequirement
+from trtserve.analysis.input_shapes import InputShapes, Shapes
+from trtserve.analysis.results import Advice, Analysis
 from trtserve.core.option_names import option
 from trtserve.core.schemes import FP16, INT8, SCHEMES
 from trtserve.core.sizes import format_size
 
 Options = dict[str, object]
 _LEAST_SHARE = 0.01  # Of what is lacking. A smaller saving is not worth an option.
+_NOTABLE_SHARE = 0.1  # The same, for a change to the model.
 
 
 @dataclass(frozen=True)
@@ -29,7 +31,7 @@ class Adviser:
             return ()
         candidates = list(self._candidates())
         tried = [(each, self._with(each)) for each in candidates]
-        singles = [self._measured(*each) for each in tried] + self._smaller_batch({}, self.analyzer, largest_batch)
+        singles = [self._measured(*each) for each in tried] + self._smaller_inputs({}, self.analyzer, largest_batch)
         found = [each for each in singles if self._helps(each, None)]
         if any(map(_is_enough, found)):
             return tuple(found)
@@ -44,8 +46,8 @@ class Adviser:
             if self._helps(measured := self._measured(options, analyzer), best):
                 best, chosen = measured, (options, analyzer)
         if chosen is not None:
-            smaller = self._smaller_batch(*chosen, largest_batch_of(chosen[1], self.inputs)[0])
-            best = next((each for each in smaller if self._helps(each, best)), best)
+            for smaller in self._smaller_inputs(*chosen, largest_batch_of(chosen[1], self.inputs)[0]):
+                best = smaller if self._helps(smaller, best) else best
         return (*found, *([] if best is None or best in found else [best]))
 
     def _candidates(self) -> Iterator[Options]:
@@ -64,14 +66,27 @@ class Adviser:
         compression = factor if isinstance(factor, int) else options.compression
         return self.reanalyze(replace(options, precisions=precisions, compression=compression))
 
-    def _smaller_batch(self, added: Options, analyzer: Analyzer, largest: int | None) -> list[Advice]:
-        """Try the largest batch that fits in the RAM, or else 1."""
-        batch, smaller = self.inputs.batch_of(analyzer.shapes), largest or 1
-        if batch is None or smaller >= batch or not any(_lacks_ram(need) for need in analyzer.needs):
+    def _smaller_inputs(self, added: Options, analyzer: Analyzer, largest: int | None) -> list[Advice]:
+        """Try the largest batch that fits in the RAM, or else 1. Then try smaller images or shorter texts."""
+        if not any(need.memory == "RAM" and need.margin_bytes < 0 for need in analyzer.needs):
             return []
-        options = self.inputs.options_for_batch(analyzer.shapes, smaller)
-        resized = options and analyzer.at_shapes(self.inputs.with_batch(analyzer.shapes, smaller))
-        return [self._measured(added | options, resized)] if options and resized else []
+
+        def at(shapes: Shapes) -> Advice | None:
+            options = self.inputs.options_for(analyzer.shapes, shapes)
+            resized = options and analyzer.at_shapes(shapes)
+            return self._measured(added | options, resized) if options and resized else None
+
+        starts, found = [analyzer.shapes], []
+        if (largest or 1) < (self.inputs.batch_of(analyzer.shapes) or 1):
+            fewer = self.inputs.with_batch(analyzer.shapes, largest or 1)
+            if by_batch := at(fewer):
+                found.append(by_batch)
+                starts += [] if _has_enough_ram(by_batch) else [fewer]
+        by_size = None
+        for by_size in filter(None, (at(each) for start in starts for each in self.inputs.smaller_than(start))):
+            if _has_enough_ram(by_size):
+                return [*found, by_size]
+        return found if by_size is None or any(map(_has_enough_ram, found)) else [*found, by_size]
 
     def _measured(self, options: Options, analyzer: Analyzer) -> Advice:
         pairs = list(zip(self.analyzer.needs, analyzer.needs, strict=True))
@@ -113,28 +128,28 @@ def largest_batch_of(analyzer: Analyzer, inputs: InputShapes) -> tuple[int | Non
         resized = analyzer.at_shapes(inputs.with_batch(analyzer.shapes, size))
         return None if resized is None else ram.margin_bytes + analyzer.ram_bytes - resized.ram_bytes
 
-    if margin_at(2 * batch) is None:
+    if inputs.is_batch_fixed or margin_at(2 * batch) is None:
         return (batch if ram.margin_bytes >= 0 else None if batch > 1 else 0), True
     return fit.largest_batch(batch, ram.margin_bytes, margin_at), False
 
 
-def describe_shortages(needs: Sequence[MemoryRequirement], advice: Sequence[Advice]) -> Iterator[str]:
+def describe_shortages(analyzer: Analyzer, analysis: Analysis, advice: Sequence[Advice]) -> Iterator[str]:
     """Say how much of each memory is lacking, and then what each piece of advice gives."""
-    short = [need.memory for need in needs if need.margin_bytes < 0]
-    for need in (need for need in needs if need.memory in short):
-        is_saved = any(each.saved_bytes[need.memory] > 0 for each in advice)
-        yield f"it needs {format_size(-need.margin_bytes)} more {need.memory}" + (
-            "" if is_saved else ", and no option helps with that"
-        )
+    if not (short := {need.memory: -need.margin_bytes for need in analyzer.needs if need.margin_bytes < 0}):
+        return
+    yield "it needs " + " and ".join(f"{format_size(size)} more {name}" for name, size in short.items())
     for each in advice:
         saved = [f"{format_size(each.saved_bytes[name])} of {name}" for name in short if each.saved_bytes[name] > 0]
-        lacking = [f"{format_size(-size)} more {name}" for name, size in each.margin_bytes.items() if size < 0]
-        outcome = "and then it fits" if each.fits else "and then the known tensors fit"
-        outcome = f"but it still needs {' and '.join(lacking)}" if lacking else outcome
-        yield f"{_spelled(each.options)} saves {' and '.join(saved)}, {outcome}"
-    if short and not any(map(_is_enough, advice)):
-        smaller = "a smaller model or smaller inputs" if short == ["RAM"] else "a smaller model"
-        yield f"no precision or batch size makes it fit: use {smaller}, or a device with more memory"
+        outcome = {True: "and then it fits", None: "and then the known tensors fit", False: "which is not enough"}
+        yield f"{_spelled(each.options)} saves {' and '.join(saved)}, {outcome[each.fits]}"
+    if any(map(_is_enough, advice)):
+        return
+    floats = sum(math.prod(spec.shape or ()) for spec in analysis.inputs if spec.dtype == "float32")
+    is_quantized = analyzer.options.memory.is_microcontroller and INT8 in analyzer.precisions.values()
+    if is_quantized and 3 * floats >= _NOTABLE_SHARE * short.get("RAM", math.inf):
+        yield f"exporting the model with 8-bit inputs in place of float32 saves {format_size(3 * floats)} of RAM"
+    inputs = " or smaller inputs" if short.keys() == {"RAM"} and short["RAM"] < analyzer.ram_bytes else ""
+    yield f"no precision or batch size makes it fit: use a smaller model{inputs}, or a device with more memory"
 
 
 def _spelled(options: Options) -> str:
@@ -151,5 +166,5 @@ def _is_enough(advice: Advice) -> bool:
     return advice.fits is not False
 
 
-def _lacks_ram(need: MemoryRequirement) -> bool:
-    return need.memory == "RAM" and need.margin_bytes < 0
+def _has_enough_ram(advice: Advice) -> bool:
+    return advice.margin_bytes["RAM"] >= 0

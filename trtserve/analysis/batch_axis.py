@@ -33,14 +33,14 @@ def batch_axes(prepared: PreparedGraph, plan: ShapePlan) -> BatchAxes:
     first, lead = _AxisTrace(prepared.model, axes), next(spec for spec in specs if spec.name in axes)
     size = (lead.shape or ())[0]
     may_be_sequence = len(lead.dim_names) == 3 or (len(lead.dim_names) == 2 and lead.dtype.startswith("int"))
-    is_in_doubt = first.mixes or not (first.is_independent or has_batch_axis(lead))
-    if first.is_stepped_through or (may_be_sequence and size != 1 and is_in_doubt):
+    # The order of the tests spares the usual models a trace, which takes as long as the rest of the analysis.
+    if first.is_stepped_through or (may_be_sequence and size != 1 and first.is_in_doubt(lead)):
         second = _AxisTrace(prepared.model, _axes_like(specs, 1))
         if second.axes and not second.mixes and (first.is_stepped_through or second.is_independent):
             return second.axes
     if first.is_stepped_through:
         return {}
-    if first.is_independent or size == 1 or has_batch_axis(lead):
+    if size == 1 or has_batch_axis(lead) or first.is_independent:
         return axes
     if size == DYNAMIC:
         return axes if may_have_batch_axis(lead) and not first.mixes else {}
@@ -86,6 +86,9 @@ class _AxisTrace:
     @property
     def is_independent(self) -> bool:
         return self._obstacle is None
+
+    def is_in_doubt(self, spec: TensorSpec) -> bool:
+        return self.mixes or not (self.is_independent or has_batch_axis(spec))
 
     @cached_property
     def mixes(self) -> bool:

@@ -1,5 +1,7 @@
 """The model to analyze, loaded from a model file or from an engine, and the steps of its analysis."""
 
+from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from operator import attrgetter
 from pathlib import Path
@@ -15,13 +17,13 @@ from trtserve.analysis.results import Analysis
 from trtserve.analysis.targets import find_target
 from trtserve.analysis.verdict import with_verdict
 from trtserve.core.config import SHAPE_AND_BATCH_OPTIONS, BuilderConfig, check_dla_precisions
-from trtserve.core.errors import InputError
+from trtserve.core.errors import InputError, ModelError
 from trtserve.core.import_options import ModelFile
 from trtserve.core.info import MADE_UP_WEIGHTS, TIMING_ONLY, EngineInfo
 from trtserve.core.option_names import option
 from trtserve.core.profiles import fits
 from trtserve.core.schemes import INT8
-from trtserve.core.shapes import parse_shapes
+from trtserve.core.shapes import format_shapes, parse_shapes
 from trtserve.enginefile.container import EngineFile
 from trtserve.exporters.exportable import Exportable, check_source, engine_of, network_of
 from trtserve.graph import weights
@@ -72,11 +74,24 @@ class InputModel:
         notes += (*imported.notes, *prepared.notes, *inputs.notes(analyzer.shapes))
         adviser = Adviser(analyzer, inputs, lambda new: analyzer.with_options(replace(new, on_dla=self._dla_plan(new))))
         analysis = with_verdict(analyzer.analysis(self.name, imported.sha256 or "", notes), adviser)
+        if options.on_dla is not None and inputs.varies:
+            with suppress(InputError, ModelError):  # Shapes that a build would refuse are no advice.
+                analysis = replace(analysis, warnings=(*analysis.warnings, *self._if_fixed(analysis, analyzer)))
         if imported.has_made_up_weights:
             return replace(analysis, has_made_up_weights=True, warnings=(MADE_UP_WEIGHTS, *analysis.warnings))
         if self.built is not None and self.built.timing_only:
             return replace(analysis, warnings=(TIMING_ONLY, *analysis.warnings))
         return analysis
+
+    def _if_fixed(self, analysis: Analysis, analyzer: Analyzer) -> Iterator[str]:
+        """Say how many layers the DLA would run at fixed shapes, if that is more than it runs for their range."""
+        shapes = format_shapes(analyzer.shapes)
+        fixed = BuilderConfig(shapes=shapes)
+        config = replace(self.config, **{key: getattr(fixed, key) for key in SHAPE_AND_BATCH_OPTIONS})
+        layers = replace(self, given=fixed, config=config).analyze(analyzer.options).layers
+        before, after = (sum(each.device == "dla" for each in those) for those in (analysis.layers, layers))
+        if after > before:
+            yield f"with {option('shapes', shapes)} in place of a range, the DLA runs {after} of {len(layers)} layers"
 
     def _dla_plan(self, options: AnalysisOptions) -> DlaPlan | None:
         """Return None without a DLA, or for an engine that has TensorRT's actual placement."""

@@ -1,7 +1,7 @@
 """Choose the input shapes to analyze a model at, and say how they relate to the shapes that it takes."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from trtserve.analysis.batch_axis import BatchAxes, batch_axes, declared_inputs
@@ -15,6 +15,9 @@ from trtserve.graph.passes.prepare import PreparedGraph
 
 Shapes = Mapping[str, Shape]
 NO_LIMIT = 2**31 - 1
+_FIXES_THE_BATCH = "fixes the batch"
+_DIVISORS = (2, 4, 8)
+_STRIDE = 32  # Most image models need sides that are a multiple of it.
 
 
 @dataclass(frozen=True)
@@ -44,45 +47,86 @@ class InputShapes:
         axes = self.batch_axes.items()
         return {**shapes, **{name: (*shapes[name][:at], batch, *shapes[name][at + 1 :]) for name, at in axes}}
 
-    def options_for_batch(self, shapes: Shapes, batch: int) -> dict[str, object] | None:
-        """Return the options that give `shapes` another batch, with None to drop one. A fixed batch has none."""
+    @property
+    def varies(self) -> bool:
+        return bool(self._varying)
+
+    @property
+    def is_batch_fixed(self) -> bool:
+        """Whether a build holds a dynamic batch at one size, because the graph would be wrong at any other."""
+        return 0 in self.batch_axes.values() and any(_FIXES_THE_BATCH in note for note in self.plan.notes)
+
+    def smaller_than(self, shapes: Shapes) -> Iterator[Shapes]:
+        """Yield ever smaller images or shorter texts. Only a range shows that the model works at other sizes."""
+        lowest = {
+            (name, axis): min(each[name].min[axis] for each in self._profiles)
+            for name, axis in self._varying - self.batch_axes.items()
+        }
+        for divisor in _DIVISORS:
+            smaller = {name: list(shape) for name, shape in shapes.items()}
+            for (name, axis), low in lowest.items():
+                size = shapes[name][axis] // divisor
+                smaller[name][axis] = min(shapes[name][axis], max(size // _STRIDE * _STRIDE or size, low, 1))
+            if (found := {name: tuple(shape) for name, shape in smaller.items()}) != shapes:
+                yield found
+
+    def options_for(self, old: Shapes, new: Shapes) -> dict[str, object] | None:
+        """Return the options that change `old` to `new`, with None to drop one. A fixed batch has none."""
         declared = {spec.name: spec.shape or () for spec in declared_inputs(self.prepared, self.plan)}
-        if not self.plan.freed and any(declared[name][axis] != DYNAMIC for name, axis in self.batch_axes.items()):
+        batch, is_first = self.batch_of(new), not any(self.batch_axes.values())
+        is_fixed = not self.plan.freed and any(declared[name][at] != DYNAMIC for name, at in self.batch_axes.items())
+        if is_fixed and batch != self.batch_of(old):
             return None
-        is_first = not any(self.batch_axes.values())
-        if is_first and not has_shapes(self.config):
+        if batch and is_first and not has_shapes(self.config) and new == self.with_batch(old, batch):
             return {"max_batch": batch}
         options: dict[str, object] = {name: None for name in SHAPE_OPTIONS if getattr(self.given, name)}
         if self.given.max_batch:  # It may be what frees the batch.
             options["max_batch"] = batch if is_first else None
-        return options | {"shapes": format_shapes(self.with_batch(shapes, batch))}
+        is_text = self.built is not None and self.built.text is not None  # Fixed shapes would end its batching.
+        return options | {"max_shapes" if is_text else "shapes": format_shapes(new)}
 
-    def scope(self, shapes: Shapes) -> str:
+    def scope(self, shapes: Shapes, *, is_too_large: bool = False) -> str:
         """Return the words that limit a verdict to `shapes`. They are empty if the model takes no others."""
-        if not self._varying:
+        if not self.varies:
             is_dynamic = any(DYNAMIC in (spec.shape or ()) for spec in declared_inputs(self.prepared, self.plan))
             return f"at {_briefly(shapes)}" if is_dynamic or self.plan.freed else ""
-        is_batch = self._varying <= self.batch_axes.items() and (batch := self.batch_of(shapes))
-        where = f"at a batch of {batch:,}" if is_batch else f"at {_briefly(shapes)}"
+        where = f"at {self._named(shapes)}"
         whose = "that the engine takes" if self.built and not self._is_given else "of the range"
         if not self._assumed:
             most = "the largest" if len(self.candidates) == 1 else "the profile that needs the most memory of those"
             return f"{where}, {most} {whose}"
-        return f"{where}, but {'the engine' if self.built else 'the model'} also takes larger ones"
+        larger = f", but {'the engine' if self.built else 'the model'} also takes larger ones"
+        return where if is_too_large else where + larger
 
     def notes(self, shapes: Shapes) -> list[str]:
-        notes = []
-        if batches := [(name, axis) for name, axis in sorted(self._assumed) if self.batch_axes.get(name) == axis]:
-            name, axis = batches[0]
-            which = f"dimension {axis} of {name!r} is a dynamic batch" if axis else "the first dimension is dynamic"
-            notes.append(f"{which}, and is taken as {shapes[name][axis]}; set it with {option('shapes')}")
-        if len(self._assumed) > len(batches):
-            notes.append(f"the figures are for {_briefly(shapes)}; set other shapes with {option('shapes')}")
-        elif self._varying and not self._assumed:
-            notes.append(f"the figures are {self.scope(shapes)}; set other shapes with {option('shapes')}")
-        for note in (note for note in self.plan.notes if "fixes the batch" in note or "DLA" in note):
+        notes = list(self._about_choice(shapes))
+        if self.batch_axes and 0 not in self.batch_axes.values():
+            name, axis = next(iter(self.batch_axes.items()))
+            notes.append(f"the batch is dimension {axis} of {name!r}, not the first")
+        for note in (note for note in self.plan.notes if _FIXES_THE_BATCH in note or "DLA" in note):
             notes.append(note if 0 in self.batch_axes.values() else note.replace("the batch", "the first dimension"))
         return notes + ([self.plan.freed.note] if self.plan.freed else [])
+
+    def _about_choice(self, shapes: Shapes) -> Iterator[str]:
+        """Say which shapes the figures are for, if the model takes others too."""
+        if not self.varies:
+            return
+        said, what = f"the figures are for {self._named(shapes)}", "other shapes"
+        if not self._assumed:
+            said = f"the figures are {self.scope(shapes)}"
+        elif self.built and not self.is_judged and (judged := replace(self, is_judged=True).candidates) != [shapes]:
+            said += f", but {option('target')} judges the fit at {self._named(judged[0])}"
+        elif any(axis == 0 != self.batch_axes.get(name) for name, axis in self._assumed):
+            said += ", where the first dimension may be the length of a sequence and does not count as a batch"
+        elif self._assumed <= self.batch_axes.items():
+            name, axis = min(self._assumed)
+            said = f"{'the batch' if axis else 'the first dimension'} is dynamic, and is taken as {shapes[name][axis]}"
+            what = "it"
+        yield f"{said}; set {what} with {option('shapes')}"
+
+    def _named(self, shapes: Shapes) -> str:
+        is_batch = self._varying <= self.batch_axes.items() and (batch := self.batch_of(shapes))
+        return f"a batch of {batch:,}" if is_batch else _briefly(shapes)
 
     @property
     def _is_given(self) -> bool:
@@ -140,15 +184,16 @@ class InputShapes:
         }
 
     def _shapes_in(self, profile: OptimizationProfile) -> Shapes:
-        """An axis with no limit has its opt size. With none of those either, a batch is 1 and others must be given."""
+        """An axis with no limit has its opt size. With none either, the batch, or else a first axis, is 1."""
         shapes, wanted = {}, {}
         for spec in self.plan.inputs:
             sizes = [DYNAMIC, DYNAMIC]
             if (limits := profile.get(spec.name)) is not None:
                 pairs = zip(limits.opt, limits.max, strict=True)
                 sizes = [high if self._wants_largest and 0 <= high < NO_LIMIT else opt for opt, high in pairs]
-                if DYNAMIC in sizes and (axis := self.batch_axes.get(spec.name)) is not None and sizes[axis] == DYNAMIC:
-                    sizes[axis] = 1
+                if DYNAMIC in sizes:
+                    axis = next((at for at in (self.batch_axes.get(spec.name, 0), 0) if sizes[at] == DYNAMIC), None)
+                    sizes = [1 if at == axis else size for at, size in enumerate(sizes)]
             shapes[spec.name] = tuple(sizes)
             if DYNAMIC in sizes:
                 labels = zip(sizes, spec.spelled(), strict=False)

@@ -20,7 +20,7 @@ def with_verdict(analysis: Analysis, adviser: Adviser) -> Analysis:
     needs, options, prepared = analyzer.needs, analyzer.options, inputs.prepared
     largest, is_fixed = largest_batch_of(analyzer, inputs)
     advice = adviser.advice(largest)
-    obstacles, lacking = list(describe_shortages(needs, advice)), dict[str, tuple[str, ...]]()
+    obstacles, lacking = list(describe_shortages(analyzer, analysis, advice)), dict[str, tuple[str, ...]]()
     if target is not None and target.release is not None:
         lacking = fit.lacking_operators(prepared.model.graph, prepared.origins(), target.release)
         obstacles += fit.describe_lacking(lacking, target)
@@ -34,7 +34,7 @@ def with_verdict(analysis: Analysis, adviser: Adviser) -> Analysis:
         largest = min(largest, MAX_BATCH)
     verdict = Verdict(
         fits=False if obstacles else analyzer.fits_memory,
-        scope=inputs.scope(analyzer.shapes) if needs else "",
+        scope=inputs.scope(analyzer.shapes, is_too_large=analyzer.fits_memory is False) if needs else "",
         needs=needs,
         largest_batch=largest,
         lacking_operators=lacking,
@@ -42,7 +42,7 @@ def with_verdict(analysis: Analysis, adviser: Adviser) -> Analysis:
         advice=advice,
     )
     notes = [*analysis.notes, *_served_texts(analyzer, inputs)]
-    if is_fixed:
+    if is_fixed and not inputs.is_batch_fixed:  # Otherwise, a note already names the node.
         batch = inputs.batch_of(analyzer.shapes)
         notes.append(f"the graph works only for a batch of {batch:,}, however much memory there is")
     warnings = (*analysis.warnings, *adviser.about_slow_int8(), *_default_build(verdict, analyzer, inputs))

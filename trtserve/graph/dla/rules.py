@@ -26,21 +26,13 @@ def _per_tensor() -> str:
     return f"build the float model with {option('int8', True)}, which gives the DLA a range for each tensor"
 
 
-def _fix_shapes() -> str:
-    return f"fix every input with {option('shapes')}"
-
-
-def _lower_precision() -> str:
-    return f"use {option('fp16', True)}, {option('int8', True)} or {option('layer_precision')}"
-
-
 SHAPE_LIMITS = (
-    Limit("a tensor's shape is {}", m.dynamic_shape, Only("fixed shapes"), _GUIDE, _fix_shapes),
+    Limit("a tensor's shape is {}", m.dynamic_shape, Only("fixed shapes"), _GUIDE),
     Limit("its batch is {}", m.batch, Between(1, MAX_BATCH), _GUIDE, "use a smaller batch"),
     Limit("a tensor has a dimension of {}", m.largest_dimension, Between(1, 8192), _GUIDE, "split the layer"),
 )
 TYPE_LIMITS = (
-    Limit("it is planned in {}", m.precision, OneOf("FP16", "INT8"), _GUIDE, _lower_precision),
+    Limit("it is planned in {}", m.precision, OneOf("FP16", "INT8"), _GUIDE),
     Limit("it works on {} values", m.other_data_type, Only("FP16 and INT8"), _GUIDE),
     Limit(
         "it reads the DequantizeLinear {}",
@@ -71,7 +63,7 @@ _CONVOLUTION = (
         m.buffer_banks,
         Between(1, 16),
         _GUIDE,
-        "use a narrower input, fewer input channels, a lower kernel, or INT8 in place of FP16",
+        "use a narrower input, fewer input channels or a lower kernel",
     ),
 )
 _PRODUCT = (
@@ -120,7 +112,7 @@ _CAST = Limit(
     m.unsupported_cast,
     Only("the Cast after one of its own comparisons"),
     _GUIDE,
-    lambda: f"keep both sides in one type, or let the GPU convert with {option('allow_gpu_fallback', True)}",
+    "keep both sides in one type",
 )
 _CONCAT = (
     Limit("it joins along {}", m.concat_axis, OneOf(m.CHANNEL_AXIS), _HEADER, "that is the third from the end"),

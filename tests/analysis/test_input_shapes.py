@@ -131,6 +131,11 @@ def test_a_batch_that_the_graph_flattens_into_one_row_stays_1():
     assert analyzed(source, ram=ROOMY).verdict.largest_batch == 1
 
 
+def test_a_note_says_that_data_dependent_sizes_count_at_their_largest():
+    (note,) = analyzed("(float[1,4] x) => (int64[] y) { y = NonZero(x) }").notes
+    assert "(NonZero)" in note and note.endswith("count them at their largest")
+
+
 def test_the_search_where_memory_grows_with_the_square_of_the_batch():
     assert largest_batch(1, 10**10 - 1, lambda size: 10**10 - size**2) == 10**5
 

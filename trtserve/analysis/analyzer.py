@@ -260,6 +260,9 @@ class Analyzer:
         options, memory = self.options, self.options.memory
         if asked := " and ".join(option(name, True) for name in options.precisions):
             yield _ESTIMATE_NOTE.format(asked)
+        bounded = (node for node in self._graph if node in self._sizes.bounded)
+        if first := next((node for node in bounded if self._sizes.shape(node.outputs[0]) is not None), None):
+            yield f"from {describe(first)} on, sizes depend on the data. The totals count them at their largest"
         if options.dla_core is not None and FP16 not in options.precisions and options.built is None:
             yield f"a DLA has no FP32, so {option('fp16', True)} is implied"
         if options.compression:

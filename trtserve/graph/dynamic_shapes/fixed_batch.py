@@ -49,7 +49,7 @@ def batch_flattening_node(prepared: PreparedGraph) -> str | None:
     for value, declared in zip(graph.outputs, prepared.source.outputs, strict=True):
         # An export that intends the batch to be a later axis declares that axis as dynamic.
         sizes = list(declared.shape or ())
-        is_intended = not sizes or (sizes[0] == 1 and not all(isinstance(size, int) for size in sizes))
+        is_intended = not sizes or (isinstance(sizes[0], int) and not all(isinstance(size, int) for size in sizes))
         if (cause := joined.get(value, None if is_intended else moved.get(value))) is not None:
             return prepared.origins()[cause]
     return None

@@ -186,6 +186,17 @@ def test_a_reshape_that_would_join_samples_fixes_the_batch_at_1(body):
     np.testing.assert_allclose(run(build(source, max_batch=4), x=x)["y"], alone, atol=1e-6)
 
 
+def test_a_stacked_state_keeps_its_batch():
+    nodes = "u = Unsqueeze(x, first)  y = Concat<axis=0>(u, u)"
+    source = model(f"(float[batch,4] x) => (float[2,batch,4] y) {{ {nodes} }}", first=[0])
+    assert build(source, shapes="x:3x4").outputs[0].shape == (2, 3, 4)
+
+
+def test_a_freed_batch_can_be_fixed_at_one_size():
+    engine = build("(float[1,4] x) => (float[1,4] y) { y = Relu(x) }", min_shapes="x:4x4", max_batch=4)
+    assert engine.inputs[0].shape == (4, 4)
+
+
 def test_an_axis_of_frames_is_not_freed_as_a_batch():
     with pytest.raises(ModelError, match="would join several samples"):
         build(renamed_batch("frames"), max_batch=4)

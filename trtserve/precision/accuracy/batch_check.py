@@ -105,6 +105,8 @@ def _request(arrays: Arrays) -> Request:
 def _with_inputs(model: ir.Model, names: Iterable[str]) -> ir.Model:
     """Return a copy in which these index tensors are inputs."""
     model, wanted = model.clone(), set(names)
+    for value in (*model.graph.inputs, *(each for node in model.graph for each in node.outputs)):
+        value.shape = None  # The shape options may have fixed another batch than the one that is checked.
     for value in [each for node in model.graph for each in node.outputs if each.name in wanted]:
         given = ir.Value(name=value.name, type=ir.TensorType(ir.DataType.INT64))
         value.replace_all_uses_with(given, replace_graph_outputs=True)

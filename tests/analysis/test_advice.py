@@ -113,7 +113,8 @@ def test_fixed_shapes_are_advised_for_a_dla_only_if_they_help():
         return analyze(source, dla_core=0, max_batch=4).warnings
 
     assert warnings("N,4,8,8")[-1] == "with shapes='x:4x4x8x8' in place of a range, the DLA runs 1 of 1 layers"
-    assert warnings("N,4,8,9000") == warnings("1,4,8,8") == ("nothing runs on the DLA",)
+    assert warnings("1,4,8,8")[-1].startswith("with min_shapes='x:4x4x8x8' and max_batch=4 in place of a range")
+    assert warnings("N,4,8,9000") == ("nothing runs on the DLA",)
 
 
 def test_a_model_that_fits_is_not_analyzed_again(monkeypatch):

@@ -76,22 +76,25 @@ class InputModel:
         analysis = with_verdict(analyzer.analysis(self.name, imported.sha256 or "", notes), adviser)
         if options.on_dla is not None and inputs.varies:
             with suppress(InputError, ModelError):  # Shapes that a build would refuse are no advice.
-                analysis = replace(analysis, warnings=(*analysis.warnings, *self._if_fixed(analysis, analyzer)))
+                analysis = replace(analysis, warnings=(*analysis.warnings, *self._if_fixed(analysis, analyzer, inputs)))
         if imported.has_made_up_weights:
             return replace(analysis, has_made_up_weights=True, warnings=(MADE_UP_WEIGHTS, *analysis.warnings))
         if self.built is not None and self.built.timing_only:
             return replace(analysis, warnings=(TIMING_ONLY, *analysis.warnings))
         return analysis
 
-    def _if_fixed(self, analysis: Analysis, analyzer: Analyzer) -> Iterator[str]:
+    def _if_fixed(self, analysis: Analysis, analyzer: Analyzer, inputs: InputShapes) -> Iterator[str]:
         """Say how many layers the DLA would run at fixed shapes, if that is more than it runs for their range."""
         shapes = format_shapes(analyzer.shapes)
-        fixed = BuilderConfig(shapes=shapes)
+        fixed, words = BuilderConfig(shapes=shapes), option("shapes", shapes)
+        if inputs.plan.freed:  # Only `max_batch` frees a batch.
+            fixed = BuilderConfig(min_shapes=shapes, max_batch=inputs.batch_of(analyzer.shapes))
+            words = f"{option('min_shapes', shapes)} and {option('max_batch', fixed.max_batch)}"
         config = replace(self.config, **{key: getattr(fixed, key) for key in SHAPE_AND_BATCH_OPTIONS})
         layers = replace(self, given=fixed, config=config).analyze(analyzer.options).layers
         before, after = (sum(each.device == "dla" for each in those) for those in (analysis.layers, layers))
         if after > before:
-            yield f"with {option('shapes', shapes)} in place of a range, the DLA runs {after} of {len(layers)} layers"
+            yield f"with {words} in place of a range, the DLA runs {after} of {len(layers)} layers"
 
     def _dla_plan(self, options: AnalysisOptions) -> DlaPlan | None:
         """Return None without a DLA, or for an engine that has TensorRT's actual placement."""

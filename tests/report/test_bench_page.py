@@ -11,8 +11,8 @@ import pytest
 
 from tests.backends.tensorrt.models import DENSE
 from tests.report.page_checks import axe_faults, resize, saved_csv, scrolls_sideways, smallest_text
-from tests.support import RELU, build, floats, serving
-from trtserve.bench import server_process
+from tests.support import RELU, build, floats, save, serving
+from trtserve.bench import server_process, summary
 from trtserve.bench.drivers import EngineUnderTest
 from trtserve.bench.results import Recording
 from trtserve.core.info import TIMING_ONLY
@@ -129,6 +129,19 @@ def test_the_inputs_of_each_engine_are_named_if_they_differ(cli, takes):
     ]
 
 
+def test_the_advised_duration_is_enough_for_the_slowest_row(cli, takes, monkeypatch):
+    monkeypatch.setattr(summary, "_FEW_QUERIES", 200)
+    takes(lambda run, _: 100 * run.batch)  # The mean is 72 ms for each sample.
+    warning = "batch 8, 1 stream (likewise in 1 more): p99 is just the slowest query, of only 120: --duration 230 "
+    assert warning in cli("bench", "m.engine", "--batch", "1,8").err
+
+
+@pytest.mark.parametrize("command", ["bench", "profile"])
+def test_a_model_files_notes_name_no_option_that_only_build_has(cli, takes, tmp_path, command):
+    notes = cli(command, save(tmp_path / "m.onnx", RELU)).err
+    assert "the first dimension is a batch of 1 to" in notes and "--max-batch" not in notes
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("arguments", "words"),
@@ -203,6 +216,9 @@ def test_a_page_is_readable_from_480_px(report, takes, engine, arguments, count)
 def test_sorting_saving_and_printing_by_keyboard(report, takes):
     page = report("bench", "m.engine", *SWEEP)
     resize(page, 480)
+    batch, load, *figures = page.eval_on_selector_all("tbody tr:first-child td", BOXES)
+    assert batch["top"] == load["top"] and {each["top"] for each in figures} == {batch["bottom"]}
+    assert page.evaluate("getComputedStyle(document.querySelector('td.batch'), '::before').content") == '"batch "'
     for _ in range(8):  # The button that saves, and then the headers.
         page.keyboard.press("Tab")
     for key, first in (("Enter", "5.00"), ("Space", "100")):

@@ -59,17 +59,22 @@ def summarize(workload: Workload, rounds: Sequence[Recording]) -> BenchmarkRun:
 
 
 def merged_warnings(runs: Sequence[BenchmarkRun], checks: Sequence[BaselineCheck]) -> Iterator[str]:
-    """Yield one warning of each kind, labeled with the first run that has it."""
+    """Yield one warning of each kind, from the slowest run that has it: its duration is enough for the others."""
     found = [(run, each) for run in runs for each in run.warnings]
     found += [(runs[check.run], each) for check in checks for each in check.warnings]
     kinds: dict[str, list[tuple[BenchmarkRun, str]]] = {}
     for run, warning in found:
         kinds.setdefault(re.sub(r"[\d,]+", "", warning.partition(":")[0]), []).append((run, warning))
     has_several_engines = len({each.engine for each in runs}) > 1
-    for (run, warning), *others in kinds.values():
+    for alike in kinds.values():
+        (run, warning), *others = sorted(alike, key=lambda each: _query_rate(each[0]))
         label = f"{run.engine}, " * has_several_engines + describe_load(run)
         more = f" (likewise in {len(others)} more)" if others else ""
         yield f"{label}{more}: {warning}" if runs[1:] else warning
+
+
+def _query_rate(run: BenchmarkRun) -> float:
+    return max(run.queries_per_second, run.queries / run.seconds)
 
 
 def _mean_parts(workload: Workload, rounds: Sequence[Recording], latencies: Array) -> dict[str, float]:
@@ -96,8 +101,7 @@ def _reliability_warnings(run: BenchmarkRun, failures: Counter[str]) -> Iterator
         counts = f"{failures.total():,} of {failures.total() + run.queries:,} queries failed"
         yield f"{counts}, and the results exclude them; mostly {failures.most_common(1)[0][0]}"
     if run.queries < _FEW_QUERIES:
-        rate = max(run.queries_per_second, run.queries / run.seconds)
-        longer = option("duration", max(1, round(2 * _FEW_QUERIES / rate)))
+        longer = option("duration", max(1, round(2 * _FEW_QUERIES / _query_rate(run))))
         yield f"p99 is just the slowest query, of only {run.queries}: {longer} would give {2 * _FEW_QUERIES} or so"
     if run.queries >= MAX_QUERIES:
         yield f"a round ends at {MAX_QUERIES:,} queries, so it may have lasted less than {option('duration')}"

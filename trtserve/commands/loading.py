@@ -124,8 +124,8 @@ def open_engine(given: Engine | StrPath, config: BuilderConfig, options: LoadOpt
         importing = given.options if isinstance(given, ModelFile) else ImportOptions()
         importing = replace(importing, progress=log.progress).for_build(config)
         engine = build_engine(import_network(ModelFile(path, importing)), config, options, log.progress)
-        for note in engine.info.notes:
-            log.note(note)
+        for note in engine.info.notes:  # Only `build` has these two options.
+            log.note(note.removesuffix(f"; see {option('max_batch')}").removesuffix(f"; see {option('profiles')}"))
     for warning in engine.info.warnings:
         log.warn(warning)
     return engine

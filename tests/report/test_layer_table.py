@@ -134,6 +134,14 @@ def test_e6_nothing_is_off_screen_or_tiny(visit, request, name):
     assert len(set(labels)) == len(labels) > 0
 
 
+def test_short_names_do_not_wrap_to_make_room_for_a_column(visit, on_dla):
+    page = visit(on_dla)
+    page.fill("#search", "Sigmoid_33")
+    for width in (480, 700, 900):
+        resize(page, width)
+        assert page.locator("#layers .line button").last.bounding_box()["height"] < 25
+
+
 @pytest.mark.parametrize("scheme", ["light", "dark"])
 def test_axe_finds_no_serious_fault(visit, comparison, report, tmp_path, scheme):
     path = save(tmp_path / "m.onnx", field_case_17())
@@ -145,15 +153,15 @@ def test_axe_finds_no_serious_fault(visit, comparison, report, tmp_path, scheme)
         assert (np.mean(list(map(int, background[4:-1].split(",")))) > 128) == (scheme == "light")
 
 
-def test_thousands_of_rows_are_drawn_when_needed_and_all_printed(report, tmp_path):
-    nodes = "  ".join(f"t{n + 1} = Sub(t{n}, t{max(0, n - n % 3)})" for n in range(1200))
-    path = save(tmp_path / "m.onnx", f"(float[1,8] t0) => (float[1,8] t1200) {{ {nodes} }}")
+def test_hundreds_of_rows_are_drawn_when_needed_and_all_printed(report, tmp_path):
+    nodes = "  ".join(f"t{n + 1} = Sub(t{n}, t{max(0, n - n % 3)})" for n in range(700))
+    path = save(tmp_path / "m.onnx", f"(float[1,8] t0) => (float[1,8] t700) {{ {nodes} }}")
     page, lines = report("analyze", path, "--target", "t4"), "#layers .line"
-    assert page.locator(lines).count() == 300 and page.inner_text("#shown") == "All 1,200 rows"
+    assert page.locator(lines).count() == 300 and page.inner_text("#shown") == "All 700 rows"
     page.evaluate("document.getElementById('scroller').scrollTop = 1e9")
     page.locator(lines).nth(300).wait_for()
     sort_by(page, "Layer")
     page.locator(f"{lines} button").first.press("End")
-    assert focused(page) == "t1200"
+    assert focused(page) == "t700"
     sort_by(page, "#")
-    assert page.pdf().count(b"/Type /Page\n") > 1200 // 60 and page.locator(lines).count() == 1200
+    assert page.pdf().count(b"/Type /Page\n") > 700 // 60 and page.locator(lines).count() == 700

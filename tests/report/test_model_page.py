@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+import trtserve
 from tests.backends.tensorrt.models import field_case_17
 from tests.report.layer_table import (
     cards,
@@ -17,6 +18,7 @@ from tests.report.layer_table import (
     row,
     shown_times,
     sort_by,
+    titles,
     total,
     words,
 )
@@ -111,6 +113,26 @@ def test_a_comparison_neither_merges_nor_splits_a_time(visit, tmp_path):
     assert (total(page, "A ms"), total(page, "B ms")) == ("6.000", "2.750")
 
 
+def test_a_side_without_costs_is_not_given_the_others_precision(visit, tmp_path):
+    layers = trtserve.analyze(save(tmp_path / "m.onnx", RELU)).layers
+    result = measured("m", LayerTime("y", ("y",), 1))
+    write_model_page(tmp_path / "r.html", [[profile_view(result, each, {}, [])] for each in ((), layers)])
+    assert [each for each in titles(visit(tmp_path / "r.html")) if "Precision" in each] == ["B Precision"]
+
+
+def test_different_models_are_said_to_differ(report, tmp_path):
+    first, second = (
+        save(tmp_path / "a.onnx", RELU),
+        save(tmp_path / "b.onnx", "(float[2] x) => (float[2] z) { z = Neg(x) }"),
+    )
+    for command in (("analyze",), ("profile", "--runs", 1)):
+        page = report(*command, first, "--against", second)
+        assert column(page, "Layer") == ["y", "z"]
+        for text in (page.terminal.err, cards(page).first.inner_text()):
+            assert "from different model files" in text and "inputs of different names or shapes" in text
+    assert "different" not in report("analyze", first, "--against", first).terminal.err
+
+
 def test_two_engines_with_their_times_and_errors(report, tmp_path):
     np.save("x.npy", x := floats(1, 16, 32, 32))
     build(field_case_17()).save(tmp_path / "a.engine")
@@ -177,7 +199,8 @@ def test_names_are_text_and_an_unknown_cost_is_marked(report, tmp_path):
     source = model("(float[2,2] x) => (float[2,2] y) { a = Neg(x)  y = acme.Mystery(a) }")
     source.opset_import.add(domain="acme", version=1)
     source.graph.node[0].name = name = "=1</script><img src=x onerror=alert(1)>{{7*7}}<!--"
-    page = report("analyze", save(tmp_path / "<b>.onnx", source))
+    page = report("analyze", save(tmp_path / "<b>.onnx", source), "--target", "t4")
+    assert column(page, "Estimated ms")[1] == "unknown" and total(page, "Estimated ms").startswith("≥ ")
     assert (column(page, "Layer"), column(page, "MACC"), total(page, "MACC")) == ([name, "y"], ["4", "unknown"], "≥ 4")
     row(page, "y").click()
     assert page.locator("img").count() == 0 and page.inner_text("h1") == "<b>.onnx"

@@ -40,13 +40,24 @@ def write_analysis_page(
         errors, error_facts = _layer_errors(model, data, log)
         first = analysis_view(analysis, errors, [*_accuracy(model.built), *error_facts, *_counted_here()])
         models.append([first, *_other_units(model, analysis, options, log)])
+    inputs = [{spec.name: spec.shape for spec in analysis.inputs} for _, analysis in analyzed]
+    _note_differences([analysis.source_sha256 for _, analysis in analyzed], inputs, log)
     _write(page, models, log)
 
 
 def write_profile_page(
     page: Path, profiled: Sequence[tuple[ProfileResult, EngineFile | None]], data: Data | None, log: BuildLog
 ) -> None:
+    sources = [file.info.source_sha256 for _, file in profiled if file]
+    _note_differences(sources, [result.shapes for result, _ in profiled], log)
     _write(page, [_profile_views(result, file, data, log) for result, file in profiled], log)
+
+
+def _note_differences(sources: Sequence[str], inputs: Sequence[object], log: BuildLog) -> None:
+    if len(set(sources)) > 1:
+        log.note("A and B come from different model files, so rows that share a name may do different work")
+    if inputs[0] != inputs[-1]:
+        log.note("A and B have inputs of different names or shapes")
 
 
 def _write(page: Path, models: list[list[View]], log: BuildLog) -> None:

@@ -3,7 +3,6 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import chain
 from typing import Any
 
 from trtserve.analysis.results import LayerCost
@@ -36,7 +35,10 @@ def _of_cost(read: Callable[[LayerCost], _Value]) -> Callable[[Row], _Value]:
     return lambda row: None if row.cost is None else read(row.cost)
 
 
-def _columns(*, is_measured: bool) -> list[_Column]:
+def _columns(*, is_measured: bool, has_estimates: bool) -> list[_Column]:
+    def estimate(cost: LayerCost) -> _Value:
+        return "unknown" if cost.estimated_ms is None and has_estimates else cost.estimated_ms
+
     macc = _of_cost(lambda cost: "unknown" if cost.macc is None else cost.macc)
     costs = [
         _Column("type", "Type", "text", 4, _of_cost(short_type)),
@@ -61,7 +63,7 @@ def _columns(*, is_measured: bool) -> list[_Column]:
     return [
         *costs,
         _Column("share", "Share", "share", 6, macc),
-        _Column("estimate", "Estimated ms", "estimate", 6, _of_cost(lambda cost: cost.estimated_ms)),
+        _Column("estimate", "Estimated ms", "estimate", 6, _of_cost(estimate)),
         _Column("bound", "Bound by", "text", 9, _of_cost(lambda cost: cost.bound_by)),
         error,
     ]
@@ -69,7 +71,9 @@ def _columns(*, is_measured: bool) -> list[_Column]:
 
 def table_data(models: Sequence[Sequence[Row]], *, is_measured: bool) -> dict[str, Any]:
     lines = pair(*models) if models[1:] else [(row,) for row in models[0]]
-    columns = list(chain(*(_column_data(column, lines, len(models)) for column in _columns(is_measured=is_measured))))
+    has_estimates = any(row.cost and row.cost.estimated_ms is not None for rows in models for row in rows)
+    possible = _columns(is_measured=is_measured, has_estimates=has_estimates)
+    columns = [data for column in possible for data in _column_data(column, lines, len(models))]
     has_errors = any(row.error is not None for rows in models for row in rows)
     header = [*_csv_header(is_measured=is_measured), *["error"] * has_errors]
     prefixes = [f"{side.lower()}_" for side in SIDES] if models[1:] else [""]
@@ -87,13 +91,15 @@ def pair(first: Sequence[Row], second: Sequence[Row]) -> list[Line]:
     for index, row in enumerate(first):
         for key in _keys(row):
             holders[key].append(index)
-    partners, following, previous = dict[int, Row](), defaultdict[int, list[Line]](list), -1
+    partners, following, previous = dict[int, Row](), defaultdict[int | None, list[Line]](list), None
     for row in second:
         found = next((index for key in _keys(row) for index in holders[key] if index not in partners), None)
         if found is None:
             following[previous].append((None, row))
         else:
             partners[previous := found] = row
+    # The second's leading rows go just before its first partner, or last if it has none.
+    following[next(iter(partners), len(first)) - 1][:0] = following[None]
     lines = following[-1]
     for index, row in enumerate(first):
         lines += [(row, partners.get(index)), *following[index]]
@@ -111,7 +117,8 @@ def _column_data(column: _Column, lines: Sequence[Line], models: int) -> Iterato
     sides = [[row and column.value(row) for row in rows] for rows in zip(*lines, strict=True)] or [[]]
     sides = [[printable(each) if isinstance(each, str) else each for each in values] for values in sides]
     agrees = sides[0] == sides[-1]
-    if column.kind == "text" and all(None in values or values[0] == values[-1] for values in zip(*sides, strict=True)):
+    on_both = [index for index, line in enumerate(lines) if all(line)]
+    if column.kind == "text" and all(sides[0][index] == sides[-1][index] for index in on_both):
         agrees, sides[0] = True, [a if a is not None else b for a, b in zip(sides[0], sides[-1], strict=True)]
     if column.key == "device" and agrees and len({*sides[0]} - {None}) == 1:
         column = replace(column, rank=_LAST_RANK)

@@ -33,7 +33,7 @@ class View:
 
 
 def analysis_view(analysis: Analysis, errors: Mapping[str, float], more: Facts) -> View:
-    is_on_gpu = any(each.device == "gpu" for each in analysis.layers)
+    is_on_gpu = analysis.target is not None and not analysis.target.is_microcontroller
     unit = "DLA and GPU" if analysis.dla_core is not None else "GPU" if is_on_gpu else "CPU"
     verdict = list(verdict_rows(analysis))
     return View(

@@ -16,7 +16,9 @@ const order = [...rows.keys()];
     fitTable(); // The arrow widens a header.
   });
 });
-byId("save").addEventListener("click", () => saveCsv("benchmark.csv", [data.csvHeader, ...order.map((index) => data.csvRows[index])]));
+byId("save").addEventListener("click", () => {
+  saveCsv("benchmark.csv", [data.csvHeader, ...order.map((index) => data.csvRows[index])]);
+});
 
 function drawPlot(width) {
   (data.plot.bins ? drawHistogram : drawRuns)(byId("plot"), data.plot, Math.max(MIN_WIDTH, width));

@@ -16,9 +16,6 @@ const MARKERS = [
 ]; // There are 7 markers and 6 colors, so that their pairs do not repeat soon.
 const DASHES = [null, "6 3", "2 3", "8 3 2 3"];
 
-const ruler = document.createElement("canvas").getContext("2d");
-ruler.font = `12px ${getComputedStyle(document.body).fontFamily}`;
-const textWidth = (text) => Math.ceil(ruler.measureText(text).width);
 const tickText = (value) => value.toLocaleString("en-US", { maximumSignificantDigits: 6 });
 const seriesColor = (index) => `var(--c${index % 6})`;
 
@@ -34,16 +31,18 @@ function fittingAxis(title, values, count) {
   if (lowest <= 0 || highest < 8 * lowest) return linearAxis(title, 1.02 * highest, count);
   const steps = 3 * Math.log10(highest / lowest) <= count + 2 ? [1, 2, 5] : [1];
   const all = [];
-  for (let power = Math.floor(Math.log10(lowest)); !(all.at(-1) >= highest); power++) all.push(...steps.map((step) => +`${step}e${power}`));
-  const round = all.slice(all.findLastIndex((each) => each <= lowest), all.findIndex((each) => each >= highest) + 1);
+  for (let power = Math.floor(Math.log10(lowest)); !(all.at(-1) >= highest); power++) {
+    all.push(...steps.map((step) => +`${step}e${power}`));
+  }
+  const first = all.findLastIndex((each) => each <= lowest);
+  const round = all.slice(first, all.findIndex((each) => each >= highest) + 1);
   const share = (value) => Math.log(value / round[0]) / Math.log(round.at(-1) / round[0]);
   return { title: `${title} (log scale)`, ticks: round, share };
 }
 
 // Empty the plot and draw its axes. Return the bounds of its inner area, and the functions that place values in it.
 function drawAxes(svg, width, height, across, up) {
-  svg.replaceChildren();
-  for (const [name, value] of Object.entries({ width, height, viewBox: `0 0 ${width} ${height}` })) svg.setAttribute(name, value);
+  resetPlot(svg, width, height);
   const left = 30 + Math.max(...up.ticks.map((each) => textWidth(tickText(each))));
   const text = across.text ?? tickText;
   const right = width - Math.max(MARGIN.right, textWidth(text(across.ticks.at(-1))) / 2 + 1);
@@ -69,16 +68,19 @@ function drawAxes(svg, width, height, across, up) {
 
 // Return a function that writes a label in the free place nearest to a point. `obstacles` are boxes to keep clear.
 function labeler(svg, area, obstacles) {
-  const bands = new Map(); // The boxes that are taken, by horizontal band, so that a large sweep is still quick.
+  const bands = {}; // The boxes that are taken, by horizontal band, so that a large sweep is still quick.
   const bandsOf = (box) => {
     const first = Math.floor(box.y / LINE_HEIGHT);
     const count = Math.floor((box.y + box.height) / LINE_HEIGHT) - first + 1;
-    return Array.from({ length: count }, (_, index) => bands.get(first + index) ?? bands.set(first + index, []).get(first + index));
+    return Array.from({ length: count }, (_, index) => (bands[first + index] ??= []));
   };
   const take = (box) => bandsOf(box).forEach((band) => band.push(box));
   const overlap = (a, b) => a.x < b.x + b.width && b.x < a.x + a.width && a.y < b.y + b.height && b.y < a.y + a.height;
   const isFree = (box) =>
-    box.x >= area.left && box.x + box.width <= area.right + MARGIN.right && box.y >= 0 && box.y + box.height <= area.bottom &&
+    box.x >= area.left &&
+    box.x + box.width <= area.right + MARGIN.right &&
+    box.y >= 0 &&
+    box.y + box.height <= area.bottom &&
     !bandsOf(box).some((band) => band.some((other) => overlap(box, other)));
   obstacles.forEach(take);
 
@@ -89,7 +91,12 @@ function labeler(svg, area, obstacles) {
         const [dx, dy] = [Math.cos((2 * Math.PI * step) / count), Math.sin((2 * Math.PI * step) / count)];
         const side = (part) => Math.max(-1, Math.min(1, 2 * part)); // The box lies beyond the end of its leader line.
         const end = { x: x + distance * dx, y: y + distance * dy };
-        const box = { x: end.x + ((side(dx) - 1) * width) / 2, y: end.y + ((side(dy) - 1) * LINE_HEIGHT) / 2, width, height: LINE_HEIGHT };
+        const box = {
+          x: end.x + ((side(dx) - 1) * width) / 2,
+          y: end.y + ((side(dy) - 1) * LINE_HEIGHT) / 2,
+          width,
+          height: LINE_HEIGHT,
+        };
         if (isFree(box)) return { box, end, distance };
       }
     }
@@ -110,10 +117,16 @@ function labeler(svg, area, obstacles) {
 // Draw a series' line through `path`, and return its markers. Series differ by marker and dashes as well as by color.
 function drawSeries(svg, series, index, path, places = path) {
   const color = seriesColor(index);
-  const group = add(svg, "g", "", { stroke: color, "stroke-width": 1.5, fill: series.isHollow ? "var(--page)" : color });
+  const group = add(svg, "g", "", {
+    stroke: color,
+    "stroke-width": 1.5,
+    fill: series.isHollow ? "var(--page)" : color,
+  });
   const dashes = DASHES[Math.floor(index / MARKERS.length) % DASHES.length];
   add(group, "polyline", "", { points: path.join(" "), fill: "none", "stroke-dasharray": dashes });
-  return places.map((place) => add(group, "path", "", { class: "point", d: MARKERS[index % MARKERS.length], transform: `translate(${place})` }));
+  return places.map((place) =>
+    add(group, "path", "", { class: "point", d: MARKERS[index % MARKERS.length], transform: `translate(${place})` }),
+  );
 }
 
 // Draw a dashed line, and return its box.
@@ -124,25 +137,33 @@ function drawThreshold(svg, x1, y1, x2, y2) {
 
 // The plot grows by `stretch` until every label has a place.
 function drawRuns(svg, plot, width, stretch = 1) {
-  const points = plot.series.flatMap((series, index) => series.points.map((each) => ({ ...each, color: seriesColor(index) })));
-  const height = Math.round(stretch * Math.max(360, Math.min(460, width / 2), (AREA_PER_POINT * points.length) / width));
-  const across = fittingAxis("Samples per second", points.map((each) => each.x), Math.min(8, width / 90));
-  const up = fittingAxis("p99 latency in ms", [...points.map((each) => each.y), ...(plot.budget ? [plot.budget] : [])], 7);
+  const points = plot.series.flatMap((series, index) =>
+    series.points.map((each) => ({ ...each, color: seriesColor(index) })),
+  );
+  const height = Math.round(
+    stretch * Math.max(360, Math.min(460, width / 2), (AREA_PER_POINT * points.length) / width),
+  );
+  const throughputs = points.map((each) => each.x);
+  const latencies = points.map((each) => each.y).concat(plot.budget ?? []);
+  const across = fittingAxis("Samples per second", throughputs, Math.min(8, width / 90));
+  const up = fittingAxis("p99 latency in ms", latencies, 7);
   const area = drawAxes(svg, width, height, across, up);
   const { x, y } = area;
   const obstacles = plot.budget ? [drawThreshold(svg, area.left, y(plot.budget), area.right, y(plot.budget))] : [];
   byId("legend").replaceChildren();
   plot.series.forEach((series, index) => {
-    const markers = drawSeries(svg, series, index, series.points.map((each) => [x(each.x), y(each.y)]));
+    const path = series.points.map((each) => [x(each.x), y(each.y)]);
+    const markers = drawSeries(svg, series, index, path);
     series.points.forEach((point, place) => add(markers[place], "title", point.title));
     const item = add(byId("legend"), "li");
     item.innerHTML = '<svg width="40" height="14" aria-hidden="true"></svg>';
-    drawSeries(item.firstChild, series, index, [[0, 7], [40, 7]], [[20, 7]]);
+    drawSeries(item.firstChild, series, index, ["0,7", "40,7"], ["20,7"]);
     add(item, "span", series.title);
   });
   const chosen = points.find((each) => each.isChosen);
-  if (chosen) add(svg, "circle", "", { cx: x(chosen.x), cy: y(chosen.y), r: CHOSEN_RADIUS, fill: "none", stroke: "var(--ink)", "stroke-width": 1.5 });
-  byId("caption").textContent = [plot.hasShortLabels && "Each label is batch × load.", chosen && "The chosen run is circled."].filter(Boolean).join(" ");
+  if (chosen) add(svg, "circle", "", { class: "ring", cx: x(chosen.x), cy: y(chosen.y), r: CHOSEN_RADIUS });
+  const hints = [plot.hasShortLabels && "Each label is batch × load.", chosen && "The chosen run is circled."];
+  byId("caption").textContent = hints.filter(Boolean).join(" ");
 
   for (const each of points) {
     const radius = each.isChosen ? CHOSEN_RADIUS : MARKER_RADIUS;
@@ -163,10 +184,17 @@ function drawHistogram(svg, { bins, edgeTexts, percentiles }, width) {
   };
   const edges = [...bins.map(([low]) => low), bins.at(-1)[1]];
   const up = linearAxis("Queries", Math.max(4, 1.25 * Math.max(...bins.map((each) => each[2]))), 5);
-  const area = drawAxes(svg, width, 300, { title: "Latency in ms", ticks: edges, share, text: (ms) => edgeTexts[edges.indexOf(ms)] }, up);
+  const across = { title: "Latency in ms", ticks: edges, share, text: (ms) => edgeTexts[edges.indexOf(ms)] };
+  const area = drawAxes(svg, width, 300, across, up);
   const step = (area.right - area.left) / bins.length;
   bins.forEach(([, , count], index) => {
-    add(svg, "rect", "", { class: "bar", x: area.left + index * step, width: step, y: area.y(count), height: area.bottom - area.y(count) });
+    add(svg, "rect", "", {
+      class: "bar",
+      x: area.left + index * step,
+      width: step,
+      y: area.y(count),
+      height: area.bottom - area.y(count),
+    });
   });
   // Each line starts lower than the one to its left, so none crosses a label.
   Object.entries(percentiles).forEach(([name, ms], index) => {
@@ -174,5 +202,6 @@ function drawHistogram(svg, { bins, edgeTexts, percentiles }, width) {
     drawThreshold(svg, x, y, x, area.bottom);
     add(svg, "text", name, { class: "label", x: x + 4, y: y + 10 });
   });
-  byId("caption").textContent = "Each bar is one row of the table. The bars have the same width, though their ranges may differ.";
+  byId("caption").textContent =
+    "Each bar is one row of the table. The bars have the same width, though their ranges may differ.";
 }

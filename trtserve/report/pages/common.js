@@ -5,15 +5,29 @@ const byId = (id) => document.getElementById(id);
 function add(parent, tag, text = "", attributes = {}) {
   const made = document.createElementNS(parent.namespaceURI, tag);
   made.textContent = text;
-  for (const [name, value] of Object.entries(attributes)) if ((value ?? false) !== false) made.setAttribute(name, value);
+  for (const [name, value] of Object.entries(attributes)) {
+    if ((value ?? false) !== false) made.setAttribute(name, value);
+  }
   return parent.appendChild(made);
 }
+
+function resetPlot(svg, width, height) {
+  svg.replaceChildren();
+  svg.setAttribute("width", width);
+  svg.setAttribute("height", height);
+  svg.setAttribute("viewBox", `0 0 ${width} ${height}`);
+}
+
+const ruler = document.createElement("canvas").getContext("2d");
+ruler.font = `12px ${getComputedStyle(document.body).fontFamily}`;
+const textWidth = (text) => Math.ceil(ruler.measureText(text).width); // Of a plot's text, in pixels.
 
 // Return about `count` round axis values, from 0 to at least `highest`.
 function ticks(highest, count = 5) {
   const power = 10 ** Math.floor(Math.log10((highest || 1) / count));
   const step = power * [1, 2, 5, 10].find((each) => count * each * power >= highest);
-  return Array.from({ length: Math.max(1, Math.ceil(highest / step)) + 1 }, (_, index) => +(index * step).toPrecision(12));
+  const length = Math.max(1, Math.ceil(highest / step)) + 1;
+  return Array.from({ length }, (_, index) => +(index * step).toPrecision(12));
 }
 
 // Fill a column's header with a button that calls `sort(sign)`. The header is not drawn again, so it keeps the focus.

@@ -1,5 +1,13 @@
 // Moving between the table's lines, and the detail that opens under one of them.
 const PAGE_OF_LINES = 10;
+const KEY_STEPS = {
+  ArrowDown: 1,
+  ArrowUp: -1,
+  PageDown: PAGE_OF_LINES,
+  PageUp: -PAGE_OF_LINES,
+  End: Infinity,
+  Home: -Infinity,
+};
 
 function clickInTable(event) {
   const isSelectingText = event.detail && String(getSelection());
@@ -13,7 +21,8 @@ function clickInTable(event) {
 function keyInTable(event) {
   const body = event.target.closest("tbody");
   if (!body || event.altKey || event.ctrlKey || event.metaKey) return;
-  const line = +body.dataset.line, next = stepFrom(table.shown, line, event.key);
+  const line = +body.dataset.line;
+  const next = stepFrom(table.shown, line, event.key);
   if (event.key === "Escape") openLine(null);
   else if (next === undefined) return;
   event.preventDefault();
@@ -22,7 +31,7 @@ function keyInTable(event) {
 
 // Return the line to which a key moves, or undefined for any other key.
 function stepFrom(lines, line, key) {
-  const step = { ArrowDown: 1, ArrowUp: -1, PageDown: PAGE_OF_LINES, PageUp: -PAGE_OF_LINES, End: Infinity, Home: -Infinity }[key];
+  const step = KEY_STEPS[key];
   return step && lines[Math.max(0, Math.min(lines.length - 1, lines.indexOf(line) + step))];
 }
 
@@ -60,27 +69,45 @@ function openLine(line) {
 }
 
 function drawDetail(line) {
-  const body = table.bodies.get(line), detail = add(addWideCell(body, "opened"), "div", "", { class: "detail" });
+  const body = table.bodies.get(line);
   body.classList.add("open");
   body.querySelector("button").setAttribute("aria-expanded", "true");
+  const detail = add(addWideCell(body, "opened"), "div", "", { class: "detail" });
   table.sides.forEach((rows, side) => {
-    if (!("name" in rows[line])) return;
-    const row = rows[line], part = add(detail, "div");
-    if (table.sides.length > 1) add(part, "h3", sideName(side) + row.name);
-    const facts = add(part, "dl", "", { class: "facts" });
-    const fact = (label, texts) => texts.map((text, index) => (index || add(facts, "dt", label), add(facts, "dd", text)));
-    const link = (parent, target) => {
-      if (typeof target === "string") return parent.append(`the input ${target}`);
-      add(parent, "button", `#${target} ${briefName(rows[target])}`, { type: "button" }).addEventListener("click", () => goToLine(target));
-    };
-    const inputs = row.inputs ?? [], readers = table.lines.filter((other) => rows[other].inputs?.some(([source]) => source === line));
-    fact("Inputs", inputs.map(([, shape]) => `${shape} from `)).forEach((item, index) => link(item, inputs[index][0]));
-    fact("Read by", readers.map(() => "")).forEach((item, index) => link(item, readers[index]));
-    fact("Nodes", [row.nodes.join(", ") || "none: this work is not in the model's graph"]);
-    for (const column of table.columns) {
-      const isOwn = column.side === side || column.is_shared;
-      if (isOwn && column.values[line] !== null) fact(column.label, [column.key === "type" ? row.type ?? column.texts[line] : column.texts[line]]);
-    }
-    if ("live" in row) fact("Live memory", [bytes(row.live)]);
+    if ("name" in rows[line]) describeRow(add(detail, "div"), side, line);
   });
+}
+
+function describeRow(parent, side, line) {
+  const rows = table.sides[side];
+  const row = rows[line];
+  if (table.sides.length > 1) add(parent, "h3", sideName(side) + row.name);
+  const facts = add(parent, "dl", "", { class: "facts" });
+  function addFact(label, text) {
+    add(facts, "dt", label);
+    add(facts, "dd", text);
+  }
+
+  if (row.inputs?.length) add(facts, "dt", "Inputs");
+  for (const [source, shape] of row.inputs ?? []) {
+    if (typeof source === "string") add(facts, "dd", `${shape} from the input ${source}`);
+    else addLink(add(facts, "dd", `${shape} from `), rows, source);
+  }
+  const readers = table.lines.filter((other) => rows[other].inputs?.some(([source]) => source === line));
+  if (readers.length) add(facts, "dt", "Read by");
+  for (const reader of readers) addLink(add(facts, "dd"), rows, reader);
+
+  addFact("Nodes", row.nodes.join(", ") || "none: this work is not in the model's graph");
+  for (const column of table.columns) {
+    const isOwn = column.side === side || column.is_shared;
+    if (!isOwn || column.values[line] === null) continue;
+    addFact(column.label, column.key === "type" ? row.type : column.texts[line]); // The column abbreviates the type.
+  }
+  if ("live" in row) addFact("Live memory", bytes(row.live));
+}
+
+function addLink(parent, rows, line) {
+  const { name, nodes } = rows[line];
+  const brief = nodes.length > 1 && name.includes(" + ") ? `${nodes[0]} and ${nodes.length - 1} more` : name;
+  add(parent, "button", `#${line} ${brief}`, { type: "button" }).addEventListener("click", () => goToLine(line));
 }

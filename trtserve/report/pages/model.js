@@ -1,17 +1,22 @@
 // Connects the controls, and switches between the page's views.
 const tables = JSON.parse(byId("tables").textContent);
+const viewButtons = [...byId("views").children];
 
 function showView(number) {
-  [...byId("views").children].forEach((button, index) => (button.ariaPressed = index === number));
+  viewButtons.forEach((button, index) => (button.ariaPressed = index === number));
   document.querySelectorAll(".cards").forEach((cards, index) => (cards.hidden = index !== number));
   loadTable(tables[number]);
   drawMemory();
   drawGraph();
 }
 
-[...byId("views").children].forEach((button, index) => button.addEventListener("click", () => showView(index)));
+function saveShownLines() {
+  saveCsv("layers.csv", [table.csv_header, ...table.shown.map((line) => table.csv[line])]);
+}
+
+viewButtons.forEach((button, index) => button.addEventListener("click", () => showView(index)));
 for (const id of ["search", ...FILTERS]) byId(id).addEventListener("input", selectLines);
-byId("save").addEventListener("click", () => saveCsv("layers.csv", [table.csv_header, ...table.shown.map((line) => table.csv[line])]));
+byId("save").addEventListener("click", saveShownLines);
 byId("scroller").addEventListener("scroll", drawNearTheEnd);
 byId("layers").addEventListener("click", clickInTable);
 byId("layers").addEventListener("keydown", keyInTable);

@@ -50,6 +50,10 @@ def test_without_a_device_an_engine_with_a_default_limit_has_its_models_figures(
     assert f"for a batch of 1, but `target` judges the fit at a batch of {default_max_batch()};" in analysis.notes[0]
 
 
+def test_an_engine_for_another_device_is_only_estimated_for_the_dla():
+    assert analyze(build(ONE_ROW), dla_core=0).precision == "fp16, estimated for the DLA"
+
+
 def test_a_batch_with_no_limit_never_just_fits():
     unproved = "(float[N,4] x) => (uint8[N,4] y) { y, s, z = DynamicQuantizeLinear(x) }"
     for engine in (build(unproved), build(ROWS, max_batch=2**31 - 1)):

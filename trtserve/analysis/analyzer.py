@@ -168,7 +168,7 @@ class Analyzer:
         used = {each.precision for each in layers if each.macs} or {each.precision for each in layers} or {FP32}
         asked = [option(name, True) for name in options.precisions]
         asked += [option("compression", options.compression)] if options.compression else []
-        if not asked and options.on_dla is not None and options.built is None:
+        if not asked and options.on_dla is not None and (options.built is None or options.built.dla_core is None):
             asked = ["the DLA"]
         basis = f"estimated for {' and '.join(asked)}" if asked else "as built" if options.built else "as in the model"
         return f"{'+'.join(sorted(used & SCHEMES.keys() or used))}, {basis}"

@@ -2,14 +2,15 @@
 
 The profiler's work for each kernel of a subgraph would count as the outer kernel's time, and can be many times that.
 So the graph is cut: one plain run keeps the values that enter and leave these kernels, each runs alone on those, and
-the profiler gets the rest of the graph, with their results as inputs.
+the profiler gets the rest of the graph, with their results as inputs. Random kernels are cut out too, since new
+random values might not fit the kept ones.
 """
 
 import re
 import time
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
-from typing import Any
 
 import onnx
 import onnx.parser
@@ -17,13 +18,15 @@ import onnxruntime as ort
 
 from trtserve.backends.cpu.attribution import Kernel
 from trtserve.backends.cpu.session import Session
-from trtserve.backends.cpu.values import to_value
+from trtserve.backends.cpu.strings import any_to_value
+from trtserve.backends.cpu.values import OrtValue
 from trtserve.core import dtypes
 from trtserve.core.tensors import Arrays
 
-Values = Mapping[str, Any]  # Whatever a session takes or returns: arrays, lists of arrays, or OrtValues.
+Values = Mapping[str, OrtValue]
 Open = Callable[[Path], Session]
-_NOT_IN_NUMPY = re.compile(r"bfloat16|float[48]|int[24]\b", re.IGNORECASE)
+_SHARED_WITH_NUMPY = re.compile(r"tensor\((bool|double|float|float16|u?int(8|16|32|64))\)")
+_RANDOM = ("Dropout", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike")
 
 
 def has_subgraph(node: onnx.NodeProto) -> bool:
@@ -35,7 +38,7 @@ class ControlFlowTimer:
 
     def __init__(self, path: Path, model: onnx.ModelProto, kernels: Sequence[Kernel], open_plain: Open) -> None:
         graph, self._open = model.graph, open_plain
-        cut = {index: node for index, node in enumerate(graph.node) if has_subgraph(node)}
+        cut = {index: node for index, node in enumerate(graph.node) if has_subgraph(node) or node.op_type in _RANDOM}
         reads = {index: _outer_inputs(graph, kernels, index) for index in cut}
         results = [name for node in cut.values() for name in node.output if name]
         given, declared = [each.name for each in graph.input], {each.name for each in graph.output}
@@ -56,19 +59,16 @@ class ControlFlowTimer:
         self.rest = _save(path.with_stem("rest"), _part(model, others, inputs, outputs, types, read))
 
     def values(self, whole: Session, inputs: Arrays, options: ort.RunOptions) -> Values:
-        """Return the inputs, and the values that enter and leave the control flow."""
-        given = {
-            name: array if (dtype := dtypes.dtype_of(array.dtype)) is dtypes.STRING else to_value(array, dtype)
-            for name, array in inputs.items()
-        }
-        return {**given, **dict(zip(self._kept, _runner(whole, self._kept, given, options)(), strict=True))}
+        """Return the inputs, and the values that enter and leave the kernels that were cut out."""
+        given = {name: any_to_value(array, dtypes.dtype_of(array.dtype)) for name, array in inputs.items()}
+        kept = whole.run_with_ort_values(self._kept, _feeds(whole, given), options)
+        return given | dict(zip(self._kept, kept, strict=True))
 
     def kernel_ms(self, values: Values, runs: int, options: ort.RunOptions) -> dict[int, list[float]]:
-        """Return each control flow kernel's time in each run, by its index."""
+        """Return the time of each kernel that was cut out in each run, by its index."""
         times: dict[int, list[float]] = {}
         for index, path in self._parts.items():
-            session = self._open(path)
-            run = _runner(session, [each.name for each in session.get_outputs()], values, options)
+            run = _runner(self._open(path), values, options)
             run()
             for _ in range(runs):
                 started = time.perf_counter()
@@ -78,14 +78,20 @@ class ControlFlowTimer:
 
     def run_rest(self, session: Session, values: Values, options: ort.RunOptions) -> None:
         """ONNX Runtime runs every kernel, whichever output is fetched."""
-        _runner(session, [self._probe], values, options)()
+        session.run_with_ort_values([self._probe], _feeds(session, values), options)
 
 
-def _runner(session: Session, outputs: Sequence[str], values: Values, options: ort.RunOptions) -> Callable[[], Any]:
-    feeds = {each.name: values[each.name] for each in session.get_inputs()}
-    needs_ort_values = any(_NOT_IN_NUMPY.search(each.type) for each in session.get_outputs() if each.name in outputs)
-    run = session.run_with_ort_values if needs_ort_values else session.run  # The first adds tens of microseconds.
-    return lambda: run(outputs, feeds, options)
+def _feeds(session: Session, values: Values) -> Values:
+    """Leave out an empty optional, since ONNX Runtime crashes on one."""
+    return {each.name: values[each.name] for each in session.get_inputs() if values[each.name].has_value()}
+
+
+def _runner(session: Session, values: Values, options: ort.RunOptions) -> Callable[[], object]:
+    """Return the quickest call. `run` converts strings and sequences, and the other adds tens of microseconds."""
+    outputs = session.get_outputs()
+    is_shared = all(_SHARED_WITH_NUMPY.fullmatch(each.type) for each in outputs)
+    run = session.run if is_shared else session.run_with_ort_values
+    return partial(run, [each.name for each in outputs], _feeds(session, values), options)
 
 
 def _outer_inputs(graph: onnx.GraphProto, kernels: Sequence[Kernel], index: int) -> list[str]:

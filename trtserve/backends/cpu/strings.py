@@ -31,14 +31,16 @@ def run_in_pieces(
     session: Session, outputs: Sequence[str], inputs: Arrays, types: Mapping[str, DType], options: ort.RunOptions
 ) -> list[Array]:
     """As `session.run`. `types` has the type of each input."""
-    values = {
-        name: _to_value(array) if types[name] is dtypes.STRING else to_value(array, types[name])
-        for name, array in inputs.items()
-    }
+    values = {name: any_to_value(array, types[name]) for name, array in inputs.items()}
     results = session.run_with_ort_values(outputs, values, options)
     del values
     pause()
     return [_from_value(each) if each.element_type() == _STRING else from_value(each) for each in results]
+
+
+def any_to_value(array: Array, dtype: DType) -> OrtValue:
+    """As `to_value`, for strings too."""
+    return _to_value(array) if dtype is dtypes.STRING else to_value(array, dtype)
 
 
 def _to_value(array: Array) -> OrtValue:

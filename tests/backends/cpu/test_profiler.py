@@ -28,15 +28,16 @@ def conv_weights():
     return {"w1": floats(32, 32, 3, 3), "w2": floats(32, 32, 3, 3, seed=1), "s": np.ones(32, np.float32)}
 
 
-def test_a_residual_block():
+@pytest.mark.parametrize(("kind", "dtype"), [("float", np.float32), ("float16", np.float16)])
+def test_a_residual_block(kind, dtype):
     source = model(
-        """(float[1,32,8,8] x) => (float[1,32,8,8] y) {
+        f"""({kind}[1,32,8,8] x) => ({kind}[1,32,8,8] y) {{
             conv1 = Conv<pads=[1,1,1,1]>(x, w1)  bn1 = BatchNormalization(conv1, s, s, s, s)  relu = Relu(bn1)
             conv2 = Conv<pads=[1,1,1,1]>(relu, w2)  bn2 = BatchNormalization(conv2, s, s, s, s)
             add = Add(bn2, relu)  last = Relu(add)
             y = Softmax(last)
-        }""",
-        **conv_weights(),
+        }}""",
+        **{name: weight.astype(dtype) for name, weight in conv_weights().items()},
     )
     assert rows(source) == ["conv1 + bn1 + relu", "conv2 + bn2 + add + last", "y"]
 
@@ -112,8 +113,12 @@ LOOPS = {
     "bfloat16": "b = Cast<to=16>(a)  c = "
     + REPEAT.format("b", "bfloat16[4]", "next = Identity(v)")
     + " node = Cast<to=1>(c)",
+    "empty optional": """more = Greater(n, zero)  maybe = If(more) <
+        then_branch = t () => (optional(float[4]) r) { r = Optional<type = float[4]>() },
+        else_branch = e () => (optional(float[4]) s) { s = Optional(a) }>
+        has = OptionalHasElement(maybe)  node = Where(has, a, w)""",
 }
-CASES = [*((kind, "") for kind in LOOPS), ("sequence", ", string[1] unused")]
+CASES = [*((kind, "") for kind in LOOPS), *((kind, ", string[1] unused") for kind in ("sequence", "bfloat16"))]
 
 
 @pytest.mark.parametrize(("kind", "more"), CASES)
@@ -138,6 +143,19 @@ def test_the_profiler_records_nothing_within_control_flow(kind, more, monkeypatc
     assert loops <= {row.name for row in trace.layers if row.ms > 0}
     assert {len(times) for times in trace.runs_ms} == {2}
     assert '"Sin"' in logs[0] and '"Cos"' in logs[0] and "nested" not in logs[0]
+
+
+def test_a_random_shape_may_pass_both_through_and_around_an_if():
+    source = model(
+        """(float[9999] x) => (float[M] y) {
+            noise = RandomUniformLike(x)  keep = Greater(noise, half)  a = Compress(x, keep)
+            most = ReduceMax<keepdims=0>(a)  more = Greater(most, half)  node = If(more) <
+                then_branch = t () => (float[M] r) { r = Exp(a) }, else_branch = e () => (float[M] s) { s = Neg(a) }>
+            y = Add(node, a)
+        }""",
+        half=np.float32(0.5),
+    )
+    assert rows(source) == ["noise", "keep", "a", "most", "more", "node", "y"]
 
 
 @pytest.mark.parametrize("name", ['quote " and \\', "line\nbreak", "ReorderOutput", "k0", "日本語"])
@@ -205,7 +223,8 @@ def test_a_chain_of_quantized_layers_has_a_row_for_each_kernel(dtype):
             a = Conv<pads=[1,1,1,1]>(dx, k)  {pair("a")}
             pool = MaxPool<kernel_shape=[2,2]>(da)  {pair("pool")}
             b = Conv<pads=[1,1,1,1]>(dpool, k)  {pair("b")}
-            add = Add(db, dpool)  {pair("add")}
+            swish = HardSwish(db)  {pair("swish")}
+            add = Add(dswish, dpool)  {pair("add")}
             c = Conv(dadd, k)  {pair("c")}
             mean = GlobalAveragePool(dc)  q = QuantizeLinear(mean, s, z)  y = DequantizeLinear(q, s, z)
         }}""",
@@ -217,4 +236,4 @@ def test_a_chain_of_quantized_layers_has_a_row_for_each_kernel(dtype):
     found = [row.split(" + ") for row in rows(source) if isinstance(row, str)]
     layers = [[name for name in row if name in ("a", "pool", "b", "add", "c", "mean")] for row in found]
     assert [row for row in layers if row] == [["a"], ["pool"], ["b"], ["add"], ["c"], ["mean"]]
-    assert ["dx", "a", "qa"] in found and ["dadd", "c", "qc"] in found
+    assert ["dx", "a", "qa"] in found and ["dadd", "c", "qc"] in found and ["swish"] in found

@@ -20,6 +20,8 @@ _RENAMED = re.compile(r"(_token_\d+|/duplicated)+$")
 _VARIANT_PREFIXES = ("", "Nhwc", "QLinear", "Q")  # As in NhwcMaxPool, QLinearConv and QGemm.
 _QUANTIZE, _DEQUANTIZE = "QuantizeLinear", "DequantizeLinear"
 _MADE_UNSIGNED = re.compile(r"/unsigned(_\d+)?$")  # The nodes that `unsigned.py` adds as the model is loaded.
+_WIDENED = "InsertedPrecisionFreeCast_"  # The prefix of an FP16 tensor that ONNX Runtime computes in FP32.
+_GATED_ACTIVATIONS = ("HardSwish", "Mish")  # They run as several kernels. The last multiplies their input by a gate.
 _FUSED_ACTIVATIONS = ("BiasGelu", "FastGelu", "Gelu", "QuickGelu")
 _ACTIVATION_PARTS = ("Add", "Div", "Erf", "Mul", "Pow", "Sigmoid", "Tanh")
 # If one of these disappears next to an unchanged kernel, it was eliminated, not fused.
@@ -42,7 +44,7 @@ class Kernel:
         if _MADE_UNSIGNED.search(self.name):
             return True
         if self.op == "Cast":
-            return self.name.startswith("InsertedPrecisionFreeCast")
+            return self.name.startswith(_WIDENED)
         conversions = "ReorderInput", "ReorderOutput", "Transpose", _QUANTIZE, _DEQUANTIZE
         return self.op in conversions and "_inlfunc_" not in self.name
 
@@ -103,6 +105,9 @@ class _Attribution:
                 guesses = self._own_result(kernel, self._unchanged[index], source)
             elif source is not None and kernel.op in _FUSED_ACTIVATIONS:
                 guesses = self._activation_result(source)
+            elif source is not None and kernel.op == "Mul" and kernel.inputs[1] in unplaced:
+                activated = self._after(source, _GATED_ACTIVATIONS)
+                guesses = () if activated == source else (activated,)
             elif source is not None and kernel.transposes:
                 guesses = (self._after(source, ("Transpose",)),)
             elif kernel.activation and kernel.name in self._steps:
@@ -130,7 +135,8 @@ class _Attribution:
 
     def _blocked_result(self, kernel: Kernel) -> tuple[str, ...]:
         """Find the original output of an NCHWc kernel, which is named after a tensor before its fused Add and Relu."""
-        tensors = (pattern.sub("", kernel.name) for pattern in _BLOCKED_LAYOUT_SUFFIXES if pattern.search(kernel.name))
+        own_name = kernel.name.removeprefix(_WIDENED)
+        tensors = (pattern.sub("", own_name) for pattern in _BLOCKED_LAYOUT_SUFFIXES if pattern.search(own_name))
         tensor = next((name for name in tensors if name in self._producers), None)
         if tensor is None:
             return ()

@@ -113,6 +113,17 @@ def test_a_comparison_neither_merges_nor_splits_a_time(visit, tmp_path):
     assert (total(page, "A ms"), total(page, "B ms")) == ("6.000", "2.750")
 
 
+def test_a_row_says_if_its_dequantizer_ran_apart(visit, tmp_path):
+    text = """(int8[1,2,4,4] x) => (float[1,2,4,4] y) <float s={0.1}> { d = DequantizeLinear(x, s)  y = Conv(d, w) }"""
+    layers = trtserve.analyze(save(tmp_path / "m.onnx", model(text, w=floats(2, 2, 1, 1)))).layers
+    for rows, count in (([("d",), ("y",)], 1), ([("d", "y")], 0)):
+        result = measured("m", *(LayerTime(" + ".join(nodes), nodes, 1) for nodes in rows))
+        write_model_page(tmp_path / "r.html", [[profile_view(result, layers, {}, [])]])
+        page = visit(tmp_path / "r.html")
+        assert page.locator(".remark", has_text="assume that 'd' ran in this row").count() == count
+        assert page.locator("#graph text").first.text_content() == "y"
+
+
 def test_a_side_without_costs_is_not_given_the_others_precision(visit, tmp_path):
     layers = trtserve.analyze(save(tmp_path / "m.onnx", RELU)).layers
     result = measured("m", LayerTime("y", ("y",), 1))

@@ -25,6 +25,7 @@ from trtserve.report.model_page import Facts, View, analysis_view, profile_view,
 from trtserve.validation import ERROR_SAMPLES, node_errors
 
 _NO_TARGET = AnalysisOptions(memory=MemoryBudget())
+_COUNTED_COSTS = "Costs", "not measured: the types, precisions, sizes and MACC come from the graph"
 
 
 def write_analysis_page(
@@ -83,7 +84,7 @@ def _profile_views(result: ProfileResult, file: EngineFile | None, data: Data | 
         model, analysis = as_run, as_run.analyze(_NO_TARGET)
     errors, error_facts = _layer_errors(as_run, data if file.plan else None, log)
     return [
-        profile_view(result, layers, errors, [*accuracy, *error_facts]),
+        profile_view(result, layers, errors, [*accuracy, *error_facts, _COUNTED_COSTS]),
         analysis_view(analysis, errors, [*accuracy, *error_facts, *_counted_here()]),
         *_other_units(model, analysis, _NO_TARGET, log),
     ]

@@ -2,10 +2,11 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from trtserve.analysis.results import LayerCost
 from trtserve.core.shapes import Shape
+from trtserve.core.text import quoted
 from trtserve.core.timing import OPTIMIZED_AWAY, LayerTime
 from trtserve.graph.cost.arithmetic import sum_if_known
 from trtserve.report.profile_text import row_name
@@ -38,7 +39,9 @@ def measured_rows(times: Sequence[LayerTime], layers: Sequence[LayerCost], error
     members, sources = defaultdict[int | None, list[LayerCost]](list), dict[str, str]()
     for layer in layers:
         index = next((kernels[node] for node in layer.nodes if node in kernels), idle)
-        members[index].append(layer)
+        apart = [node for node in layer.nodes if kernels.get(node, index) != index]  # Only Q/DQ nodes can be.
+        caveat = f"the type and the precision assume that {quoted(apart)} ran in this row, not in another"
+        members[index].append(replace(layer, reasons=(*layer.reasons, caveat)) if apart else layer)
         if index is not None and index != idle:
             sources[layer.name] = names[index]
         elif layer.input_sources:  # Its readers get their data from the row before it.

@@ -134,7 +134,7 @@ def _side_data(rows: Sequence[Row | None], lines: Sequence[Line]) -> list[dict[s
     """Describe one model's row on each line. Where it has none, `within` is the line that holds those nodes."""
     line_of_name = {row.name: index for index, row in enumerate(rows) if row}
     line_of_node = {(row.step, node): index for index, row in enumerate(rows) if row for node in row.nodes}
-    labels = abbreviate([printable(row.nodes[0] if row and row.nodes else "") for row in rows], _LABEL_WIDTH)
+    labels = abbreviate([printable(row.cost.name if row and row.cost else "") for row in rows], _LABEL_WIDTH)
 
     def described(row: Row | None, line: Line, label: str) -> dict[str, Any]:
         if row is None:

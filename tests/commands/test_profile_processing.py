@@ -1,6 +1,7 @@
 """The rows of preprocessing, tokenizing and postprocessing: locally, on a server and in an ensemble."""
 
 import logging
+import time
 from types import SimpleNamespace
 
 import numpy as np
@@ -45,7 +46,7 @@ def engines(root):
 @pytest.fixture(scope="module")
 def server(root, engines):
     for name, engine in engines.items():
-        put_model(root / "models" / name, engine)
+        put_model(root / "models" / name, engine, config="instance_group { count: 2 kind: KIND_CPU }")
     signature = "max_batch_size: 4 " + tensors("input", "x", [1], "STRING") + tensors("output", "y")
     put_ensemble(root / "models/detect", step("yolox", {"images": "x"}, {"detection_boxes": "y"}), signature=signature)
     with serving(root / "models") as running:
@@ -129,6 +130,20 @@ def test_samples_have_the_rows_and_the_layers_metric_does_not(server, client, ro
     model.sampler.close(0)
     assert outline(model.sampled_profile(model.sampler.samples).layers) == expected
     assert not {name for name, _ in model.sampler.samples.layer_ms} & {*expected}
+
+
+@pytest.mark.slow
+def test_the_parts_of_a_text_request_are_profiled_one_after_another(client, monkeypatch):
+    def slow_trace(context, inputs):
+        events.append("start")
+        time.sleep(0.05)
+        events.append("end")
+        return trace(context, inputs)
+
+    events, trace = [], LoadedContext.trace
+    monkeypatch.setattr(LoadedContext, "trace", slow_trace)
+    client.infer("text", {"text": ["good", "the very very bad dog ran on the very good mat"]}, layer_times=True)
+    assert events == ["start", "end"] * 2
 
 
 def test_a_steps_input_and_output_rows_leave_out_its_processing(monkeypatch):

@@ -128,7 +128,8 @@ class TextModel(EngineModel):
                 part.preprocessing = (LayerTime(TOKENIZE, (), ms_per_text * len(indexes)),)
         lengths, on_end = [len(row.ids) for row in rows], partial(self._end, charge)
         whole = TextRequest(self.engine.info, parts, lengths, responder, memory, self._schedule, on_end)
-        return whole.start(at_once=len(self._instances))
+        # The profiler holds the GIL as it starts on one part, which would count as another's postprocessing.
+        return whole.start(at_once=1 if request.traits.parameters.layer_times else len(self._instances))
 
     def _encode(self, request: InferenceRequest, chunk: slice) -> list[Tokens]:
         assert self.engine.tokenizer is not None

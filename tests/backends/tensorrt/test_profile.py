@@ -8,6 +8,7 @@ import pytest
 from tests.backends.tensorrt.models import VERSIONS
 from tests.precision.models import images, resnet
 from tests.precision.test_fp16 import LOOP
+from tests.standin.tensorrt import launch
 from tests.support import build, model
 from trtserve.backends.tensorrt.attribution import attribute, read_layers
 from trtserve.backends.tensorrt.payload import ParsedNode, PlanMetadata
@@ -52,6 +53,19 @@ def test_an_engine_that_normalizes_on_the_gpu_has_no_row_for_that(machine):
     profile = engine.create_context().profile({"x": np.zeros((20, 30, 3), np.uint8)}, runs=1)
     assert [layer.name for layer in profile.layers] == ["(preprocess: resize)", "y"]
     assert profile.shapes == {"x": (1, 3, 8, 8)} and profile.machine.endswith("T4")
+
+
+@pytest.mark.slow
+def test_a_layer_that_is_reported_several_times_in_a_run_has_their_sum(machine, monkeypatch):
+    def report_three_times(context):
+        for ms in (1, 2, 4):
+            context._profiler.report_layer_time("y", ms)
+        return True
+
+    machine.install()
+    monkeypatch.setattr(launch, "report", report_three_times)
+    profile = build(model("(float[4] x) => (float[4] y) { y = Relu(x) }")).create_context().profile(runs=3)
+    assert [(layer.name, layer.ms) for layer in profile.layers] == [("y", 7)]
 
 
 def test_metadata_with_both_separators_properties_and_odd_names():

@@ -90,6 +90,11 @@ def test_inserted_casts_are_reformats():
     assert build(source).info.precision == "fp16"
 
 
+def test_an_fp16_node_that_becomes_several_kernels_is_apart_from_the_next():
+    source = model("(float16[4,4] x) => (float16[4,4] y) { a = Sin(x)  soft = Softmax(a)  y = MatMul(soft, a) }")
+    assert rows(source) == ["a", "soft", "y"]
+
+
 REPEAT = """Loop(n, "", {0}) <body = outer (int64 i, bool on, {1} v) => (bool still, {1} next) {{
     still = Identity(on)  {2}
 }}>"""

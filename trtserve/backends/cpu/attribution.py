@@ -77,6 +77,7 @@ class _Attribution:
         self._groups = list(range(len(kernels)))  # Union-find: kernels that belong in one row.
         # Maps each kernel tensor to the original tensor that has the same values, in any layout.
         self._originals = {name: name for step in lineage.steps for name in (*step.inputs, *step.outputs) if name}
+        self._originals |= {_WIDENED + name: name for name in self._originals}
         self._reformats: dict[int, str] = {}
         self._locate_kernels()
         for index in range(len(kernels)):

@@ -132,6 +132,10 @@ def test_the_hash_of_a_single_file_is_sha256sums(tmp_path):
         ("(float[2] x) => (float[2] y) { y = Neg(x)  y = Abs(x) }", "not valid ONNX"),
         ("(float[2] x) => (seq(float[2]) y) { y = SequenceConstruct(x) }", "output 'y' is a sequence"),
         ("(float[2] x, int64[2] k) => (float[2] y) { y = Add(x, k) }", "cannot load this model"),
+        (
+            '(string[2] x) => (string[2] y) { y = StringNormalizer<case_change_action="LOWER", locale="xx_XX">(x) }',
+            "needs the locale xx_XX",
+        ),
     ],
 )
 def test_faulty_graphs(text, words):

@@ -83,10 +83,7 @@ class CpuExecutable:
         try:
             self._open(with_pool=not may_reopen or (self.demand.is_heavy and thread_pools.has_room()))
         except ORT_ERRORS as error:
-            raise ModelError(
-                f"the CPU backend (ONNX Runtime {ort.__version__}) cannot load this model: {plain_message(error)}. "
-                "Export it with other types or another opset, or upgrade onnxruntime"
-            ) from None
+            raise _cannot_load(error) from None
         if may_reopen:
             thread_pools.add(self)
         elif not options.served_contexts:
@@ -204,6 +201,14 @@ class _CpuRunner:
 
     def trace(self, inputs: Arrays, runs: int) -> Trace:
         return self._executable.trace(inputs, runs, self._options)
+
+
+def _cannot_load(error: Exception) -> ModelError:
+    reason, remedy = plain_message(error), "Export it with other types or another opset, or upgrade onnxruntime"
+    if found := re.search(r"Failed to construct locale with name:([^:]+):", reason):
+        reason = f"its StringNormalizer needs the locale {found[1]}, which this system lacks"
+        remedy = "Install that locale, as with `locale-gen`"
+    return ModelError(f"the CPU backend (ONNX Runtime {ort.__version__}) cannot load this model: {reason}. {remedy}")
 
 
 def _failure(error: Exception, *, has_inputs: bool) -> TrtserveError:

@@ -42,7 +42,7 @@ def server(log: Path, *arguments: object) -> Iterator[tuple[psutil.Process, str]
 def measure(target: tuple[psutil.Process, str], model: str, requests: list, load: int, seconds: float) -> list[float]:
     """Requests a second, the median milliseconds, and the microseconds of CPU for each in the process that listens."""
     process, address = target
-    with open_connections(ChannelConfig(address, None, None, None, None), model, requests, 1) as wire:
+    with open_connections(ChannelConfig(address, None, None, None, None), model, None, requests, 1) as wire:
         before = sum(process.cpu_times()[:2])
         recording = RemoteLoop(wire, RoundLength(warm_up_seconds=0, seconds=seconds)).closed(load)
         spent = sum(process.cpu_times()[:2]) - before

@@ -17,8 +17,8 @@ def sequence_of(members: Sequence[TensorInfo], dtype: int) -> TensorInfo:
     return TensorInfo(dtype, other_type=kind, members=tuple(TensorInfo(dtype, each.shape) for each in members))
 
 
-def members_of(site: NodeContext, index: int = 0) -> list[TensorInfo]:
-    if (members := site.fact(index).members) is None:
+def members_of(site: NodeContext) -> list[TensorInfo]:
+    if (members := site.fact(0).members) is None:
         raise UnknownValue
     return list(members)
 

@@ -90,7 +90,7 @@ function describeRow(parent, side, line) {
 
   if (row.inputs?.length) add(facts, "dt", "Inputs");
   for (const [source, shape] of row.inputs ?? []) {
-    if (typeof source === "string") add(facts, "dd", `${shape} from the input ${source}`);
+    if (typeof source === "string") add(facts, "dd", `${shape} from the model's input "${source}"`);
     else addLink(add(facts, "dd", `${shape} from `), rows, source);
   }
   const readers = table.lines.filter((other) => rows[other].inputs?.some(([source]) => source === line));

@@ -42,7 +42,7 @@ import trtserve
 from trtserve.protocol.messages import INFERENCE_SERVICE, inference
 
 PHASES, WINDOW, PATIENCE = 20, 32, 60
-MAX_GROWTH_MB = 150  # For each worker. A quiet server keeps up to 64 MiB, and fragmentation holds about as much again.
+MAX_GROWTH_MB = 100  # For each worker. The allocator keeps tens of megabytes that large tensors have used.
 BUDGET_MB = 1000
 SHARED = "/memfd:", "/dev/shm/"
 # How far the last phases may exceed the first half, for each worker. Pools of buffers grow to the highest load so far.

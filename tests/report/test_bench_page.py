@@ -151,10 +151,11 @@ def test_a_model_files_notes_name_no_option_that_only_build_has(cli, takes, tmp_
         (("m.engine", "--batch", "1,4", "--input", "x.npy"), ["x:1x4 at batch 1 (from x.npy)", "uses 256 of the 300"]),
         (("m.engine", "--baseline", "base.json", "--batch", "1,4"), ["REGRESSION", "no regression", "base.json, meas"]),
         (("m.engine", *SEARCH, 5.5), ["engine alone", "chosen", "trtserve serve m.engine", "servers shared it"]),
+        (("m.engine", *SEARCH, 300), ["No server that was tried meets", "The engine alone meets it, with 176 ms"]),
         (("SERVED", "--rate", 50), ["Client machine", "50 a second, in an open loop", "queue 2.00"]),
         (("m.engine", "SERVED"), ["For a served model, this is only the client's"]),
     ],
-    ids=["single", "comparison", "sweep", "baseline", "search", "served", "local and served"],
+    ids=["single", "comparison", "sweep", "baseline", "search", "case E3", "served", "local and served"],
 )
 def test_the_page_says_what_the_terminal_says(cli, report, takes, address, arguments, words):
     if "timed.engine" in arguments:
@@ -162,6 +163,8 @@ def test_the_page_says_what_the_terminal_says(cli, report, takes, address, argum
     if "base.json" in arguments:
         Path("base.json").write_text(cli("bench", "m.engine", "--batch", "1,4", "--json").out)
         takes(lambda run, _: 5 * run.batch)
+    if 300 in arguments:
+        takes(lambda run, _: 352 if run.is_served else 176 * run.batch)
     np.save("x.npy", floats(300, 4))
     page = report("bench", *(f"grpc://{address}/m" if each == "SERVED" else each for each in arguments))
     assert shown_rows(page) == printed_rows(page.terminal)

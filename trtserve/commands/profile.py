@@ -1,11 +1,7 @@
 """`profile`: measure the time of each layer, or read a server's samples of its real traffic."""
 
-import logging
-import sys
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
-from logging.handlers import BufferingHandler
 from pathlib import Path
 from typing import Any
 
@@ -35,7 +31,7 @@ from trtserve.core.import_options import ImportOptions, Names
 from trtserve.core.info import SERVED_PIPELINES
 from trtserve.core.machine import now
 from trtserve.core.option_names import option
-from trtserve.core.progress import BuildLog, Progress
+from trtserve.core.progress import BuildLog, Progress, collecting_warnings
 from trtserve.core.shapes import ShapesLike
 from trtserve.core.timing import Profile, ProfileResult
 from trtserve.data.destination import check_destination
@@ -109,7 +105,7 @@ def profile(
 
     def measure(given: Engine | StrPath) -> tuple[ProfileResult, EngineFile | None]:
         log = BuildLog(progress)
-        with _keeping_warnings(log), open_model(given, config, options, preprocess, log) as model:
+        with collecting_warnings(log), open_model(given, config, options, preprocess, log) as model:
             sampled = _sampled_profile(model, live, has_run_options=(shapes, input, runs) != (None, None, None))
             if sampled is not None or input is None:
                 measured = sampled or model.profile(None, shapes=shapes, runs=runs and int(runs))
@@ -135,20 +131,6 @@ def profile(
         model_report.write_profile_page(page, profiled, input, page_log)
     first, *others = (result for result, _ in profiled)
     return replace(first, notes=(*first.notes, *page_log.notes), against=next(iter(others), None))
-
-
-@contextmanager
-def _keeping_warnings(log: BuildLog) -> Iterator[None]:
-    """Add the warnings that are only logged, such as TensorRT's, to `log`."""
-    logger, handler = logging.getLogger("trtserve"), BufferingHandler(sys.maxsize)
-    handler.setLevel(logging.WARNING)
-    logger.addHandler(handler)
-    try:
-        yield
-    finally:
-        logger.removeHandler(handler)
-    for record in handler.buffer:
-        log.warn(record.getMessage())
 
 
 def _machine(given: Engine | StrPath, measured: Profile) -> str:

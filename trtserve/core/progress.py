@@ -1,6 +1,8 @@
 """Progress callbacks, and the notes and warnings of a build."""
 
+import logging
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import TypeVar
 
@@ -35,3 +37,23 @@ class BuildLog:
         for done, item in enumerate(items, 1):
             yield item
             self.report(step, done, total)
+
+
+@contextmanager
+def collecting_warnings(log: BuildLog) -> Iterator[None]:
+    """Add the warnings that are only logged, such as TensorRT's, to `log`."""
+    logger, handler = logging.getLogger("trtserve"), _WarningCollector(log)
+    logger.addHandler(handler)
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
+
+
+class _WarningCollector(logging.Handler):
+    def __init__(self, log: BuildLog) -> None:
+        super().__init__(logging.WARNING)
+        self._log = log
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self._log.warn(record.getMessage())

@@ -1,7 +1,6 @@
 """Print to the terminal. Text from a model or a user is never interpreted as markup or control codes."""
 
 import json
-import logging
 import shutil
 import sys
 from collections.abc import Iterable, Iterator, Sequence
@@ -12,7 +11,7 @@ from rich.console import Console, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from trtserve.core.progress import BuildLog
+from trtserve.core.progress import BuildLog, collecting_warnings
 from trtserve.core.text import printable
 
 _PIPED_WIDTH = 100_000  # Piped output is not wrapped, so that grep can find a name.
@@ -59,23 +58,13 @@ def warn(*messages: str, label: str = "warning") -> None:
 @contextmanager
 def showing_messages() -> Iterator[BuildLog]:
     """Collect notes and warnings, including logged ones, and print each once at the end, even after an error."""
-    log, logger = BuildLog(), logging.getLogger("trtserve")
-    logger.addHandler(handler := _WarningCollector(log))
+    log = BuildLog()
     try:
-        yield log
+        with collecting_warnings(log):
+            yield log
     finally:
-        logger.removeHandler(handler)
         note(*log.notes)
         warn(*log.warnings)
-
-
-class _WarningCollector(logging.Handler):
-    def __init__(self, log: BuildLog) -> None:
-        super().__init__(logging.WARNING)
-        self._log = log
-
-    def emit(self, record: logging.LogRecord) -> None:
-        self._log.warn(record.getMessage())
 
 
 def facts(rows: Iterable[tuple[str, str]]) -> Table:

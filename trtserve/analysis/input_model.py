@@ -53,12 +53,12 @@ class InputModel:
         check_source(model, source)
         if (file := engine_of(model)) is None:
             return cls(Path(name).name, network_of(model), config, config)
-        stored = with_stored_options(config, file)
-        shapes = BuilderConfig(
-            **{key: getattr(stored, key) for key in (*SHAPE_AND_BATCH_OPTIONS, "preprocess", "postprocess")}
-        )
-        shapes = _with_freed_batch(replace(shapes, tokenizer=file.info.text), file)
+        shapes = _engine_config(config, file)
         return cls(Path(name).name, stored_network(file, name, source), config, shapes, file.info, file)
+
+    def with_shapes(self, config: BuilderConfig) -> "InputModel":
+        """Return what `load` gives for `config`, without reading the model again."""
+        return replace(self, given=config, config=config if self.file is None else _engine_config(config, self.file))
 
     def analyze(self, options: AnalysisOptions) -> Analysis:
         options, notes = _with_dla_defaults(replace(options, built=self.built))
@@ -105,6 +105,12 @@ class InputModel:
         stored = None if options.precisions else self.file
         target = options.memory.target or find_target(DEFAULT_JETSON)
         return plan_for_dla(self.network, config, stored, target, int8=INT8 in options.precisions)
+
+
+def _engine_config(config: BuilderConfig, file: EngineFile) -> BuilderConfig:
+    stored = with_stored_options(config, file)
+    kept = {key: getattr(stored, key) for key in (*SHAPE_AND_BATCH_OPTIONS, "preprocess", "postprocess")}
+    return _with_freed_batch(replace(BuilderConfig(**kept), tokenizer=file.info.text), file)
 
 
 def _with_freed_batch(config: BuilderConfig, file: EngineFile) -> BuilderConfig:

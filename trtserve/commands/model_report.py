@@ -73,7 +73,7 @@ def _profile_views(result: ProfileResult, file: EngineFile | None, data: Data | 
         return [profile_view(result, (), {}, accuracy)]
     try:
         whole = InputModel.load(result.name, OpenEngine(file, None), BuilderConfig())
-        as_run = InputModel.load(result.name, OpenEngine(file, None), BuilderConfig(shapes=result.shapes or None))
+        as_run = whole.with_shapes(BuilderConfig(shapes=result.shapes or None))
         layers = as_run.analyze(replace(_NO_TARGET, kernels=kernels_of(result.layers))).layers
     except (InputError, ModelError) as error:
         log.note(f"the report has no costs for {result.name}: {error}")

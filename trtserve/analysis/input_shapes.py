@@ -11,10 +11,10 @@ from trtserve.core.option_names import option
 from trtserve.core.profiles import OptimizationProfile, usable
 from trtserve.core.shapes import DYNAMIC, Shape, ShapeRange, format_shapes, shapes_needed
 from trtserve.graph.dynamic_shapes.shape_plan import ShapePlan
+from trtserve.graph.dynamic_shapes.size_limits import NO_LIMIT
 from trtserve.graph.passes.prepare import PreparedGraph
 
 Shapes = Mapping[str, Shape]
-NO_LIMIT = 2**31 - 1
 _FIXES_THE_BATCH = "fixes the batch"
 _DIVISORS = (2, 4, 8)
 _STRIDE = 32  # Most image models need sides that are a multiple of it.

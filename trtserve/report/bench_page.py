@@ -54,11 +54,11 @@ def _latency_against_throughput(result: Benchmark, names: list[str]) -> dict[str
     engines = {run.engine for run in runs}
     along_batch = {each: gt(*_count_values([run for run in runs if run.engine == each])) for each in engines}
     series: dict[tuple[str, str], dict[str, Any]] = {}
-    for index in sorted(range(len(runs)), key=lambda index: (runs[index].batch, _traffic(runs[index]))):
+    for index in sorted(range(len(runs)), key=lambda index: (runs[index].batch, bench_text.traffic_level(runs[index]))):
         run, name = runs[index], names[index]
         batch, traffic = f"batch {run.batch}", describe_traffic(run)
         if batches > 1 and loads > 1:
-            label = f"{run.batch}\N{MULTIPLICATION SIGN}{_traffic(run):g}"
+            label = f"{run.batch}\N{MULTIPLICATION SIGN}{bench_text.traffic_level(run):g}"
         else:
             label = batch if batches > 1 else traffic if loads > 1 or is_search else name
         fixed = traffic if along_batch[run.engine] else batch
@@ -82,8 +82,4 @@ def _latency_against_throughput(result: Benchmark, names: list[str]) -> dict[str
 
 def _count_values(runs: list[BenchmarkRun]) -> tuple[int, int]:
     """Count the batch sizes and the loads."""
-    return len({run.batch for run in runs}), len(set(map(_traffic, runs)))
-
-
-def _traffic(run: BenchmarkRun) -> float:
-    return run.rate or run.concurrency or 0
+    return len({run.batch for run in runs}), len(set(map(bench_text.traffic_level, runs)))

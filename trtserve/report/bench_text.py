@@ -49,6 +49,11 @@ def engine_label(result: Benchmark, run: BenchmarkRun) -> str:
     return f"served with {run.engine.removeprefix('serve ')}" if run.is_served else "engine alone"
 
 
+def traffic_level(run: BenchmarkRun) -> float:
+    """Return the rate or the concurrency, to order runs by."""
+    return run.rate or run.concurrency or 0
+
+
 def columns(result: Benchmark) -> list[Column]:
     """Return the table: a row for each run, or for each bin of a single run's histogram. Numbers come first."""
     if is_single_run(result):
@@ -58,7 +63,7 @@ def columns(result: Benchmark) -> list[Column]:
     runs = result.runs
     table = [
         Column("Batch", [str(each.batch) for each in runs], [each.batch for each in runs]),
-        Column("Load", list(map(describe_traffic, runs)), [each.rate or each.concurrency or 0 for each in runs]),
+        Column("Load", list(map(describe_traffic, runs)), list(map(traffic_level, runs))),
         _numbers("Queries/s", [each.queries_per_second for each in runs]),
         _numbers("Samples/s", [each.samples_per_second for each in runs]),
         _numbers("Mean ms", [each.latency_ms.mean for each in runs]),
